@@ -1,0 +1,1 @@
+"""The `InferEngine` protocol and its engines. Programs import the public names from `swiftlite`."""

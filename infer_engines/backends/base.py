@@ -1,0 +1,173 @@
+"""The boundary between the front and a backend: jobs go in, outputs come out."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from infer_engines import checks
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+    from infer_engines.errors import SwiftliteError
+    from infer_engines.generation_config import Decoding
+    from infer_engines.protocol import Capability, EngineStats
+    from infer_engines.responses import FinishReason
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """The arguments of `load_engine` that every backend takes."""
+
+    model: str | os.PathLike[str] | torch.nn.Module
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None
+    dtype: str | torch.dtype
+    device: str | torch.device
+    max_model_len: int | None
+    share_weights: bool | None
+    trust_remote_code: bool
+
+    def __post_init__(self) -> None:
+        if self.max_model_len is not None:
+            checks.integer("max_model_len", self.max_model_len, low=2)
+        if self.share_weights is not None:
+            checks.flag("share_weights", self.share_weights)
+        checks.flag("trust_remote_code", self.trust_remote_code)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What the front must know about a loaded model."""
+
+    name: str
+    tokenizer: PreTrainedTokenizerBase
+    generation_config: GenerationConfig
+    vocab_size: int
+    max_model_len: int
+    is_encoder_decoder: bool
+    unsampleable_ids: tuple[int, ...]  # vocabulary padding and media placeholders
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    token_ids: tuple[int, ...]
+    id: int = field(default_factory=itertools.count().__next__, init=False)
+
+
+@dataclass(frozen=True, eq=False)
+class GenerateJob(Job):
+    """`decoding.n` samples after `token_ids`. The lengths here are final: the context is allowed for."""
+
+    decoding: Decoding
+    max_tokens: int
+    min_tokens: int
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreJob(Job):
+    """The logprobs of `token_ids[start:]`."""
+
+    start: int
+    temperature: float
+
+
+@dataclass(slots=True)
+class Token:
+    """The next token of one sample."""
+
+    job_id: int
+    index: int
+    token_id: int
+    logprob: float | None
+    top_logprobs: list[tuple[int, float]]
+    finish_reason: FinishReason | None
+    cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Scores:
+    """The next logprobs of a score job."""
+
+    job_id: int
+    logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Failure:
+    """Ends a job. The front then cancels whatever is left of it."""
+
+    job_id: int
+    error: SwiftliteError
+
+
+Output = Token | Scores | Failure
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    owner: str  # the first of the names that are tied to this tensor
+    derived: bool = False  # computed from the config, so an update neither needs nor writes it
+
+
+class Backend(ABC):
+    """Called on the engine's thread, except for `check` and the methods on weights, which run on the caller's.
+
+    `write_weights` never overlaps a step.
+    """
+
+    name: str
+    info: ModelInfo
+    capabilities: frozenset[Capability]
+    max_num_seqs: int
+
+    @property
+    @abstractmethod
+    def shares_weights(self) -> bool: ...
+
+    @abstractmethod
+    def check(self, job: Job) -> None:
+        """Raise `UnsupportedError` for a setting that this backend cannot honour."""
+
+    @abstractmethod
+    def add(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def step(self) -> list[Output]:
+        """Do a short piece of work. A sample that finishes gives no more outputs."""
+
+    @abstractmethod
+    def cancel(self, job_id: int, index: int | None = None) -> None:
+        """Forget one sample or a whole job. Every job gets this call at its end, however it ended."""
+
+    @abstractmethod
+    def weight_specs(self) -> Mapping[str, WeightSpec]: ...
+
+    @abstractmethod
+    def follows(self, module: torch.nn.Module) -> bool:
+        """Whether this backend runs on that very module's tensors."""
+
+    @abstractmethod
+    def write_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> int:
+        """Take checked tensors under the names of `weight_specs`, and return the bytes copied."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """The weights may have changed: drop or rebuild all that was made from them."""
+
+    @abstractmethod
+    def flush_cache(self) -> None: ...
+
+    @abstractmethod
+    def stats(self) -> EngineStats: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,135 @@
+"""All that differs between CPU, CUDA and Ascend NPU."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from infer_engines import checks
+from infer_engines.errors import BackendUnavailableError, UnsupportedError
+
+_ACCELERATORS = ("cuda", "npu")  # torch_npu adds `torch.npu` as torch is imported
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+}
+_CGROUP = Path("/sys/fs/cgroup")
+_OMP_PAUSE_SOFT = 1
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """A device that exists here, with its index spelt out. `auto` is the first accelerator found, or the CPU."""
+    if device == "auto":
+        device = next((kind for kind in _ACCELERATORS if _is_available(kind)), "cpu")
+    kind, _, index = str(device).partition(":")
+    if kind not in ("cpu", *_ACCELERATORS) or not (index or "0").isdecimal():
+        raise UnsupportedError(f"device={device!r} is not one of auto, cpu, cuda, cuda:N, npu and npu:N")
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = _runtime(kind).device_count() if _is_available(kind) else 0
+    if int(index or 0) >= count:
+        raise BackendUnavailableError(f"device={device!r} is not available: torch sees {count} {kind} devices")
+    return torch.device(kind, int(index) if index else _runtime(kind).current_device())
+
+
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
+    """None for `auto`."""
+    name = checks.one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])
+    return _DTYPES.get(name)
+
+
+def default_dtype(device: torch.device, saved: object) -> torch.dtype:
+    """The checkpoint's, except on a CPU that would have to emulate 16-bit arithmetic."""
+    if device.type == "cpu" and not cpu_has_bf16():
+        return torch.float32
+    return _DTYPES.get(str(saved).removeprefix("torch."), torch.float32)
+
+
+def cpu_has_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        found = torch.cpu.get_capabilities()
+        return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return int(_runtime(device.type).mem_get_info(device)[0])
+    free = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
+        limit = int((_CGROUP / "memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+def activate(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make `device` the current one for a block. Each thread has its own, and ours start on device 0."""
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    scope: contextlib.AbstractContextManager[Any] = _runtime(device.type).device(device)
+    return scope
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        _runtime(device.type).synchronize(device)
+
+
+def empty_cache(device: torch.device) -> None:
+    if device.type != "cpu":
+        with activate(device):
+            _runtime(device.type).empty_cache()
+
+
+def can_pack_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether oneDNN has a packed matmul for this dtype here."""
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
+
+
+def has_fused_attention(device: torch.device) -> bool:
+    """Whether torch has an attention kernel here that takes a mask and also returns the softmax's denominator."""
+    return device.type == "cpu"
+
+
+def release_cpu_workers() -> None:
+    """Let go of the calling thread's idle OpenMP workers. They come back, in about 0.1 ms, with its next operator.
+
+    GNU OpenMP keeps a team for each thread that has computed, and stops spinning between operators once the teams
+    outnumber the cores. That slows the engine's thread, and the trainer's too, so whichever rests gives up its team.
+    """
+    if pause := _gnu_openmp_pause():
+        pause(_OMP_PAUSE_SOFT)
+
+
+@functools.cache
+def _gnu_openmp_pause() -> Callable[[int], int] | None:
+    if sys.platform != "linux":
+        return None
+    libraries = ctypes.CDLL(torch._C.__file__)
+    # In Intel's and LLVM's runtimes a pause reaches every thread, and they do not have the problem.
+    if hasattr(libraries, "__kmpc_fork_call") or hasattr(ctypes.CDLL(None), "__kmpc_fork_call"):
+        return None
+    return getattr(libraries, "omp_pause_resource_all", None)
+
+
+def _runtime(kind: str) -> Any:
+    return getattr(torch, kind)
+
+
+def _is_available(kind: str) -> bool:
+    return hasattr(torch, kind) and bool(_runtime(kind).is_available())

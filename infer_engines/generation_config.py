@@ -1,0 +1,197 @@
+"""Settles a `RequestConfig` against the checkpoint's defaults, and translates the result for transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.requests import LogprobsMode, RequestConfig
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+# Our fields that a checkpoint may set, by its names for them.
+_CHECKPOINT_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "length_penalty": "length_penalty",
+}
+
+# A checkpoint's fields that change the tokens and that `RequestConfig` lacks, each with the value that turns it off.
+_SAMPLING_FILTERS: dict[str, Any] = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
+_OTHER_FILTERS: dict[str, Any] = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "constraints": None,
+    "diversity_penalty": 0.0,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1.0,
+    "max_time": None,
+    "no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0.0,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "token_healing": False,
+    "watermarking_config": None,
+}
+_BEAM_OPTIONS: dict[str, Any] = {"early_stopping": False, "renormalize_logits": False}
+
+_NO_LENGTH_LIMIT = 10**9  # a tokenizer that knows no limit reports 1e30
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The settings in effect, with nothing left to a library's default. `temperature` 0 is greedy."""
+
+    max_tokens: int | None
+    min_tokens: int
+    max_length: int | None  # the checkpoint's bounds, which count the prompt too
+    min_length: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    n: int
+    stop: tuple[str, ...]
+    stop_token_ids: tuple[int, ...]  # every id that ends a sample, EOS included
+    skip_special_tokens: bool
+    logprobs_mode: LogprobsMode | None  # None when no logprobs are wanted
+    top_logprobs: int
+    num_beams: int
+    length_penalty: float
+    pad_token_id: int
+    extras: Mapping[str, Any]  # the checkpoint's other fields that are on: a backend applies them or raises
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+
+def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenizer: PreTrainedTokenizerBase) -> Decoding:
+    saved = _saved_fields(checkpoint)
+    merged = _fill_from_checkpoint(config, saved)
+    temperature, num_beams = merged.temperature or 0.0, merged.num_beams or 1
+    if num_beams > 1 and config.n > num_beams:
+        raise InvalidRequestError(f"n={config.n} is more than num_beams={num_beams}")
+    if num_beams == 1 and config.length_penalty not in (None, 1.0):
+        raise InvalidRequestError("length_penalty ranks beams, so it needs num_beams above 1")
+
+    switches = _OTHER_FILTERS | (_SAMPLING_FILTERS if temperature else {}) | (_BEAM_OPTIONS if num_beams > 1 else {})
+    extras = {name: saved[name] for name, off in switches.items() if saved.get(name, off) not in (off, [])}
+    eos_ids = [*_as_list(saved.get("eos_token_id")), *_as_list(tokenizer.eos_token_id)]
+    pad_ids = [*_as_list(saved.get("pad_token_id")), *_as_list(tokenizer.pad_token_id), *eos_ids, 0]
+    min_tokens = saved.get("min_new_tokens") if config.min_tokens is None else config.min_tokens
+    return Decoding(
+        max_tokens=merged.max_tokens,
+        min_tokens=min_tokens or 0,
+        max_length=saved.get("max_length") if merged.max_tokens is None else None,
+        min_length=saved.get("min_length", 0) if min_tokens is None else 0,
+        temperature=temperature,
+        # The filters cannot change a greedy choice, and greedy logprobs are those of T = 1.
+        top_k=max(merged.top_k or 0, 0) if temperature else 0,
+        top_p=(merged.top_p or 1.0) if temperature else 1.0,
+        min_p=(merged.min_p or 0.0) if temperature else 0.0,
+        repetition_penalty=merged.repetition_penalty or 1.0,
+        presence_penalty=merged.presence_penalty or 0.0,
+        frequency_penalty=merged.frequency_penalty or 0.0,
+        n=config.n,
+        stop=tuple(merged.stop),
+        stop_token_ids=tuple(dict.fromkeys([*([] if config.ignore_eos else eos_ids), *config.stop_token_ids])),
+        skip_special_tokens=config.skip_special_tokens,
+        logprobs_mode=config.logprobs_mode if config.logprobs else None,
+        top_logprobs=config.top_logprobs or 0,
+        num_beams=num_beams,
+        length_penalty=1.0 if merged.length_penalty is None or num_beams == 1 else merged.length_penalty,
+        pad_token_id=next(token_id for token_id in pad_ids if token_id >= 0),
+        extras=extras if config._checkpoint_filters else {},
+    )
+
+
+def _saved_fields(checkpoint: GenerationConfig | None) -> dict[str, Any]:
+    """What the checkpoint itself sets. Before version 5, transformers fills the rest with defaults like top_k=50."""
+    if checkpoint is None:
+        return {}
+    unset = vars(type(checkpoint)())
+    return {name: value for name, value in vars(checkpoint).items() if value not in (None, unset.get(name))}
+
+
+def _fill_from_checkpoint(config: RequestConfig, saved: Mapping[str, Any]) -> RequestConfig:
+    filled = {ours: saved.get(theirs) for ours, theirs in _CHECKPOINT_NAMES.items() if getattr(config, ours) is None}
+    if filled.get("max_tokens") and config.min_tokens:
+        filled["max_tokens"] = max(config.min_tokens, saved["max_new_tokens"])
+    # Asking for beams turns the checkpoint's sampling off, and asking to sample turns its beams off.
+    if config.temperature is None and saved.get("do_sample") and (config.num_beams or 1) == 1:
+        filled["temperature"] = saved.get("temperature", 1.0)
+    if config.num_beams is None and not config.temperature:
+        filled["num_beams"] = saved.get("num_beams")
+    if not config.stop and config._checkpoint_filters:
+        filled["stop"] = saved.get("stop_strings")
+    try:
+        return replace(config, **filled)  # type: ignore[arg-type]
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"in the checkpoint's generation config, {error}") from None
+
+
+def _as_list(token_ids: int | list[int] | None) -> list[int]:
+    return [token_ids] if isinstance(token_ids, int) else list(token_ids or ())
+
+
+def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None, context: int) -> GenerationConfig:
+    """`generate` refills every `None` from the model's own config, so what is off must be set off."""
+    from transformers import GenerationConfig
+
+    for name in ("presence_penalty", "frequency_penalty"):
+        if getattr(decoding, name):
+            raise UnsupportedError(f"transformers' GenerationConfig has no {name}")
+    saved = _saved_fields(checkpoint)
+    fields: dict[str, Any] = {
+        "do_sample": False,
+        "num_beams": decoding.num_beams,
+        "num_return_sequences": decoding.n,
+        "repetition_penalty": decoding.repetition_penalty,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "eos_token_id": list(decoding.stop_token_ids),
+        "pad_token_id": decoding.pad_token_id,
+        "bos_token_id": saved.get("bos_token_id"),
+        "decoder_start_token_id": saved.get("decoder_start_token_id"),
+        "stop_strings": list(decoding.stop) or None,
+        "length_penalty": decoding.length_penalty,
+    }
+    if decoding.max_tokens is not None:
+        fields["max_new_tokens"] = decoding.max_tokens
+    elif (max_length := decoding.max_length or context) < _NO_LENGTH_LIMIT:
+        fields["max_length"] = max_length
+    if decoding.min_length:
+        fields["min_length"] = decoding.min_length
+    elif decoding.min_tokens or saved.keys() & {"min_length", "min_new_tokens"}:
+        fields["min_new_tokens"] = decoding.min_tokens
+    if not decoding.greedy:
+        fields |= {name: getattr(decoding, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        fields["do_sample"] = True
+    elif decoding.n > decoding.num_beams:
+        fields |= {"do_sample": True, "top_k": 1}  # transformers refuses to repeat a greedy answer
+    if decoding.logprobs_mode is not None:
+        fields["output_scores" if decoding.logprobs_mode == "sampled" else "output_logits"] = True
+        fields["return_dict_in_generate"] = True
+    for name, off in (_OTHER_FILTERS | _SAMPLING_FILTERS).items():
+        if name in saved:
+            fields[name] = [] if name.endswith("suppress_tokens") else off
+    return GenerationConfig(**fields | dict(decoding.extras))

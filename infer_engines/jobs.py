@@ -1,0 +1,113 @@
+"""Checks a request in full and makes the task that runs it. Nothing that fails here reaches a backend."""
+
+import hashlib
+import secrets
+import uuid
+from dataclasses import replace
+
+from infer_engines import checks
+from infer_engines.backends.base import Backend, GenerateJob, ScoreJob
+from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError
+from infer_engines.generation_config import Decoding, resolve
+from infer_engines.prompts import PromptEncoder
+from infer_engines.protocol import Capability
+from infer_engines.requests import InferRequest, RequestConfig, as_request
+from infer_engines.tasks import GenerateTask, ScoreTask
+from infer_engines.vocabulary import Vocabulary
+
+
+def seed_for(seed: int, position: int) -> int:
+    """The seed of a call's request number `position`. The first keeps its own, so a list of one equals a stream."""
+    if position == 0:
+        return seed % 2**64
+    return int.from_bytes(hashlib.blake2b(f"{seed % 2**64},{position}".encode(), digest_size=8).digest())
+
+
+class TaskFactory:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._info = backend.info
+        self._prompts = PromptEncoder(backend.info)
+        self._vocabulary = Vocabulary(backend.info.tokenizer)
+
+    def require(self, capability: Capability, option: str) -> None:
+        if capability not in self._backend.capabilities:
+            raise UnsupportedError(f"the {self._backend.name} backend does not support {option} for {self._info.name}")
+
+    def generation(self, given: object, config: object, position: int = 0, *, streaming: bool = False) -> GenerateTask:
+        request = as_request(given)
+        try:
+            job = self._generate_job(request, RequestConfig() if config is None else config, position)
+            self._backend.check(job)
+        except SwiftliteError as error:
+            error.request_id = request.request_id
+            raise
+        return GenerateTask(
+            _id_of(request),
+            job,
+            model=self._info.name,
+            vocabulary=self._vocabulary,
+            continues_text=request.messages is None and not self._info.is_encoder_decoder,
+            streaming=streaming,
+        )
+
+    def scoring(self, given: object, start: int, temperature: float) -> ScoreTask:
+        is_ids = not isinstance(given, InferRequest | str | dict)
+        request = as_request({"token_ids": given} if is_ids else given)
+        token_ids = self._encode(request, finished=True)
+        if start > len(token_ids):
+            raise InvalidRequestError(f"start={start} is past the end of a sequence of {len(token_ids)} tokens")
+        job = ScoreJob(token_ids, start, temperature)
+        self._backend.check(job)
+        return ScoreTask(_id_of(request), job)
+
+    def _encode(self, request: InferRequest, *, finished: bool = False) -> tuple[int, ...]:
+        if request.images is not None and not (isinstance(request.images, list | tuple) and not request.images):
+            self.require(Capability.IMAGES, "images")
+        return self._prompts.encode(request, finished=finished)
+
+    def _generate_job(self, request: InferRequest, config: object, position: int) -> GenerateJob:
+        if not isinstance(config, RequestConfig):
+            raise checks.refusal("config", "a RequestConfig", config)
+        checks.in_vocabulary("stop_token_ids", config.stop_token_ids, self._info.vocab_size)
+        token_ids = self._encode(request)
+        decoding = self._decoding(config)
+
+        used = 1 if self._info.is_encoder_decoder else len(token_ids)  # a decoder starts from one token of its own
+        room = self._info.max_model_len - used
+        if room < max(config.min_tokens or 0, 1):
+            raise InvalidRequestError(
+                f"the prompt has {used} tokens, and the context (max_model_len) of {self._info.max_model_len} "
+                f"leaves no room for {f'min_tokens={config.min_tokens}' if room else 'an answer'}"
+            )
+        max_tokens = decoding.max_tokens or room
+        if decoding.max_length is not None:
+            max_tokens = max(decoding.max_length - used, config.min_tokens or 0)
+            if max_tokens < 1:
+                raise InvalidRequestError(
+                    f"the prompt has {used} tokens, and the checkpoint's max_length is {decoding.max_length}: "
+                    "set max_tokens"
+                )
+        max_tokens = min(max_tokens, room)
+        min_tokens = min(max(decoding.min_tokens, decoding.min_length - used), max_tokens)
+        seed = secrets.randbits(64) if config.seed is None else seed_for(config.seed, position)
+        return GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed)
+
+    def _decoding(self, config: RequestConfig) -> Decoding:
+        decoding = resolve(config, self._info.generation_config, self._info.tokenizer)
+        if config.seed is not None:
+            self.require(Capability.SEED, "seed")
+        if decoding.num_beams > 1:
+            self.require(Capability.BEAM_SEARCH, "num_beams")
+        if mode := decoding.logprobs_mode:
+            self.require(Capability(f"logprobs_{mode}"), f"logprobs_mode={mode!r}")
+        stop_ids = list(decoding.stop_token_ids)
+        if decoding.skip_special_tokens:
+            # A special token is not in the text, so a stop string that spells one could never match there.
+            special = self._vocabulary.special_id_of
+            stop_ids += [special[stop] for stop in decoding.stop if stop in special]
+        return replace(decoding, stop_token_ids=tuple(i for i in stop_ids if 0 <= i < self._info.vocab_size))
+
+
+def _id_of(request: InferRequest) -> str:
+    return f"req-{uuid.uuid4().hex}" if request.request_id is None else request.request_id

@@ -1,0 +1,226 @@
+"""The engine's one thread. It alone steps the backend; other threads send it commands."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from infer_engines import devices
+from infer_engines.backends.base import Backend, Failure
+from infer_engines.errors import EngineError, InvalidRequestError, WeightSyncError, as_swiftlite_error
+from infer_engines.protocol import EngineStats, InFlight
+from infer_engines.tasks import Task
+
+T = TypeVar("T")
+
+# Waits are cut into slices: an untimed one does not see Ctrl-C on Windows or in some notebook kernels.
+POLL_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class _Pause:
+    in_flight: InFlight
+    granted: Future[None] = field(default_factory=Future)
+
+
+class EngineLoop:
+    def __init__(self, backend: Backend) -> None:
+        self.weight_version = 0
+        self.torn = False  # an update failed part-way, so the weights are neither old nor new
+        self._backend = backend
+        self._commands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._tasks: dict[str, Task] = {}  # every unfinished task, by request id
+        self._started: dict[int, Task] = {}  # those that the backend has, by job id
+        self._held: dict[int, Task] = {}  # those that it has not got yet
+        self._pause: _Pause | None = None
+        self._closed = False
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="swiftlite-engine", daemon=True)
+        self._thread.start()
+
+    # Called from any thread.
+
+    def call(self, command: Callable[[], T]) -> T:
+        """Run `command` between two steps and wait for its result."""
+        return _result(self._send(command))
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        """The tasks start in the same step. Each gets its result or an error, whatever happens."""
+
+        def fail_if_refused(sent: Future[None]) -> None:
+            if error := sent.exception():
+                for task in tasks:
+                    task.fail(as_swiftlite_error(error))
+
+        self._send(lambda: self._admit(tasks)).add_done_callback(fail_if_refused)
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        """Stop work that nobody waits for any more. Takes no lock, so a finalizer may call it."""
+        if unfinished := [task for task in tasks if not task.done]:
+            self._post(lambda: self._abort(unfinished))
+
+    def abort(self, request_id: str | None) -> None:
+        def abort_matching() -> None:
+            self._abort([task for task in self._tasks.values() if request_id in (None, task.request_id)])
+
+        self._post(abort_matching)
+
+    def stats(self) -> EngineStats:
+        def read() -> EngineStats:
+            stats = self._backend.stats()
+            held = sum(task.sequences for task in self._held.values())
+            return replace(stats, waiting=stats.waiting + held)
+
+        return self.call(read)
+
+    @contextlib.contextmanager
+    def paused(self, in_flight: InFlight) -> Iterator[None]:
+        """No step runs inside this block, and new requests wait for its end. One thread at a time may enter."""
+        pause = _Pause(in_flight)
+        try:
+            self.call(lambda: self._begin_pause(pause))
+            _result(pause.granted)
+            yield
+        finally:
+            self._post(lambda: setattr(self, "_pause", None))
+
+    def close(self) -> None:
+        self._post(lambda: setattr(self, "_closed", True))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("an engine cannot be used in a forked process: load one there")
+        if self._closed:
+            raise EngineError("the engine is closed")
+
+    def _send(self, command: Callable[[], T]) -> Future[T]:
+        self.check_open()
+        if threading.current_thread() is self._thread:
+            raise EngineError("the engine cannot be called from inside its own forward pass")
+        devices.release_cpu_workers()
+        return self._post(command)
+
+    def _post(self, command: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._commands.put((command, future))
+        if self._closed:  # the thread may have emptied the queue for the last time
+            self._refuse_commands()
+        return future
+
+    def _refuse_commands(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._commands.get_nowait()[1].set_exception(EngineError("the engine is closed"))
+
+    # Called on the engine's thread.
+
+    def _run(self) -> None:
+        try:
+            while not self._closed:
+                self._turn()
+        finally:
+            self._closed = True
+            self._refuse_commands()
+            if self._pause is not None and not self._pause.granted.done():
+                self._pause.granted.set_exception(EngineError("the engine is closed"))
+            for task in self._tasks.values():
+                task.abort()
+            self._tasks, self._started, self._held = {}, {}, {}
+            self._backend.close()
+
+    def _turn(self) -> None:
+        try:
+            if self._pause is None:
+                self._start_held()
+            elif not self._pause.granted.done():
+                self._try_to_grant(self._pause)
+            busy = bool(self._started) and (self._pause is None or not self._pause.granted.done())
+            if busy:
+                self._step()
+        except BaseException as error:  # whatever the backend raises, no caller may be left waiting
+            busy = True
+            for task in [*self._started.values()]:
+                self._fail(task, error)
+        self._run_commands(block=not busy)
+
+    def _run_commands(self, *, block: bool) -> None:
+        if block:
+            devices.release_cpu_workers()
+        # Only those already queued, so that a stream of commands cannot starve the steps.
+        for _ in range(max(self._commands.qsize(), block)):
+            if self._closed:
+                return
+            command, future = self._commands.get()
+            try:
+                future.set_result(command())
+            except BaseException as error:
+                future.set_exception(as_swiftlite_error(error))
+
+    def _admit(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            if task.request_id in self._tasks:
+                task.fail(InvalidRequestError(f"request_id {task.request_id!r} is a duplicate of one in flight"))
+            else:
+                self._tasks[task.request_id] = self._held[task.job.id] = task
+
+    def _start_held(self) -> None:
+        for task in [*self._held.values()]:
+            try:
+                if not self._started and self._backend.shares_weights:
+                    self._backend.refresh()  # the trainer may have stepped while we were idle
+                self._started[task.job.id] = self._held.pop(task.job.id)
+                self._backend.add(task.job)
+            except Exception as error:
+                self._fail(task, error)
+
+    def _begin_pause(self, pause: _Pause) -> None:
+        self._start_held()  # what was submitted before the pause is in flight
+        self._pause = pause
+
+    def _try_to_grant(self, pause: _Pause) -> None:
+        if pause.in_flight == "abort":
+            self._abort([*self._started.values()])
+        if pause.in_flight == "keep" or not self._started:
+            pause.granted.set_result(None)
+
+    def _step(self) -> None:
+        if self.torn:
+            raise WeightSyncError("the last weight update failed part-way: send a complete one before generating")
+        for output in self._backend.step():
+            if (task := self._started.get(output.job_id)) is None:
+                continue
+            if isinstance(output, Failure):
+                self._fail(task, output.error)
+                continue
+            if (stopped := task.accept(output, self.weight_version)) is not None:
+                self._backend.cancel(output.job_id, stopped)
+            if task.done:
+                self._forget(task)
+
+    def _abort(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if not task.done:
+                task.abort()
+                self._forget(task)
+
+    def _fail(self, task: Task, error: BaseException) -> None:
+        task.fail(as_swiftlite_error(error))
+        self._forget(task)
+
+    def _forget(self, task: Task) -> None:
+        self._tasks.pop(task.request_id, None)
+        self._held.pop(task.job.id, None)
+        if self._started.pop(task.job.id, None):
+            self._backend.cancel(task.job.id)
+
+
+def _result(future: Future[T]) -> T:
+    while not future.done():
+        wait([future], timeout=POLL_SECONDS)
+    return future.result()

@@ -1,0 +1,59 @@
+"""Finds a backend by name and puts the front on it."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.errors import BackendUnavailableError, UnsupportedError, name_choices
+from infer_engines.protocol import InferEngine
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+ENTRY_POINT_GROUP = "swiftlite.backends"
+
+
+def load_engine(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    backend: str = "native",
+    *,
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    max_model_len: int | None = None,
+    share_weights: bool | None = None,
+    trust_remote_code: bool = False,
+    **backend_options: Any,
+) -> InferEngine:
+    """Start an engine on a hub id, a folder or a trainer's live module, which is never changed."""
+    load = _find_backend(backend)
+    known = [name for name, spec in inspect.signature(load).parameters.items() if spec.kind is spec.KEYWORD_ONLY]
+    for name in backend_options.keys() - known:
+        common = [
+            spec.name for spec in inspect.signature(load_engine).parameters.values() if spec.kind is spec.KEYWORD_ONLY
+        ]
+        raise UnsupportedError(f"the {backend} backend has no option {name!r}: {name_choices(name, known + common)}")
+    request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
+
+    from infer_engines.engine import Engine
+
+    return Engine(load(request, **backend_options))
+
+
+def _find_backend(name: str) -> Callable[..., Backend]:
+    found = entry_points(group=ENTRY_POINT_GROUP)
+    if not found:
+        raise BackendUnavailableError("no backend is registered: install swiftlite with `pip install -e .`")
+    if name not in found.names:
+        raise BackendUnavailableError(f"there is no backend {name!r}: {name_choices(str(name), found.names)}")
+    try:
+        load: Callable[..., Backend] = found[name].load()
+    except ImportError as error:
+        raise BackendUnavailableError(f"the {name} backend cannot be imported: {error}") from error
+    return load

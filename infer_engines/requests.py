@@ -1,0 +1,181 @@
+"""What a caller asks for: a prompt, and how to decode it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+from infer_engines import checks
+from infer_engines.errors import InvalidRequestError, name_choices
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+LogprobsMode = Literal["raw", "temperature", "sampled"]
+
+MAX_SAMPLES = 4096
+MAX_BEAMS = 256
+MAX_STOPS = 256
+MAX_STOP_CHARACTERS = 1024
+MAX_TOP_LOGPROBS = 1024
+MAX_SCALE = 1e6  # of a temperature or a penalty
+
+
+class _KnownFields:
+    """Answers a misspelt keyword with our own error and a suggestion."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        known = [spec.name for spec in fields(cls)]  # type: ignore[arg-type]
+        for name in kwargs.keys() - known:
+            public = [name for name in known if not name.startswith("_")]
+            raise InvalidRequestError(f"{cls.__name__} has no option {name!r}: {name_choices(name, public)}")
+        return super().__new__(cls)
+
+
+@dataclass(frozen=True)
+class InferRequest(_KnownFields):
+    """One prompt: chat `messages`, raw `prompt` text, or `token_ids`, which are used exactly as given."""
+
+    messages: Sequence[Mapping[str, Any]] | str | None = None
+    images: Sequence[Any] = ()
+    _: KW_ONLY
+    prompt: str | None = None
+    token_ids: Sequence[int] | None = None
+    tools: Sequence[Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    request_id: str | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("messages", "prompt", "token_ids") if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"a request takes exactly one of messages, prompt and token_ids, not {' and '.join(given) or 'none'}"
+            )
+        if not isinstance(self.request_id, str | None):
+            raise checks.refusal("request_id", "a string", self.request_id)
+        if isinstance(self.messages, str):
+            object.__setattr__(self, "messages", [{"role": "user", "content": self.messages}])
+
+
+RequestLike = InferRequest | str | Mapping[str, Any]
+
+
+def as_request(request: object) -> InferRequest:
+    if isinstance(request, InferRequest):
+        return request
+    if isinstance(request, str):
+        return InferRequest(request)
+    if isinstance(request, Mapping):
+        return InferRequest(**{str(name): value for name, value in request.items()})
+    raise checks.refusal("a request", "an InferRequest, a string or a dict of InferRequest's fields", request)
+
+
+@dataclass(frozen=True)
+class AdapterRequest:
+    """Picks a LoRA adapter for a call."""
+
+    name: str
+    path: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestConfig(_KnownFields):
+    """How to decode. `None` takes the checkpoint's `generation_config.json`; a value that is given always wins."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    n: int = 1
+    seed: int | None = None
+    stop: Sequence[str] | str = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    logprobs_mode: LogprobsMode = "raw"
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    # Off for rollouts: the checkpoint's filters that have no field here, such as `no_repeat_ngram_size`.
+    _checkpoint_filters: bool = field(default=True, repr=False)
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            checked = spec.default if value is None else _FIELD_CHECKS[spec.name](spec.name, value)
+            object.__setattr__(self, spec.name, checked)
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise InvalidRequestError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs=True")
+
+    @classmethod
+    def for_rollout(cls, **overrides: Any) -> Self:
+        """Sample from the policy itself, whatever the checkpoint says, with the logprobs that a trainer computes."""
+        given = {name: value for name, value in overrides.items() if value is not None or name not in _ROLLOUT}
+        return cls(**_ROLLOUT | given)
+
+    def to_generation_config(
+        self, model_generation_config: GenerationConfig | None, tokenizer: PreTrainedTokenizerBase
+    ) -> GenerationConfig:
+        """These settings for `model.generate`. A `GenerationConfig` has no seed: use `torch.manual_seed`."""
+        from infer_engines.generation_config import resolve, to_generation_config
+
+        decoding = resolve(self, model_generation_config, tokenizer)
+        return to_generation_config(decoding, model_generation_config, tokenizer.model_max_length)
+
+
+def _stop_strings(name: str, value: object) -> tuple[str, ...]:
+    stops = checks.sized(name, [value] if isinstance(value, str) else value, MAX_STOPS)
+    for stop in stops:
+        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARACTERS:
+            raise checks.refusal("a stop string", f"text of 1 to {MAX_STOP_CHARACTERS} characters", stop)
+    return tuple(stops)
+
+
+_FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "max_tokens": partial(checks.integer, low=1),
+    "min_tokens": partial(checks.integer, low=0),
+    "temperature": partial(checks.number, low=0, high=MAX_SCALE),
+    "top_k": partial(checks.integer, low=-1),
+    "top_p": partial(checks.number, low=0, high=1, open_low=True),
+    "min_p": partial(checks.number, low=0, high=1),
+    "repetition_penalty": partial(checks.number, low=1 / MAX_SCALE, high=MAX_SCALE),
+    "presence_penalty": partial(checks.number, low=-MAX_SCALE, high=MAX_SCALE),
+    "frequency_penalty": partial(checks.number, low=-MAX_SCALE, high=MAX_SCALE),
+    "n": partial(checks.integer, low=1, high=MAX_SAMPLES),
+    "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
+    "stop": _stop_strings,
+    "stop_token_ids": partial(checks.token_ids, limit=MAX_STOPS),
+    "ignore_eos": checks.flag,
+    "skip_special_tokens": checks.flag,
+    "logprobs": checks.flag,
+    "top_logprobs": partial(checks.integer, low=0, high=MAX_TOP_LOGPROBS),
+    "logprobs_mode": partial(checks.one_of, choices=get_args(LogprobsMode)),
+    "num_beams": partial(checks.integer, low=1, high=MAX_BEAMS),
+    "length_penalty": partial(checks.number, low=-32, high=32),
+    "_checkpoint_filters": checks.flag,
+}
+
+_ROLLOUT: dict[str, Any] = {
+    "min_tokens": 0,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "num_beams": 1,
+    "logprobs": True,
+    "logprobs_mode": "temperature",
+    "_checkpoint_filters": False,
+}

@@ -1,0 +1,59 @@
+"""What a tokenizer's ids mean as text and as bytes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+REPLACEMENT = "\ufffd"  # what a decoder prints for bytes that are not, or not yet, a character
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        candidates = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+        skipped = [token_id for token_id in candidates if not tokenizer.decode([token_id], skip_special_tokens=True)]
+        self.special_ids = frozenset(token_id for token_id in skipped if self.decode([token_id]))
+        self.special_id_of = {self.decode([token_id]): token_id for token_id in self.special_ids}
+        # Decoding after some word keeps the leading space that a SentencePiece decoder strips at the start.
+        self.some_word: tuple[int, ...] = tuple(tokenizer.encode("a", add_special_tokens=False))
+        self._pieces: dict[int, bytes] = {}
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        # The clean-up rewrites earlier text (" ." becomes "."), so that no stream could add up to it.
+        return str(
+            self._tokenizer.decode(list(token_ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        )
+
+    def piece(self, token_id: int) -> bytes:
+        """The bytes that one token adds in mid-text. They may be part of a character."""
+        if token_id not in self._pieces:
+            self._pieces[token_id] = self._read_piece(token_id)
+        return self._pieces[token_id]
+
+    def _read_piece(self, token_id: int) -> bytes:
+        spelling = self._tokenizer.convert_ids_to_tokens(token_id) if token_id < len(self._tokenizer) else None
+        if not isinstance(spelling, str):
+            return spelling or b""
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        text = self.decode([*self.some_word, token_id]).removeprefix(self.decode(self.some_word))
+        if REPLACEMENT in text and all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()
