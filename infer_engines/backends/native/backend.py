@@ -1,0 +1,212 @@
+"""The native engine's step: schedule, run, sample."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infer_engines import checks, devices
+from infer_engines.backends.base import (
+    Backend,
+    Failure,
+    GenerateJob,
+    Job,
+    ModelInfo,
+    ModelRequest,
+    Output,
+    ScoreJob,
+    Token,
+)
+from infer_engines.backends.local import LocalBackend
+from infer_engines.backends.native import memory
+from infer_engines.backends.native.attention import KVCache
+from infer_engines.backends.native.blocks import BlockAllocator
+from infer_engines.backends.native.packing import pack_linears_
+from infer_engines.backends.native.runner import run_step, use_paged_attention_
+from infer_engines.backends.native.scheduler import Scheduler, Sequence, Step
+from infer_engines.backends.native.support import NotNativeError, inspect_model
+from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
+from infer_engines.errors import UnsupportedError, as_swiftlite_error
+from infer_engines.models.loading import load_model
+from infer_engines.models.local import LocalModel
+from infer_engines.protocol import EngineStats
+from infer_engines.sampling.extras import check_extras
+from infer_engines.sampling.sampler import Sample, score
+
+logger = logging.getLogger("swiftlite")
+
+BLOCK_SIZE = 16
+DEFAULT_NUM_SEQS = 256
+DEFAULT_BATCH_TOKENS = 1024
+
+
+def load(
+    request: ModelRequest,
+    *,
+    max_num_seqs: int | None = None,
+    max_batch_tokens: int | None = None,
+    kv_cache_bytes: int | None = None,
+    pack_weights: bool | None = None,
+) -> Backend:
+    native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
+    for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
+        if value is not None:
+            checks.integer(name, value, low=1)
+    if pack_weights is not None:
+        checks.flag("pack_weights", pack_weights)
+    model, info = load_model(request)
+    try:
+        shapes = inspect_model(model, info)
+    except NotNativeError as reason:
+        for name, value in {**native_only, "pack_weights": pack_weights}.items():
+            if value:
+                raise UnsupportedError(f"the native backend cannot use {name}, because {info.name} {reason}") from None
+        logger.warning("%s %s, so it runs through model.generate, which is slower.", info.name, str(reason))
+        return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
+
+    max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
+    bytes_per_token = sum(shape.bytes_per_token for shape in shapes)
+    num_blocks = memory.count_blocks(model, info, BLOCK_SIZE, bytes_per_token, max_num_seqs, kv_cache_bytes)
+    info = memory.fit_context(info, num_blocks * BLOCK_SIZE, was_asked_for=request.max_model_len is not None)
+    scheduler = Scheduler(
+        BlockAllocator(num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens or DEFAULT_BATCH_TOKENS
+    )
+    cache = KVCache(shapes, num_blocks, BLOCK_SIZE, model.device)
+    return NativeBackend(model, info, scheduler, cache, packs=memory.should_pack(model, pack_weights))
+
+
+class NativeBackend(LocalBackend):
+    name = "native"
+
+    def __init__(
+        self, model: LocalModel, info: ModelInfo, scheduler: Scheduler, cache: KVCache, *, packs: bool
+    ) -> None:
+        super().__init__(model, info, scheduler.max_num_seqs)
+        self._scheduler = scheduler
+        self._cache = cache
+        self._packs = packs
+        self._sequences: dict[int, list[Sequence]] = {}  # by job id
+        self._owners: dict[Sequence, Sample | ScoreJob] = {}
+        self._beams = TransformersBackend(model, info, max_num_seqs=1)
+        self._has_logged_beams = False
+        self._view: Any = None
+        self.refresh()
+
+    def check(self, job: Job) -> None:
+        if _is_beam_search(job):
+            self._beams.check(job)
+        elif isinstance(job, GenerateJob):
+            check_extras(job, self.name)
+
+    def add(self, job: Job) -> None:
+        owners: dict[Sequence, Sample | ScoreJob] = {}
+        if _is_beam_search(job):
+            self._hand_over(job)
+        elif isinstance(job, ScoreJob):
+            owners[Sequence(list(job.token_ids[:-1]), logits_from=job.start - 1)] = job
+        elif isinstance(job, GenerateJob):
+            for index in range(job.decoding.n):
+                sample = Sample(job, index, list(job.token_ids))
+                owners[Sequence(sample.token_ids, logits_from=len(job.token_ids) - 1, prompt=job.token_ids)] = sample
+        self._sequences[job.id] = [*owners]
+        self._owners |= owners
+        for sequence in owners:
+            self._scheduler.add(sequence)
+
+    def step(self) -> list[Output]:
+        step = self._scheduler.schedule()
+        outputs = self._run(step) if step.spans else []
+        if failed := {output.job_id for output in outputs if isinstance(output, Failure)}:
+            self._scheduler.flush()  # blocks were published that may hold NaN, or nothing at all
+            for job_id in failed:
+                self.cancel(job_id)
+        return outputs + self._beams.step()
+
+    def cancel(self, job_id: int, index: int | None = None) -> None:
+        self._beams.cancel(job_id, index)
+        if index is None:
+            sequences = self._sequences.pop(job_id, [])
+        else:
+            sequences = self._sequences.get(job_id, [])[index : index + 1]
+        for sequence in sequences:
+            self._retire(sequence)
+
+    def refresh(self) -> None:
+        self._scheduler.flush()
+        self._beams.refresh()
+        self._view = None  # frees the old packed weights before the new are made
+        view = use_paged_attention_(self._model.view())
+        if self._packs:
+            pack_linears_(view)
+        self._view = view
+
+    def flush_cache(self) -> None:
+        self._scheduler.flush()
+
+    def stats(self) -> EngineStats:
+        scheduler, allocator, beams = self._scheduler, self._scheduler.allocator, self._beams.stats()
+        return EngineStats(
+            running=len(scheduler.running) + beams.running,
+            waiting=len(scheduler.waiting) + beams.waiting,
+            kv_blocks_used=allocator.num_blocks - allocator.available,
+            kv_blocks_total=allocator.num_blocks,
+            preemptions=scheduler.preemptions,
+        )
+
+    def close(self) -> None:
+        self._view = None
+        self._cache.layers.clear()
+        self._beams.close()
+
+    def _run(self, step: Step) -> list[Output]:
+        members = [member for span in step.spans for member in (span.sequence, *span.forks)]
+        job_ids = {_job_id(self._owners[member]) for member in members}
+        try:
+            with torch.inference_mode(), devices.activate(self._model.device):
+                return [*self._read_logits(step, run_step(self._view, self._cache, step))]
+        except Exception as error:  # the requests that were only waiting go on
+            return [Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids]
+
+    def _read_logits(self, step: Step, logits: Tensor) -> Iterator[Output]:
+        sampled: list[tuple[int, Sequence, Sample]] = []
+        row = 0
+        for span in step.spans:
+            count = span.end - span.logits_from
+            for sequence in (span.sequence, *span.forks) if count else ():
+                if isinstance(owner := self._owners[sequence], Sample):
+                    sampled.append((row, sequence, owner))
+                    continue
+                yield score(logits[row : row + count], owner, first=span.logits_from + 1)
+                if span.end == len(sequence.token_ids):
+                    self._retire(sequence)
+            row += count
+        if not sampled:
+            return
+        rows, sequences, samples = zip(*sampled, strict=True)
+        logits = logits if rows == tuple(range(len(logits))) else logits[list(rows)]
+        for sequence, output in zip(sequences, self._sampler.advance(logits, samples), strict=True):
+            if isinstance(output, Token):
+                output.cached_tokens = sequence.cached_tokens or 0
+                if output.finish_reason is not None:
+                    self._retire(sequence)
+            yield output
+
+    def _retire(self, sequence: Sequence) -> None:
+        if self._owners.pop(sequence, None) is not None:
+            self._scheduler.remove(sequence)
+
+    def _hand_over(self, job: Job) -> None:
+        if not self._has_logged_beams:
+            self._has_logged_beams = True
+            logger.warning("Beam search runs through model.generate, which is slower.")
+        self._beams.add(job)
+
+
+def _is_beam_search(job: Job) -> bool:
+    return isinstance(job, GenerateJob) and job.decoding.num_beams > 1
+
+
+def _job_id(owner: Sample | ScoreJob) -> int:
+    return owner.job.id if isinstance(owner, Sample) else owner.id

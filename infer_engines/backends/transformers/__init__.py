@@ -1,0 +1,1 @@
+"""`model.generate`, for the models and searches that the native backend cannot run."""

@@ -1,0 +1,178 @@
+"""Queues work for `model.generate` and runs it one batch at a time."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+from transformers import GenerationConfig
+
+from infer_engines import checks
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output, ScoreJob, Token
+from infer_engines.backends.local import LocalBackend
+from infer_engines.backends.transformers import calls
+from infer_engines.backends.transformers.stepper import Stepper
+from infer_engines.errors import UnsupportedError, as_swiftlite_error
+from infer_engines.models.info import fixed_rope_length
+from infer_engines.models.loading import load_model
+from infer_engines.models.local import LocalModel
+from infer_engines.protocol import EngineStats
+from infer_engines.sampling.extras import check_extras
+from infer_engines.sampling.sampler import Sample
+
+DEFAULT_BATCH = 16
+_BEAM_EXTRAS = (
+    "early_stopping",
+    "renormalize_logits",
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    "exponential_decay_length_penalty",
+)
+
+Work = Sample | Job  # a sample joins a batch; a beam search or a scoring runs alone
+
+
+def load(request: ModelRequest, *, max_num_seqs: int = DEFAULT_BATCH) -> "TransformersBackend":
+    max_num_seqs = checks.integer("max_num_seqs", max_num_seqs, low=1)
+    return TransformersBackend(*load_model(request), max_num_seqs)
+
+
+class TransformersBackend(LocalBackend):
+    name = "transformers"
+
+    def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
+        super().__init__(model, info, max_num_seqs)
+        self._view: Any = None
+        self._stepper: Stepper | None = None
+        self._jobs: dict[int, dict[int, Work]] = {}  # unfinished work, by job id and sample index
+        self._waiting: dict[Work, None] = {}  # dicts, as ordered sets
+        self._running: dict[Work, None] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def check(self, job: Job) -> None:
+        if not isinstance(job, GenerateJob):
+            return
+        decoding = job.decoding
+        check_extras(job, self.name, _BEAM_EXTRAS if decoding.num_beams > 1 else ())
+        if decoding.num_beams > 1:
+            conflicts = {
+                "a temperature above 0": not decoding.greedy,
+                "presence_penalty": decoding.presence_penalty,
+                "frequency_penalty": decoding.frequency_penalty,
+                "logprobs_mode='sampled'": decoding.logprobs_mode == "sampled",
+            }
+            for option in filter(conflicts.get, conflicts):
+                raise UnsupportedError(
+                    f"the {self.name} backend, which runs beam search, cannot use {option} with num_beams"
+                )
+
+    def add(self, job: Job) -> None:
+        work: list[Work] = [job]
+        if isinstance(job, GenerateJob) and job.decoding.num_beams == 1:
+            work = [Sample(job, index, self._decoder_start(job)) for index in range(job.decoding.n)]
+        self._jobs[job.id] = dict(enumerate(work))
+        self._waiting |= dict.fromkeys(work)
+
+    def step(self) -> list[Output]:
+        if not self.busy:
+            return []
+        try:
+            stepper = self._stepper or self._start_next()
+            outputs = stepper.step()
+        except Exception as error:
+            outputs = [Failure(_job_of(work).id, as_swiftlite_error(error)) for work in self._running]
+        for output in outputs:
+            if isinstance(output, Token) and self._is_sampled(output.job_id):
+                if output.finish_reason is not None:
+                    self.cancel(output.job_id, output.index)
+            else:
+                self.cancel(output.job_id)
+        if self._stepper is not None and self._stepper.finished:
+            self._interrupt()  # the padded batch reached the end of the context before its shorter rows did
+        return outputs
+
+    def cancel(self, job_id: int, index: int | None = None) -> None:
+        unfinished = self._jobs.get(job_id, {})
+        for key in [*unfinished] if index is None else [index]:
+            if (work := unfinished.pop(key, None)) is not None:
+                self._waiting.pop(work, None)
+                self._running.pop(work, None)
+        if not unfinished:
+            self._jobs.pop(job_id, None)
+        if not self._running:
+            self._interrupt()
+
+    def refresh(self) -> None:
+        self._interrupt()
+        self._view = None
+
+    def flush_cache(self) -> None:
+        """Nothing is cached between calls."""
+
+    def stats(self) -> EngineStats:
+        return EngineStats(running=len(self._running), waiting=len(self._waiting))
+
+    def close(self) -> None:
+        self.refresh()
+        self._jobs, self._waiting = {}, {}
+        self._model.close()
+
+    def _interrupt(self) -> None:
+        """End the call under way. Its unfinished samples go first in the next, from the tokens they have."""
+        if self._stepper is not None:
+            self._stepper.close()
+            self._stepper = None
+        if self._running:
+            self._waiting, self._running = self._running | self._waiting, {}
+
+    def _start_next(self) -> Stepper:
+        first = next(iter(self._waiting))
+        self._start([first])
+        model = self._current_view()
+        if isinstance(first, Sample):
+            fitting = (work for work in self._waiting if isinstance(work, Sample) and self._can_batch(first, work))
+            batch = [first, *itertools.islice(fitting, self.max_num_seqs - 1)]
+            self._start(batch[1:])
+            wanted = max(sample.job.max_tokens - sample.generated for sample in batch)
+            room = self.info.max_model_len - max(len(sample.token_ids) for sample in batch)
+            work = partial(calls.sample_batch, model, self._sampler, batch, self._running, min(wanted, room))
+        elif isinstance(first, ScoreJob):
+            work = partial(calls.score_sequence, model, first)
+        else:
+            assert isinstance(first, GenerateJob)
+            work = partial(calls.search_beams, model, self._sampler, self.info, first)
+        self._stepper = Stepper(work, self._model.device)
+        return self._stepper
+
+    def _start(self, batch: list[Sample] | list[Work]) -> None:
+        for work in batch:
+            self._running[work] = self._waiting.pop(work)
+
+    def _current_view(self) -> Any:
+        if self._view is None:
+            self._view = self._model.view()
+            self._view.generation_config = GenerationConfig()  # or `generate` would refill our settings from it
+        return self._view
+
+    def _can_batch(self, first: Sample, other: Sample) -> bool:
+        """Padding is only safe where a mask hides it: not from a recurrent state, nor from length-dependent RoPE."""
+        if len(first.token_ids) == len(other.token_ids):
+            return True
+        rope_length = fixed_rope_length(self._view.config.get_text_config()) or self.info.max_model_len
+        stateful = getattr(self._view, "_is_stateful", False)
+        return not (self.info.is_encoder_decoder or stateful or rope_length < self.info.max_model_len)
+
+    def _is_sampled(self, job_id: int) -> bool:
+        return any(isinstance(work, Sample) for work in self._jobs.get(job_id, {}).values())
+
+    def _decoder_start(self, job: GenerateJob) -> list[int]:
+        if not self.info.is_encoder_decoder:
+            return list(job.token_ids)
+        config = self.info.generation_config
+        return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
+
+
+def _job_of(work: Work) -> Job:
+    return work.job if isinstance(work, Sample) else work

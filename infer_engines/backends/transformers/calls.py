@@ -1,0 +1,117 @@
+"""The three ways in which this backend calls a model: sampling a batch, searching beams, and scoring."""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from infer_engines.backends.base import GenerateJob, ModelInfo, Output, ScoreJob, Token
+from infer_engines.backends.transformers.stepper import Emit
+from infer_engines.generation_config import to_generation_config
+from infer_engines.sampling.sampler import Sample, Sampler, not_finite, report, score
+
+_SCORE_ROWS = 512  # at a time through log_softmax, which makes a copy
+
+
+def sample_batch(
+    model: Any, sampler: Sampler, samples: Sequence[Sample], live: Container[Sample], steps: int, emit: Emit
+) -> list[Output]:
+    """Our sampler picks the tokens, so seeds and logprobs are the native backend's, and any settings share a batch."""
+
+    def force_our_tokens(input_ids: Tensor, logits: Tensor) -> Tensor:
+        rows = [row for row, sample in enumerate(samples) if sample in live]
+        emit([*sampler.advance(logits[rows], [samples[row] for row in rows])])
+        # A finished row repeats its last token, which nobody reads.
+        chosen = torch.tensor([[sample.token_ids[-1]] for sample in samples], device=logits.device)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+
+    pad_id = samples[0].job.decoding.pad_token_id
+    decoded = _padded([sample.token_ids for sample in samples], pad_id, model.device, left=True)
+    if model.config.is_encoder_decoder:
+        inputs = _padded([sample.job.token_ids for sample in samples], pad_id, model.device, left=False)
+        inputs["decoder_input_ids"] = decoded["input_ids"]
+    else:
+        inputs = decoded
+    config = GenerationConfig(
+        max_new_tokens=steps,
+        do_sample=False,
+        use_cache=True,
+        pad_token_id=pad_id,
+        decoder_start_token_id=samples[0].token_ids[0] if model.config.is_encoder_decoder else None,
+    )
+    model.generate(**inputs, generation_config=config, logits_processor=LogitsProcessorList([force_our_tokens]))
+    return []
+
+
+def search_beams(model: Any, sampler: Sampler, info: ModelInfo, job: GenerateJob, emit: Emit) -> list[Output]:
+    """No token is final until the search ends, so all come at once."""
+    start = 1 if info.is_encoder_decoder else len(job.token_ids)
+    saw_nan = False
+
+    def between_steps(input_ids: Tensor, logprobs: Tensor) -> Tensor:
+        nonlocal saw_nan
+        saw_nan = saw_nan or bool(logprobs.isnan().any())
+        emit([not_finite(job.id)] if saw_nan else [])
+        return sampler.ban_unsampleable_(logprobs)
+
+    def has_stop_string(input_ids: Tensor, *_: object, **__: object) -> Tensor:
+        decoding = job.decoding
+        answers = input_ids[:, start:]
+        texts = info.tokenizer.batch_decode(answers, skip_special_tokens=decoding.skip_special_tokens)
+        armed = answers.shape[1] > job.min_tokens
+        ends = [armed and any(stop in text for stop in decoding.stop) for text in texts]
+        return torch.tensor(ends, device=input_ids.device)
+
+    lengths = {"max_tokens": job.max_tokens, "min_tokens": job.min_tokens, "min_length": 0}
+    decoding = replace(job.decoding, stop=(), logprobs_mode=None, **lengths)  # type: ignore[arg-type]
+    config = to_generation_config(decoding, info.generation_config, info.max_model_len)
+    config.update(return_dict_in_generate=True, eos_token_id=config.eos_token_id or None)
+    inputs = _padded([job.token_ids], decoding.pad_token_id, model.device, left=True)
+    found = model.generate(
+        **inputs,
+        generation_config=config,
+        logits_processor=LogitsProcessorList([between_steps]),
+        stopping_criteria=StoppingCriteriaList([has_stop_string] if job.decoding.stop else []),
+    )
+    outputs: list[Output] = []
+    for index, (beam, origins) in enumerate(zip(found.sequences, found.beam_indices, strict=True)):
+        outputs += _beam_tokens(model, inputs, job, index, beam[: start + int((origins >= 0).sum())], start)
+    return outputs
+
+
+def _beam_tokens(
+    model: Any, inputs: dict[str, Tensor], job: GenerateJob, index: int, beam: Tensor, start: int
+) -> list[Token]:
+    answer = beam[start:]
+    if job.decoding.logprobs_mode is None:
+        tokens = [Token(job.id, index, token_id, None, [], None) for token_id in answer.tolist()]
+    else:
+        read = beam[None, :-1]
+        inputs = {**inputs, "decoder_input_ids": read} if model.config.is_encoder_decoder else {"input_ids": read}
+        logprobs = model(**inputs, use_cache=False).logits[0, start - 1 :].float().log_softmax(-1)
+        tokens = [Token(job.id, index, *pick, None) for pick in report(logprobs, answer, [job.decoding] * len(answer))]
+    tokens[-1].finish_reason = "stop" if tokens[-1].token_id in job.decoding.stop_token_ids else "length"
+    return tokens
+
+
+def score_sequence(model: Any, job: ScoreJob, emit: Emit) -> list[Output]:
+    input_ids = torch.tensor([job.token_ids[:-1]], device=model.device)
+    logits = model(input_ids=input_ids, use_cache=False).logits[0]
+    firsts = range(job.start, len(job.token_ids), _SCORE_ROWS)
+    return [score(logits[first - 1 : first - 1 + _SCORE_ROWS], job, first) for first in firsts]
+
+
+def _padded(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:
+    width = max(map(len, rows))
+
+    def pad(row: Sequence[int], filler: int) -> list[int]:
+        padding = [filler] * (width - len(row))
+        return [*padding, *row] if left else [*row, *padding]
+
+    return {
+        "input_ids": torch.tensor([pad(row, pad_id) for row in rows], device=device),
+        "attention_mask": torch.tensor([pad([1] * len(row), 0) for row in rows], device=device),
+    }

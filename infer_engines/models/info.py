@@ -1,0 +1,60 @@
+"""Reads a model's limits from its config and tokenizer."""
+
+import copy
+from typing import Any
+
+from transformers import GenerationConfig
+
+from infer_engines.backends.base import ModelInfo
+from infer_engines.errors import InvalidRequestError
+
+DEFAULT_CONTEXT = 8192  # for a model that states none
+_PLACEHOLDER_FIELDS = [f"{media}_token_{suffix}" for media in ("image", "video", "audio") for suffix in ("id", "index")]
+
+
+def describe(name: str, model: Any, tokenizer: Any, max_model_len: int | None) -> ModelInfo:
+    config = model.config
+    vocab_size = model.get_input_embeddings().weight.shape[0]
+    # A trainer's forward pass fails on a placeholder that has no image behind it.
+    placeholders = {getattr(config, field, None) for field in _PLACEHOLDER_FIELDS}
+    speakable = set(tokenizer.get_vocab().values()) - placeholders
+    return ModelInfo(
+        name=name,
+        tokenizer=tokenizer,
+        generation_config=copy.deepcopy(getattr(model, "generation_config", None) or GenerationConfig()),
+        vocab_size=vocab_size,
+        max_model_len=_context_length(config.get_text_config(), tokenizer, max_model_len),
+        is_encoder_decoder=bool(getattr(config, "is_encoder_decoder", False)),
+        unsampleable_ids=tuple(token_id for token_id in range(vocab_size) if token_id not in speakable),
+    )
+
+
+def fixed_rope_length(config: Any) -> int | None:
+    """For rotary embeddings that change with the longest sequence in a batch, the length up to which they do not."""
+    for rope in _rope_settings(config):
+        kind = rope.get("rope_type") or rope.get("type")
+        if kind == "longrope":
+            return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        if kind == "dynamic":
+            return int(config.max_position_embeddings)
+    return None
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return [value for value in rope.values() if isinstance(value, dict)] or [rope]  # one for each layer type, or one
+
+
+def _context_length(config: Any, tokenizer: Any, wanted: int | None) -> int:
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not stated or stated < 0:
+        return wanted or (tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else DEFAULT_CONTEXT)
+    if wanted is None:
+        return int(min(stated, fixed_rope_length(config) or stated))
+    scaled = [
+        (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
+        for rope in _rope_settings(config)
+    ]
+    if wanted > (limit := int(max(stated, *scaled))):
+        raise InvalidRequestError(f"max_model_len={wanted} is past the {limit} positions that the model has")
+    return wanted

@@ -1,0 +1,52 @@
+"""A second module tree over the same parameters, so that the engine can set its own mode, config and attention."""
+
+import copy
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import nn
+from transformers import GenerationConfig, PretrainedConfig
+
+from infer_engines.weights.modules import unwrap
+
+logger = logging.getLogger("swiftlite")
+
+# A `forward` set on an instance is bound to the trainer's tree. accelerate's only move or autocast tensors.
+_ACCELERATE_FORWARDS = ("_original_forward", "_old_forward")
+_BOUND_TO_ORIGINAL = {"forward", "_compiled_call_impl", "_compiled_call", *_ACCELERATE_FORWARDS}
+
+
+def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unwrap) -> Any:
+    """A copy of `model` in eval mode that shares its parameters and stored buffers, and runs its forward hooks."""
+    configs: dict[int, Any] = {}  # deepcopy's memo: the modules that shared a config still do
+
+    def copy_module(wrapped: nn.Module) -> nn.Module:
+        original = see_through(wrapped)
+        state = vars(original)
+        if "forward" in state and state.keys().isdisjoint(_ACCELERATE_FORWARDS):
+            _warn_of_patch(type(original).__name__)
+        twin = object.__new__(type(original))
+        own = vars(twin)
+        for name, value in state.items():
+            if isinstance(value, dict | set):
+                own[name] = value.copy()
+            elif isinstance(value, PretrainedConfig | GenerationConfig):
+                own[name] = copy.deepcopy(value, configs)
+            elif name not in _BOUND_TO_ORIGINAL:
+                own[name] = value
+        twin.training = False
+        for name in original._non_persistent_buffers_set:
+            if (buffer := original._buffers.get(name)) is not None:
+                twin._buffers[name] = buffer.clone()  # some rotary embeddings write to theirs
+        for name, child in original._modules.items():
+            twin._modules[name] = None if child is None else copy_module(child)
+        return twin
+
+    return copy_module(model)
+
+
+@cache
+def _warn_of_patch(class_name: str) -> None:
+    logger.warning("A %s has had its forward replaced on the instance. The engine runs the class's own.", class_name)

@@ -1,0 +1,1 @@
+"""The batched sampler of the in-process backends."""

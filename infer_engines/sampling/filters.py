@@ -1,0 +1,64 @@
+"""Tensor functions on float32 logits, [rows, vocab], with a setting for each row."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from infer_engines.generation_config import Decoding
+
+_SHORTLIST = 1024  # top-p nearly always ends within this many tokens, and sorting a vocabulary is slow
+_MIN_TEMPERATURE = 1e-30  # float32 would round a smaller one to zero
+
+
+def column(values: Sequence[float], like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=like.device)[:, None]
+
+
+def scaled(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
+    if all(temperature == 1 for temperature in temperatures):
+        return logits
+    # With the largest logit at zero, a tiny temperature cannot overflow.
+    return (logits - logits.amax(-1, keepdim=True)).div_(column(temperatures, logits).clamp_(min=_MIN_TEMPERATURE))
+
+
+def penalize_(logits: Tensor, decoding: Decoding, token_ids: list[int], generated: int) -> None:
+    """On one row. As in transformers, repetition counts the prompt; as at OpenAI, the other two do not."""
+    if (penalty := decoding.repetition_penalty) != 1:
+        seen = torch.tensor(token_ids, device=logits.device)
+        before = logits[seen]
+        logits[seen] = torch.where(before < 0, before * penalty, before / penalty)
+    if generated and (decoding.presence_penalty or decoding.frequency_penalty):
+        seen, counts = torch.tensor(token_ids[-generated:]).unique(return_counts=True)
+        amounts = decoding.presence_penalty + decoding.frequency_penalty * counts
+        logits[seen.to(logits.device)] -= amounts.to(logits)
+
+
+def truncates(decoding: Decoding) -> bool:
+    return decoding.top_k > 0 or decoding.top_p < 1 or decoding.min_p > 0
+
+
+def truncated(logits: Tensor, decodings: Sequence[Decoding]) -> Tensor:
+    """Top-k, then top-p of what is left, then min-p. Each is a floor on the logit, so tied tokens stay together."""
+    vocab = logits.shape[1]
+    floor = logits.amax(-1, keepdim=True) + column([decoding.min_p for decoding in decodings], logits).log()
+    if rows := [row for row, decoding in enumerate(decodings) if 0 < decoding.top_k < vocab]:
+        ranks = [decodings[row].top_k - 1 for row in rows]
+        best = logits[rows].topk(max(ranks) + 1).values
+        top_k_floor = torch.full_like(floor, -torch.inf)
+        top_k_floor[rows, 0] = best[range(len(rows)), ranks]
+        logits = logits.masked_fill(logits < top_k_floor, -torch.inf)
+    if rows := [row for row, decoding in enumerate(decodings) if decoding.top_p < 1]:
+        top_p = column([decodings[row].top_p for row in rows], logits)
+        floor[rows] = floor[rows].maximum(_nucleus_floor(logits[rows], top_p, min(_SHORTLIST, vocab)))
+    return logits.masked_fill(logits < floor, -torch.inf)
+
+
+def _nucleus_floor(logits: Tensor, top_p: Tensor, shortlist: int) -> Tensor:
+    """The logit at which the mass, summed from the top, reaches `top_p`: [rows, 1]."""
+    best = logits.topk(shortlist).values
+    falls_short = (best - logits.logsumexp(-1, keepdim=True)).exp().cumsum(-1) < top_p
+    floor = best.gather(1, falls_short.sum(-1, keepdim=True).clamp_(max=shortlist - 1))
+    if shortlist < logits.shape[1] and (flat := falls_short[:, -1]).any():
+        floor[flat] = _nucleus_floor(logits[flat], top_p[flat], logits.shape[1])
+    return floor

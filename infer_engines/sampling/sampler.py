@@ -1,0 +1,140 @@
+"""From a batch of logits to each sample's next token, every row by its own request's settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, ScoreJob, Scores, Token
+from infer_engines.errors import EngineError
+from infer_engines.generation_config import Decoding
+from infer_engines.responses import FinishReason
+from infer_engines.sampling import filters, race
+from infer_engines.sampling.extras import Processor, processors_for
+
+_NOT_FINITE = "the model gave NaN or infinite logits: its weights have diverged, or it overflows in this dtype"
+
+
+@dataclass(eq=False, slots=True)
+class Sample:
+    """One of a job's `n` answers."""
+
+    job: GenerateJob
+    index: int
+    token_ids: list[int]  # what the decoder has read: the prompt, or a start token, then the answer so far
+    generated: int = 0
+    extras: list[Processor] | None = None
+
+    def append(self, token_id: int) -> FinishReason | None:
+        self.token_ids.append(token_id)
+        self.generated += 1
+        if token_id in self.job.decoding.stop_token_ids:
+            return "stop"
+        return "length" if self.generated >= self.job.max_tokens else None
+
+
+class Sampler:
+    def __init__(self, info: ModelInfo, device: torch.device) -> None:
+        self._vocab_size = info.vocab_size
+        self._unsampleable = torch.tensor(info.unsampleable_ids, dtype=torch.long, device=device)
+
+    def advance(self, logits: Tensor, samples: Sequence[Sample]) -> list[Token | Failure]:
+        """Append a token to each sample. logits: [samples, vocab], left as they are."""
+        logits = logits.float()
+        decodings = [sample.job.decoding for sample in samples]
+        temperatures = [decoding.temperature or 1.0 for decoding in decodings]
+        shaped = filters.scaled(self._restricted(logits, samples), temperatures)
+        if any(map(filters.truncates, decodings)):
+            shaped = filters.truncated(shaped, decodings)
+        sampled = shaped.log_softmax(-1)
+
+        chosen = self._choose(sampled, samples)
+        reported = sampled if shaped is logits else _reported(logits, sampled, decodings)
+        usable = (sampled[:, 0].isnan() | reported[:, 0].isnan()).logical_not().tolist()  # a NaN fills its whole row
+        outputs: list[Token | Failure] = []
+        for row, (sample, pick) in enumerate(zip(samples, report(reported, chosen, decodings), strict=True)):
+            if usable[row]:
+                outputs.append(Token(sample.job.id, sample.index, *pick, finish_reason=sample.append(pick[0])))
+            else:
+                finite = bool(logits[row].logsumexp(-1).isfinite())
+                reason = "the request's settings rule out every token" if finite else _NOT_FINITE
+                outputs.append(Failure(sample.job.id, EngineError(reason)))
+        return outputs
+
+    def ban_unsampleable_(self, logits: Tensor) -> Tensor:
+        logits[:, self._vocab_size :] = -torch.inf
+        return logits.index_fill_(1, self._unsampleable[self._unsampleable < logits.shape[1]], -torch.inf)
+
+    def _restricted(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+        """After penalties and bans. The very same tensor when there are none."""
+        rows = [row for row, sample in enumerate(samples) if _has_restrictions(sample)]
+        if not rows and not len(self._unsampleable) and logits.shape[1] <= self._vocab_size:
+            return logits
+        logits = logits.clone()
+        for row in rows:
+            sample, job = samples[row], samples[row].job
+            filters.penalize_(logits[row], job.decoding, sample.token_ids, sample.generated)
+            if sample.extras is None:
+                sample.extras = processors_for(job, len(sample.token_ids) - sample.generated, logits.device)
+            for process in sample.extras:
+                logits[row] = process(torch.tensor([sample.token_ids], device=logits.device), logits[row, None])[0]
+            if sample.generated < job.min_tokens and logits[row].isfinite().sum() > 1:  # a forced EOS stands
+                logits[row, list(job.decoding.stop_token_ids)] = -torch.inf
+        return self.ban_unsampleable_(logits)
+
+    @staticmethod
+    def _choose(logprobs: Tensor, samples: Sequence[Sample]) -> Tensor:
+        greedy = [row for row, sample in enumerate(samples) if sample.job.decoding.greedy]
+        if len(greedy) == len(samples):
+            return logprobs.argmax(-1)
+        chosen = race.draw(logprobs, [(sample.job.seed, sample.index, len(sample.token_ids)) for sample in samples])
+        if greedy:
+            chosen[greedy] = logprobs[greedy].argmax(-1)
+        return chosen.clamp_(max=logprobs.shape[1] - 1)  # a row of NaN may pick the race's padding
+
+
+def _has_restrictions(sample: Sample) -> bool:
+    decoding = sample.job.decoding
+    penalized = decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty
+    return bool(penalized or decoding.extras or sample.generated < sample.job.min_tokens)
+
+
+def _reported(logits: Tensor, sampled: Tensor, decodings: Sequence[Decoding]) -> Tensor:
+    """Each row's logprobs in the mode that its request asked for."""
+    modes = [decoding.logprobs_mode for decoding in decodings]
+    if not {"raw", "temperature"}.intersection(modes):
+        return sampled
+    temperatures = [d.temperature if d.logprobs_mode == "temperature" and not d.greedy else 1.0 for d in decodings]
+    reported = filters.scaled(logits, temperatures).log_softmax(-1)
+    if rows := [row for row, mode in enumerate(modes) if mode == "sampled"]:
+        reported[rows] = sampled[rows]
+    return reported
+
+
+def report(
+    logprobs: Tensor, chosen: Tensor, decodings: Sequence[Decoding]
+) -> list[tuple[int, float | None, list[tuple[int, float]]]]:
+    """For each row, the chosen id, its logprob and the likeliest ids that had any chance, as far as asked for."""
+    values = logprobs.gather(1, chosen[:, None])[:, 0].tolist()
+    rivals: list[list[tuple[int, float]]] = [[] for _ in decodings]
+    if most := min(max(decoding.top_logprobs for decoding in decodings), logprobs.shape[1]):
+        best = logprobs.topk(most)
+        for row, (ids, scores) in enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True)):
+            pairs = list(zip(ids, scores, strict=True))[: decodings[row].top_logprobs]
+            rivals[row] = [(token_id, score) for token_id, score in pairs if score > -torch.inf]
+    return [
+        (token_id, value if decoding.logprobs_mode else None, top)
+        for token_id, value, top, decoding in zip(chosen.tolist(), values, rivals, decodings, strict=True)
+    ]
+
+
+def score(logits: Tensor, job: ScoreJob, first: int) -> Scores | Failure:
+    """logits: [rows, vocab], those that predict the job's tokens from position `first` on."""
+    targets = torch.tensor(job.token_ids[first : first + len(logits)], device=logits.device)
+    logprobs = filters.scaled(logits.float(), [job.temperature]).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    return not_finite(job.id) if logprobs.isnan().any() else Scores(job.id, logprobs.tolist())
+
+
+def not_finite(job_id: int) -> Failure:
+    return Failure(job_id, EngineError(_NOT_FINITE))
