@@ -1,0 +1,1 @@
+"""Dataset files in, result records out."""
