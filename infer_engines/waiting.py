@@ -176,7 +176,7 @@ def run_lazily(
     call: Call, items: Iterator[object], *, window: int, ordered: bool, return_exceptions: bool
 ) -> Generator[Any, None, None]:
     """Keeps about `window` sequences in the engine, and a bounded number of results waiting for a slow earlier one."""
-    early: dict[int, Any] = {}
+    early: dict[int, tuple[int, Any]] = {}
     yielded = 0
     exhausted = False
     with call:
@@ -190,5 +190,5 @@ def run_lazily(
             position, result = call.next_result()
             early[position if ordered else yielded] = position, result
             while yielded in early:
-                yield checked(*early.pop(yielded), return_exceptions)
+                yield checked(*early.pop(yielded), return_exceptions=return_exceptions)
                 yielded += 1

@@ -1,6 +1,7 @@
 """Linear layers on a second copy of their weights, in oneDNN's blocked layout, which small batches need on a CPU."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 _TYPICAL_BATCH = 32
 
 
-def pack_linears_(view: nn.Module) -> None:
+def pack_linears_(view: Any) -> None:
     """The packed copies do not follow the parameters: take a new view after each update."""
     for module in view.modules():
         if type(module) is nn.Linear or type(module) is Conv1D:

@@ -1,6 +1,6 @@
 """The three ways in which this backend calls a model: sampling a batch, searching beams, and scoring."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ _SCORE_ROWS = 512  # at a time through log_softmax, which makes a copy
 
 
 def sample_batch(
-    model: Any, sampler: Sampler, samples: Sequence[Sample], live: Container[Sample], steps: int, emit: Emit
+    model: Any, sampler: Sampler, samples: Sequence[Sample], live: Collection[object], steps: int, emit: Emit
 ) -> list[Output]:
     """Our sampler picks the tokens, so seeds and logprobs are the native backend's, and any settings share a batch."""
 
