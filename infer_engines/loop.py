@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -19,6 +20,9 @@ T = TypeVar("T")
 
 # Waits are cut into slices: an untimed one does not see Ctrl-C on Windows or in some notebook kernels.
 POLL_SECONDS = 0.1
+
+# The engine thread that the running code is part of. A backend's helper threads inherit it with their context.
+_serving: ContextVar[threading.Thread | None] = ContextVar("serving", default=None)
 
 
 @dataclass(eq=False)
@@ -90,7 +94,7 @@ class EngineLoop:
 
     def close(self) -> None:
         self._post(lambda: setattr(self, "_closed", True))
-        if threading.current_thread() is not self._thread:
+        if _serving.get() is not self._thread:
             self._thread.join()
 
     def check_open(self) -> None:
@@ -101,7 +105,7 @@ class EngineLoop:
 
     def _send(self, command: Callable[[], T]) -> Future[T]:
         self.check_open()
-        if threading.current_thread() is self._thread:
+        if _serving.get() is self._thread:
             raise EngineError("the engine cannot be called from inside its own forward pass")
         devices.release_cpu_workers()
         return self._post(command)
@@ -121,6 +125,7 @@ class EngineLoop:
     # Called on the engine's thread.
 
     def _run(self) -> None:
+        _serving.set(self._thread)
         try:
             while not self._closed:
                 self._turn()

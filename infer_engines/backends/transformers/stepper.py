@@ -1,5 +1,6 @@
 """Runs a blocking `generate` call one token at a time."""
 
+import contextvars
 import queue
 import threading
 from collections.abc import Callable
@@ -26,7 +27,12 @@ class Stepper:
         self.finished = False
         self._resume: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[list[Output] | BaseException] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(work, device), name="swiftlite-generate", daemon=True)
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(self._run, work, device),
+            name="swiftlite-generate",
+            daemon=True,
+        )
         self._thread.start()
 
     def step(self) -> list[Output]:
