@@ -30,12 +30,12 @@ def resolve_device(device: str | torch.device) -> torch.device:
         device = next((kind for kind in _ACCELERATORS if _is_available(kind)), "cpu")
     kind, _, index = str(device).partition(":")
     if kind not in ("cpu", *_ACCELERATORS) or not (index or "0").isdecimal():
-        raise UnsupportedError(f"device={device!r} is not one of auto, cpu, cuda, cuda:N, npu and npu:N")
+        raise UnsupportedError(f"device={str(device)!r} is not one of auto, cpu, cuda, cuda:N, npu and npu:N")
     if kind == "cpu":
         return torch.device("cpu")
     count = _runtime(kind).device_count() if _is_available(kind) else 0
     if int(index or 0) >= count:
-        raise BackendUnavailableError(f"device={device!r} is not available: torch sees {count} {kind} devices")
+        raise BackendUnavailableError(f"device={str(device)!r} is not available: torch sees {count} {kind} devices")
     return torch.device(kind, int(index) if index else _runtime(kind).current_device())
 
 
