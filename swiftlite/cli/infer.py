@@ -1,9 +1,10 @@
 """`swiftlite infer`: answer every row of a dataset."""
 
 import json
+import os
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,26 +35,33 @@ def infer(
     config = RequestConfig(max_tokens=max_new_tokens, temperature=temperature, seed=seed)
     dataset = Dataset(val_dataset)
     _check_readable(dataset)
-    if result_path.exists() and result_path.stat().st_size:
-        raise InvalidRequestError(f"{result_path} already exists: choose another --result_path, or remove it")
-    result_path.parent.mkdir(parents=True, exist_ok=True)
+    _check_writable(result_path)
 
-    failed = tokens = 0
-    # A lone surrogate in a cell is written back as the JSON escape that it came from.
-    with result_path.open("a", encoding="utf-8", errors="backslashreplace") as results, load_engine(model) as engine:
+    totals: Counter[str] = Counter()
+    with (
+        load_engine(model) as engine,
+        # A lone surrogate in a cell is written back as the JSON escape that it came from.
+        result_path.open("a", encoding="utf-8", errors="backslashreplace") as results,
+        Progress(None, dataset.size) as progress,
+    ):
         started = time.monotonic()
-        with Progress(None, dataset.size) as progress:
-            for record in _answer(engine, dataset, config):
-                print(json.dumps(record, ensure_ascii=False), file=results, flush=True)
-                if "error" in record:
-                    failed += 1
-                else:
-                    tokens += record["usage"]["completion_tokens"]
-                progress.advance(1, lambda: tokens)  # noqa: B023 (called at once)
+        for record in _answer(engine, dataset, config):
+            print(json.dumps(record, ensure_ascii=False), file=results, flush=True)
+            totals.update(record.get("usage", {"failed": 1}))
+            progress.advance(1, lambda: totals["completion_tokens"])
+    tokens = totals["completion_tokens"]
     rate = tokens / (time.monotonic() - started)
     print(f"Wrote {dataset.size} records to {result_path}: {tokens} tokens at {rate:.0f} tokens/s.", file=sys.stderr)
-    if failed:
-        raise SwiftliteError(f"{failed} of the rows failed: see `error` in their records")
+    if totals["failed"]:
+        raise SwiftliteError(f"{totals['failed']} of the rows failed: see `error` in their records")
+
+
+def _check_writable(path: Path) -> None:
+    if path.exists() and path.stat().st_size:
+        raise InvalidRequestError(f"{path} already exists: choose another --result_path, or remove it")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InvalidRequestError(f"{path} cannot be written: choose another --result_path")
 
 
 def _check_readable(dataset: Dataset) -> None:
