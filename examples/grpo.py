@@ -86,7 +86,7 @@ def train(policy: torch.nn.Module, engine: InferEngine, steps: int, learning_rat
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=15)
     steps = parser.parse_args().steps
 
     torch.manual_seed(0)

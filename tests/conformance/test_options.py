@@ -1,0 +1,90 @@
+"""An option works or raises, and the prompt's ids are exactly the template's."""
+
+import pytest
+
+from swiftlite import AdapterRequest, Capability, InferEngine, InferRequest, RequestConfig, UnsupportedError
+from tests.conformance.conftest import REQUIRED
+from tests.support import models, oracle
+from tests.support.engines import ids_of, request, rollout
+
+ONE_TOKEN = RequestConfig(max_tokens=1)
+
+
+def test_has_what_it_must(engine, backend):
+    assert isinstance(engine, InferEngine)
+    assert engine.capabilities >= REQUIRED[backend]
+
+
+def test_what_it_lacks_is_refused_by_name(engine, backend):
+    uses = {
+        Capability.IMAGES: ("images", lambda: engine.infer([InferRequest("What is this?", ["cat.png"])], ONE_TOKEN)),
+        Capability.ADAPTERS: ("adapter", lambda: engine.infer(["Hi"], ONE_TOKEN, adapter_request=AdapterRequest("a"))),
+        Capability.BEAM_SEARCH: ("num_beams", lambda: engine.infer(["Hi"], RequestConfig(num_beams=2, max_tokens=1))),
+        Capability.SLEEP: ("sleep", engine.sleep),
+    }
+    for capability in uses.keys() - engine.capabilities:
+        option, use = uses[capability]
+        with pytest.raises(UnsupportedError, match=f"{backend}.*{option}"):
+            use()
+
+
+def test_unknown_backend_option_is_refused(start, checkpoint, backend):
+    with pytest.raises(UnsupportedError, match=f"{backend}.*'max_model_length'.*'max_model_len'"):
+        start(checkpoint, max_model_length=64)
+
+
+def test_chat_gets_the_ids_of_the_models_own_template(engine):
+    chat = [{"role": "user", "content": "What is 2 + 3?"}]
+    expected = models.smol_tokenizer().apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    responses = engine.infer([InferRequest(chat), {"messages": chat}, "What is 2 + 3?"], ONE_TOKEN)
+    assert [response.prompt_token_ids for response in responses] == [expected] * 3
+
+
+def test_raw_text_gets_no_template(engine):
+    [response] = engine.infer([InferRequest(prompt="Once upon")], ONE_TOKEN)
+    assert response.prompt_token_ids == models.encode("Once upon")
+
+
+def test_given_ids_are_never_encoded_again(engine, reference):
+    split_hello = [255, 31394]
+    assert models.encode(engine.tokenizer.decode(split_hello)) == [28120]
+    [response] = engine.infer([InferRequest(token_ids=split_hello)], rollout())
+    assert response.prompt_token_ids == split_hello
+    oracle.assert_matches(reference, [response])
+
+
+def test_response_has_openais_shape(engine, checkpoint):
+    [response] = engine.infer([request(20, request_id="mine")], rollout(n=3, max_tokens=5))
+    assert (response.id, response.model) == ("mine", checkpoint)
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens, response.usage.total_tokens) == (20, 15, 35)
+    assert [choice.index for choice in response.choices] == [0, 1, 2]
+    for choice in response.choices:
+        assert (choice.finish_reason, choice.message.role, choice.weight_versions) == ("length", "assistant", [0] * 5)
+        assert choice.message.content == engine.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
+        assert [entry.logprob for entry in choice.logprobs.content] == choice.token_logprobs
+        spelt = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
+        assert spelt.decode(errors="replace") == engine.tokenizer.decode(choice.token_ids)
+
+
+def test_checkpoint_defaults_apply_only_to_what_is_not_given(engine, start, reference, tmp_path):
+    defaults = {"do_sample": True, "top_k": 1, "temperature": 0.01, "repetition_penalty": 1.3, "max_new_tokens": 5}
+    opinionated = start(models.save(reference, tmp_path, **defaults))
+    neutral = RequestConfig(temperature=1.0, top_k=0, repetition_penalty=1.0, max_tokens=8, seed=0)
+    expected = ids_of(engine.infer([request()], rollout()))
+    assert ids_of(opinionated.infer([request()], neutral)) == expected
+    assert ids_of(opinionated.infer([request()], rollout())) == expected
+
+    as_saved = ids_of(engine.infer([request()], RequestConfig(temperature=0, repetition_penalty=1.3, max_tokens=5)))
+    assert ids_of(opinionated.infer([request()])) == as_saved
+
+
+def test_checkpoint_filter_without_a_field_applies_or_raises(engine, start, reference, tmp_path):
+    greedy = RequestConfig(max_tokens=1, temperature=0)
+    [[[favourite]]] = ids_of(engine.infer([request()], greedy))
+    suppressing = start(models.save(reference, tmp_path, suppress_tokens=[favourite], do_sample=True, typical_p=0.5))
+
+    runner_up = oracle.logits(reference, request().token_ids, [0])[0].topk(2).indices[1].item()
+    assert ids_of(suppressing.infer([request()], greedy)) == [[[runner_up]]]
+    with pytest.raises(UnsupportedError, match="typical_p"):
+        suppressing.infer([request()], ONE_TOKEN)
+    assert ids_of(suppressing.infer([request()], rollout(max_tokens=1, temperature=0))) == [[[favourite]]]

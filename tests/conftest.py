@@ -1,0 +1,44 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from swiftlite import load_engine  # noqa: E402
+from tests.support import models  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The model behind `checkpoint`. No test may change it."""
+    return models.tiny()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(reference, tmp_path_factory):
+    return models.save(reference, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def load():
+    """`load_engine` on the CPU, with SmolLM2's tokenizer for live modules, closed after the test."""
+    with contextlib.ExitStack() as engines:
+
+        def load(model, backend="native", **options):
+            is_path = isinstance(model, str)
+            defaults = {"dtype": "float32"} if is_path else {"tokenizer": models.smol_tokenizer()}
+            return engines.enter_context(load_engine(model, backend, **{"device": "cpu"} | defaults | options))
+
+        yield load
+
+
+@pytest.fixture
+def threads():
+    pool = ThreadPoolExecutor(8)
+    yield pool
+    pool.shutdown(wait=False)

@@ -1,0 +1,65 @@
+"""The package as a program meets it: importing, choosing a backend, progress, and exit."""
+
+import subprocess
+import sys
+from importlib.metadata import EntryPoint, EntryPoints
+
+import pytest
+
+from infer_engines import progress, registry
+from swiftlite import BackendUnavailableError, load_engine
+from tests.support.engines import PATIENCE, request, rollout
+
+
+def python(code, *arguments):
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=2 * PATIENCE
+    )
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, swiftlite.cli; swiftlite.RequestConfig(); print({'torch', 'transformers'} & {*sys.modules})"
+    assert python(code).stdout == "set()\n"
+
+
+def test_program_exits_cleanly_with_an_engine_still_at_work(checkpoint):
+    code = """
+import sys, swiftlite
+engine = swiftlite.load_engine(sys.argv[1], "transformers")
+stream = engine.stream("Hi", swiftlite.RequestConfig(ignore_eos=True))
+next(stream)
+"""
+    finished = python(code, checkpoint)
+    assert finished.returncode == 0
+    assert "Traceback" not in finished.stderr
+
+
+def test_unknown_backend(checkpoint):
+    with pytest.raises(BackendUnavailableError, match="no backend 'natve': did you mean 'native'"):
+        load_engine(checkpoint, "natve")
+
+
+def test_backend_whose_package_is_missing(checkpoint, monkeypatch):
+    plugin = EntryPoint("plugin", "not_installed_anywhere:load", registry.ENTRY_POINT_GROUP)
+    monkeypatch.setattr(registry, "entry_points", lambda group: EntryPoints([plugin]))
+    with pytest.raises(BackendUnavailableError, match=r"plugin.*not_installed_anywhere"):
+        load_engine(checkpoint, "plugin")
+
+
+@pytest.mark.parametrize(
+    ("use_tqdm", "terminal", "long", "shown"),
+    [
+        (True, False, False, True),
+        (False, True, True, False),
+        (None, True, True, True),
+        (None, True, False, False),
+        (None, False, True, False),
+    ],
+)
+def test_progress_bar(load, reference, capsys, monkeypatch, use_tqdm, terminal, long, shown):
+    engine = load(reference)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0 if long else 10 * PATIENCE)
+    engine.infer([request()] * 3, rollout(), use_tqdm=use_tqdm)
+    printed = capsys.readouterr().err
+    assert ("3/3" in printed and "tokens/s" in printed) if shown else not printed

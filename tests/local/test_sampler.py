@@ -1,0 +1,57 @@
+"""The filters against transformers' own, and the race against the distribution that it should have."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from infer_engines.generation_config import resolve
+from infer_engines.sampling import filters, race
+from swiftlite import RequestConfig
+from tests.support import models
+
+VOCAB = 3000
+SETTINGS = st.fixed_dictionaries(
+    {
+        "top_k": st.sampled_from([0, 1, 7, 2000, VOCAB + 5]),
+        "top_p": st.sampled_from([1e-6, 0.3, 0.9, 1.0]),
+        "min_p": st.sampled_from([0.0, 0.05, 1.0]),
+    }
+)
+
+
+def random_logits(rows, seed):
+    return torch.randn(rows, VOCAB, generator=torch.Generator().manual_seed(seed))
+
+
+@given(rows=st.lists(SETTINGS, min_size=1, max_size=4), spread=st.sampled_from([0.3, 4.0]), seed=st.integers(0, 99))
+def test_each_row_is_filtered_as_transformers_would(rows, spread, seed):
+    logits = spread * random_logits(len(rows), seed)
+    decodings = [resolve(RequestConfig(temperature=1, **row), None, models.smol_tokenizer()) for row in rows]
+    for ours, expected, row in zip(filters.truncated(logits, decodings), logits.double().split(1), rows, strict=True):
+        expected = TopKLogitsWarper(row["top_k"] or VOCAB)(None, expected)
+        if row["top_p"] < 1:
+            expected = TopPLogitsWarper(row["top_p"])(None, expected)
+        expected = MinPLogitsWarper(row["min_p"])(None, expected)
+        assert ours.isfinite().tolist() == expected[0].isfinite().tolist()
+
+
+def test_tiny_temperature_does_not_overflow():
+    logits = 50 * random_logits(1, 0)
+    assert filters.scaled(logits, [1e-300]).softmax(-1)[0, logits.argmax()] == 1
+
+
+@pytest.mark.parametrize("varied", [0, 1, 2], ids=["seed", "sample", "position"])
+def test_race_draws_from_the_distribution(varied):
+    draws, vocab = 20_000, 700  # two whole blocks of the race and a part of one
+    chances = torch.rand(vocab, generator=torch.Generator().manual_seed(0)).add(0.3).mul(torch.linspace(1, 3, vocab))
+    chances[::7] = 0
+    chances /= chances.sum()
+    keys = [tuple(count if part == varied else 5 for part in range(3)) for count in range(draws)]
+    counts = race.draw(chances.log().expand(draws, -1), keys).bincount(minlength=vocab)
+
+    assert counts[::7].sum() == 0
+    expected = draws * chances[chances > 0]
+    chi_squared, freedom = ((counts[chances > 0] - expected) ** 2 / expected).sum(), len(expected) - 1
+    assert abs(chi_squared - freedom) < 4 * (2 * freedom) ** 0.5

@@ -1,0 +1,141 @@
+"""The scheduler and allocator under random traffic, on a pretend model whose cache can be audited."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from infer_engines.backends.native.blocks import BlockAllocator
+from infer_engines.backends.native.scheduler import Scheduler, Sequence
+from infer_engines.backends.native.segments import bucketed, find_segments
+
+BLOCK = 4
+
+
+class PretendEngine:
+    """A slot holds the whole prefix that was computed into it, so a wrong, stale or overwritten one cannot pass."""
+
+    def __init__(self, num_blocks, max_num_seqs, max_batch_tokens):
+        self.scheduler = Scheduler(BlockAllocator(num_blocks, BLOCK), max_num_seqs, max_batch_tokens)
+        self.max_batch_tokens = max_batch_tokens
+        self.slots = {}
+        self.final_length = {}
+        self.oldest_version = {}  # of the keys that each sequence may read
+        self.version = 0
+        self.computed = 0
+
+    def add(self, prompt, answer_length):
+        sequence = Sequence(list(prompt), logits_from=len(prompt) - 1, prompt=prompt)
+        self.final_length[sequence] = len(prompt) + answer_length
+        self.oldest_version[sequence] = self.version
+        self.scheduler.add(sequence)
+
+    def remove(self, sequence):
+        del self.final_length[sequence]
+        self.scheduler.remove(sequence)
+
+    def update_weights(self):
+        self.version += 1
+        self.scheduler.flush()
+
+    def step(self, next_token, window=None):
+        step = self.scheduler.schedule()
+        assert 0 < step.tokens <= self.max_batch_tokens
+        assert len(self.scheduler.running) <= self.scheduler.max_num_seqs
+        self.computed += step.tokens
+        before = dict(self.slots)  # all copies read the cache as it was
+        for source, target in step.copies:
+            self.slots |= {(target, offset): before.get((source, offset)) for offset in range(BLOCK)}
+        rows = [(span.sequence, position) for span in step.spans for position in range(span.start, span.end)]
+        for sequence, position in rows:
+            self.slots[slot(sequence.blocks, position)] = sequence.token_ids[: position + 1], self.version
+        self.audit_attention(step, rows, window)
+
+        for span in step.spans:
+            for sequence in (span.sequence, *span.forks) if span.logits_from < span.end else ():
+                assert sequence.token_ids == span.sequence.token_ids[: span.end]
+                assert span.logits_from == span.end - 1
+                self.audit_cache(sequence, sequence.blocks, range(span.end))
+                sequence.token_ids.append(next_token())
+                if len(sequence.token_ids) == self.final_length[sequence]:
+                    self.remove(sequence)
+        held = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
+        allocator = self.scheduler.allocator
+        assert all(allocator.references(block) == held[block] for block in range(allocator.num_blocks))
+        assert allocator.available == allocator.num_blocks - len(held)
+
+    def audit_attention(self, step, rows, window):
+        """Each query reads each key that it may see exactly once."""
+        read = [[] for _ in rows]
+        for bucket in bucketed(find_segments(step.spans, [position for _, position in rows], BLOCK, window)):
+            for segment in bucket:
+                for row in segment.rows:
+                    sequence, position = rows[row]
+                    keys = [key for key in range(segment.start, segment.end) if 0 <= position - key < (window or 999)]
+                    self.audit_cache(sequence, segment.blocks, keys)
+                    read[row] += keys
+        for keys, (_, position) in zip(read, rows, strict=True):
+            assert sorted(keys) == list(range(position + 1))[-(window or 999) :]
+
+    def audit_cache(self, sequence, blocks, positions):
+        for position in positions:
+            prefix, version = self.slots[slot(blocks, position)]
+            assert prefix == sequence.token_ids[: position + 1]
+            assert version >= self.oldest_version[sequence]
+
+    def drain(self, next_token):
+        for _ in range(10_000):
+            if not self.final_length:
+                return
+            self.step(next_token)
+        raise AssertionError("some sequence never finished")
+
+
+def slot(blocks, position):
+    return blocks[position // BLOCK], position % BLOCK
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic_reads_only_its_own_keys_and_leaks_no_block(seed):
+    dice = random.Random(seed)
+    engine = PretendEngine(dice.choice([8, 12, 60]), dice.choice([1, 3, 16]), dice.choice([1, 5, 64]))
+    stems = [tuple(dice.choices((0, 1), k=18)) for _ in range(3)]
+
+    def next_token():
+        return dice.randrange(2)  # so few that answers often grow into other sequences' prefixes
+
+    for _ in range(150):
+        if (action := dice.random()) < 0.2:
+            prompt = dice.choice(stems)[: dice.randint(1, 18)]
+            for _ in range(dice.choice([1, 1, 4])):
+                engine.add(prompt, dice.randint(1, 14))
+        elif action < 0.23:
+            engine.update_weights()
+        elif action < 0.35 and engine.final_length:
+            engine.remove(dice.choice([*engine.final_length]))
+        elif engine.final_length:
+            engine.step(next_token, window=dice.choice([None, 3, 9]))
+    engine.drain(next_token)
+    scheduler = engine.scheduler
+    assert (len(scheduler.running), len(scheduler.waiting)) == (0, 0)
+    assert scheduler.allocator.available == scheduler.allocator.num_blocks
+
+
+def test_prompt_and_common_prefix_are_each_computed_once():
+    engine = PretendEngine(num_blocks=100, max_num_seqs=64, max_batch_tokens=16)
+    for ending in (7, 8, 7):
+        for _ in range(8):
+            engine.add((*range(20), ending, ending), answer_length=1)
+    engine.drain(lambda: 0)
+    assert engine.computed == 20 + 2 + 2
+
+
+def test_decoding_reads_a_shared_prefix_once():
+    engine = PretendEngine(num_blocks=100, max_num_seqs=64, max_batch_tokens=64)
+    for ending in (7, 8):
+        for _ in range(8):
+            engine.add((*range(20), *[ending] * 8), answer_length=5)
+    engine.step(lambda: 0)
+    spans = engine.scheduler.schedule().spans
+    segments = find_segments(spans, [span.start for span in spans], BLOCK, window=None)
+    assert Counter((len(segment.rows), segment.keys) for segment in segments) == {(16, 20): 1, (8, 8): 2, (1, 1): 16}

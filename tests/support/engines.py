@@ -1,0 +1,43 @@
+"""Short ways to ask an engine, and to wait for it."""
+
+import time
+
+from swiftlite import InferRequest, RequestConfig
+from tests.support.models import random_ids
+
+PATIENCE = 60  # seconds, after which a wait counts as a hang
+ENDLESS = RequestConfig.for_rollout(max_tokens=4000, ignore_eos=True, seed=0)
+
+
+def request(length=20, seed=0, **fields):
+    return InferRequest(token_ids=random_ids(length, seed), **fields)
+
+
+def rollout(**overrides):
+    return RequestConfig.for_rollout(**{"max_tokens": 8, "seed": 0, "ignore_eos": True} | overrides)
+
+
+def probe(engine):
+    """Samples after a prompt of several cache blocks, so that a stale prefix would show."""
+    return engine.infer([request(50)], rollout(n=2, max_tokens=4))
+
+
+def ids_of(responses):
+    return [[choice.token_ids for choice in response.choices] for response in responses]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+def load_of(engine):
+    stats = engine.stats()
+    return stats.running + stats.waiting
+
+
+def assert_idle(engine):
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.kv_blocks_used) == (0, 0, 0)
