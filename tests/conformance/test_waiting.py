@@ -3,6 +3,7 @@
 import _thread
 import asyncio
 import itertools
+import signal
 import threading
 
 import pytest
@@ -92,6 +93,15 @@ def test_cancelling_an_async_call_stops_the_work(engine):
     assert_idle(engine)
 
 
+@pytest.fixture
+def ctrl_c_works():
+    """A process that a shell starts in the background ignores SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("ctrl_c_works")
 def test_ctrl_c_stops_a_blocking_call_and_leaves_the_engine_usable(engine, threads):
     expected = ids_of(probe(engine))
     threads.submit(lambda: (wait_until(lambda: engine.stats().running), _thread.interrupt_main()))
