@@ -130,7 +130,12 @@ class Engine:
         self._tasks.require(Capability.SCORE, "score")
         start = checks.integer("start", start, low=1)
         temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE) or 1.0
-        tasks = [self._tasks.scoring(sequence, start, temperature) for sequence in _many("sequences", sequences)]
+        tasks = []
+        for position, sequence in enumerate(_many("sequences", sequences)):
+            try:
+                tasks.append(self._tasks.scoring(sequence, start, temperature))
+            except SwiftliteError as error:
+                checked(position, error, return_exceptions=False)
         call = Call(self._loop, Progress(None, len(tasks)))
         return run_all(call, [task if task.wanted else [] for task in tasks], return_exceptions=False)
 

@@ -112,7 +112,7 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
         presence_penalty=merged.presence_penalty or 0.0,
         frequency_penalty=merged.frequency_penalty or 0.0,
         n=config.n,
-        stop=tuple(merged.stop),
+        stop=tuple(merged.stop or ()),
         stop_token_ids=tuple(dict.fromkeys([*([] if config.ignore_eos else eos_ids), *config.stop_token_ids])),
         skip_special_tokens=config.skip_special_tokens,
         logprobs_mode=config.logprobs_mode if config.logprobs else None,
@@ -136,12 +136,12 @@ def _fill_from_checkpoint(config: RequestConfig, saved: Mapping[str, Any]) -> Re
     filled = {ours: saved.get(theirs) for ours, theirs in _CHECKPOINT_NAMES.items() if getattr(config, ours) is None}
     if filled.get("max_tokens") and config.min_tokens:
         filled["max_tokens"] = max(config.min_tokens, saved["max_new_tokens"])
-    # Asking for beams turns the checkpoint's sampling off, and asking to sample turns its beams off.
+    # Asking for beams turns the checkpoint's sampling off, and giving a temperature turns its beams off.
     if config.temperature is None and saved.get("do_sample") and (config.num_beams or 1) == 1:
         filled["temperature"] = saved.get("temperature", 1.0)
-    if config.num_beams is None and not config.temperature:
+    if config.num_beams is None and config.temperature is None:
         filled["num_beams"] = saved.get("num_beams")
-    if not config.stop and config._checkpoint_filters:
+    if config.stop is None and config._checkpoint_filters:
         filled["stop"] = saved.get("stop_strings")
     try:
         return replace(config, **filled)  # type: ignore[arg-type]
@@ -151,6 +151,17 @@ def _fill_from_checkpoint(config: RequestConfig, saved: Mapping[str, Any]) -> Re
 
 def _as_list(token_ids: int | list[int] | None) -> list[int]:
     return [token_ids] if isinstance(token_ids, int) else list(token_ids or ())
+
+
+def check_can_override(decoding: Decoding, checkpoint: GenerationConfig | None) -> None:
+    """Some fields are off only when they are `None`, and `generate` refills those from the model's own config."""
+    switches = _OTHER_FILTERS | ({} if decoding.greedy else _SAMPLING_FILTERS) | {"stop_strings": None}
+    wanted = {*decoding.extras, *(["stop_strings"] if decoding.stop else [])}
+    for name, value in _saved_fields(checkpoint).items():
+        if value != [] and switches.get(name, "") is None and name not in wanted and "suppress" not in name:
+            raise UnsupportedError(
+                f"a GenerationConfig cannot turn the checkpoint's {name} off: set model.generation_config.{name} = None"
+            )
 
 
 def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None, context: int) -> GenerationConfig:

@@ -106,7 +106,17 @@ class TaskFactory:
             # A special token is not in the text, so a stop string that spells one could never match there.
             special = self._vocabulary.special_id_of
             stop_ids += [special[stop] for stop in decoding.stop if stop in special]
-        return replace(decoding, stop_token_ids=tuple(i for i in stop_ids if 0 <= i < self._info.vocab_size))
+            for stop in decoding.stop:
+                if stop not in special and any(token in stop for token in special):
+                    raise InvalidRequestError(
+                        f"the stop string {stop!r} has a special token in it, so it needs skip_special_tokens=False"
+                    )
+        vocabulary = range(self._info.vocab_size)
+        return replace(
+            decoding,
+            stop_token_ids=tuple(token_id for token_id in stop_ids if token_id in vocabulary),
+            pad_token_id=decoding.pad_token_id if decoding.pad_token_id in vocabulary else 0,
+        )
 
 
 def _id_of(request: InferRequest) -> str:

@@ -1,9 +1,13 @@
 """Turns a request into prompt ids, the same for every backend."""
 
+import copy
+import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
+
+import jinja2
 
 from infer_engines import checks
 from infer_engines.backends.base import ModelInfo
@@ -25,16 +29,24 @@ class PromptEncoder:
         self._info = info
         self._tokenizer = info.tokenizer
         self._character_limit = max(MIN_CHARACTER_LIMIT, CHARACTERS_PER_TOKEN_LIMIT * info.max_model_len)
-        self._lock = threading.Lock()  # a fast tokenizer resets its padding and truncation as it encodes
+        self._lock = threading.Lock()
+        self._own_tokenizer: Any = None
 
     def encode(self, request: InferRequest, *, finished: bool = False) -> tuple[int, ...]:
         """With `finished`, a chat that ends in the assistant's turn gets no opening of another."""
+        if not isinstance(request.tools, list | tuple | None):
+            raise checks.refusal("tools", "a list", request.tools)
+        options = request.chat_template_kwargs
+        if options is not None and not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
+            raise checks.refusal("chat_template_kwargs", "a dict of names and values", options)
         if request.messages is not None:
             ids = self._tokenize(self._render_chat(request, finished), add_special_tokens=False)
         elif request.tools or request.chat_template_kwargs:
             raise InvalidRequestError("tools and chat_template_kwargs go to the chat template, so they need messages")
         elif request.prompt is not None:
             ids = self._tokenize(request.prompt, add_special_tokens=True)
+        elif isinstance(request.token_ids, set | frozenset):
+            raise checks.refusal("token_ids", "a list, which has an order", request.token_ids)
         else:
             ids = checks.token_ids("token_ids", request.token_ids, limit=self._character_limit)
         if not ids:
@@ -54,10 +66,14 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"the prompt is not valid Unicode: {error}") from None
+        if not text:
+            return ()
         with self._lock:
-            return tuple(
-                self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else ()
-            )
+            # A fast tokenizer keeps each call's truncation as its own state, and a trainer's threads may be using it.
+            own = self._own_tokenizer
+            if own is None or len(own.added_tokens_decoder) != len(self._tokenizer.added_tokens_decoder):
+                own = self._own_tokenizer = copy.deepcopy(self._tokenizer)
+            return tuple(own.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _check_size(self, characters: int) -> None:
         if characters > self._character_limit:
@@ -69,8 +85,8 @@ class PromptEncoder:
     def _render_chat(self, request: InferRequest, finished: bool) -> str:
         messages = self._checked_messages(request.messages)
         options = request.chat_template_kwargs or {}
-        if not isinstance(options, Mapping):
-            raise checks.refusal("chat_template_kwargs", "a dict", options)
+        if "tools" in options:
+            raise InvalidRequestError("tools is a field of the request, not one of its chat_template_kwargs")
         if not (self._tokenizer.chat_template or options.get("chat_template")):
             raise InvalidRequestError(
                 f"{self._info.name} has no chat template: use InferRequest(prompt=...) for raw text"
@@ -82,7 +98,7 @@ class PromptEncoder:
         if request.tools and text == self._apply_template(messages, **arguments):
             raise UnsupportedError(f"the chat template of {self._info.name} ignores tools")
         for name in options.keys() - _RENDER_OPTIONS:
-            if name not in self._tokenizer.get_chat_template(options.get("chat_template"), request.tools):
+            if name not in _variables(self._tokenizer.get_chat_template(options.get("chat_template"), request.tools)):
                 raise UnsupportedError(f"the chat template of {self._info.name} ignores chat_template_kwargs[{name!r}]")
         return text
 
@@ -115,6 +131,13 @@ class PromptEncoder:
             return self._apply_template(as_parts) == self._apply_template([{"role": "user", "content": "a"}])
         except InvalidRequestError:
             return False
+
+
+@lru_cache(maxsize=8)
+def _variables(template: str) -> set[str]:
+    """Lexed and not parsed, because transformers adds tags of its own to Jinja."""
+    tokens = [(kind, text) for _, kind, text in jinja2.Environment().lex(template) if kind != "whitespace"]
+    return {text for (_, before), (kind, text) in itertools.pairwise(tokens) if kind == "name" and before != "."}
 
 
 def _text_of(message: Mapping[str, Any]) -> str:

@@ -198,7 +198,7 @@ class InferEngine(Protocol):
         adapter: str | None = None,
         version: int | None = None,
     ) -> SyncReport:
-        """`update_weights`, off the event loop."""
+        """`update_weights`, off the event loop. Cancelling the call does not stop the update."""
 
     def sleep(self, level: int = 1) -> None:
         """Free the KV cache and offload the weights (level 1) or discard them (level 2)."""

@@ -95,7 +95,7 @@ class RequestConfig(_KnownFields):
     frequency_penalty: float | None = None
     n: int = 1
     seed: int | None = None
-    stop: Sequence[str] | str = ()
+    stop: Sequence[str] | str | None = None
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -127,9 +127,10 @@ class RequestConfig(_KnownFields):
         self, model_generation_config: GenerationConfig | None, tokenizer: PreTrainedTokenizerBase
     ) -> GenerationConfig:
         """These settings for `model.generate`. A `GenerationConfig` has no seed: use `torch.manual_seed`."""
-        from infer_engines.generation_config import resolve, to_generation_config
+        from infer_engines.generation_config import check_can_override, resolve, to_generation_config
 
         decoding = resolve(self, model_generation_config, tokenizer)
+        check_can_override(decoding, model_generation_config)
         return to_generation_config(decoding, model_generation_config, tokenizer.model_max_length)
 
 

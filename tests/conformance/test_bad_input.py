@@ -25,6 +25,10 @@ BAD_REQUESTS = {
     "number for content": ({"messages": [{"role": "user", "content": 7}]}, "content"),
     "two prompts": ({"prompt": "a", "token_ids": [5]}, "exactly one"),
     "misspelt field": ({"mesages": "Hi"}, "did you mean 'messages'"),
+    "set of ids": ({"token_ids": {9, 5}}, "order"),
+    "array of tools": ({"messages": "Hi", "tools": torch.ones(2)}, "tools"),
+    "tools as a variable": ({"messages": "Hi", "chat_template_kwargs": {"tools": []}}, "field of the request"),
+    "number for a variable": ({"messages": "Hi", "chat_template_kwargs": {1: 2}}, "chat_template_kwargs"),
     "not a request": (None, "InferRequest"),
 }
 
@@ -44,6 +48,7 @@ def test_bad_request_fails_alone(engine, reference, case):
     ("call", "cause"),
     [
         (lambda engine: engine.infer("Hi"), "brackets"),
+        (lambda engine: engine.score([[5, 6], [-1]]), "(?s)vocabulary.*request 1 of the call"),
         (lambda engine: engine.infer(InferRequest("Hi")), "brackets"),
         (lambda engine: engine.infer(["Hi"], {"max_tokens": 1}), "RequestConfig"),
         (lambda engine: engine.infer(["Hi", "Ho"], [rollout()]), "fewer configs"),

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from swiftlite import RequestConfig
+from swiftlite import InvalidRequestError, RequestConfig
 from tests.support import models
 from tests.support.engines import request, rollout
 from tests.support.models import EOS, encode
@@ -80,6 +80,9 @@ def test_stop_string_that_ends_inside_a_token(engine, script):
 def test_stop_string_that_spells_a_special_token(engine, script):
     ids = [*encode("a<|im_start|>b"), EOS]
     assert answer(engine, script(ids), stop="<|im_start|>") == ("a", ids[:2], "stop")
+    assert answer(engine, script(ids), stop="<|im_start|>b", skip_special_tokens=False) == ("a", ids[:3], "stop")
+    with pytest.raises(InvalidRequestError, match="skip_special_tokens=False"):
+        answer(engine, script(ids), stop="<|im_start|>b")
 
 
 def test_characters_that_span_tokens(engine, script):

@@ -146,3 +146,21 @@ def test_generate_obeys_a_translated_ignore_eos():
 def test_translation_refuses_what_it_would_drop():
     with pytest.raises(UnsupportedError, match="presence_penalty"):
         RequestConfig(presence_penalty=1.0).to_generation_config(None, models.smol_tokenizer())
+
+
+@pytest.mark.parametrize(
+    "saved", [{"bad_words_ids": [[5]]}, {"forced_eos_token_id": 2}, {"stop_strings": ["a"]}], ids=str
+)
+def test_translation_refuses_what_generate_would_refill(saved):
+    [(name, value)] = saved.items()
+    arguments = GenerationConfig(**saved), models.smol_tokenizer()
+    assert getattr(RequestConfig().to_generation_config(*arguments), name) == value
+    with pytest.raises(UnsupportedError, match=name):
+        RequestConfig.for_rollout().to_generation_config(*arguments)
+
+
+def test_zero_and_empty_are_given_values():
+    assert settled(RequestConfig(), num_beams=4).num_beams == 4
+    assert settled(RequestConfig(temperature=0), num_beams=4).num_beams == 1
+    assert settled(RequestConfig(), stop_strings=["a"]).stop == ("a",)
+    assert settled(RequestConfig(stop=[]), stop_strings=["a"]).stop == ()

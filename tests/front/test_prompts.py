@@ -72,3 +72,21 @@ def test_chat_without_a_template_points_to_raw_text(load, reference):
     tokenizer.chat_template = None
     with pytest.raises(InvalidRequestError, match=r"no chat template.*prompt="):
         prompt_of(load(reference, tokenizer=tokenizer), "Hi")
+
+
+@pytest.mark.parametrize("name", ["generation_prompt", "robot", "role", "hmm"])
+def test_word_in_the_template_is_not_taken_for_a_variable(engine, name):
+    with pytest.raises(UnsupportedError, match=name):
+        prompt_of(engine, "Hi", chat_template_kwargs={name: True})
+
+
+def test_tokenizer_that_a_trainer_is_using_is_left_alone_and_followed(load):
+    tokenizer = copy.deepcopy(models.smol_tokenizer())
+    engine = load(models.tiny(vocab_size=len(tokenizer) + 1), tokenizer=tokenizer)
+    tokenizer("a b c", truncation=True, max_length=2)
+    assert prompt_of(engine, prompt="a b c") == "a b c"
+    assert tokenizer.backend_tokenizer.truncation["max_length"] == 2
+
+    tokenizer.add_tokens(["<new>"])
+    [response] = engine.infer([InferRequest(prompt="<new>")], RequestConfig(max_tokens=1))
+    assert response.prompt_token_ids == [len(tokenizer) - 1]

@@ -37,6 +37,24 @@ def test_error_in_the_model_reaches_the_caller(start, reference, error, config):
     oracle.assert_matches(reference, probe(engine))
 
 
+@pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+def test_prefill_that_failed_leaves_no_prefix_behind(start, reference, error):
+    model, planted = models.tiny(), []
+
+    def hook(*_):
+        if planted:
+            raise planted.pop()
+
+    model.model.layers[0].register_forward_hook(hook)
+    engine = start(model, share_weights=False)
+    planted.append(error)
+    with pytest.raises(EngineError):
+        probe(engine)
+    [response] = probe(engine)
+    assert response.usage.cached_tokens == 0
+    oracle.assert_matches(reference, [response])
+
+
 def test_requests_that_were_only_waiting_survive_an_error(start, reference):
     model = models.tiny()
     engine = start(model, max_num_seqs=1)

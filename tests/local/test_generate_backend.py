@@ -39,6 +39,19 @@ def test_beam_ends_at_eos_or_a_stop_string(start):
     ]
 
 
+def test_beam_passes_a_stop_string_that_comes_before_min_tokens(start):
+    ids = [*models.encode("one two three four five"), models.EOS]
+    config = RequestConfig(num_beams=2, max_tokens=8, min_tokens=3, stop="two")
+    [response] = start(models.scripted([100, *ids])).infer([{"token_ids": [100]}], config)
+    assert response.choices[0].token_ids == ids
+
+
+def test_pad_id_that_the_model_lacks_is_not_used(start):
+    model = models.tiny()
+    model.generation_config.pad_token_id = model.config.vocab_size
+    oracle.assert_matches(model, start(model).infer([request(5), request(9)], rollout()))
+
+
 def test_beam_search_can_be_aborted(start, reference):
     engine = start(reference)
     stream = engine.stream(request(), RequestConfig(num_beams=2, ignore_eos=True))

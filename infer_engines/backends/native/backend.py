@@ -166,7 +166,7 @@ class NativeBackend(LocalBackend):
         try:
             with torch.inference_mode(), devices.activate(self._model.device):
                 return [*self._read_logits(step, run_step(self._view, self._cache, step))]
-        except Exception as error:  # the requests that were only waiting go on
+        except BaseException as error:  # the requests that were only waiting go on
             return [Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids]
 
     def _read_logits(self, step: Step, logits: Tensor) -> Iterator[Output]:

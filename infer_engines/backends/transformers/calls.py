@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,11 +59,12 @@ def search_beams(model: Any, sampler: Sampler, info: ModelInfo, job: GenerateJob
         return sampler.ban_unsampleable_(logprobs)
 
     def has_stop_string(input_ids: Tensor, *_: object, **__: object) -> Tensor:
-        decoding = job.decoding
+        decode = partial(info.tokenizer.batch_decode, skip_special_tokens=job.decoding.skip_special_tokens)
         answers = input_ids[:, start:]
-        texts = info.tokenizer.batch_decode(answers, skip_special_tokens=decoding.skip_special_tokens)
-        armed = answers.shape[1] > job.min_tokens
-        ends = [armed and any(stop in text for stop in decoding.stop) for text in texts]
+        ends = [  # only a match that ends after `min_tokens` counts
+            any(stop in text[max(len(early) - len(stop) + 1, 0) :] for stop in job.decoding.stop)
+            for text, early in zip(decode(answers), decode(answers[:, : job.min_tokens]), strict=True)
+        ]
         return torch.tensor(ends, device=input_ids.device)
 
     lengths = {"max_tokens": job.max_tokens, "min_tokens": job.min_tokens, "min_length": 0}
