@@ -3,7 +3,7 @@
 import math
 import operator
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,10 +33,22 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def label(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise refusal(name, "a string that is not empty", value)
+    return value
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise refusal(name, f"one of {', '.join(choices)}", value)
     return value
+
+
+def many(name: str, values: object) -> Iterable[Any]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise refusal(name, "a list (put a single one in brackets)", values)
+    return values
 
 
 def sized(name: str, values: Any, limit: int) -> list[Any]:

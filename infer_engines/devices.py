@@ -83,9 +83,12 @@ def synchronize(device: torch.device) -> None:
 
 
 def empty_cache(device: torch.device) -> None:
+    """Give memory that the allocator holds but does not use back to the system."""
     if device.type != "cpu":
         with activate(device):
             _runtime(device.type).empty_cache()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def can_pack_weights(device: torch.device, dtype: torch.dtype) -> bool:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import threading
-import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from infer_engines import checks
-from infer_engines.backends.base import Backend
-from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError
+from infer_engines.backends.base import Adapter, Backend
+from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.jobs import TaskFactory
 from infer_engines.loop import EngineLoop
 from infer_engines.progress import Progress
@@ -21,7 +19,8 @@ from infer_engines.requests import MAX_SCALE, AdapterRequest, InferRequest, Requ
 from infer_engines.responses import InferResponse
 from infer_engines.tasks import Task
 from infer_engines.waiting import Call, Subscription, checked, run_all, run_lazily
-from infer_engines.weights.update import Update
+from infer_engines.weights.keeper import WeightKeeper
+from infer_engines.weights.sources import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -32,7 +31,7 @@ class Engine:
         self._backend = backend
         self._tasks = TaskFactory(backend)
         self._loop = EngineLoop(backend)
-        self._update_lock = threading.Lock()
+        self._weights = WeightKeeper(backend, self._loop)
         weakref.finalize(self, self._loop.close)  # also at exit, where a thread inside torch would crash Python
 
     def __repr__(self) -> str:
@@ -54,7 +53,7 @@ class Engine:
 
     @property
     def weight_version(self) -> int:
-        return self._loop.weight_version
+        return self._loop.state.version
 
     @property
     def shares_weights(self) -> bool:
@@ -69,8 +68,8 @@ class Engine:
         use_tqdm: bool | None = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        self._check_call(adapter_request)
-        prepared = self._prepare(_paired(requests, config))
+        adapter = self._adapter(adapter_request)
+        prepared = self._prepare(_paired(requests, config), adapter)
         tasks = [checked(position, task, return_exceptions) for position, task in enumerate(prepared)]
         return run_all(Call(self._loop, Progress(use_tqdm, len(tasks))), tasks, return_exceptions)
 
@@ -84,8 +83,8 @@ class Engine:
         use_tqdm: bool | None = None,
         return_exceptions: bool = False,
     ) -> Generator[Any, None, None]:
-        self._check_call(adapter_request)
-        tasks = self._prepare(_paired(requests, config))
+        adapter = self._adapter(adapter_request)
+        tasks = self._prepare(_paired(requests, config), adapter)
 
         def results() -> Generator[Any, None, None]:
             call = Call(self._loop, Progress(use_tqdm, len(requests) if isinstance(requests, Sized) else None))
@@ -101,8 +100,10 @@ class Engine:
         *,
         adapter_request: AdapterRequest | None = None,
     ) -> InferResponse:
-        self._check_call(adapter_request)
-        response: InferResponse = await anext(Subscription(self._loop, self._tasks.generation(request, config), self))
+        adapter = self._adapter(adapter_request)
+        response: InferResponse = await anext(
+            Subscription(self._loop, self._tasks.generation(request, config, adapter), self)
+        )
         return response
 
     def stream(
@@ -112,9 +113,9 @@ class Engine:
         *,
         adapter_request: AdapterRequest | None = None,
     ) -> Stream:
-        self._check_call(adapter_request)
+        adapter = self._adapter(adapter_request)
         self._tasks.require(Capability.STREAMING, "streaming")
-        return Subscription(self._loop, self._tasks.generation(request, config, streaming=True), self)
+        return Subscription(self._loop, self._tasks.generation(request, config, adapter, streaming=True), self)
 
     stream_async = stream
 
@@ -126,14 +127,14 @@ class Engine:
         temperature: float = 1.0,
         adapter_request: AdapterRequest | None = None,
     ) -> list[list[float]]:
-        self._check_call(adapter_request)
+        adapter = self._adapter(adapter_request)
         self._tasks.require(Capability.SCORE, "score")
         start = checks.integer("start", start, low=1)
         temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE) or 1.0
         tasks = []
-        for position, sequence in enumerate(_many("sequences", sequences)):
+        for position, sequence in enumerate(checks.many("sequences", sequences)):
             try:
-                tasks.append(self._tasks.scoring(sequence, start, temperature))
+                tasks.append(self._tasks.scoring(sequence, start, temperature, adapter))
             except SwiftliteError as error:
                 checked(position, error, return_exceptions=False)
         call = Call(self._loop, Progress(None, len(tasks)))
@@ -154,17 +155,19 @@ class Engine:
         adapter: str | None = None,
         version: int | None = None,
     ) -> SyncReport:
-        self._check_call(adapter)
-        self._tasks.require(Capability.WEIGHT_UPDATE, "update_weights")
-        checks.one_of("in_flight", in_flight, get_args(InFlight))
-        if version is not None:
-            version = checks.integer("version", version, low=0)
-        with self._update_lock:
-            started = time.perf_counter()
-            update = Update(self._backend, self._loop, source, partial=checks.flag("partial", partial))
-            with self._loop.paused(in_flight):
-                update.apply(self.weight_version + 1 if version is None else version)
-            return update.report(time.perf_counter() - started)
+        with Source(source, "all" if adapter is None else "adapter") as reader:
+            self._require(Capability.WEIGHT_UPDATE, "update_weights")
+            checks.one_of("in_flight", in_flight, get_args(InFlight))
+            checks.flag("partial", partial)
+            if version is not None:
+                version = checks.integer("version", version, low=0)
+            if adapter is None and reader.part != "adapter":
+                return self._weights.update(reader, partial=partial, in_flight=in_flight, version=version)
+            self._require(Capability.ADAPTERS, "adapter")
+            if partial:
+                raise InvalidRequestError("an adapter is replaced whole, so partial=True does not go with adapter=")
+            name = checks.label("adapter", adapter)
+            return self._weights.update_adapter(name, reader, in_flight=in_flight, version=version)
 
     async def update_weights_async(
         self,
@@ -175,15 +178,23 @@ class Engine:
         adapter: str | None = None,
         version: int | None = None,
     ) -> SyncReport:
-        return await asyncio.to_thread(
-            self.update_weights, source, partial=partial, in_flight=in_flight, adapter=adapter, version=version
-        )
+        def update() -> SyncReport:
+            return self.update_weights(source, partial=partial, in_flight=in_flight, adapter=adapter, version=version)
+
+        # A collective must run on the thread, and so the device, that the trainer's others run on.
+        return update() if Source(source).sharded else await asyncio.to_thread(update)
+
+    def mismatched_weights(self, source: Source, adapter_request: AdapterRequest | None) -> list[str]:
+        """For `check_parity`, and no part of the protocol."""
+        return self._weights.mismatched(source, self._adapter(adapter_request))
 
     def sleep(self, level: int = 1) -> None:
-        raise UnsupportedError(f"the {self._backend.name} backend does not support sleep")
+        self._require(Capability.SLEEP, "sleep")
+        self._weights.sleep(discard=checks.integer("level", level, low=1, high=2) == 2)
 
     def wake_up(self) -> None:
-        raise UnsupportedError(f"the {self._backend.name} backend does not support wake_up")
+        self._require(Capability.SLEEP, "wake_up")
+        self._weights.wake_up()
 
     def flush_cache(self) -> None:
         self._loop.call(self._backend.flush_cache)
@@ -193,29 +204,33 @@ class Engine:
 
     def close(self) -> None:
         self._loop.close()
+        self._weights.adapters.clear()
 
-    def _check_call(self, adapter: object) -> None:
+    def _require(self, capability: Capability, option: str) -> None:
         self._loop.check_open()
-        if adapter is not None:
-            self._tasks.require(Capability.ADAPTERS, "adapters (adapter_request, adapter)")
+        self._tasks.require(capability, option)
 
-    def _prepare(self, paired: Iterable[tuple[object, object, int]]) -> Iterator[Task | SwiftliteError]:
+    def _adapter(self, request: AdapterRequest | None) -> Adapter | None:
+        """Each call that generates starts here."""
+        self._loop.check_open()
+        if request is None:
+            return None
+        self._tasks.require(Capability.ADAPTERS, "adapter_request")
+        return self._weights.adapters.find(request)
+
+    def _prepare(
+        self, paired: Iterable[tuple[object, object, int]], adapter: Adapter | None
+    ) -> Iterator[Task | SwiftliteError]:
         for request, config, seed_position in paired:
             try:
-                yield self._tasks.generation(request, config, seed_position)
+                yield self._tasks.generation(request, config, adapter, seed_position)
             except SwiftliteError as error:
                 yield error
 
 
-def _many(name: str, values: object) -> Iterable[Any]:
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise checks.refusal(name, "a list (put a single one in brackets)", values)
-    return values
-
-
 def _paired(requests: object, config: object) -> Iterable[tuple[object, object, int]]:
     """Each request, its config, and the position that varies its seed: one config for many must not repeat samples."""
-    requests = _many("requests", requests)
+    requests = checks.many("requests", requests)
     if isinstance(config, RequestConfig | None):
         return zip(requests, itertools.repeat(config), itertools.count())
     if isinstance(config, str | Mapping) or not isinstance(config, Iterable):

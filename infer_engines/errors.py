@@ -15,6 +15,10 @@ class InvalidRequestError(SwiftliteError, ValueError):
     """A request, setting or argument is wrong on any backend."""
 
 
+class ContextFullError(InvalidRequestError):
+    """The prompt leaves no room for an answer."""
+
+
 class UnsupportedError(SwiftliteError):
     """A valid option that this backend or model cannot honour."""
 

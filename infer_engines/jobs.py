@@ -6,8 +6,8 @@ import uuid
 from dataclasses import replace
 
 from infer_engines import checks
-from infer_engines.backends.base import Backend, GenerateJob, ScoreJob
-from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError
+from infer_engines.backends.base import Adapter, Backend, GenerateJob, ScoreJob
+from infer_engines.errors import ContextFullError, InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.generation_config import Decoding, resolve
 from infer_engines.prompts import PromptEncoder
 from infer_engines.protocol import Capability
@@ -34,10 +34,12 @@ class TaskFactory:
         if capability not in self._backend.capabilities:
             raise UnsupportedError(f"the {self._backend.name} backend does not support {option} for {self._info.name}")
 
-    def generation(self, given: object, config: object, position: int = 0, *, streaming: bool = False) -> GenerateTask:
+    def generation(
+        self, given: object, config: object, adapter: Adapter | None, position: int = 0, *, streaming: bool = False
+    ) -> GenerateTask:
         request = as_request(given)
         try:
-            job = self._generate_job(request, RequestConfig() if config is None else config, position)
+            job = self._generate_job(request, RequestConfig() if config is None else config, adapter, position)
             self._backend.check(job)
         except SwiftliteError as error:
             error.request_id = request.request_id
@@ -51,13 +53,13 @@ class TaskFactory:
             streaming=streaming,
         )
 
-    def scoring(self, given: object, start: int, temperature: float) -> ScoreTask:
+    def scoring(self, given: object, start: int, temperature: float, adapter: Adapter | None) -> ScoreTask:
         is_ids = not isinstance(given, InferRequest | str | dict)
         request = as_request({"token_ids": given} if is_ids else given)
         token_ids = self._encode(request, finished=True)
         if start > len(token_ids):
             raise InvalidRequestError(f"start={start} is past the end of a sequence of {len(token_ids)} tokens")
-        job = ScoreJob(token_ids, start, temperature)
+        job = ScoreJob(token_ids, start, temperature, adapter=adapter)
         self._backend.check(job)
         return ScoreTask(_id_of(request), job)
 
@@ -66,7 +68,9 @@ class TaskFactory:
             self.require(Capability.IMAGES, "images")
         return self._prompts.encode(request, finished=finished)
 
-    def _generate_job(self, request: InferRequest, config: object, position: int) -> GenerateJob:
+    def _generate_job(
+        self, request: InferRequest, config: object, adapter: Adapter | None, position: int
+    ) -> GenerateJob:
         if not isinstance(config, RequestConfig):
             raise checks.refusal("config", "a RequestConfig", config)
         checks.in_vocabulary("stop_token_ids", config.stop_token_ids, self._info.vocab_size)
@@ -76,7 +80,7 @@ class TaskFactory:
         used = 1 if self._info.is_encoder_decoder else len(token_ids)  # a decoder starts from one token of its own
         room = self._info.max_model_len - used
         if room < max(config.min_tokens or 0, 1):
-            raise InvalidRequestError(
+            raise ContextFullError(
                 f"the prompt has {used} tokens, and the context (max_model_len) of {self._info.max_model_len} "
                 f"leaves no room for {f'min_tokens={config.min_tokens}' if room else 'an answer'}"
             )
@@ -91,7 +95,7 @@ class TaskFactory:
         max_tokens = min(max_tokens, room)
         min_tokens = min(max(decoding.min_tokens, decoding.min_length - used), max_tokens)
         seed = secrets.randbits(64) if config.seed is None else seed_for(config.seed, position)
-        return GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed)
+        return GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed, adapter=adapter)
 
     def _decoding(self, config: RequestConfig) -> Decoding:
         decoding = resolve(config, self._info.generation_config, self._info.tokenizer)

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 from infer_engines import devices
 from infer_engines.backends.base import Backend, Failure
-from infer_engines.errors import EngineError, InvalidRequestError, WeightSyncError, as_swiftlite_error
+from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, as_swiftlite_error
 from infer_engines.protocol import EngineStats, InFlight
 from infer_engines.tasks import Task
+from infer_engines.weights.state import WeightState
 
 T = TypeVar("T")
 
@@ -33,8 +34,7 @@ class _Pause:
 
 class EngineLoop:
     def __init__(self, backend: Backend) -> None:
-        self.weight_version = 0
-        self.torn = False  # an update failed part-way, so the weights are neither old nor new
+        self.state = WeightState()
         self._backend = backend
         self._commands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._tasks: dict[str, Task] = {}  # every unfinished task, by request id
@@ -50,7 +50,7 @@ class EngineLoop:
 
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` between two steps and wait for its result."""
-        return _result(self._send(command))
+        return result_of(self._send(command))
 
     def submit(self, tasks: Sequence[Task]) -> None:
         """The tasks start in the same step. Each gets its result or an error, whatever happens."""
@@ -87,10 +87,10 @@ class EngineLoop:
         pause = _Pause(in_flight)
         try:
             self.call(lambda: self._begin_pause(pause))
-            _result(pause.granted)
+            result_of(pause.granted)
             yield
         finally:
-            self._post(lambda: setattr(self, "_pause", None))
+            self._post(self._end_pause)
 
     def close(self) -> None:
         self._post(lambda: setattr(self, "_closed", True))
@@ -177,6 +177,7 @@ class EngineLoop:
     def _start_held(self) -> None:
         for task in [*self._held.values()]:
             try:
+                self.state.check(task.job, self._backend.folded)
                 if not self._started and self._backend.shares_weights:
                     self._backend.refresh()  # the trainer may have stepped while we were idle
                 self._started[task.job.id] = self._held.pop(task.job.id)
@@ -188,6 +189,14 @@ class EngineLoop:
         self._start_held()  # what was submitted before the pause is in flight
         self._pause = pause
 
+    def _end_pause(self) -> None:
+        self._pause = None
+        for task in [*self._started.values()]:  # those kept across an update
+            try:
+                self.state.check(task.job, self._backend.folded)
+            except SwiftliteError as error:
+                self._fail(task, error)
+
     def _try_to_grant(self, pause: _Pause) -> None:
         if pause.in_flight == "abort":
             self._abort([*self._started.values()])
@@ -195,15 +204,13 @@ class EngineLoop:
             pause.granted.set_result(None)
 
     def _step(self) -> None:
-        if self.torn:
-            raise WeightSyncError("the last weight update failed part-way: send a complete one before generating")
         for output in self._backend.step():
             if (task := self._started.get(output.job_id)) is None:
                 continue
             if isinstance(output, Failure):
                 self._fail(task, output.error)
                 continue
-            if (stopped := task.accept(output, self.weight_version)) is not None:
+            if (stopped := task.accept(output, self.state.version)) is not None:
                 self._backend.cancel(output.job_id, stopped)
             if task.done:
                 self._forget(task)
@@ -225,7 +232,7 @@ class EngineLoop:
             self._backend.cancel(task.job.id)
 
 
-def _result(future: Future[T]) -> T:
+def result_of(future: Future[T]) -> T:
     while not future.done():
         wait([future], timeout=POLL_SECONDS)
     return future.result()

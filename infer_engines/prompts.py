@@ -11,7 +11,7 @@ import jinja2
 
 from infer_engines import checks
 from infer_engines.backends.base import ModelInfo
-from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.errors import ContextFullError, InvalidRequestError, UnsupportedError
 from infer_engines.requests import InferRequest
 
 # Text is refused unread past this many characters for each token of the context. Prose has about four.
@@ -52,7 +52,7 @@ class PromptEncoder:
         if not ids:
             raise InvalidRequestError("the prompt is empty")
         if len(ids) > self._info.max_model_len:
-            raise InvalidRequestError(
+            raise ContextFullError(
                 f"the prompt has {len(ids)} tokens, and the context (max_model_len) is {self._info.max_model_len}"
             )
         checks.in_vocabulary("the prompt", ids, self._info.vocab_size)
@@ -114,7 +114,7 @@ class PromptEncoder:
         for message in checks.sized("messages", given, limit=self._info.max_model_len):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
                 raise checks.refusal("a message", "a dict with a role and a content", message)
-            text = _text_of(message)
+            text = text_of(message)
             characters += len(text)
             flatten = isinstance(message.get("content"), list | tuple) and not self._template_takes_parts
             messages.append({**message, "content": text} if flatten else dict(message))
@@ -140,7 +140,7 @@ def _variables(template: str) -> set[str]:
     return {text for (_, before), (kind, text) in itertools.pairwise(tokens) if kind == "name" and before != "."}
 
 
-def _text_of(message: Mapping[str, Any]) -> str:
+def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, str):
         return content

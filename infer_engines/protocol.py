@@ -8,6 +8,8 @@ from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, overload, runtime_checkable
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from torch import Tensor, nn
     from transformers import PreTrainedTokenizerBase
 
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 InFlight = Literal["wait", "abort", "keep"]
 Configs: TypeAlias = "RequestConfig | Iterable[RequestConfig] | None"
-WeightSource: TypeAlias = "nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+WeightSource: TypeAlias = "nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | str | PathLike[str]"
 
 
 class Capability(StrEnum):
@@ -42,7 +44,7 @@ class SyncReport:
     tensors: int  # of the engine's, now equal to the source's; tied ones count once
     bytes: int  # copied: 0 when the engine shares the source's tensors
     seconds: float
-    skipped: tuple[str, ...] = ()  # in the source, but derived from the config rather than trained
+    skipped: tuple[str, ...] = ()  # in the source, but derived from the config or unused by the model
     missing: tuple[str, ...] = ()  # left as they were by a partial update
 
 
@@ -204,7 +206,7 @@ class InferEngine(Protocol):
         """Free the KV cache and offload the weights (level 1) or discard them (level 2)."""
 
     def wake_up(self) -> None:
-        """Undo `sleep`."""
+        """Undo `sleep`. After level 2, generating also needs a complete `update_weights`."""
 
     def flush_cache(self) -> None:
         """Forget every cached prefix."""

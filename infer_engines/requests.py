@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
@@ -74,10 +75,15 @@ def as_request(request: object) -> InferRequest:
 
 @dataclass(frozen=True)
 class AdapterRequest:
-    """Picks a LoRA adapter for a call."""
+    """Picks a LoRA adapter for a call: a PEFT checkpoint, or without a path, one that `update_weights` has sent."""
 
     name: str
-    path: str | None = None
+    path: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        checks.label("an adapter's name", self.name)
+        if not isinstance(self.path, os.PathLike | None):
+            checks.label("an adapter's path", self.path)
 
 
 @dataclass(frozen=True, kw_only=True)

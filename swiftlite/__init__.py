@@ -1,5 +1,8 @@
 """Text generation for fine-tuning. Importing this package loads neither torch nor transformers."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from infer_engines.errors import (
     BackendUnavailableError,
     EngineError,
@@ -12,6 +15,13 @@ from infer_engines.protocol import Capability, InferEngine, SyncReport
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.responses import InferChunk, InferResponse
+
+if TYPE_CHECKING:
+    from infer_engines.weights.sources import gather_weights
+    from swiftlite import rollout
+    from swiftlite.rollout.parity import check_parity
+
+_NEED_TORCH = {"check_parity": "swiftlite.rollout.parity", "gather_weights": "infer_engines.weights.sources"}
 
 __all__ = [
     "AdapterRequest",
@@ -28,5 +38,16 @@ __all__ = [
     "SyncReport",
     "UnsupportedError",
     "WeightSyncError",
+    "check_parity",
+    "gather_weights",
     "load_engine",
+    "rollout",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "rollout":
+        return importlib.import_module("swiftlite.rollout")
+    if name in _NEED_TORCH:
+        return getattr(importlib.import_module(_NEED_TORCH[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

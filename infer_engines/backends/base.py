@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from infer_engines.generation_config import Decoding
     from infer_engines.protocol import Capability, EngineStats
     from infer_engines.responses import FinishReason
+    from infer_engines.weights.layout import Layout
+    from infer_engines.weights.lora import AdapterWeights
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,18 @@ class ModelInfo:
     unsampleable_ids: tuple[int, ...]  # vocabulary padding and media placeholders
 
 
+@dataclass(eq=False)
+class Adapter:
+    """The front owns it, in host memory. An update replaces `weights`, then calls `Backend.refresh` with it."""
+
+    weights: AdapterWeights
+    id: int = field(default_factory=itertools.count(1).__next__, init=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     token_ids: tuple[int, ...]
+    adapter: Adapter | None = field(default=None, kw_only=True)
     id: int = field(default_factory=itertools.count().__next__, init=False)
 
 
@@ -110,16 +121,8 @@ class Failure:
 Output = Token | Scores | Failure
 
 
-@dataclass(frozen=True)
-class WeightSpec:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    owner: str  # the first of the names that are tied to this tensor
-    derived: bool = False  # computed from the config, so an update neither needs nor writes it
-
-
 class Backend(ABC):
-    """Called on the engine's thread, except for `check` and the methods on weights, which run on the caller's.
+    """Called on the engine's thread, except for `check`, `layout`, `follows` and `write_weights`, on the caller's.
 
     `write_weights` never overlaps a step.
     """
@@ -128,6 +131,7 @@ class Backend(ABC):
     info: ModelInfo
     capabilities: frozenset[Capability]
     max_num_seqs: int
+    folded: set[str]  # tensors that have an adapter folded in. The front keeps it true after loading.
 
     @property
     @abstractmethod
@@ -149,7 +153,7 @@ class Backend(ABC):
         """Forget one sample or a whole job. Every job gets this call at its end, however it ended."""
 
     @abstractmethod
-    def weight_specs(self) -> Mapping[str, WeightSpec]: ...
+    def layout(self) -> Layout: ...
 
     @abstractmethod
     def follows(self, module: torch.nn.Module) -> bool:
@@ -157,11 +161,26 @@ class Backend(ABC):
 
     @abstractmethod
     def write_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> int:
-        """Take checked tensors under the names of `weight_specs`, and return the bytes copied."""
+        """Take checked tensors under the names of `layout`, also while asleep, and return the bytes copied."""
 
     @abstractmethod
-    def refresh(self) -> None:
-        """The weights may have changed: drop or rebuild all that was made from them."""
+    def refresh(self, adapter: Adapter | None = None) -> None:
+        """The weights may have changed, or only this adapter's: drop or rebuild all that was made from them."""
+
+    @abstractmethod
+    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
+        """Of the tensors that a request with this adapter would really be computed with."""
+
+    @abstractmethod
+    def base_fingerprint(self, name: str) -> int:
+        """Of one tensor without any adapter, also while asleep."""
+
+    @abstractmethod
+    def sleep(self, *, discard: bool) -> None:
+        """Called when idle, and possibly when already asleep."""
+
+    @abstractmethod
+    def wake_up(self) -> None: ...
 
     @abstractmethod
     def flush_cache(self) -> None: ...

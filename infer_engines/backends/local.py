@@ -1,47 +1,59 @@
 """What the backends that run a transformers model in this process have in common."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from infer_engines.backends.base import Backend, ModelInfo, WeightSpec
+from infer_engines.backends.base import Adapter, Backend, ModelInfo
 from infer_engines.models.local import LocalModel
+from infer_engines.models.views import Views
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sampler
-
-_CAPABILITIES = frozenset(
-    {
-        Capability.STREAMING,
-        Capability.ABORT,
-        Capability.SEED,
-        Capability.LOGPROBS_RAW,
-        Capability.LOGPROBS_TEMPERATURE,
-        Capability.LOGPROBS_SAMPLED,
-        Capability.SCORE,
-        Capability.BEAM_SEARCH,
-        Capability.WEIGHT_UPDATE,
-    }
-)
+from infer_engines.weights.fingerprints import fingerprint
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import Weight
 
 
 class LocalBackend(Backend):
-    def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
+    def __init__(self, model: LocalModel, info: ModelInfo, views: Views, max_num_seqs: int) -> None:
         self.info = info
         self.max_num_seqs = max_num_seqs
-        # Scoring takes one list of ids, and an encoder-decoder model would need two.
-        self.capabilities = _CAPABILITIES - {Capability.SCORE} if info.is_encoder_decoder else _CAPABILITIES
+        self.capabilities = _capabilities(model, info)
+        self.folded = model.folded
         self._model = model
+        self._views = views
         self._sampler = Sampler(info, model.device)
 
     @property
     def shares_weights(self) -> bool:
         return self._model.shared
 
-    def weight_specs(self) -> Mapping[str, WeightSpec]:
-        return self._model.specs()
+    def layout(self) -> Layout:
+        return self._model.layout()
 
     def follows(self, module: nn.Module) -> bool:
         return self._model.follows(module)
 
     def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
         return self._model.write(weights)
+
+    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
+        specs = self.layout().specs
+        return {weight.name: fingerprint(weight, specs[weight.name].dtype) for weight in self._read_back(adapter)}
+
+    def base_fingerprint(self, name: str) -> int:
+        tensor = self._model.base_tensor(name)
+        return fingerprint(Weight(name, tensor), tensor.dtype)
+
+    def _read_back(self, adapter: Adapter | None) -> Iterable[Weight]:
+        return self._views.read_back(adapter)
+
+
+def _capabilities(model: LocalModel, info: ModelInfo) -> frozenset[Capability]:
+    lacking = {Capability.IMAGES}
+    if info.is_encoder_decoder:
+        lacking.add(Capability.SCORE)  # it takes one list of ids, and such a model would need two
+    if model.quantised:  # we do not know how its tensors are packed
+        lacking |= {Capability.ADAPTERS, Capability.WEIGHT_READ_BACK}
+        lacking |= set() if model.shared else {Capability.SLEEP}
+    return frozenset(Capability) - lacking

@@ -1,6 +1,5 @@
 """From the arguments of `load_engine` to weights in this process."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -11,22 +10,26 @@ from torch import nn
 
 from infer_engines import checks, devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
-from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError
+from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError, WeightSyncError
 from infer_engines.models.info import describe
 from infer_engines.models.local import LocalModel, why_unshareable
-from infer_engines.weights.modules import slots, unwrap, why_unreadable
-
-_ADAPTER_CONFIG = "adapter_config.json"
+from infer_engines.weights.checkpoints import adapter_base, attach_adapter
+from infer_engines.weights.modules import slots, unwrap
+from infer_engines.weights.sharding import why_unreadable
+from infer_engines.weights.sources import Source
 
 
 def load_model(request: ModelRequest) -> tuple[LocalModel, ModelInfo]:
     if isinstance(request.model, nn.Module):
-        module: Any = unwrap(request.model)
-        if not (isinstance(module, transformers.PreTrainedModel) and module.can_generate()):
-            raise UnsupportedError(f"a {type(module).__name__} is not a transformers model with a language-model head")
-        name = module.name_or_path or type(module).__name__
-        tokenizer = _load_tokenizer(request, [module.name_or_path])
-        model = _from_module(module, request)
+        with Source(request.model) as source:  # so that, for a sharded one, every rank hears of an error
+            module: Any = unwrap(request.model)
+            if not (isinstance(module, transformers.PreTrainedModel) and module.can_generate()):
+                raise UnsupportedError(
+                    f"a {type(module).__name__} is not a transformers model with a language-model head"
+                )
+            name = module.name_or_path or type(module).__name__
+            tokenizer = _load_tokenizer(request, [module.name_or_path])
+            model = _from_module(module, source, request)
     elif isinstance(request.model, str | os.PathLike):
         name = os.fspath(request.model)
         model, tokenizer = _from_checkpoint(name, request)
@@ -35,37 +38,37 @@ def load_model(request: ModelRequest) -> tuple[LocalModel, ModelInfo]:
     return model, describe(name, model.view(), tokenizer, request.max_model_len)
 
 
-def _from_module(module: Any, request: ModelRequest) -> LocalModel:
-    for name, tensor, _ in slots(module):
+def _from_module(module: Any, source: Source, request: ModelRequest) -> LocalModel:
+    for name, tensor, *_ in () if source.sharded else slots(module):
         if reason := why_unreadable(tensor):
             raise UnsupportedError(f"an engine cannot start from this module, whose {name} is {reason}")
     device = devices.resolve_device(module.device if request.device == "auto" else request.device)
     dtype = devices.parse_dtype(request.dtype) or module.dtype
-    obstacle = why_unshareable(module, device, dtype)
+    obstacle = why_unshareable(request.model, device, dtype)
     if obstacle and request.share_weights:
         raise UnsupportedError(f"share_weights=True cannot be honoured for this module: {obstacle}")
     if not obstacle and request.share_weights is not False:
         return LocalModel(module, device, dtype, shared=True)
-    if getattr(module, "is_quantized", False):
-        raise UnsupportedError("a quantised module can be shared but not copied: load the engine from its checkpoint")
-    return LocalModel.copy_of(module, device, dtype)
+    return LocalModel.copy_of(source, device, dtype)
 
 
 def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any]:
     if request.share_weights:
         raise UnsupportedError("share_weights=True needs a live module, not a checkpoint")
     device, dtype = devices.resolve_device(request.device), devices.parse_dtype(request.dtype)
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists() or not name):
+        raise InvalidRequestError(f"cannot load the model {name!r}: there is no such folder")
     try:
-        base = _adapter_base(name)
+        base = adapter_base(name)
         config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=request.trust_remote_code)
         tokenizer = _load_tokenizer(request, [name, base])
         dtype = dtype or devices.default_dtype(device, config.to_dict().get("dtype") or vars(config).get("torch_dtype"))
         with torch.random.fork_rng(devices=[]):  # building a layer may draw from the caller's generator
             module = _load_weights(base or name, config, dtype, request.trust_remote_code)
-            if base:
-                import peft
-
-                module = unwrap(peft.PeftModel.from_pretrained(module, name, torch_device="cpu"))
+        if base:
+            module = attach_adapter(module, name)
+    except WeightSyncError as error:
+        raise InvalidRequestError(f"cannot load the model {name!r}: {error}") from error
     except (SwiftliteError, MemoryError):
         raise
     except Exception as error:  # the hub, safetensors and transformers each have errors of their own
@@ -73,20 +76,7 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any]
     if getattr(module, "is_quantized", False):
         return LocalModel(module.to(device), device, dtype, shared=False), tokenizer
     # What transformers returns maps the checkpoint's files, which a trainer may overwrite while we run.
-    return LocalModel.copy_of(module, device, dtype), tokenizer
-
-
-def _adapter_base(name: str) -> str | None:
-    """The base model, if `name` is a PEFT checkpoint."""
-    folder = Path(name)
-    if not folder.is_dir() and (name.startswith((".", "/", "~")) or folder.exists() or not name):
-        raise InvalidRequestError(f"cannot load the model {name!r}: there is no such folder")
-    adapter_config = transformers.utils.find_adapter_config_file(name)
-    if adapter_config is None:
-        return None
-    if not (base := json.loads(Path(adapter_config).read_text("utf-8")).get("base_model_name_or_path")):
-        raise InvalidRequestError(f"cannot load the model {name!r}: its {_ADAPTER_CONFIG} names no base model")
-    return str(base)
+    return LocalModel.copy_of(Source(module), device, dtype), tokenizer
 
 
 def _load_weights(name: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:

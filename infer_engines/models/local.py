@@ -1,16 +1,20 @@
 """The weights that an in-process backend runs on: its own, or a trainer's."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from infer_engines import devices
-from infer_engines.backends.base import WeightSpec
-from infer_engines.errors import EngineError
-from infer_engines.models.mirror import mirror
-from infer_engines.weights.modules import slots, why_unreadable, without_adapters
+from infer_engines.errors import EngineError, WeightSyncError
+from infer_engines.models.skeleton import skeleton_of
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.modules import base_layer, slots, unwrap
+from infer_engines.weights.sharding import is_sharded, why_unreadable
+from infer_engines.weights.sources import Source
+from infer_engines.weights.trees import install_, mirror, with_tensors
 
 
 class LocalModel:
@@ -18,16 +22,26 @@ class LocalModel:
         self.device = device
         self.dtype = dtype
         self.shared = shared
+        self.folded: set[str] = set()
         self._module = module
-        self._embedding_shape = self._current_embedding_shape()
+        self._layout: Layout | None = None
+        self._embedding_shape = self._current_embedding_shape() if shared else None
 
     @classmethod
-    def copy_of(cls, module: Any, device: torch.device, dtype: torch.dtype) -> "LocalModel":
-        model = cls(module, device, dtype, shared=True)
-        model._make_private()
+    def copy_of(cls, source: Source, device: torch.device, dtype: torch.dtype) -> "LocalModel":
+        model = cls(None, device, dtype, shared=False)
+        model._copy_from(source)
         return model
 
-    def view(self) -> Any:
+    @property
+    def quantised(self) -> bool:
+        return bool(getattr(self._module, "is_quantized", False))
+
+    @property
+    def is_on_device(self) -> bool:
+        return bool(self._module.device == self.device)
+
+    def view(self, *, base_only: bool = False) -> Any:
         """A module over the current weights that its caller may reconfigure. Take a new one after each update."""
         if self.shared:
             devices.synchronize(self.device)  # the trainer may have stepped on another stream
@@ -35,61 +49,91 @@ class LocalModel:
                 raise EngineError(f"the module that this engine shares has changed, and {reason}: load a new engine")
             if self._current_embedding_shape() != self._embedding_shape:
                 raise EngineError("the module that this engine shares has a new vocabulary size: load a new engine")
-        return mirror(self._module)
+            if base_only and any(layer.merged for slot in slots(self._module) for layer in slot.lora_layers):
+                raise EngineError("the module that this engine shares has an adapter merged in: call unmerge_adapter()")
+        return mirror(self._module, base_layer if base_only else unwrap)
 
     def follows(self, module: nn.Module) -> bool:
         return self.shared and module is self._module
 
-    def specs(self) -> dict[str, WeightSpec]:
-        owners: dict[int, str] = {}
-        specs = {
-            name: WeightSpec(tuple(tensor.shape), tensor.dtype, owner=owners.setdefault(id(tensor), name))
-            for name, tensor, _ in slots(self._module)
-        }
-        for name, buffer in self._module.named_buffers():
-            specs.setdefault(name, WeightSpec(tuple(buffer.shape), buffer.dtype, owner=name, derived=True))
-        return specs
+    def layout(self) -> Layout:
+        if (layout := self._layout) is None:
+            layout = Layout(skeleton_of(self._module, self.dtype))
+            self._layout = None if self.shared else layout  # a trainer may change its module at any time
+        return layout
+
+    def base_tensor(self, name: str) -> Tensor:
+        return next(slot.tensor for slot in slots(self._module, trained_copies=False) if slot.name == name)
 
     def write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        targets = {slot.name: slot for slot in slots(self._module)}
-        written: set[int] = set()
-        copied = 0
+        weights = iter(weights)
+        if self.shared:
+            ours = {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers}
+            weights = itertools.dropwhile(lambda pair: _same_memory(ours.get(pair[0]), pair[1]), weights)
+        if (first := next(weights, None)) is None:
+            return 0
+        if self.shared:
+            with Source(self._module) as source:
+                self._copy_from(source)
+        elif self.quantised:
+            raise WeightSyncError("an engine on a quantised checkpoint cannot take new weights")
+        self.restore(allocate=True)
+        return self._write(itertools.chain([first], weights))
+
+    def offload(self, *, discard: bool) -> None:
+        if not self.shared and not self._is_discarded():
+            self._move(lambda tensor: tensor.to("meta" if discard else "cpu"))
+        devices.empty_cache(self.device)
+
+    def restore(self, *, allocate: bool = False) -> None:
+        """Undo `offload`. Discarded tensors come back, without values, only with `allocate`."""
+        if self._is_discarded():
+            if allocate:
+                self._move(lambda tensor: torch.empty_like(tensor, device=self.device))
+        elif not self.shared and not self.is_on_device:
+            self._move(lambda tensor: tensor.to(self.device))
+
+    def close(self) -> None:
+        self._module = self._layout = None
+        devices.empty_cache(self.device)
+
+    def _copy_from(self, source: Source) -> None:
+        """Become a private copy of the source's module, with any LoRA folded in."""
+        assert source.module is not None
+        private = with_tensors(
+            skeleton_of(source.module, self.dtype), lambda tensor: torch.empty_like(tensor, device=self.device)
+        )
+        self._module, self.shared = private.to(self.device), False
+
+        def folded() -> Iterator[tuple[str, Tensor]]:
+            for weight in source.as_given():
+                if (weight := weight.folded()).adapted:
+                    self.folded.add(weight.name)
+                yield weight.name, weight.tensor
+
+        self._write(folded())
+
+    def _write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
+        targets = {slot.name: slot.tensor for slot in slots(self._module)}
+        written: set[Tensor] = set()
         for name, tensor in weights:
-            if self.shared:
-                if targets[name].lora is None and _same_memory(targets[name].tensor, tensor):
-                    continue
-                self._make_private()
-                targets = {slot.name: slot for slot in slots(self._module)}
-            target = targets[name].tensor
+            target = targets[name]
             with torch.inference_mode():  # also permits writing to tensors that were made in that mode
-                if id(target) in written:
+                if target in written:
                     if torch.equal(target, tensor.to(target)):
                         continue
                     # Tied here but not in the source, as when LoRA trains the output head alone.
-                    target = _install(self._module, name, torch.empty_like(target))
+                    target, self._layout = install_(self._module, name, torch.empty_like(target)), None
                 target.copy_(tensor)
-            written.add(id(target))
-            copied += target.nbytes
+            written.add(target)
         devices.synchronize(self.device)
-        return copied
+        return sum(target.nbytes for target in written)
 
-    def close(self) -> None:
-        self._module = None
-        devices.empty_cache(self.device)
+    def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._module = with_tensors(self._module, convert)
 
-    def _make_private(self) -> None:
-        """Leave the trainer's tensors for copies of them, with any LoRA folded in."""
-        live, private = self._module, mirror(self._module, without_adapters)
-        recast = live.dtype != self.dtype  # if not, layers that the model keeps in float32 stay so
-        copies: dict[tuple[int, int], Tensor] = {}
-        with torch.no_grad():
-            for slot in slots(live):
-                if (key := (id(slot.tensor), id(slot.lora))) not in copies:
-                    dtype = self.dtype if recast and slot.tensor.is_floating_point() else slot.tensor.dtype
-                    copies[key] = slot.value().to(self.device, dtype, copy=True)
-                copies[key] = _install(private, slot.name, copies[key])
-        self._module = private.to(self.device)
-        self.shared = False
+    def _is_discarded(self) -> bool:
+        return bool(self._module.device.type == "meta")
 
     def _current_embedding_shape(self) -> torch.Size:
         shape: torch.Size = self._module.get_input_embeddings().weight.shape
@@ -97,25 +141,19 @@ class LocalModel:
 
 
 def why_unshareable(module: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    for name, tensor, _ in slots(module):
+    if is_sharded(module):
+        return "it is sharded"
+    for name, tensor, *_ in slots(module):
         if reason := why_unreadable(tensor):
             return f"{name} is {reason}"
         if tensor.device != device:
             return f"{name} is on {tensor.device} while the engine is on {device}"
-    return None if module.dtype == dtype else f"it is in {module.dtype} while the engine is in {dtype}"
+    own = unwrap(module).dtype
+    return None if own == dtype else f"it is in {own} while the engine is in {dtype}"
 
 
-def _same_memory(ours: Tensor, theirs: Tensor) -> bool:
-    def layout(tensor: Tensor) -> tuple[object, ...]:
+def _same_memory(ours: Tensor | None, theirs: Tensor) -> bool:
+    def place(tensor: Tensor) -> tuple[object, ...]:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.stride()
 
-    return layout(ours) == layout(theirs)
-
-
-def _install(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
-    path, _, leaf = name.rpartition(".")
-    owner = model.get_submodule(path)
-    if leaf in owner._parameters and not isinstance(tensor, nn.Parameter):
-        tensor = nn.Parameter(tensor, requires_grad=False)
-    setattr(owner, leaf, tensor)
-    return tensor
+    return ours is not None and place(ours) == place(theirs)

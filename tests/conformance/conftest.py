@@ -23,9 +23,10 @@ _CORE = {
     Capability.WEIGHT_UPDATE,
 }
 # What each backend must be able to do, so that none can pass by refusing.
+_IN_PROCESS = {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
 REQUIRED = {
-    "native": _CORE | {Capability.BEAM_SEARCH},
-    "transformers": _CORE | {Capability.BEAM_SEARCH},
+    "native": _CORE | _IN_PROCESS,
+    "transformers": _CORE | _IN_PROCESS,
 }
 
 
@@ -48,6 +49,8 @@ def engine(running_engine, reference):
         assert_idle(running_engine)
     finally:
         running_engine.update_weights(reference, in_flight="abort", version=0)
+        if Capability.SLEEP in running_engine.capabilities:
+            running_engine.wake_up()
 
 
 @pytest.fixture

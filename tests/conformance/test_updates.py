@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 
-from swiftlite import WeightSyncError
+from swiftlite import WeightSyncError, check_parity
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout
 
@@ -162,3 +162,33 @@ def test_request_that_arrives_during_an_update_gets_the_new_weights(engine, trai
 
     engine.update_weights(weights())
     oracle.assert_matches(trained, [response for call in calls for response in call.result(PATIENCE)])
+
+
+def test_aborted_rollout_continues_from_its_ids(engine, reference):
+    stream = engine.stream(request(), ENDLESS)
+    chunks = [next(stream) for _ in range(3)]
+    engine.update_weights(reference, in_flight="abort")
+    begun = [token_id for chunk in [*chunks, *stream] for token_id in chunk.choices[0].token_ids]
+
+    [rest] = engine.infer([{"token_ids": [*request().token_ids, *begun]}], rollout(max_tokens=5))
+    [unbroken] = engine.infer([request()], rollout(max_tokens=len(begun) + 5))
+    assert begun + rest.choices[0].token_ids == unbroken.choices[0].token_ids
+    assert rest.choices[0].weight_versions == [1] * 5
+
+
+def test_checkpoint_folder(engine, trained, tmp_path):
+    trained.save_pretrained(tmp_path, max_shard_size="5MB")
+    assert engine.update_weights(tmp_path).missing == ()
+    oracle.assert_matches(trained, probe(engine))
+
+
+def test_parity_names_the_tensor_that_was_not_sent(engine, trained):
+    engine.update_weights({name: t for name, t in trained.state_dict().items() if name != KEYS}, partial=True)
+    stale = check_parity(engine, trained)
+    assert (stale.weights_match, stale.mismatched) == (False, (KEYS,))
+    assert stale.max_gap > stale.mean_gap > 100 * oracle.TOLERANCE
+
+    engine.update_weights(trained)
+    fresh = check_parity(engine, trained)
+    assert (fresh.weights_match, fresh.mismatched) == (True, ())
+    assert fresh.max_gap < oracle.TOLERANCE

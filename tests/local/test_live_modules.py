@@ -9,23 +9,7 @@ from torch import nn
 from swiftlite import EngineError, UnsupportedError, WeightSyncError
 from tests.support import models, oracle
 from tests.support.engines import probe
-
-
-def train_step(model):
-    """Fused AdamW writes to the tensors without bumping their versions, so no engine can see that it ran."""
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, fused=True)
-    input_ids = torch.tensor([models.random_ids(50)])
-    model(input_ids, labels=input_ids).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def snapshot(model):
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
-
-
-def assert_unchanged(model, before):
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+from tests.support.training import assert_unchanged, snapshot, train_step
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -131,50 +115,6 @@ def test_compiled_module_is_seen_through(start):
     engine = start(compiled)
     assert engine.update_weights(compiled).bytes == 0
     oracle.assert_matches(model, probe(engine))
-
-
-LORAS = {
-    "rslora": {"use_rslora": True},
-    "ranks by module": {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}},
-    "embedding and head": {"target_modules": ["embed_tokens", "lm_head"]},
-    "saved module": {"modules_to_save": ["norm"]},
-}
-
-
-@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("kind", LORAS)
-def test_kinds_of_plain_lora_fold(load, kind, tied):
-    engine = load(models.tiny(seed=1, tie_word_embeddings=tied), share_weights=False)
-    policy = models.with_lora(models.tiny(tie_word_embeddings=tied), **LORAS[kind])
-    engine.update_weights(policy)
-    oracle.assert_matches(policy, probe(engine))
-
-
-def test_lora_on_gpt2s_transposed_layers_folds(load):
-    policy = models.with_lora(models.tiny("gpt2"), fan_in_fan_out=True)
-    oracle.assert_matches(policy, probe(load(policy, share_weights=False)))
-
-
-def test_merged_lora_is_not_added_twice(load):
-    policy = models.with_lora(models.tiny())
-    policy.merge_adapter()
-    oracle.assert_matches(policy, probe(load(policy, share_weights=False)))
-
-
-def test_adapter_that_cannot_be_folded_is_refused(load, reference):
-    engine = load(reference, share_weights=False)
-    with pytest.raises(WeightSyncError, match="Dora"):
-        engine.update_weights(models.with_lora(models.tiny(), use_dora=True))
-    oracle.assert_matches(reference, probe(engine))
-
-
-def test_syncs_leave_a_bf16_trainer_bit_identical(load):
-    policy = models.with_lora(models.tiny(vocab_size=1024).bfloat16())
-    before, engine = snapshot(policy), load(policy, share_weights=False)
-    for _ in range(100):
-        engine.update_weights(policy)
-    assert_unchanged(policy, before)
 
 
 def test_tied_head_may_be_left_out(load):

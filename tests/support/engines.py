@@ -2,7 +2,7 @@
 
 import time
 
-from swiftlite import InferRequest, RequestConfig
+from swiftlite import AdapterRequest, InferRequest, RequestConfig
 from tests.support.models import random_ids
 
 PATIENCE = 60  # seconds, after which a wait counts as a hang
@@ -17,9 +17,11 @@ def rollout(**overrides):
     return RequestConfig.for_rollout(**{"max_tokens": 8, "seed": 0, "ignore_eos": True} | overrides)
 
 
-def probe(engine):
+def probe(engine, adapter=None, path=None):
     """Samples after a prompt of several cache blocks, so that a stale prefix would show."""
-    return engine.infer([request(50)], rollout(n=2, max_tokens=4))
+    return engine.infer(
+        [request(50)], rollout(n=2, max_tokens=4), adapter_request=adapter and AdapterRequest(adapter, path)
+    )
 
 
 def ids_of(responses):

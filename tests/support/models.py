@@ -46,6 +46,12 @@ def tiny(model_type="llama", seed=0, **overrides):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | overrides)).eval()
 
 
+def small(model_type="llama", seed=0, **overrides):
+    """A `tiny()` with few ids, for tests that never tokenise and so can be quicker."""
+    experts = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 24} if "moe" in model_type else {}
+    return tiny(model_type, seed, **{"vocab_size": 1024} | experts | overrides)
+
+
 def with_lora(model, seed=0, **options):
     """B starts at zero in PEFT, which would hide an adapter that was dropped."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():

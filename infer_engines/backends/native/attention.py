@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from infer_engines import devices
 from infer_engines.backends.native.plan import Bucket, LayerKind, Plan, build_plan
-from infer_engines.backends.native.scheduler import Step
+from infer_engines.backends.native.scheduler import Span
 from infer_engines.backends.native.segments import find_segments
 
 IMPLEMENTATION = "swiftlite"
@@ -32,14 +32,22 @@ class KVCache:
 
     def __init__(self, shapes: Sequence[LayerShape], num_blocks: int, block_size: int, device: torch.device) -> None:
         self.block_size = block_size
-        slots = num_blocks * block_size
-        self.layers = [
-            torch.empty(slots, shape.kv_heads, shape.key_dim + shape.value_dim, dtype=shape.dtype, device=device)
+        self.layers: list[Tensor] = []
+        self._sizes = [
+            ((num_blocks * block_size, shape.kv_heads, shape.key_dim + shape.value_dim), shape.dtype)
             for shape in shapes
         ]
+        self._device = device
+        self.allocate()
+
+    def allocate(self) -> None:
+        self.layers = [torch.empty(size, dtype=dtype, device=self._device) for size, dtype in self._sizes]
+
+    def free(self) -> None:
+        self.layers = []
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(copies, device=self.layers[0].device).T
+        sources, targets = torch.tensor(copies, device=self._device).T
         for layer in self.layers:
             blocks = layer.unflatten(0, (-1, self.block_size))
             blocks[targets] = blocks[sources]
@@ -60,15 +68,15 @@ def attention_forward(
 class PagedBatch:
     """The state of one forward pass, whose tokens are packed into one row. It travels as a keyword argument."""
 
-    def __init__(self, step: Step, cache: KVCache) -> None:
-        self._spans = step.spans
+    def __init__(self, spans: Sequence[Span], cache: KVCache) -> None:
+        self._spans = spans
         self._block_size = size = cache.block_size
         self._layers = iter(cache.layers)  # by order of call, which holds even where a model reuses a layer
         self._plans: dict[LayerKind, Plan] = {}
-        self.positions = [position for span in step.spans for position in range(span.start, span.end)]
+        self.positions = [position for span in spans for position in range(span.start, span.end)]
         slots = [
             span.sequence.blocks[position // size] * size + position % size
-            for span in step.spans
+            for span in spans
             for position in range(span.start, span.end)
         ]
         self._slots = torch.tensor(slots, device=cache.layers[0].device)

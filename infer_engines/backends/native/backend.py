@@ -1,7 +1,10 @@
 """The native engine's step: schedule, run, sample."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 
 from infer_engines import checks, devices
 from infer_engines.backends.base import (
+    Adapter,
     Backend,
     Failure,
     GenerateJob,
@@ -23,17 +27,19 @@ from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native import memory
 from infer_engines.backends.native.attention import KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.packing import pack_linears_
-from infer_engines.backends.native.runner import run_step, use_paged_attention_
-from infer_engines.backends.native.scheduler import Scheduler, Sequence, Step
+from infer_engines.backends.native.packing import Packed, pack_linears, unpacked, use_packed_
+from infer_engines.backends.native.runner import run_spans, use_paged_attention_
+from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
 from infer_engines.backends.native.support import NotNativeError, inspect_model
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
+from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample, score
+from infer_engines.weights.lora import Weight
 
 logger = logging.getLogger("swiftlite")
 
@@ -83,7 +89,8 @@ class NativeBackend(LocalBackend):
     def __init__(
         self, model: LocalModel, info: ModelInfo, scheduler: Scheduler, cache: KVCache, *, packs: bool
     ) -> None:
-        super().__init__(model, info, scheduler.max_num_seqs)
+        self._packed: Packed = {}
+        super().__init__(model, info, Views(model, partial(_prepare_, self._packed)), scheduler.max_num_seqs)
         self._scheduler = scheduler
         self._cache = cache
         self._packs = packs
@@ -91,8 +98,7 @@ class NativeBackend(LocalBackend):
         self._owners: dict[Sequence, Sample | ScoreJob] = {}
         self._beams = TransformersBackend(model, info, max_num_seqs=1)
         self._has_logged_beams = False
-        self._view: Any = None
-        self.refresh()
+        self._pack()
 
     def check(self, job: Job) -> None:
         if _is_beam_search(job):
@@ -102,14 +108,15 @@ class NativeBackend(LocalBackend):
 
     def add(self, job: Job) -> None:
         owners: dict[Sequence, Sample | ScoreJob] = {}
+        new_sequence = partial(Sequence, adapter_id=job.adapter.id if job.adapter else 0)
         if _is_beam_search(job):
             self._hand_over(job)
         elif isinstance(job, ScoreJob):
-            owners[Sequence(list(job.token_ids[:-1]), logits_from=job.start - 1)] = job
+            owners[new_sequence(list(job.token_ids[:-1]), logits_from=job.start - 1)] = job
         elif isinstance(job, GenerateJob):
             for index in range(job.decoding.n):
                 sample = Sample(job, index, list(job.token_ids))
-                owners[Sequence(sample.token_ids, logits_from=len(job.token_ids) - 1, prompt=job.token_ids)] = sample
+                owners[new_sequence(sample.token_ids, len(job.token_ids) - 1, prompt=job.token_ids)] = sample
         self._sequences[job.id] = [*owners]
         self._owners |= owners
         for sequence in owners:
@@ -117,7 +124,7 @@ class NativeBackend(LocalBackend):
 
     def step(self) -> list[Output]:
         step = self._scheduler.schedule()
-        outputs = self._run(step) if step.spans else []
+        outputs = self._run(step)
         if failed := {output.job_id for output in outputs if isinstance(output, Failure)}:
             self._scheduler.flush()  # blocks were published that may hold NaN, or nothing at all
             for job_id in failed:
@@ -133,14 +140,23 @@ class NativeBackend(LocalBackend):
         for sequence in sequences:
             self._retire(sequence)
 
-    def refresh(self) -> None:
+    def refresh(self, adapter: Adapter | None = None) -> None:
         self._scheduler.flush()
-        self._beams.refresh()
-        self._view = None  # frees the old packed weights before the new are made
-        view = use_paged_attention_(self._model.view())
-        if self._packs:
-            pack_linears_(view)
-        self._view = view
+        self._beams.refresh(adapter)
+        self._views.drop(adapter)
+        if adapter is None:
+            self._packed.clear()  # before the new are made
+            self._pack()
+
+    def sleep(self, *, discard: bool) -> None:
+        self._cache.free()
+        self.refresh()
+        self._model.offload(discard=discard)
+
+    def wake_up(self) -> None:
+        self._model.restore()
+        self._cache.allocate()
+        self._pack()
 
     def flush_cache(self) -> None:
         self._scheduler.flush()
@@ -156,23 +172,43 @@ class NativeBackend(LocalBackend):
         )
 
     def close(self) -> None:
-        self._view = None
-        self._cache.layers.clear()
+        self._cache.free()
+        self.refresh()
         self._beams.close()
 
-    def _run(self, step: Step) -> list[Output]:
-        members = [member for span in step.spans for member in (span.sequence, *span.forks)]
-        job_ids = {_job_id(self._owners[member]) for member in members}
-        try:
-            with torch.inference_mode(), devices.activate(self._model.device):
-                return [*self._read_logits(step, run_step(self._view, self._cache, step))]
-        except BaseException as error:  # the requests that were only waiting go on
-            return [Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids]
+    def _pack(self) -> None:
+        is_awake = bool(self._cache.layers)
+        if self._packs and is_awake and self._model.is_on_device:
+            self._packed |= pack_linears(self._model.view())
 
-    def _read_logits(self, step: Step, logits: Tensor) -> Iterator[Output]:
+    def _read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
+        view = self._views.get(adapter)
+        for weight in self._views.read_back(adapter):
+            packed = unpacked(view, weight.name) if self._packed else None
+            yield weight if packed is None else replace(weight, tensor=packed)
+
+    def _run(self, step: Step) -> list[Output]:
+        """One forward pass for each adapter in the step."""
+        by_adapter: defaultdict[Adapter | None, list[Span]] = defaultdict(list)
+        for span in step.spans:
+            by_adapter[_job_of(self._owners[span.sequence]).adapter].append(span)
+        outputs: list[Output] = []
+        for adapter, spans in by_adapter.items():
+            job_ids = {_job_of(self._owners[member]).id for span in spans for member in (span.sequence, *span.forks)}
+            try:
+                with torch.inference_mode(), devices.activate(self._model.device):
+                    if step.copies:
+                        self._cache.copy_blocks(step.copies)
+                        step.copies.clear()
+                    outputs += [*self._read_logits(spans, run_spans(self._views.get(adapter), self._cache, spans))]
+            except BaseException as error:  # the requests that were not in this pass go on
+                outputs += [Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids]
+        return outputs
+
+    def _read_logits(self, spans: list[Span], logits: Tensor) -> Iterator[Output]:
         sampled: list[tuple[int, Sequence, Sample]] = []
         row = 0
-        for span in step.spans:
+        for span in spans:
             count = span.end - span.logits_from
             for sequence in (span.sequence, *span.forks) if count else ():
                 if isinstance(owner := self._owners[sequence], Sample):
@@ -208,5 +244,9 @@ def _is_beam_search(job: Job) -> bool:
     return isinstance(job, GenerateJob) and job.decoding.num_beams > 1
 
 
-def _job_id(owner: Sample | ScoreJob) -> int:
-    return owner.job.id if isinstance(owner, Sample) else owner.id
+def _job_of(owner: Sample | ScoreJob) -> Job:
+    return owner.job if isinstance(owner, Sample) else owner
+
+
+def _prepare_(packed: Packed, view: Any) -> None:
+    use_packed_(use_paged_attention_(view), packed)

@@ -1,6 +1,6 @@
 """Linear layers on a second copy of their weights, in oneDNN's blocked layout, which small batches need on a CPU."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,20 +9,47 @@ from transformers.pytorch_utils import Conv1D
 
 _TYPICAL_BATCH = 32
 
+Packed = dict[Tensor, Tensor]  # by the parameter that each was made from
 
-def pack_linears_(view: Any) -> None:
-    """The packed copies do not follow the parameters: take a new view after each update."""
+
+def pack_linears(view: Any) -> Packed:
+    """The packed copies do not follow the parameters: pack again after each update."""
     # The head's rounding goes straight into the logprobs. With logits as large as GPT-2's, only the trainer's own
     # kernel stays within 1e-4 of the trainer.
     head = view.get_output_embeddings() if view.dtype == torch.float32 else None
-    for module in view.modules():
-        if type(module) in (nn.Linear, Conv1D) and module is not head:
-            weight = module.weight.detach()
-            weight = weight if type(module) is nn.Linear else weight.T.contiguous()
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
-            vars(module)["forward"] = partial(_packed_linear, packed, module.bias)
+    packed = {}
+    for layer in _linears(view):
+        if layer is not head:
+            weight = layer.weight.detach().T.contiguous() if type(layer) is Conv1D else layer.weight.detach()
+            packed[layer.weight] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
+    return packed
 
 
-def _packed_linear(weight: Tensor, bias: Tensor | None, hidden: Tensor) -> Tensor:
-    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(hidden, weight, bias, "none", [], "")
-    return output
+def use_packed_(view: Any, packed: Packed) -> None:
+    for layer in _linears(view):
+        if layer.weight in packed:
+            vars(layer)["forward"] = _PackedLinear(packed[layer.weight], layer.bias)
+
+
+def unpacked(view: Any, name: str) -> Tensor | None:
+    """The values that a layer really computes with, if this tensor is a packed weight."""
+    path, _, leaf = name.rpartition(".")
+    layer = view.get_submodule(path)
+    if leaf != "weight" or not isinstance(layer.forward, _PackedLinear):
+        return None
+    weight = layer.forward.weight.to_dense()
+    return weight.T if type(layer) is Conv1D else weight
+
+
+def _linears(view: Any) -> list[Any]:
+    return [module for module in view.modules() if type(module) in (nn.Linear, Conv1D)]
+
+
+@dataclass(eq=False, slots=True)
+class _PackedLinear:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(hidden, self.weight, self.bias, "none", [], "")
+        return output

@@ -1,4 +1,4 @@
-"""Runs a scheduled step through the model."""
+"""Runs the spans of a step through the model."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infer_engines.backends.native.attention import IMPLEMENTATION, Attender, KVCache, PagedBatch, attention_forward
-from infer_engines.backends.native.scheduler import Step
+from infer_engines.backends.native.scheduler import Span
 
 
 def use_paged_attention_(view: Any) -> Any:
@@ -33,14 +33,12 @@ def forward(view: Any, attender: Attender, token_ids: list[int], positions: list
     return logits if logit_rows else logits[:0]
 
 
-def run_step(view: Any, cache: KVCache, step: Step) -> Tensor:
+def run_spans(view: Any, cache: KVCache, spans: list[Span]) -> Tensor:
     """The logits of each span from its `logits_from` on, laid end to end."""
-    if step.copies:
-        cache.copy_blocks(step.copies)
     token_ids: list[int] = []
     logit_rows: list[int] = []
-    for span in step.spans:
+    for span in spans:
         token_ids += span.sequence.token_ids[span.start : span.end]
         logit_rows += range(len(token_ids) - (span.end - span.logits_from), len(token_ids))
-    batch = PagedBatch(step, cache)
+    batch = PagedBatch(spans, cache)
     return forward(view, batch, token_ids, batch.positions, logit_rows)

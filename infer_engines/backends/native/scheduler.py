@@ -15,6 +15,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in `blocks`, or will be by the end of the step
     cached_tokens: int | None = None  # of the prompt, when it first started
     prompt: tuple[int, ...] | None = None  # set while it can still be forked from an equal prompt
+    adapter_id: int = 0  # blocks are shared only among sequences with the same
     stale: bool = False  # its blocks predate a flush, so nobody else may reuse them
 
 
@@ -47,12 +48,12 @@ class Scheduler:
         self._block_size = allocator.block_size
         self.max_num_seqs = max_num_seqs
         self._max_batch_tokens = max_batch_tokens
-        self._waiting_by_prompt: dict[tuple[int, ...], dict[Sequence, None]] = {}
+        self._waiting_by_prompt: dict[tuple[int, tuple[int, ...]], dict[Sequence, None]] = {}
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
         if sequence.prompt is not None:
-            self._waiting_by_prompt.setdefault(sequence.prompt, {})[sequence] = None
+            self._waiting_by_prompt.setdefault((sequence.adapter_id, sequence.prompt), {})[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
@@ -143,7 +144,8 @@ class Scheduler:
         prompt, leader.prompt = leader.prompt, None
         if prompt is None or leader.stale:
             return []
-        twins = [*self._waiting_by_prompt.get(prompt, ())][: self.max_num_seqs - len(self.running)]
+        waiting = self._waiting_by_prompt.get((leader.adapter_id, prompt), ())
+        twins = [*waiting][: self.max_num_seqs - len(self.running)]
         for twin in twins:
             self._start(twin, leader.blocks, computed=len(prompt))
             twin.prompt, twin.digests = None, [*leader.digests]
@@ -153,14 +155,14 @@ class Scheduler:
         if sequence in self.waiting:
             del self.waiting[sequence]
             if sequence.prompt is not None:
-                twins = self._waiting_by_prompt[sequence.prompt]
+                twins = self._waiting_by_prompt[sequence.adapter_id, sequence.prompt]
                 del twins[sequence]
                 if not twins:
-                    del self._waiting_by_prompt[sequence.prompt]
+                    del self._waiting_by_prompt[sequence.adapter_id, sequence.prompt]
 
     def _digests(self, sequence: Sequence, count: int) -> list[bytes]:
         digests, size = sequence.digests, self._block_size
         for index in range(len(digests), count):
             tokens = sequence.token_ids[index * size : (index + 1) * size]
-            digests.append(digest_of(digests[-1] if digests else b"", tokens))
+            digests.append(digest_of(digests[-1] if digests else sequence.adapter_id.to_bytes(16), tokens))
         return digests[:count]

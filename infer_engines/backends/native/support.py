@@ -9,7 +9,7 @@ from infer_engines import devices
 from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native.attention import KVCache, LayerShape
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.runner import forward, run_step, use_paged_attention_
+from infer_engines.backends.native.runner import forward, run_spans, use_paged_attention_
 from infer_engines.backends.native.scheduler import Scheduler, Sequence
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.local import LocalModel
@@ -89,9 +89,9 @@ def _compare_with_plain_forward(view: Any, model: LocalModel, shapes: list[Layer
     scheduler = Scheduler(allocator, max_num_seqs=2, max_batch_tokens=length + length // 2)
     scheduler.add(first := Sequence(neighbour, logits_from=length - 1))
     scheduler.add(Sequence(token_ids, logits_from=0))
-    early = run_step(view, cache, scheduler.schedule())[1:]
+    early = run_spans(view, cache, scheduler.schedule().spans)[1:]
     scheduler.remove(first)
-    late = run_step(view, cache, scheduler.schedule())
+    late = run_spans(view, cache, scheduler.schedule().spans)
 
     input_ids = torch.tensor([token_ids], device=model.device)
     plain = model.view()(

@@ -7,7 +7,17 @@ from typing import Any
 from transformers import GenerationConfig
 
 from infer_engines import checks
-from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output, ScoreJob, Token
+from infer_engines.backends.base import (
+    Adapter,
+    Failure,
+    GenerateJob,
+    Job,
+    ModelInfo,
+    ModelRequest,
+    Output,
+    ScoreJob,
+    Token,
+)
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.transformers import calls
 from infer_engines.backends.transformers.stepper import Stepper
@@ -15,6 +25,7 @@ from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
+from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample
@@ -40,8 +51,7 @@ class TransformersBackend(LocalBackend):
     name = "transformers"
 
     def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
-        super().__init__(model, info, max_num_seqs)
-        self._view: Any = None
+        super().__init__(model, info, Views(model, _clear_generation_config_), max_num_seqs)
         self._stepper: Stepper | None = None
         self._jobs: dict[int, dict[int, Work]] = {}  # unfinished work, by job id and sample index
         self._waiting: dict[Work, None] = {}  # dicts, as ordered sets
@@ -104,9 +114,16 @@ class TransformersBackend(LocalBackend):
         if not self._running:
             self._interrupt()
 
-    def refresh(self) -> None:
+    def refresh(self, adapter: Adapter | None = None) -> None:
         self._interrupt()
-        self._view = None
+        self._views.drop(adapter)
+
+    def sleep(self, *, discard: bool) -> None:
+        self.refresh()
+        self._model.offload(discard=discard)
+
+    def wake_up(self) -> None:
+        self._model.restore()
 
     def flush_cache(self) -> None:
         """Nothing is cached between calls."""
@@ -130,9 +147,11 @@ class TransformersBackend(LocalBackend):
     def _start_next(self) -> Stepper:
         first = next(iter(self._waiting))
         self._start([first])
-        model = self._current_view()
+        model = self._views.get(_job_of(first).adapter)
         if isinstance(first, Sample):
-            fitting = (work for work in self._waiting if isinstance(work, Sample) and self._can_batch(first, work))
+            fitting = (
+                work for work in self._waiting if isinstance(work, Sample) and self._can_batch(model, first, work)
+            )
             batch = [first, *itertools.islice(fitting, self.max_num_seqs - 1)]
             self._start(batch[1:])
             wanted = max(sample.job.max_tokens - sample.generated for sample in batch)
@@ -150,18 +169,14 @@ class TransformersBackend(LocalBackend):
         for work in batch:
             self._running[work] = self._waiting.pop(work)
 
-    def _current_view(self) -> Any:
-        if self._view is None:
-            self._view = self._model.view()
-            self._view.generation_config = GenerationConfig()  # or `generate` would refill our settings from it
-        return self._view
-
-    def _can_batch(self, first: Sample, other: Sample) -> bool:
+    def _can_batch(self, model: Any, first: Sample, other: Sample) -> bool:
         """Padding is only safe where a mask hides it: not from a recurrent state, nor from length-dependent RoPE."""
+        if first.job.adapter is not other.job.adapter:
+            return False
         if len(first.token_ids) == len(other.token_ids):
             return True
-        rope_length = fixed_rope_length(self._view.config.get_text_config()) or self.info.max_model_len
-        stateful = getattr(self._view, "_is_stateful", False)
+        rope_length = fixed_rope_length(model.config.get_text_config()) or self.info.max_model_len
+        stateful = getattr(model, "_is_stateful", False)
         return not (self.info.is_encoder_decoder or stateful or rope_length < self.info.max_model_len)
 
     def _is_sampled(self, job_id: int) -> bool:
@@ -172,6 +187,10 @@ class TransformersBackend(LocalBackend):
             return list(job.token_ids)
         config = self.info.generation_config
         return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
+
+
+def _clear_generation_config_(view: Any) -> None:
+    view.generation_config = GenerationConfig()  # or `generate` would refill our settings from it
 
 
 def _job_of(work: Work) -> Job:

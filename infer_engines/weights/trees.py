@@ -1,4 +1,4 @@
-"""A second module tree over the same parameters, so that the engine can set its own mode, config and attention."""
+"""Further module trees for one model, so that the engine can set its own mode, config, attention and tensors."""
 
 import copy
 import logging
@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 
-from infer_engines.weights.modules import unwrap
+from infer_engines.weights.modules import base_layer, slots, unwrap
 
 logger = logging.getLogger("swiftlite")
 
@@ -36,7 +37,7 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
                 own[name] = copy.deepcopy(value, configs)
             elif name not in _BOUND_TO_ORIGINAL:
                 own[name] = value
-        twin.training = False
+        twin.training = repacks_in_eval_mode(original)
         for name in original._non_persistent_buffers_set:
             if (buffer := original._buffers.get(name)) is not None:
                 twin._buffers[name] = buffer.clone()  # some rotary embeddings write to theirs
@@ -45,6 +46,30 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
         return twin
 
     return copy_module(model)
+
+
+def with_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> Any:
+    """The base model's tree over other tensors, tied as before."""
+    twin = mirror(model, base_layer)
+    converted: dict[Tensor, Tensor] = {}
+    with torch.no_grad():
+        for name, tensor, *_ in list(slots(twin)):
+            converted[tensor] = install_(twin, name, converted[tensor] if tensor in converted else convert(tensor))
+    return twin
+
+
+def repacks_in_eval_mode(module: nn.Module) -> bool:
+    """On some CPUs a 4-bit layer of bitsandbytes then rewrites its weight in place. It has no dropout to turn off."""
+    return "quant_state" in vars(module)
+
+
+def install_(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
+    path, _, leaf = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if leaf in owner._parameters and not isinstance(tensor, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    setattr(owner, leaf, tensor)
+    return tensor
 
 
 @cache

@@ -1,0 +1,75 @@
+"""The adapters that an engine can be asked for: those sent to it by name, and those read from a path."""
+
+import os
+import threading
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+
+from infer_engines import checks
+from infer_engines.backends.base import Adapter, Backend
+from infer_engines.errors import InvalidRequestError, WeightSyncError, name_choices
+from infer_engines.requests import AdapterRequest
+from infer_engines.weights.checkpoints import load_adapter
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import AdapterWeights
+from infer_engines.weights.validation import check_adapter
+
+MAX_READ_ADAPTERS = 8  # kept between calls. One that is in flight stays alive with its request.
+
+
+class Adapters:
+    def __init__(self, backend: Backend) -> None:
+        self.sent: dict[str, Adapter] = {}
+        self._backend = backend
+        self._read: OrderedDict[str, tuple[object, Adapter]] = OrderedDict()  # by path, least recently used first
+        self._lock = threading.Lock()
+
+    def find(self, request: object) -> Adapter:
+        if not isinstance(request, AdapterRequest):
+            raise checks.refusal("adapter_request", "an AdapterRequest", request)
+        if request.path is None:
+            if request.name not in self.sent:
+                hint = name_choices(request.name, self.sent) if self.sent else "give its path"
+                raise InvalidRequestError(f"update_weights has sent no adapter {request.name!r}: {hint}")
+            return self.sent[request.name]
+        if request.name in self.sent:
+            raise InvalidRequestError(
+                f"update_weights has sent an adapter {request.name!r}: leave the path out, or use another name"
+            )
+        with self._lock:
+            return self._from_path(os.fspath(request.path))
+
+    def clear(self) -> None:
+        self.sent, self._read = {}, OrderedDict()
+
+    def _from_path(self, path: str) -> Adapter:
+        if path.startswith((".", "/", "~")) and not Path(path).is_dir():
+            raise WeightSyncError(f"there is no adapter folder {path!r}")
+        stamp, adapter = self._read.pop(path, (None, None))
+        if (current := _stamp(path)) != stamp or adapter is None:  # a trainer may save to the same folder again
+            layout = self._backend.layout()
+            adapter = Adapter(checked_copy(load_adapter(path, layout.skeleton), layout))
+        self._read[path] = current, adapter
+        while len(self._read) > MAX_READ_ADAPTERS:
+            self._read.popitem(last=False)
+        return adapter
+
+
+def checked_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
+    """In host memory, where it outlasts the engine's sleep and the trainer's next step."""
+    check_adapter(adapter, layout)
+
+    def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return tensor.detach().to("cpu", dtype, copy=True)
+
+    return AdapterWeights(
+        {name: tuple(lora.map(copy) for lora in loras) for name, loras in adapter.loras.items()},
+        {name: copy(tensor, layout.specs[name].dtype) for name, tensor in adapter.replaced.items()},
+    )
+
+
+def _stamp(path: str) -> object:
+    stats = [file.stat() for file in sorted(Path(path).glob("adapter_*"))]
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]

@@ -1,0 +1,174 @@
+"""Changes an engine's weights, leaving it wholly new, wholly old, or refusing to generate."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from infer_engines.backends.base import Adapter, Backend
+from infer_engines.errors import SwiftliteError, WeightSyncError
+from infer_engines.loop import EngineLoop
+from infer_engines.protocol import Capability, InFlight, SyncReport
+from infer_engines.weights.adapters import Adapters, checked_copy
+from infer_engines.weights.faults import Faults
+from infer_engines.weights.fingerprints import fingerprint
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import Weight
+from infer_engines.weights.modules import slots, unwrap
+from infer_engines.weights.sources import Source
+from infer_engines.weights.state import DISCARDED, TORN, check_no_adapter_folded
+from infer_engines.weights.validation import Validator
+
+logger = logging.getLogger("swiftlite")
+
+
+class WeightKeeper:
+    """Sources are read on the caller's thread, where a collective gather must run."""
+
+    def __init__(self, backend: Backend, loop: EngineLoop) -> None:
+        self.adapters = Adapters(backend)
+        self._backend = backend
+        self._loop = loop
+        self._state = loop.state
+        self._lock = threading.Lock()
+        self._has_warned_of_rounding = False
+
+    def update(self, source: Source, *, partial: bool, in_flight: InFlight, version: int | None) -> SyncReport:
+        with self._lock, _as_sync_error():
+            started = time.perf_counter()
+            if source.part == "all" and source.module is not None and self._backend.follows(unwrap(source.module)):
+                tensors = len({id(slot.tensor) for slot in slots(source.module)})
+                with self._loop.paused(in_flight):
+                    self._commit(version, lacking=frozenset())
+                return SyncReport(self._state.version, tensors, 0, time.perf_counter() - started)
+
+            layout = self._backend.layout()
+            if source.can_be_read_twice:  # so a fault is found while the old weights are still whole
+                rehearsal = Validator(layout, partial=partial)
+                for _ in rehearsal.check(source.weights(layout, rehearsal.faults)):
+                    pass
+            validator = Validator(layout, partial=partial, scan_values=not source.can_be_read_twice)
+            with self._loop.paused(in_flight):
+                lacking = self._state.lacking
+                weights = validator.check(self._warning_of_rounding(source.weights(layout, validator.faults), layout))
+                copied = self._backend.write_weights(self._tearing(weights, layout))
+                source.finish()
+                self._commit(version, lacking.intersection(validator.missing))
+            seconds = time.perf_counter() - started
+            names = tuple(validator.skipped), tuple(validator.missing)
+            return SyncReport(self._state.version, len(validator.accepted), copied, seconds, *names)
+
+    def update_adapter(self, name: str, source: Source, *, in_flight: InFlight, version: int | None) -> SyncReport:
+        with self._lock, _as_sync_error():
+            started = time.perf_counter()
+            layout = self._backend.layout()
+            read, witness = source.adapter(layout)
+            weights = checked_copy(read, layout)
+            if not self._state.lacking:
+                check_no_adapter_folded(self._backend.folded - weights.replaced.keys())
+                self._check_same_base(witness, layout)
+            source.finish()
+            with self._loop.paused(in_flight):
+                adapter = self.adapters.sent.setdefault(name, Adapter(weights))
+
+                def commit() -> None:
+                    adapter.weights = weights
+                    self._backend.refresh(adapter)
+                    self._state.version = self._next(version)
+
+                self._loop.call(commit)
+            sizes = [tensor.nbytes for _, tensor in weights.tensors()]
+            return SyncReport(self._state.version, len(sizes), sum(sizes), time.perf_counter() - started)
+
+    def mismatched(self, source: Source, adapter: Adapter | None) -> list[str]:
+        """The names whose tensors differ between the source and the engine, or that only one of them has."""
+        with self._lock:
+            layout, faults = self._backend.layout(), Faults()
+            ours = self._loop.call(lambda: self._backend.fingerprints(adapter))
+            theirs = {
+                weight.name: fingerprint(weight if adapter else weight.folded(), layout.specs[weight.name].dtype)
+                if weight.name in layout.specs
+                else None
+                for weight in source.weights(layout, faults)
+                if not layout.is_unneeded(weight.name)
+            }
+        unusable = [name for names in faults.names.values() for name in names]
+        return [name for name in ours | theirs if name not in ours or ours[name] != theirs.get(name)] + unusable
+
+    def sleep(self, *, discard: bool) -> None:
+        def fall_asleep() -> None:
+            self._state.asleep = True
+            if discard:
+                self._state.lacking, self._state.why_lacking = frozenset(self._backend.layout().specs), DISCARDED
+            self._backend.sleep(discard=discard)
+
+        with self._lock, self._loop.paused("wait"):
+            self._loop.call(fall_asleep)
+
+    def wake_up(self) -> None:
+        def wake() -> None:
+            if self._state.asleep:
+                self._backend.wake_up()
+                self._state.asleep = False
+
+        with self._lock:
+            self._loop.call(wake)
+
+    def _tearing(self, weights: Iterable[Weight], layout: Layout) -> Iterator[tuple[str, Tensor]]:
+        """From the first tensor that the backend takes until the commit, the engine is neither old nor new."""
+        everything = frozenset(layout.specs)
+        for weight in weights:
+            self._loop.check_open()
+            self._state.lacking, self._state.why_lacking = everything, TORN
+            yield weight.name, weight.tensor
+            (self._backend.folded.add if weight.adapted else self._backend.folded.discard)(weight.name)
+
+    def _commit(self, version: int | None, lacking: frozenset[str]) -> None:
+        def commit() -> None:
+            self._backend.refresh()
+            self._state.version, self._state.lacking = self._next(version), lacking
+            self._state.why_lacking = f"{len(lacking)} tensors have not been sent since the engine lost its weights"
+
+        self._loop.call(commit)
+
+    def _next(self, version: int | None) -> int:
+        return self._state.version + 1 if version is None else version
+
+    def _check_same_base(self, witness: Weight | None, layout: Layout) -> None:
+        """One tensor is enough to catch another checkpoint, or a base that PiSSA or a merge has changed."""
+        if witness is None or Capability.WEIGHT_READ_BACK not in self._backend.capabilities:
+            return
+        dtype = layout.specs[witness.name].dtype
+        if witness.tensor.dtype not in (dtype, torch.float32):  # it has lost bits that the engine may have
+            return
+        if fingerprint(witness, dtype) != self._loop.call(lambda: self._backend.base_fingerprint(witness.name)):
+            raise WeightSyncError(
+                f"the adapter was trained on another base than the engine's (see {witness.name}): "
+                'send that first, with update_weights(gather_weights(model, part="base"))'
+            )
+
+    def _warning_of_rounding(self, weights: Iterable[Weight], layout: Layout) -> Iterator[Weight]:
+        for weight in weights:
+            spec = layout.specs.get(weight.name)
+            if weight.loras and spec and spec.dtype.itemsize == 2 and not self._has_warned_of_rounding:
+                self._has_warned_of_rounding = True
+                logger.warning(
+                    "Folding LoRA into %s weights rounds small updates away. "
+                    "update_weights(model, adapter=name) keeps them, and sends less.",
+                    spec.dtype,
+                )
+            yield weight
+
+
+@contextlib.contextmanager
+def _as_sync_error() -> Iterator[None]:
+    try:
+        yield
+    except SwiftliteError:
+        raise
+    except Exception as error:
+        raise WeightSyncError(f"the update failed with {type(error).__name__}: {error}") from error

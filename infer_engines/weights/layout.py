@@ -1,0 +1,52 @@
+"""The tensors that an engine holds, under the names that transformers gives them at run time."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from infer_engines.weights.conversion import Conversions
+from infer_engines.weights.modules import WRAPPER_NAMES, slots
+
+# Older checkpoints store these, and models now compute them.
+_ONCE_STORED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    owner: str  # the first of the names that are tied to this tensor
+
+
+class Layout:
+    def __init__(self, skeleton: Any) -> None:
+        """`skeleton` is the engine's model in transformers, with its tensors on the meta device."""
+        self.skeleton = skeleton
+        owners: dict[int, str] = {}
+        self.specs = {
+            name: WeightSpec(tuple(tensor.shape), tensor.dtype, owner=owners.setdefault(id(tensor), name))
+            for name, tensor, *_ in slots(skeleton)
+        }
+        self._buffers = {name for name, _ in skeleton.named_buffers()}
+        self._ignored = [*_ONCE_STORED, *(getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ())]
+
+    @cached_property
+    def conversions(self) -> Conversions:
+        return Conversions(self.skeleton)
+
+    def without_wrappers(self, name: str) -> str:
+        if name in self.specs:
+            return name
+        name = ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+        while name not in self.specs and name.startswith("module."):
+            name = name.removeprefix("module.")
+        return name
+
+    def is_unneeded(self, name: str) -> bool:
+        """Computed from the config, or one that transformers too leaves in the checkpoint."""
+        if name in self.specs:
+            return False
+        return name in self._buffers or any(re.search(pattern, name) for pattern in self._ignored)

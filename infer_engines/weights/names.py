@@ -1,0 +1,44 @@
+"""Brings a stream of tensors under the engine's names."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from infer_engines.weights.faults import Faults
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import Weight
+from infer_engines.weights.sharding import why_unreadable
+
+
+def translate(weights: Iterable[Weight], layout: Layout, faults: Faults, *, saved: bool) -> Iterator[Weight]:
+    """A name that the engine does not know passes unchanged. Those of a `saved` checkpoint are always converted."""
+    waiting: dict[str, dict[str, Tensor]] = {}
+    for weight in weights:
+        name = layout.without_wrappers(weight.name)
+        fits = not saved and name in layout.specs and layout.specs[name].shape == weight.tensor.shape
+        target, piece = (name, None) if fits else layout.conversions.locate(name)
+        if target is None or piece is None:
+            yield replace(weight, name=target or name)
+        elif piece not in layout.conversions.pieces.get(target, ()):
+            faults.add("unknown to the engine", name)
+        elif piece in waiting.get(target, ()):
+            faults.add("given twice", name)
+        elif reason := why_unreadable(weight.tensor):
+            faults.add(reason, name)
+        else:
+            # A copy, because an iterator may use its buffer again for the next tensor.
+            waiting.setdefault(target, {})[piece] = weight.folded().tensor.clone()
+            if len(waiting[target]) == len(layout.conversions.pieces[target]):
+                yield from _converted(layout, target, waiting.pop(target), faults)
+    for target, pieces in waiting.items():
+        absent = sorted(layout.conversions.pieces[target] - pieces.keys())
+        faults.add("missing, though the rest of the fused tensor is there", *absent)
+
+
+def _converted(layout: Layout, target: str, pieces: dict[str, Tensor], faults: Faults) -> list[Weight]:
+    try:
+        return [Weight(name, tensor) for name, tensor in layout.conversions.convert(target, pieces).items()]
+    except (RuntimeError, ValueError) as error:
+        faults.add(f"whose pieces do not fit together ({error})", target)
+        return []

@@ -1,0 +1,169 @@
+"""Whatever a trainer hands over, as one stream of weights."""
+
+import contextlib
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Literal, Self, get_args
+
+from torch import Tensor, nn
+
+from infer_engines import checks
+from infer_engines.errors import WeightSyncError
+from infer_engines.weights import checkpoints, sharding
+from infer_engines.weights.faults import Faults
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import AdapterWeights, Weight
+from infer_engines.weights.names import translate
+from infer_engines.weights.reading import read_adapter, read_weights
+
+Part = Literal["all", "base", "adapter"]
+
+
+class Source:
+    """Use it as a context. If the source is sharded, an error anywhere in the block is raised on every rank."""
+
+    def __init__(self, given: object, part: Part = "all") -> None:
+        if isinstance(given, GatheredWeights) and not given.started:
+            part = given.part if part == "all" else part
+            given = given.model
+        if isinstance(given, bytes | Tensor) or not isinstance(given, nn.Module | os.PathLike | Iterable):
+            raise WeightSyncError(
+                "weights come from a module, a state_dict, (name, tensor) pairs or a folder, "
+                f"not a {type(given).__name__}"
+            )
+        self.part = part
+        self.module = given if isinstance(given, nn.Module) else None
+        self.folder = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+        self._pairs = given.items() if isinstance(given, Mapping) else given
+        self._is_lazy = not isinstance(given, nn.Module | str | os.PathLike | Mapping | list | tuple)
+        self.sharded = not self._is_lazy and self._holds_shards()
+        self._ranks = sharding.Ranks()
+        self._reading: Generator[Weight, None, None] | None = None
+        if self.folder is not None and not Path(self.folder).is_dir():
+            raise WeightSyncError(f"there is no checkpoint folder {self.folder!r}")
+
+    @property
+    def can_be_read_twice(self) -> bool:
+        return not (self._is_lazy or self.sharded)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                self.finish()
+            else:
+                self._tell_other_ranks(error)
+        finally:
+            if self._reading is not None:
+                self._reading.close()
+
+    def finish(self, place: str = "has read all of its weights") -> None:
+        """Raises unless every rank has come to the same place."""
+        self._ranks.part(place)
+
+    def as_given(self) -> Iterator[Weight]:
+        """Under the source's own names. Not for a folder."""
+        self._reading = self._read()
+        return self._reading
+
+    def weights(self, layout: Layout, faults: Faults) -> Iterator[Weight]:
+        """Under the engine's names."""
+        if self.folder is not None:
+            return _read_folder(self.folder, layout, faults)
+        return translate(self.as_given(), layout, faults, saved=False)
+
+    def adapter(self, layout: Layout | None) -> tuple[AdapterWeights, Weight | None]:
+        """The adapter, and a tensor of the base that it was trained on if the source has one."""
+        if self.folder is not None and layout is not None:
+            return checkpoints.load_adapter(self.folder, layout.skeleton), None
+        if self.module is None:
+            raise WeightSyncError(
+                "bare tensors lack an adapter's scaling: pass the PEFT model itself, or its saved folder"
+            )
+        return read_adapter(self.module, self._ranks)
+
+    def _read(self) -> Generator[Weight, None, None]:
+        if self.module is not None:
+            yield from read_weights(self.module, self._ranks, adapters=self.part != "base")
+            return
+        assert isinstance(self._pairs, Iterable)
+        for item in self._pairs:
+            match item:
+                case (str(name), Tensor() as tensor):
+                    # Of loose tensors, only a DTensor says by itself that every rank is here to gather it.
+                    yield Weight(name, self._ranks.whole(name, tensor) if sharding.is_dtensor(tensor) else tensor)
+                case (str(name), other):
+                    raise WeightSyncError(f"{name!r} is a {type(other).__name__}, not a tensor")
+                case _:
+                    raise WeightSyncError(f"a source yields (name, tensor) pairs, not a {type(item).__name__}")
+
+    def _holds_shards(self) -> bool:
+        if self.module is not None:
+            return sharding.is_sharded(self.module)
+        assert isinstance(self._pairs, Iterable | os.PathLike)
+        pairs = () if isinstance(self._pairs, str | os.PathLike) else self._pairs
+        return any(isinstance(pair, tuple | list) and any(map(sharding.is_dtensor, pair)) for pair in pairs)
+
+    def _tell_other_ranks(self, error: BaseException) -> None:
+        self._ranks.fail(error)
+        with contextlib.suppress(Exception):  # our own error is the one to raise
+            if not self._ranks.have_met and (self.sharded or (self._is_lazy and sharding.in_process_group())):
+                for _ in self._reading or self.as_given():  # up to the first gather, where the others wait
+                    pass
+            self.finish()
+
+
+def _read_folder(folder: str, layout: Layout, faults: Faults) -> Iterator[Weight]:
+    base = checkpoints.adapter_base(folder)
+    stored = (Weight(*pair) for pair in checkpoints.read_tensors(base or folder))
+    weights = translate(stored, layout, faults, saved=True)
+    if base is None:
+        yield from weights
+        return
+    adapter = checkpoints.load_adapter(folder, layout.skeleton)
+    # A checkpoint stores a tied tensor once, and the adapter may treat its names differently.
+    aliases = {name: spec.owner for name, spec in layout.specs.items() if spec.owner != name}
+    tied: dict[str, Tensor] = {}
+    for weight in weights:
+        aliases.pop(weight.name, None)
+        if weight.name in aliases.values():
+            tied[weight.name] = weight.tensor
+        yield adapter.on(weight.name, weight.tensor)
+    yield from (adapter.on(name, tied[owner]) for name, owner in aliases.items() if owner in tied)
+
+
+class GatheredWeights(Iterator[tuple[str, Tensor]]):
+    """An engine that is given it unstarted reads the model instead, and so can tell the other ranks of errors."""
+
+    def __init__(self, model: nn.Module, part: Part) -> None:
+        self.model = model
+        self.part = part
+        self.started = False
+        self._pairs = _gather(model, part)
+
+    def __next__(self) -> tuple[str, Tensor]:
+        self.started = True
+        return next(self._pairs)
+
+
+def _gather(model: nn.Module, part: Part) -> Iterator[tuple[str, Tensor]]:
+    with Source(model, part) as source:
+        if part == "adapter":
+            yield from source.adapter(None)[0].tensors()
+        else:
+            yield from ((weight.name, weight.folded().tensor) for weight in source.as_given())
+
+
+def gather_weights(model: nn.Module, *, part: Part = "all") -> Iterator[tuple[str, Tensor]]:
+    """A trainer's whole tensors under the plain model's names, one at a time, with any LoRA folded in.
+
+    A rank with no engine iterates this while the others update theirs. `part="base"` leaves a PEFT model's adapter
+    out, and `part="adapter"` is what `update_weights(model, adapter=name)` reads.
+    """
+    if not isinstance(model, nn.Module):
+        raise checks.refusal("model", "a torch module", model)
+    checks.one_of("part", part, get_args(Part))
+    return GatheredWeights(model, part)

@@ -1,0 +1,92 @@
+"""Pads sampled rows into the tensors that a trainer needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from infer_engines.protocol import InferEngine
+from infer_engines.responses import Choice, FinishReason
+
+NO_VERSION = -1
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    """One row a sample, a prompt's samples together. Prompts are padded on the left and completions on the right."""
+
+    prompt_ids: Tensor  # [rows, prompt]
+    prompt_mask: Tensor
+    completion_ids: Tensor  # [rows, completion]
+    completion_mask: Tensor  # 1 where the model sampled the token, so a loss mask
+    logprobs: Tensor  # 0 outside `completion_mask`
+    weight_versions: Tensor  # -1 outside `completion_mask`
+    attention_mask: Tensor  # [rows, prompt + completion]: all but padding, so an environment's tokens too
+    group: Tensor  # [rows]: the index of each row's prompt
+    texts: list[str]  # of an episode, the model's last turn
+    finish_reasons: list[FinishReason]
+    messages: list[list[dict[str, Any]]] | None  # each episode's whole conversation
+    model_inputs: dict[str, Tensor]  # further arguments of the trainer's forward pass
+
+    def to(self, device: str | torch.device) -> Self:
+        moved: dict[str, Any] = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **moved, model_inputs={name: v.to(device) for name, v in self.model_inputs.items()})
+
+
+@dataclass
+class Row:
+    group: int
+    prompt_ids: list[int]
+    completion_ids: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    weight_versions: list[int] = field(default_factory=list)
+    text: str = ""
+    finish_reason: FinishReason = "stop"
+
+    def add_sampled(self, choice: Choice) -> Self:
+        assert choice.token_logprobs is not None
+        self.completion_ids += choice.token_ids
+        self.mask += [1] * len(choice.token_ids)
+        self.logprobs += choice.token_logprobs
+        self.weight_versions += choice.weight_versions
+        self.text, self.finish_reason = choice.message.content, choice.finish_reason
+        return self
+
+    def add_given(self, token_ids: list[int]) -> None:
+        self.completion_ids += token_ids
+        self.mask += [0] * len(token_ids)
+        self.logprobs += [0.0] * len(token_ids)
+        self.weight_versions += [NO_VERSION] * len(token_ids)
+
+
+def collate(
+    engine: InferEngine, rows: Sequence[Row], messages: list[list[dict[str, Any]]] | None = None
+) -> RolloutBatch:
+    tokenizer = engine.tokenizer
+    pad_id = next(token_id for token_id in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token_id is not None)
+    prompt_mask = _padded([[1] * len(row.prompt_ids) for row in rows], 0, left=True)
+    return RolloutBatch(
+        prompt_ids=_padded([row.prompt_ids for row in rows], pad_id, left=True),
+        prompt_mask=prompt_mask,
+        completion_ids=_padded([row.completion_ids for row in rows], pad_id),
+        completion_mask=_padded([row.mask for row in rows], 0),
+        logprobs=_padded([row.logprobs for row in rows], 0.0),
+        weight_versions=_padded([row.weight_versions for row in rows], NO_VERSION),
+        attention_mask=torch.cat([prompt_mask, _padded([[1] * len(row.mask) for row in rows], 0)], dim=1),
+        group=torch.tensor([row.group for row in rows], dtype=torch.long, device="cpu"),
+        texts=[row.text for row in rows],
+        finish_reasons=[row.finish_reason for row in rows],
+        messages=messages,
+        model_inputs={},
+    )
+
+
+def _padded(rows: Sequence[Sequence[float]], filler: float, *, left: bool = False) -> Tensor:
+    width = max(map(len, rows), default=0)
+    gaps = [[filler] * (width - len(row)) for row in rows]
+    table = [[*gap, *row] if left else [*row, *gap] for row, gap in zip(rows, gaps, strict=True)]
+    dtype = torch.float32 if isinstance(filler, float) else torch.long
+    return torch.tensor(table, dtype=dtype, device="cpu").view(len(rows), width)

@@ -1,0 +1,146 @@
+"""Rollouts of several turns against an environment."""
+
+import asyncio
+import contextlib
+import copy
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from infer_engines import checks
+from infer_engines.errors import ContextFullError, InvalidRequestError
+from infer_engines.loop import result_of
+from infer_engines.prompts import text_of
+from infer_engines.protocol import InferEngine
+from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig, RequestLike
+from infer_engines.responses import InferResponse
+from swiftlite.rollout.batches import RolloutBatch, Row, collate
+from swiftlite.rollout.settings import as_requests, config_for_step, reseeded
+from swiftlite.rollout.turns import Messages, ids_between
+
+T = TypeVar("T")
+Ask = Callable[[InferRequest], Awaitable[InferResponse]]
+
+
+def run_episodes(
+    engine: InferEngine,
+    prompts: Iterable[RequestLike | Sequence[Mapping[str, Any]]],
+    make_env: Callable[..., Any],
+    config: RequestConfig | None = None,
+    *,
+    max_turns: int,
+    step: int = 0,
+    adapter_request: AdapterRequest | None = None,
+) -> RolloutBatch:
+    """`config.n` episodes of each prompt, each with its own `make_env()`, or `make_env(prompt)` if that needs one.
+
+    After each of the model's turns, `env.step(messages)`, plain or async, gets the conversation so far and returns
+    the next messages, or None to end the episode.
+    """
+    max_turns = checks.integer("max_turns", max_turns, low=1)
+    config = config_for_step(config, step)
+    prompts = list(checks.many("prompts", prompts))
+    requests = as_requests(prompts)
+    if any(request.messages is None for request in requests):
+        raise InvalidRequestError("an episode is a chat, so its prompt must be messages, not raw text or ids")
+    if not callable(make_env):
+        raise checks.refusal("make_env", "a function or class that makes an environment", make_env)
+    wants_prompt = _needs_an_argument(make_env)
+
+    async def play(group: int, index: int) -> tuple[Row, Messages]:
+        own = reseeded(replace(config, n=1), group, index)
+        ask = partial(engine.infer_async, config=own, adapter_request=adapter_request)
+        env = make_env(prompts[group]) if wants_prompt else make_env()
+        return await _play(ask, engine.tokenizer, requests[group], env, group, max_turns)
+
+    async def play_all() -> list[tuple[Row, Messages]]:
+        return await asyncio.gather(
+            *(play(group, index) for group in range(len(requests)) for index in range(config.n))
+        )
+
+    episodes = _run_to_end(play_all())
+    return collate(engine, [row for row, _ in episodes], [messages for _, messages in episodes])
+
+
+async def _play(
+    ask: Ask, tokenizer: Any, request: InferRequest, env: Any, group: int, max_turns: int
+) -> tuple[Row, Messages]:
+    response = await ask(replace(request, request_id=None))
+    row = Row(group, response.prompt_token_ids)
+    history: Messages = [dict(message) for message in request.messages or ()]  # type: ignore[arg-type]
+    for turn in range(1, max_turns + 1):
+        [choice] = response.choices
+        row.add_sampled(choice)
+        messages = [*history, {"role": "assistant", "content": choice.message.content}]
+        if choice.finish_reason != "stop" or (reply := await _step(env, messages)) is None:
+            return row, messages
+        if turn == max_turns:
+            break
+        between = ids_between(tokenizer, request, history, choice.token_ids, reply)
+        try:
+            response = await ask(InferRequest(token_ids=[*row.prompt_ids, *row.completion_ids, *between]))
+        except ContextFullError:
+            break
+        row.add_given(between)
+        history = [*messages, *reply]
+    row.finish_reason = "length"
+    return row, messages
+
+
+async def _step(env: Any, messages: Messages) -> Messages | None:
+    reply = env.step(copy.deepcopy(messages))
+    if inspect.isawaitable(reply):
+        reply = await reply
+    if reply is None:
+        return None
+    if isinstance(reply, str):
+        reply = {"role": "user", "content": reply}
+    reply = [reply] if isinstance(reply, Mapping) else reply
+    if isinstance(reply, list) and reply[: len(messages)] == messages:  # it appended to what it was given
+        reply = reply[len(messages) :]
+    if not (reply and isinstance(reply, list | tuple) and all(isinstance(m, Mapping) and "role" in m for m in reply)):
+        raise checks.refusal("what env.step returns", "one or more new messages, or None to end", reply)
+    return [{**message, "content": text_of(message)} for message in reply]
+
+
+def _needs_an_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    except ValueError:  # it has no signature
+        pass
+    return False
+
+
+def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """If one episode raises, the loop's shutdown cancels the others, and so their requests."""
+    if not _in_event_loop():
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # leaves the thread's own loop as it is
+            return runner.run(work)
+
+    # As in a notebook, where this thread's loop is busy calling us.
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+
+    def run() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop):
+            return loop.run_until_complete(task)
+
+    with ThreadPoolExecutor(1, thread_name_prefix="swiftlite-episodes") as thread:
+        try:
+            return result_of(thread.submit(run))
+        finally:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(task.cancel)
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
