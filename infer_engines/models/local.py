@@ -66,19 +66,24 @@ class LocalModel:
         return next(slot.tensor for slot in slots(self._module, trained_copies=False) if slot.name == name)
 
     def write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        weights = iter(weights)
         if self.shared:
             ours = {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers}
             weights = itertools.dropwhile(lambda pair: _same_memory(ours.get(pair[0]), pair[1]), weights)
-        if (first := next(weights, None)) is None:
-            return 0
-        if self.shared:
-            with Source(self._module) as source:
-                self._copy_from(source)
-        elif self.quantised:
-            raise WeightSyncError("an engine on a quantised checkpoint cannot take new weights")
-        self.restore(allocate=True)
-        return self._write(itertools.chain([first], weights))
+        targets: dict[str, Tensor] = {}
+        written: set[Tensor] = set()
+        for name, tensor in weights:
+            targets = targets or self._writable_tensors()
+            target = targets[name]
+            with torch.inference_mode():  # also permits writing to tensors that were made in that mode
+                if target in written:
+                    if torch.equal(target, tensor.to(target)):
+                        continue
+                    # Tied here but not in the source, as when LoRA trains the output head alone.
+                    target, self._layout = install_(self._module, name, torch.empty_like(target)), None
+                target.copy_(tensor)
+            written.add(target)
+        devices.synchronize(self.device)
+        return sum(target.nbytes for target in written)
 
     def offload(self, *, discard: bool) -> None:
         if not self.shared and not self._is_discarded():
@@ -111,23 +116,16 @@ class LocalModel:
                     self.folded.add(weight.name)
                 yield weight.name, weight.tensor
 
-        self._write(folded())
+        self.write(folded())
 
-    def _write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        targets = {slot.name: slot.tensor for slot in slots(self._module)}
-        written: set[Tensor] = set()
-        for name, tensor in weights:
-            target = targets[name]
-            with torch.inference_mode():  # also permits writing to tensors that were made in that mode
-                if target in written:
-                    if torch.equal(target, tensor.to(target)):
-                        continue
-                    # Tied here but not in the source, as when LoRA trains the output head alone.
-                    target, self._layout = install_(self._module, name, torch.empty_like(target)), None
-                target.copy_(tensor)
-            written.add(target)
-        devices.synchronize(self.device)
-        return sum(target.nbytes for target in written)
+    def _writable_tensors(self) -> dict[str, Tensor]:
+        if self.shared:
+            with Source(self._module) as source:
+                self._copy_from(source)
+        elif self.quantised:
+            raise WeightSyncError("an engine on a quantised checkpoint cannot take new weights")
+        self.restore(allocate=True)
+        return {slot.name: slot.tensor for slot in slots(self._module)}
 
     def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._module = with_tensors(self._module, convert)
