@@ -1,0 +1,163 @@
+"""`rollout.run_episodes`: the trained tokens are the sampled ones, and the rest is the template's."""
+
+import asyncio
+import copy
+
+import pytest
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
+
+from swiftlite import InferRequest, InvalidRequestError, RequestConfig, UnsupportedError, rollout
+from swiftlite.rollout.turns import ids_between
+from tests.support import models
+from tests.support.engines import assert_idle
+from tests.support.models import EOS, encode
+
+SPLIT_HELLO = [255, 31394]  # decodes to "hello", which encodes to one other id
+CONFIG = RequestConfig.for_rollout(max_tokens=8, seed=0)
+TOOL = {"role": "tool", "content": "42"}
+OPENING = "<|im_start|>tool\n42<|im_end|>\n<|im_start|>assistant\n"
+
+
+class Replies:
+    def __init__(self, *replies):
+        self.replies = [*replies, None]
+
+    def step(self, messages):
+        return self.replies.pop(0)
+
+
+@pytest.fixture(scope="module")
+def greeter():
+    """Answers every turn with a split "hello"."""
+    return models.scripted([*encode("\n"), *SPLIT_HELLO, EOS])
+
+
+def test_sampled_ids_are_kept_exactly(load, greeter):
+    engine = load(greeter)
+    batch = rollout.run_episodes(engine, ["Hi"], lambda: Replies([TOOL]), CONFIG, max_turns=5)
+
+    between = encode(f"\n{OPENING}")
+    assert batch.completion_ids.tolist() == [[*SPLIT_HELLO, EOS, *between, *SPLIT_HELLO, EOS]]
+    assert batch.completion_mask.tolist() == [[1, 1, 1, *[0] * len(between), 1, 1, 1]]
+    assert batch.weight_versions.tolist() == [[0, 0, 0, *[-1] * len(between), 0, 0, 0]]
+    assert (batch.texts, batch.finish_reasons) == (["hello"], ["stop"])
+    whole = engine.tokenizer.decode([*batch.prompt_ids[0], *batch.completion_ids[0]])
+    assert whole + "\n" == engine.tokenizer.apply_chat_template(batch.messages[0], tokenize=False)
+
+
+def test_turn_that_a_stop_string_ended_is_closed_by_the_template(load, greeter):
+    config = RequestConfig.for_rollout(stop="hello")
+    batch = rollout.run_episodes(load(greeter), ["Hi"], lambda: Replies(TOOL), config, max_turns=2)
+    assert batch.completion_ids.tolist() == [[*SPLIT_HELLO, *encode(f"<|im_end|>\n{OPENING}"), *SPLIT_HELLO]]
+
+
+def test_episodes_of_different_lengths_make_one_trainable_batch(load, assert_trainable):
+    model = models.tiny()
+    config = RequestConfig.for_rollout(n=2, max_tokens=40, stop=["e", "a"], seed=0)
+    engine = load(model, share_weights=False)
+
+    def run():
+        return rollout.run_episodes(
+            engine, ["One", "Three"], lambda prompt: Replies(*["Go on."] * (len(prompt) - 3)), config, max_turns=9
+        )
+
+    batch = run()
+    assert batch.group.tolist() == [0, 0, 1, 1]
+    assert [len(messages) for messages in batch.messages] == [2, 2, 6, 6]
+    assert len({tuple(row) for row in batch.completion_ids.tolist()}) == 4
+    assert run().completion_ids.equal(batch.completion_ids)
+    assert_trainable(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("limit", "turns"), [({"max_turns": 2}, 2), ({"max_model_len": 45}, 1), ({"max_tokens": 1}, 1)], ids=str
+)
+def test_limit_ends_an_episode_on_the_models_turn(load, greeter, limit, turns):
+    engine = load(greeter, max_model_len=limit.get("max_model_len"))
+    config = RequestConfig.for_rollout(max_tokens=limit.get("max_tokens"))
+    batch = rollout.run_episodes(
+        engine, ["Hi"], lambda: Replies(*[TOOL] * 9), config, max_turns=limit.get("max_turns", 9)
+    )
+    assert batch.finish_reasons == ["length"]
+    assert [message["role"] for message in batch.messages[0]].count("assistant") == turns
+    assert (batch.messages[0][-1]["role"], batch.completion_mask[0, -1]) == ("assistant", 1)
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_async_environments_wait_side_by_side(load, greeter, in_loop):
+    engine, everyone = load(greeter), asyncio.Barrier(3)
+
+    class Meeting:
+        async def step(self, messages):
+            await asyncio.wait_for(everyone.wait(), 60)
+            return [*messages, TOOL] if len(messages) == 2 else None
+
+    def run():
+        return rollout.run_episodes(engine, ["Hi"] * 3, Meeting, CONFIG, max_turns=5)
+
+    async def notebook_cell():
+        return run()
+
+    batch = asyncio.run(notebook_cell()) if in_loop else run()
+    assert [[message["role"] for message in chat] for chat in batch.messages] == [
+        ["user", "assistant", "tool", "assistant"]
+    ] * 3
+
+
+def test_error_in_one_environment_stops_the_others(load, greeter):
+    class Broken:
+        def __init__(self, prompt):
+            self.prompt = prompt
+
+        def step(self, messages):
+            if self.prompt == "bad" and len(messages) > 4:
+                raise KeyError("planted")
+            return TOOL
+
+    engine = load(greeter)
+    with pytest.raises(KeyError, match="planted"):
+        rollout.run_episodes(engine, ["good", "bad"], Broken, CONFIG, max_turns=1000)
+    assert_idle(engine)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"prompts": [{"prompt": "raw"}]}, "messages"),
+        ({"max_turns": 0}, "max_turns"),
+        ({"make_env": Replies()}, "make_env"),
+        ({"make_env": lambda: Replies(([TOOL], 1.0, False))}, "env.step"),
+        ({"make_env": lambda: Replies([])}, "env.step"),
+        ({"make_env": lambda: Replies({"role": "tool", "content": 42})}, "content"),
+    ],
+)
+def test_bad_argument(load, greeter, arguments, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        rollout.run_episodes(load(greeter), **{"prompts": ["Hi"], "make_env": Replies, "max_turns": 2} | arguments)
+
+
+def between(tokenizer, sampled):
+    return ids_between(tokenizer, InferRequest("Hi"), [{"role": "user", "content": "Hi"}], sampled, [TOOL])
+
+
+def test_sentencepiece_gets_no_space_that_the_template_lacks():
+    pieces = ["</s>", "▁", *map(chr, range(33, 127))]
+    backend = Tokenizer(BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="never")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    assert tokenizer.decode(between(tokenizer, [5])) == "[tool]42"
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }} </s>{% endfor %}"
+    assert tokenizer.decode(between(tokenizer, [5, 0])) == "[tool]42 </s>"
+    assert tokenizer.decode(between(tokenizer, [5])) == " </s>[tool]42 </s>"
+
+
+def test_template_that_hides_earlier_answers_is_refused():
+    tokenizer = copy.copy(models.smol_tokenizer())
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    with pytest.raises(UnsupportedError, match="earlier answer"):
+        between(tokenizer, [5])

@@ -1,0 +1,157 @@
+"""Real steps of TRL's `GRPOTrainer`, with parity checked after every sync."""
+
+import copy
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+
+from swiftlite import AdapterRequest, InvalidRequestError, UnsupportedError, check_parity
+from swiftlite.rollout import trl_rollout
+from tests.support import models, oracle
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'", "ignore:.*pin_memory")
+
+CHATS = [[{"role": "user", "content": f"What is {number} + 1?"}] for number in range(8)]
+LORA = {"r": 4, "target_modules": "all-linear"}
+
+
+def varied(completion_ids, **columns):
+    return [float(ids[0] % 7) for ids in completion_ids]
+
+
+@pytest.fixture
+def make_trainer(tmp_path):
+    def make_trainer(rollout_func, model=None, prompts=CHATS, lora=None, tools=None, **settings):
+        defaults = {
+            "max_steps": 3,
+            "learning_rate": 1e-2,
+            "per_device_train_batch_size": 4,
+            "num_generations": 2,
+            "max_completion_length": 4,
+            "bf16": False,
+            "use_cpu": True,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+        trainer = GRPOTrainer(
+            model=model or models.tiny(),
+            processing_class=copy.copy(models.smol_tokenizer()),
+            reward_funcs=varied,
+            train_dataset=Dataset.from_dict({"prompt": prompts}),
+            peft_config=lora and LoraConfig(**lora),
+            rollout_func=rollout_func,
+            args=GRPOConfig(output_dir=str(tmp_path), **defaults | settings),
+        )
+        trainer.tools = tools or trainer.tools
+        return trainer
+
+    return make_trainer
+
+
+def assert_on_policy(trainer, output, temperature=1.0):
+    for prompt, completion, logprobs in zip(*output.values(), strict=True):
+        expected = oracle.logprobs(trainer.model, prompt, completion, temperature).tolist()
+        assert logprobs == pytest.approx(expected, abs=oracle.TOLERANCE)
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", ["private", "shared", "none"])
+def test_every_rollout_comes_from_the_current_policy(load, make_trainer, monkeypatch, caplog, kind, lora):
+    model = models.tiny()
+    engine = {"private": lambda: load(models.tiny(seed=1), share_weights=False), "shared": lambda: load(model)}.get(
+        kind, lambda: None
+    )()
+    hook, outputs = trl_rollout(engine), []
+    adapter = AdapterRequest("policy") if lora and kind == "private" else None
+
+    def checked(prompts, trainer):
+        outputs.append(hook(prompts, trainer))
+        assert_on_policy(trainer, outputs[-1])
+        if engine:
+            parity = check_parity(engine, trainer.model, adapter_request=adapter)
+            assert (parity.weights_match, engine.weight_version) == (True, trainer.state.global_step)
+            assert parity.max_gap < oracle.TOLERANCE
+            assert engine.shares_weights == (kind == "shared")
+        return outputs[-1]
+
+    trainer = make_trainer(checked, model, lora=lora)
+    trainer.train()
+    assert len(outputs) == 3
+    with pytest.raises(AssertionError):  # so the policy did move
+        assert_on_policy(trainer, outputs[0])
+    assert [record for record in caplog.records if record.name == "swiftlite"] == []
+
+
+def test_resumed_lora_is_not_applied_twice(load, make_trainer):
+    policy = models.with_lora(models.tiny())
+    hook = trl_rollout(load(policy, share_weights=False))
+    trainer = make_trainer(hook, policy)
+    assert_on_policy(trainer, hook(CHATS[:1], trainer))
+
+
+def test_lora_on_fused_experts_is_folded(load, make_trainer):
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    policy = models.with_lora(
+        models.tiny("qwen3_moe", **settings), target_parameters=["experts.down_proj"], target_modules=[]
+    )
+    hook = trl_rollout(load(models.tiny("qwen3_moe", **settings), share_weights=False))
+    trainer = make_trainer(hook, policy)
+    assert_on_policy(trainer, hook(CHATS[:1], trainer))
+
+
+def test_one_sync_a_step_and_fresh_noise_each_call(load, make_trainer, monkeypatch):
+    engine, syncs = load(models.tiny(), share_weights=False), []
+    update = engine.update_weights
+    monkeypatch.setattr(engine, "update_weights", lambda *given, **named: syncs.append(update(*given, **named)))
+    hook = trl_rollout(engine)
+    trainer = make_trainer(hook)
+
+    rows = [tuple(ids) for _ in range(2) for ids in hook(CHATS[:1] * 4, trainer)["completion_ids"]]
+    assert (len(set(rows)), len(syncs)) == (8, 1)
+    trainer.state.global_step += 1
+    hook(CHATS[:1], trainer)
+    assert len(syncs) == 2
+
+    other = make_trainer(hook, models.tiny(seed=1))
+    other.state.global_step = trainer.state.global_step
+    assert_on_policy(other, hook(CHATS[:1], other))
+
+
+def test_trainers_settings_beat_the_checkpoints(load, make_trainer, tmp_path):
+    model = models.tiny()
+    hook = trl_rollout(load(models.save(model, tmp_path / "opinionated", repetition_penalty=5.0, suppress_tokens=[9])))
+    trainer = make_trainer(hook, model, temperature=0.6, top_k=2, generation_kwargs={"max_new_tokens": 6})
+    output = hook(CHATS[:2], trainer)
+    assert_on_policy(trainer, output, temperature=0.6)
+    for prompt, completion in zip(output["prompt_ids"], output["completion_ids"], strict=True):
+        best = oracle.logits(model, prompt, completion).topk(2).indices
+        assert len(completion) == 6
+        assert (best == torch.tensor(completion)[:, None]).any(1).all()
+
+
+@pytest.mark.parametrize("prompts", [CHATS[:2], ["Once upon", "a time there"]], ids=["chat", "text"])
+def test_greedy_rollouts_are_those_of_trls_own_generation(make_trainer, prompts):
+    settings = {"prompts": prompts, "repetition_penalty": 1.5, "generation_kwargs": {"do_sample": False}}
+    ours, theirs = (make_trainer(hook, **settings)._generate(prompts)[:2] for hook in (trl_rollout(), None))
+    assert ours == theirs
+
+
+def test_final_eos_is_kept(make_trainer):
+    hook = trl_rollout()
+    trainer = make_trainer(hook, models.scripted([*models.encode("\n"), 100, models.EOS]))
+    assert hook(CHATS[:1], trainer)["completion_ids"] == [[100, models.EOS]]
+
+
+def test_what_would_be_ignored_is_refused(make_trainer):
+    hook = trl_rollout()
+    with pytest.raises(UnsupportedError, match="typical_p"):
+        hook(CHATS, make_trainer(hook, generation_kwargs={"typical_p": 0.5}))
+    with pytest.raises(UnsupportedError, match="tools"):
+        hook(CHATS, make_trainer(hook, tools=[len]))
+    with pytest.raises(UnsupportedError, match="image"):
+        hook([[{"role": "user", "content": [{"type": "image", "image": None}]}]], make_trainer(hook))
+    with pytest.raises(InvalidRequestError, match="InferEngine"):
+        trl_rollout(models.SMOL)
