@@ -26,3 +26,6 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/rollout.py
+	$(BIN)/python benchmarks/sync.py
+	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/trl_generation.py

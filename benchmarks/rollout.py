@@ -30,7 +30,7 @@ Prompts = list[list[int]]
 Rollout = Callable[[Prompts, list[int]], int]  # takes prompts and answer lengths, returns the useful tokens written
 
 
-def read_prompts(model: str, dataset: Path) -> Prompts:
+def read_chats(dataset: Path) -> list[list[dict[str, str]]]:
     """The first rows are worked examples in the system prompt, and the next eight are the questions."""
     with dataset.open(encoding="utf-8") as lines:
         rows = [json.loads(line) for line in itertools.islice(lines, SHOTS + len(LENGTHS))]
@@ -38,11 +38,14 @@ def read_prompts(model: str, dataset: Path) -> Prompts:
         raise SystemExit(f"{dataset} needs {SHOTS + len(LENGTHS)} rows, each with a question and an answer")
     shots = [f"Q: {row['question']}\nA: {row['answer']}" for row in rows[:SHOTS]]
     system = "\n\n".join(["Solve the problem step by step, then give the final answer after ####.", *shots])
-    chats = [
+    return [
         [{"role": "system", "content": system}, {"role": "user", "content": row["question"]}] for row in rows[SHOTS:]
     ]
+
+
+def read_prompts(model: str, dataset: Path) -> Prompts:
     tokenizer = AutoTokenizer.from_pretrained(model)
-    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    return tokenizer.apply_chat_template(read_chats(dataset), add_generation_prompt=True, return_dict=False)
 
 
 def native(model: str, device: str, dtype: str, *, shared: bool = False) -> Rollout:

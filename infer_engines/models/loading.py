@@ -14,7 +14,7 @@ from infer_engines.errors import InvalidRequestError, SwiftliteError, Unsupporte
 from infer_engines.models.info import describe
 from infer_engines.models.local import LocalModel, why_unshareable
 from infer_engines.weights.checkpoints import adapter_base, attach_adapter
-from infer_engines.weights.modules import slots, unwrap
+from infer_engines.weights.modules import main_dtype, slots, unwrap
 from infer_engines.weights.sharding import why_unreadable
 from infer_engines.weights.sources import Source
 
@@ -43,7 +43,7 @@ def _from_module(module: Any, source: Source, request: ModelRequest) -> LocalMod
         if reason := why_unreadable(tensor):
             raise UnsupportedError(f"an engine cannot start from this module, whose {name} is {reason}")
     device = devices.resolve_device(module.device if request.device == "auto" else request.device)
-    dtype = devices.parse_dtype(request.dtype) or module.dtype
+    dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
     obstacle = why_unshareable(request.model, device, dtype)
     if obstacle and request.share_weights:
         raise UnsupportedError(f"share_weights=True cannot be honoured for this module: {obstacle}")

@@ -11,7 +11,7 @@ from infer_engines import devices
 from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.models.skeleton import skeleton_of
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.modules import base_layer, slots, unwrap
+from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded, why_unreadable
 from infer_engines.weights.sources import Source
 from infer_engines.weights.trees import install_, mirror, with_tensors
@@ -146,7 +146,7 @@ def why_unshareable(module: Any, device: torch.device, dtype: torch.dtype) -> st
             return f"{name} is {reason}"
         if tensor.device != device:
             return f"{name} is on {tensor.device} while the engine is on {device}"
-    own = unwrap(module).dtype
+    own = main_dtype(unwrap(module))
     return None if own == dtype else f"it is in {own} while the engine is in {dtype}"
 
 

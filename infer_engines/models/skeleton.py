@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infer_engines.weights.modules import slots, unwrap
+from infer_engines.weights.modules import main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded
 from infer_engines.weights.trees import with_tensors
 
@@ -17,7 +17,7 @@ def skeleton_of(module: nn.Module, dtype: torch.dtype) -> Any:
     model: Any = unwrap(module)
     if is_sharded(module) or getattr(model, "is_quantized", False):
         model = _from_config(model)
-    recast = model.dtype != dtype  # if not, layers that the model keeps in float32 stay so
+    recast = main_dtype(model) != dtype  # if not, layers that the model keeps in float32 stay so
 
     def hollow(tensor: Tensor) -> Tensor:
         return torch.empty(
@@ -43,10 +43,11 @@ def _from_config(live: Any) -> Any:
         yield
 
     dtypes = {slot.name: slot.tensor.dtype for slot in slots(live, trained_copies=False, visit=note_derived_buffers)}
+    usual = main_dtype(live)
     for name, tensor, *_ in slots(model):
         if tensor.is_floating_point():
-            live_dtype = dtypes.get(name, live.dtype)
-            tensor.data = tensor.to(live_dtype if live_dtype.is_floating_point else live.dtype)
+            live_dtype = dtypes.get(name, usual)
+            tensor.data = tensor.to(live_dtype if live_dtype.is_floating_point else usual)
     for path, layer in model.named_modules():
         layer._buffers.update(derived.get(path, {}))
     return model

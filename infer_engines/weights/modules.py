@@ -1,9 +1,11 @@
 """Sees a trainer's module through its wrappers, without changing it."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from infer_engines.weights import peft_layers
@@ -77,3 +79,14 @@ def slots(module: nn.Module, *, trained_copies: bool = True, visit: Visitor | No
                     yield from walk(child, f"{prefix}{name}.", in_copy or is_copy)
 
     return walk(module, "", in_copy=False)
+
+
+def main_dtype(model: Any) -> torch.dtype:
+    """That of most of the layers. transformers' `dtype` is the embedding's, which a trainer may keep in float32."""
+    embedding = getattr(model.get_input_embeddings(), "weight", None)
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    sizes: Counter[torch.dtype] = Counter()
+    for _, tensor, *_ in slots(model):
+        if tensor.is_floating_point() and tensor is not embedding and tensor is not head:
+            sizes[tensor.dtype] += getattr(tensor, "ds_numel", tensor.numel())
+    return max(sizes, key=sizes.__getitem__) if sizes else cast(torch.dtype, model.dtype)

@@ -15,6 +15,7 @@ from infer_engines.weights.modules import base_layer, slots, unwrap
 logger = logging.getLogger("swiftlite")
 
 # A `forward` set on an instance is bound to the trainer's tree. accelerate's only move or autocast tensors.
+# TRL's add a training-only path to the model, or run its head in float32.
 _ACCELERATE_FORWARDS = ("_original_forward", "_old_forward")
 _BOUND_TO_ORIGINAL = {"forward", "_compiled_call_impl", "_compiled_call", *_ACCELERATE_FORWARDS}
 
@@ -26,7 +27,8 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
     def copy_module(wrapped: nn.Module) -> nn.Module:
         original = see_through(wrapped)
         state = vars(original)
-        if "forward" in state and state.keys().isdisjoint(_ACCELERATE_FORWARDS):
+        patcher = _package_of(state["forward"]) if "forward" in state else None
+        if patcher not in (None, "trl") and state.keys().isdisjoint(_ACCELERATE_FORWARDS):
             _warn_of_patch(type(original).__name__)
         twin = object.__new__(type(original))
         own = vars(twin)
@@ -38,6 +40,8 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
             elif name not in _BOUND_TO_ORIGINAL:
                 own[name] = value
         twin.training = repacks_in_eval_mode(original)
+        if patcher == "trl" and isinstance(twin, nn.Linear):
+            twin.register_forward_pre_hook(_cast_to_weight)
         for name in original._non_persistent_buffers_set:
             if (buffer := original._buffers.get(name)) is not None:
                 twin._buffers[name] = buffer.clone()  # some rotary embeddings write to theirs
@@ -70,6 +74,14 @@ def install_(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
         tensor = nn.Parameter(tensor, requires_grad=False)
     setattr(owner, leaf, tensor)
     return tensor
+
+
+def _package_of(function: object) -> str:
+    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
+
+
+def _cast_to_weight(layer: Any, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].to(layer.weight.dtype)
 
 
 @cache

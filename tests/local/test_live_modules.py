@@ -109,6 +109,13 @@ def test_module_in_training_stays_as_it_was(start, share):
     train_step(model.train())
 
 
+def test_forward_that_the_engine_cannot_follow_is_reported(load, caplog):
+    model = models.small("phi3")
+    model.model.norm.forward = lambda hidden: hidden
+    load(model)
+    assert "Phi3RMSNorm has had its forward replaced" in caplog.text
+
+
 def test_compiled_module_is_seen_through(start):
     model = models.tiny()
     compiled = torch.compile(model, backend="eager")

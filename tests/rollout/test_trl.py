@@ -85,6 +85,18 @@ def test_every_rollout_comes_from_the_current_policy(load, make_trainer, monkeyp
     assert [record for record in caplog.records if record.name == "swiftlite"] == []
 
 
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("tied", [True, False])
+def test_head_that_trl_keeps_in_float32(load, make_trainer, tied, share):
+    model = models.tiny(tie_word_embeddings=tied, initializer_range=0.02).bfloat16()
+    trainer = make_trainer(None, model, cast_lm_head_to_fp32=True)
+    engine = load(trainer.model, share_weights=share)
+    assert engine.stats().kv_blocks_total > 0, "the model was handed over to generate"
+    parity = check_parity(engine, trainer.model)
+    assert parity.weights_match
+    assert parity.max_gap < 2**-7  # one rounding of a bf16 number near 1
+
+
 def test_resumed_lora_is_not_applied_twice(load, make_trainer):
     policy = models.with_lora(models.tiny())
     hook = trl_rollout(load(policy, share_weights=False))

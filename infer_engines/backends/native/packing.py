@@ -16,10 +16,10 @@ def pack_linears(view: Any) -> Packed:
     """The packed copies do not follow the parameters: pack again after each update."""
     # The head's rounding goes straight into the logprobs. With logits as large as GPT-2's, only the trainer's own
     # kernel stays within 1e-4 of the trainer.
-    head = view.get_output_embeddings() if view.dtype == torch.float32 else None
+    head = view.get_output_embeddings()
     packed = {}
     for layer in _linears(view):
-        if layer is not head:
+        if layer is not head or layer.weight.dtype != torch.float32:
             weight = layer.weight.detach().T.contiguous() if type(layer) is Conv1D else layer.weight.detach()
             packed[layer.weight] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
     return packed
