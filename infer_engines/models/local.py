@@ -15,6 +15,7 @@ from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded, why_unreadable
 from infer_engines.weights.sources import Source
 from infer_engines.weights.trees import install_, mirror, with_tensors
+from infer_engines.weights.validation import same_memory
 
 
 class LocalModel:
@@ -68,7 +69,7 @@ class LocalModel:
     def write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
         if self.shared:
             ours = {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers}
-            weights = itertools.dropwhile(lambda pair: _same_memory(ours.get(pair[0]), pair[1]), weights)
+            weights = itertools.dropwhile(lambda pair: same_memory(ours.get(pair[0]), pair[1]), weights)
         targets: dict[str, Tensor] = {}
         written: set[Tensor] = set()
         for name, tensor in weights:
@@ -148,10 +149,3 @@ def why_unshareable(module: Any, device: torch.device, dtype: torch.dtype) -> st
             return f"{name} is on {tensor.device} while the engine is on {device}"
     own = main_dtype(unwrap(module))
     return None if own == dtype else f"it is in {own} while the engine is in {dtype}"
-
-
-def _same_memory(ours: Tensor | None, theirs: Tensor) -> bool:
-    def place(tensor: Tensor) -> tuple[object, ...]:
-        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.stride()
-
-    return ours is not None and place(ours) == place(theirs)

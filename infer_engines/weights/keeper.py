@@ -47,15 +47,17 @@ class WeightKeeper:
                 return SyncReport(self._state.version, tensors, 0, time.perf_counter() - started)
 
             layout = self._backend.layout()
-            if source.can_be_read_twice:  # so a fault is found while the old weights are still whole
+            rehearses = source.can_be_read_twice
+            if rehearses:  # so a fault is found while the old weights are still whole
                 rehearsal = Validator(layout, partial=partial)
                 for _ in rehearsal.check(source.weights(layout, rehearsal.faults)):
                     pass
-            validator = Validator(layout, partial=partial, scan_values=not source.can_be_read_twice)
+            validator = Validator(layout, partial=partial, scan_values=not rehearses, is_lazy=not rehearses)
             with self._loop.paused(in_flight):
                 lacking = self._state.lacking
                 weights = validator.check(self._warning_of_rounding(source.weights(layout, validator.faults), layout))
                 copied = self._backend.write_weights(self._tearing(weights, layout))
+                self._backend.folded.difference_update(validator.repeated)
                 source.finish()
                 self._commit(version, lacking.intersection(validator.missing))
             seconds = time.perf_counter() - started

@@ -30,6 +30,7 @@ class Layout:
             name: WeightSpec(tuple(tensor.shape), tensor.dtype, owner=owners.setdefault(id(tensor), name))
             for name, tensor, *_ in slots(skeleton)
         }
+        self.tied_owners = {spec.owner for name, spec in self.specs.items() if spec.owner != name}
         self._buffers = {name for name, _ in skeleton.named_buffers()}
         self._ignored = [*_ONCE_STORED, *(getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ())]
 

@@ -48,7 +48,7 @@ class Ranks:
     def visit(self, path: str, wrapped: nn.Module, plain: nn.Module) -> Iterator[None]:
         """Inside, the module's own tensors and its adapters' can be given to `whole`."""
         with contextlib.ExitStack() as stack:
-            for unit in _around(wrapped, plain):
+            for unit in _around(wrapped, plain) if in_process_group() else ():
                 if _is_fsdp2(unit):
                     unit.reshard()  # a forward pass can leave a copy in place, cast to a lower precision
                 elif _is_closed_fsdp1(unit):

@@ -1,5 +1,6 @@
 """Checks a source against what the engine holds."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -21,13 +22,16 @@ _BARE_ADAPTER = (
 class Validator:
     """One pass over one source. After the first fault it yields nothing more, but reads on to name every fault."""
 
-    def __init__(self, layout: Layout, *, partial: bool, scan_values: bool = True) -> None:
+    def __init__(self, layout: Layout, *, partial: bool, scan_values: bool = True, is_lazy: bool = False) -> None:
         self._layout = layout
         self._partial = partial
         self._scan_values = scan_values
         self._seen: set[str] = set()
+        # The first tensor of each tied group. A lazy source could fill the same memory with other values.
+        self._tied: dict[str, Tensor | None] = {} if is_lazy else dict.fromkeys(layout.tied_owners)
         self.faults = Faults()
         self.accepted: set[str] = set()  # by the name that owns each tensor
+        self.repeated: list[str] = []  # tied in the source too, so not yielded again
         self.skipped: list[str] = []
         self.missing: list[str] = []
 
@@ -43,6 +47,11 @@ class Validator:
             self._seen.add(name)
             if spec is not None and not fault:
                 weight = weight.folded()
+                if spec.owner in self._tied and not weight.adapted:
+                    if same_memory(self._tied[spec.owner], weight.tensor):
+                        self.repeated.append(name)
+                        continue
+                    self._tied[spec.owner] = weight.tensor
                 fault = _bad_value(weight.tensor, spec.dtype) if self._scan_values else None
             if fault:
                 self.faults.add(fault, name)
@@ -60,6 +69,13 @@ class Validator:
         if not self._partial and _BARE_ADAPTER not in self.faults.names:
             self.faults.add("missing (partial=True allows that)", *self.missing)
         self.faults.raise_if_any("the update")
+
+
+def same_memory(first: Tensor | None, second: Tensor) -> bool:
+    def place(tensor: Tensor) -> tuple[object, ...]:
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.stride()
+
+    return first is not None and place(first) == place(second)
 
 
 def check_adapter(adapter: AdapterWeights, layout: Layout) -> None:
@@ -116,9 +132,9 @@ def _bad_value(tensor: Tensor, dtype: torch.dtype) -> str | None:
     if not _is_plain_float(dtype) or not tensor.numel():
         return None
     # Both tests carry any NaN and need no temporary. The sum is the faster, but can overflow by itself.
-    if torch.finfo(dtype).max >= torch.finfo(tensor.dtype).max and tensor.sum().isfinite():
+    if torch.finfo(dtype).max >= torch.finfo(tensor.dtype).max and math.isfinite(tensor.detach().sum()):
         return None
-    if torch.stack(tensor.aminmax()).to(dtype).isfinite().all():
+    if torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
         return None
     return f"with a NaN, an infinity or a value too large for {dtype}"
 

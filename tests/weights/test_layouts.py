@@ -56,10 +56,10 @@ def test_either_layout_in_any_order(load, tmp_path, kind):
         oracle.assert_matches(trained, probe(engine))
 
 
-def test_experts_from_one_reused_buffer(load, tmp_path):
+def test_experts_and_an_untied_head_from_one_reused_buffer(load, tmp_path):
     trained, buffer = MAKERS["qwen3_moe"](1), torch.empty(1024 * 64)
     saved = saved_tensors(trained, tmp_path)
-    engine = load(MAKERS["qwen3_moe"](0), share_weights=False)
+    engine = load(models.small("qwen3_moe", tie_word_embeddings=True), share_weights=False)
     engine.update_weights((name, buffer[: t.numel()].view_as(t).copy_(t)) for name, t in saved.items())
     oracle.assert_matches(trained, probe(engine))
 

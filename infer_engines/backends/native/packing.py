@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 _TYPICAL_BATCH = 32
@@ -51,5 +52,18 @@ class _PackedLinear:
     bias: Tensor | None
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        rows = hidden.numel() // hidden.shape[-1]
+        if not (spare := _rounded(rows) - rows):
+            return self._multiply(hidden)
+        padded = functional.pad(hidden.reshape(rows, -1), (0, 0, 0, spare))
+        return self._multiply(padded)[:rows].view(*hidden.shape[:-1], -1)
+
+    def _multiply(self, hidden: Tensor) -> Tensor:
         output: Tensor = torch.ops.mkldnn._linear_pointwise.default(hidden, self.weight, self.bias, "none", [], "")
         return output
+
+
+def _rounded(rows: int) -> int:
+    """oneDNN compiles a kernel for each number of rows and keeps it, so memory would creep for thousands of steps."""
+    step = 1 if rows <= 4 else max(4, 2 ** rows.bit_length() // 16)  # eight sizes to a doubling
+    return -(-rows // step) * step
