@@ -104,6 +104,12 @@ def can_pack_weights(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
+def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether oneDNN beats torch's own matmul even on weights that are not packed. With only AVX2 it does not."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return dtype == torch.float32 and has_avx512 and can_pack_weights(device, dtype)
+
+
 def has_fused_attention(device: torch.device) -> bool:
     """Whether torch has an attention kernel here that takes a mask and also returns the softmax's denominator."""
     return device.type == "cpu"

@@ -79,7 +79,8 @@ class Sampler:
                 sample.extras = processors_for(job, len(sample.token_ids) - sample.generated, logits.device)
             for process in sample.extras:
                 logits[row] = process(torch.tensor([sample.token_ids], device=logits.device), logits[row, None])[0]
-            if sample.generated < job.min_tokens and logits[row].isfinite().sum() > 1:  # a forced EOS stands
+            # An EOS that the checkpoint forces stands.
+            if sample.generated < job.min_tokens and not (sample.extras and logits[row].isfinite().sum() == 1):
                 logits[row, list(job.decoding.stop_token_ids)] = -torch.inf
         return self.ban_unsampleable_(logits)
 

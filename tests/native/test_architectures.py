@@ -46,6 +46,7 @@ def load_native(load, model, **options):
 def test_tiny_models(load, monkeypatch, model_type, path):
     if "plain" in path:  # what CUDA and the NPU run
         monkeypatch.setattr(devices, "has_fused_attention", lambda device: False)
+    monkeypatch.setattr(devices, "prefers_onednn", devices.can_pack_weights)  # whether or not it is faster here
     model = models.tiny(model_type, vocab_size=1024, **ARCHITECTURES[model_type])
     engine = load_native(load, model, share_weights="shared" in path, max_batch_tokens=29)
     oracle.assert_matches(model, engine.infer(family(), rollout(n=2, max_tokens=20)))

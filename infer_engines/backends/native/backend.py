@@ -27,7 +27,7 @@ from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native import memory
 from infer_engines.backends.native.attention import KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.packing import Packed, pack_linears, unpacked, use_packed_
+from infer_engines.backends.native.linears import Linears, unpacked
 from infer_engines.backends.native.runner import run_spans, use_paged_attention_
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
 from infer_engines.backends.native.support import NotNativeError, inspect_model
@@ -89,11 +89,10 @@ class NativeBackend(LocalBackend):
     def __init__(
         self, model: LocalModel, info: ModelInfo, scheduler: Scheduler, cache: KVCache, *, packs: bool
     ) -> None:
-        self._packed: Packed = {}
-        super().__init__(model, info, Views(model, partial(_prepare_, self._packed)), scheduler.max_num_seqs)
+        self._linears = Linears(model, packs=packs)
+        super().__init__(model, info, Views(model, partial(_prepare_, self._linears)), scheduler.max_num_seqs)
         self._scheduler = scheduler
         self._cache = cache
-        self._packs = packs
         self._sequences: dict[int, list[Sequence]] = {}  # by job id
         self._owners: dict[Sequence, Sample | ScoreJob] = {}
         self._beams = TransformersBackend(model, info, max_num_seqs=1)
@@ -145,7 +144,7 @@ class NativeBackend(LocalBackend):
         self._beams.refresh(adapter)
         self._views.drop(adapter)
         if adapter is None:
-            self._packed.clear()  # before the new are made
+            self._linears.drop()  # before the new are made
             self._pack()
 
     def sleep(self, *, discard: bool) -> None:
@@ -178,13 +177,13 @@ class NativeBackend(LocalBackend):
 
     def _pack(self) -> None:
         is_awake = bool(self._cache.layers)
-        if self._packs and is_awake and self._model.is_on_device:
-            self._packed |= pack_linears(self._model.view())
+        if is_awake and self._model.is_on_device:
+            self._linears.pack()
 
     def _read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
         view = self._views.get(adapter)
         for weight in self._views.read_back(adapter):
-            packed = unpacked(view, weight.name) if self._packed else None
+            packed = unpacked(view, weight.name)
             yield weight if packed is None else replace(weight, tensor=packed)
 
     def _run(self, step: Step) -> list[Output]:
@@ -248,5 +247,5 @@ def _job_of(owner: Sample | ScoreJob) -> Job:
     return owner.job if isinstance(owner, Sample) else owner
 
 
-def _prepare_(packed: Packed, view: Any) -> None:
-    use_packed_(use_paged_attention_(view), packed)
+def _prepare_(linears: Linears, view: Any) -> None:
+    linears.use_in_(use_paged_attention_(view))
