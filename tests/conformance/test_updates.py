@@ -96,7 +96,7 @@ def test_faulty_dict_is_named_and_changes_nothing(engine, reference, trained, fa
     oracle.assert_matches(reference, probe(engine))
 
 
-@pytest.mark.parametrize("source", [{}, iter(()), None, 3, [torch.ones(2)], {HEAD: 1.0}], ids=repr)
+@pytest.mark.parametrize("source", [{}, iter(()), None, 3, [torch.ones(2)], {HEAD: 1.0}])
 def test_source_without_weights_changes_nothing(engine, reference, source):
     with pytest.raises(WeightSyncError):
         engine.update_weights(source, partial=True)
