@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-backends lint bench
 
 install: $(INSTALLED)
 
@@ -18,6 +18,9 @@ demo: $(INSTALLED)
 # Idle OpenMP threads spin by default, which would starve the other workers.
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-backends: $(INSTALLED)
+	$(BIN)/python -m tests.backends
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -33,17 +33,28 @@ def load_engine(
 ) -> InferEngine:
     """Start an engine on a hub id, a folder or a trainer's live module, which is never changed."""
     load = _find_backend(backend)
-    known = [name for name, spec in inspect.signature(load).parameters.items() if spec.kind is spec.KEYWORD_ONLY]
-    for name in backend_options.keys() - known:
-        common = [
-            spec.name for spec in inspect.signature(load_engine).parameters.values() if spec.kind is spec.KEYWORD_ONLY
-        ]
-        raise UnsupportedError(f"the {backend} backend has no option {name!r}: {name_choices(name, known + common)}")
+    if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
+        check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
     request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
 
     from infer_engines.engine import Engine
 
-    return Engine(load(request, **backend_options))
+    loaded = load(request, **backend_options)
+    engine = Engine(loaded)
+    source, loaded.first_update = loaded.first_update, None
+    if source is not None:
+        try:
+            engine.update_weights(source, version=0)
+        except BaseException:
+            engine.close()
+            raise
+    return engine
+
+
+def check_options(backend: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in set(given).difference(known):
+        choices = name_choices(name, [*known, *inspect.getfullargspec(load_engine).kwonlyargs])
+        raise UnsupportedError(f"the {backend} backend has no option {name!r}: {choices}")
 
 
 def _find_backend(name: str) -> Callable[..., Backend]:

@@ -13,6 +13,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--target", default="tests.conformance.targets", help="the module of the conformance TARGETS")
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The model behind `checkpoint`. No test may change it."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from infer_engines import checks
 
@@ -122,7 +122,7 @@ Output = Token | Scores | Failure
 
 
 class Backend(ABC):
-    """Called on the engine's thread, except for `check`, `layout`, `follows` and `write_weights`, on the caller's.
+    """Called on the engine's thread, but for the checks, `layout`, `follows` and `write_weights`, on the caller's.
 
     `write_weights` never overlaps a step.
     """
@@ -132,6 +132,8 @@ class Backend(ABC):
     capabilities: frozenset[Capability]
     max_num_seqs: int
     folded: set[str]  # tensors that have an adapter folded in. The front keeps it true after loading.
+    first_update: torch.nn.Module | str | None = None  # a source that the front must send before the first request
+    colocated_group: Any = None  # the process group whose ranks each hold a part of this model, and step together
 
     @property
     @abstractmethod
@@ -140,6 +142,12 @@ class Backend(ABC):
     @abstractmethod
     def check(self, job: Job) -> None:
         """Raise `UnsupportedError` for a setting that this backend cannot honour."""
+
+    def check_update(self, names: Collection[str] | None) -> None:  # noqa: B027
+        """Raise if these tensors cannot be written. First called with None, before the source is read."""
+
+    def check_adapter(self, adapter: AdapterWeights) -> None:  # noqa: B027
+        """Raise `UnsupportedError` for an adapter that this backend cannot keep apart from the base."""
 
     @abstractmethod
     def add(self, job: Job) -> None: ...

@@ -1,6 +1,8 @@
 """From the arguments of `load_engine` to weights in this process."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +20,52 @@ from infer_engines.weights.modules import main_dtype, slots, unwrap
 from infer_engines.weights.sharding import why_unreadable
 from infer_engines.weights.sources import Source
 
+DTYPE_KEYWORD = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+
 
 def load_model(request: ModelRequest) -> tuple[LocalModel, ModelInfo]:
     if isinstance(request.model, nn.Module):
         with Source(request.model) as source:  # so that, for a sharded one, every rank hears of an error
-            module: Any = unwrap(request.model)
-            if not (isinstance(module, transformers.PreTrainedModel) and module.can_generate()):
-                raise UnsupportedError(
-                    f"a {type(module).__name__} is not a transformers model with a language-model head"
-                )
+            module = language_model(request.model)
             name = module.name_or_path or type(module).__name__
-            tokenizer = _load_tokenizer(request, [module.name_or_path])
+            tokenizer = load_tokenizer(request, [module.name_or_path])
             model = _from_module(module, source, request)
-    elif isinstance(request.model, str | os.PathLike):
-        name = os.fspath(request.model)
-        model, tokenizer = _from_checkpoint(name, request)
     else:
-        raise checks.refusal("model", "a hub id, a folder or a torch module", request.model)
+        name = place_of(request.model)
+        model, tokenizer = _from_checkpoint(name, request)
     return model, describe(name, model.view(), tokenizer, request.max_model_len)
+
+
+def language_model(live: nn.Module) -> Any:
+    module: Any = unwrap(live)
+    if not (isinstance(module, transformers.PreTrainedModel) and module.can_generate()):
+        raise UnsupportedError(f"a {type(module).__name__} is not a transformers model with a language-model head")
+    return module
+
+
+def place_of(model: object) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise checks.refusal("model", "a hub id, a folder or a torch module", model)
+    name: str = os.fspath(model)
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists() or not name):
+        raise InvalidRequestError(f"cannot load the model {name!r}: there is no such folder")
+    return name
+
+
+def saved_dtype(config: Any, device: torch.device) -> torch.dtype:
+    return devices.default_dtype(device, config.to_dict().get("dtype") or vars(config).get("torch_dtype"))
+
+
+@contextlib.contextmanager
+def reading_model(name: str) -> Iterator[None]:
+    try:
+        yield
+    except WeightSyncError as error:
+        raise InvalidRequestError(f"cannot load the model {name!r}: {error}") from error
+    except (SwiftliteError, MemoryError):
+        raise
+    except Exception as error:  # the hub, safetensors and transformers each have errors of their own
+        raise InvalidRequestError(f"cannot load the model {name!r}: {str(error).strip().splitlines()[0]}") from error
 
 
 def _from_module(module: Any, source: Source, request: ModelRequest) -> LocalModel:
@@ -56,23 +86,15 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any]
     if request.share_weights:
         raise UnsupportedError("share_weights=True needs a live module, not a checkpoint")
     device, dtype = devices.resolve_device(request.device), devices.parse_dtype(request.dtype)
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists() or not name):
-        raise InvalidRequestError(f"cannot load the model {name!r}: there is no such folder")
-    try:
+    with reading_model(name):
         base = adapter_base(name)
         config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=request.trust_remote_code)
-        tokenizer = _load_tokenizer(request, [name, base])
-        dtype = dtype or devices.default_dtype(device, config.to_dict().get("dtype") or vars(config).get("torch_dtype"))
+        tokenizer = load_tokenizer(request, [name, base])
+        dtype = dtype or saved_dtype(config, device)
         with torch.random.fork_rng(devices=[]):  # building a layer may draw from the caller's generator
             module = _load_weights(base or name, config, dtype, request.trust_remote_code)
         if base:
             module = attach_adapter(module, name)
-    except WeightSyncError as error:
-        raise InvalidRequestError(f"cannot load the model {name!r}: {error}") from error
-    except (SwiftliteError, MemoryError):
-        raise
-    except Exception as error:  # the hub, safetensors and transformers each have errors of their own
-        raise InvalidRequestError(f"cannot load the model {name!r}: {str(error).strip().splitlines()[0]}") from error
     if getattr(module, "is_quantized", False):
         return LocalModel(module.to(device), device, dtype, shared=False), tokenizer
     # What transformers returns maps the checkpoint's files, which a trainer may overwrite while we run.
@@ -82,16 +104,15 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any]
 def _load_weights(name: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     is_seq2seq = getattr(config, "is_encoder_decoder", False)
     auto_class = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-    dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     module, report = auto_class.from_pretrained(
-        name, trust_remote_code=trust_remote_code, output_loading_info=True, **{dtype_keyword: dtype}
+        name, trust_remote_code=trust_remote_code, output_loading_info=True, **{DTYPE_KEYWORD: dtype}
     )
     if missing := sorted(report["missing_keys"]):
         raise InvalidRequestError(f"the checkpoint {name!r} lacks {len(missing)} tensors, such as {missing[0]}")
     return module
 
 
-def _load_tokenizer(request: ModelRequest, fallbacks: list[str | None]) -> Any:
+def load_tokenizer(request: ModelRequest, fallbacks: list[str | None]) -> Any:
     given = request.tokenizer
     if isinstance(given, transformers.PreTrainedTokenizerBase):
         return given

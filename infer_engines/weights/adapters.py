@@ -41,6 +41,11 @@ class Adapters:
         with self._lock:
             return self._from_path(os.fspath(request.path))
 
+    def checked_copy(self, adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
+        check_adapter(adapter, layout)
+        self._backend.check_adapter(adapter)
+        return _host_copy(adapter, layout)
+
     def clear(self) -> None:
         self.sent, self._read = {}, OrderedDict()
 
@@ -50,16 +55,15 @@ class Adapters:
         stamp, adapter = self._read.pop(path, (None, None))
         if (current := _stamp(path)) != stamp or adapter is None:  # a trainer may save to the same folder again
             layout = self._backend.layout()
-            adapter = Adapter(checked_copy(load_adapter(path, layout.skeleton), layout))
+            adapter = Adapter(self.checked_copy(load_adapter(path, layout.skeleton), layout))
         self._read[path] = current, adapter
         while len(self._read) > MAX_READ_ADAPTERS:
             self._read.popitem(last=False)
         return adapter
 
 
-def checked_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
-    """In host memory, where it outlasts the engine's sleep and the trainer's next step."""
-    check_adapter(adapter, layout)
+def _host_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
+    """There it outlasts the engine's sleep and the trainer's next step."""
 
     def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         return tensor.detach().to("cpu", dtype, copy=True)

@@ -1,4 +1,4 @@
-"""From a checkpoint's names and layouts to the runtime's, by transformers' own conversion mapping."""
+"""Between a checkpoint's names and layouts and the runtime's, by transformers' own conversion mapping."""
 
 import copy
 import re
@@ -61,6 +61,14 @@ class Conversions:
         assert converter is not None
         converted = converter.convert(target, model=self._model, config=self._model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
+
+    def as_saved(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The way back, for a loader that reads checkpoints. Tensors that are converted together must come together."""
+        if not self._renamings and not self._converters:
+            return tensors
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return dict(revert_weight_conversion(self._model, tensors))
 
     def _renamed(self, name: str) -> str:
         for renaming in self._renamings:

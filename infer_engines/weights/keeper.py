@@ -13,7 +13,7 @@ from infer_engines.backends.base import Adapter, Backend
 from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.loop import EngineLoop
 from infer_engines.protocol import Capability, InFlight, SyncReport
-from infer_engines.weights.adapters import Adapters, checked_copy
+from infer_engines.weights.adapters import Adapters
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
@@ -46,12 +46,14 @@ class WeightKeeper:
                     self._commit(version, lacking=frozenset())
                 return SyncReport(self._state.version, tensors, 0, time.perf_counter() - started)
 
+            self._backend.check_update(None)
             layout = self._backend.layout()
             rehearses = source.can_be_read_twice
             if rehearses:  # so a fault is found while the old weights are still whole
                 rehearsal = Validator(layout, partial=partial)
                 for _ in rehearsal.check(source.weights(layout, rehearsal.faults)):
                     pass
+                self._backend.check_update(rehearsal.accepted)
             validator = Validator(layout, partial=partial, scan_values=not rehearses, is_lazy=not rehearses)
             with self._loop.paused(in_flight):
                 lacking = self._state.lacking
@@ -69,7 +71,7 @@ class WeightKeeper:
             started = time.perf_counter()
             layout = self._backend.layout()
             read, witness = source.adapter(layout)
-            weights = checked_copy(read, layout)
+            weights = self.adapters.checked_copy(read, layout)
             if not self._state.lacking:
                 check_no_adapter_folded(self._backend.folded - weights.replaced.keys())
                 self._check_same_base(witness, layout)

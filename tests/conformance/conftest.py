@@ -1,9 +1,10 @@
-"""The promises, on every backend. A backend joins by adding a line to `REQUIRED`.
+"""The promises, on every backend. A backend joins with a `Target`.
 
 These tests reach a model only through its checkpoint and `update_weights`, so they also fit a backend that runs in
 another process.
 """
 
+import importlib
 from functools import partial
 
 import pytest
@@ -12,38 +13,50 @@ from swiftlite import Capability, load_engine
 from tests.support import models
 from tests.support.engines import assert_idle
 
-_CORE = {
-    Capability.STREAMING,
-    Capability.ABORT,
-    Capability.SEED,
-    Capability.LOGPROBS_RAW,
-    Capability.LOGPROBS_TEMPERATURE,
-    Capability.LOGPROBS_SAMPLED,
-    Capability.SCORE,
-    Capability.WEIGHT_UPDATE,
-}
-# What each backend must be able to do, so that none can pass by refusing.
-_IN_PROCESS = {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
-REQUIRED = {
-    "native": _CORE | _IN_PROCESS,
-    "transformers": _CORE | _IN_PROCESS,
-}
+
+def pytest_generate_tests(metafunc):
+    """A test marked `needs(capability)` is for the targets that must have it. Another checks the others' refusal."""
+    needed = {capability for mark in metafunc.definition.iter_markers("needs") for capability in mark.args}
+    targets = importlib.import_module(metafunc.config.getoption("target")).TARGETS
+    marked = [
+        pytest.param(target, id=target.backend, marks=() if needed <= target.required else pytest.mark.not_required)
+        for target in targets
+    ]
+    metafunc.parametrize("target", marked, indirect=True, scope="package")
 
 
-@pytest.fixture(scope="package", params=REQUIRED)
-def backend(request):
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not item.get_closest_marker("not_required")]
+
+
+@pytest.fixture(scope="package")
+def target(request):
     return request.param
 
 
 @pytest.fixture(scope="package")
-def running_engine(backend, checkpoint):
-    with load_engine(checkpoint, backend, dtype="float32", device="cpu") as engine:
+def backend(target):
+    return target.backend
+
+
+@pytest.fixture(scope="package")
+def running_engine(target, checkpoint):
+    with load_engine(checkpoint, target.backend, dtype="float32", device="cpu", **target.options) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="package")
+def running_raw_engine(target, checkpoint):
+    options = target.options | target.raw_options
+    with load_engine(checkpoint, target.backend, dtype="float32", device="cpu", **options) as engine:
         yield engine
 
 
 @pytest.fixture
-def engine(running_engine, reference):
+def engine(request, target, running_engine, reference):
     """One engine for all tests. Each finds the reference's weights at version 0, and must leave nothing running."""
+    if target.raw_options and request.node.get_closest_marker("raw_logprobs"):
+        running_engine = request.getfixturevalue("running_raw_engine")
     yield running_engine
     try:
         assert_idle(running_engine)
@@ -54,9 +67,9 @@ def engine(running_engine, reference):
 
 
 @pytest.fixture
-def start(load, backend):
+def start(load, target):
     """Starts a further engine on this backend."""
-    return partial(load, backend=backend)
+    return partial(load, backend=target.backend, **target.options)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from swiftlite import (
     AdapterRequest,
+    Capability,
     InvalidRequestError,
     RequestConfig,
     UnsupportedError,
@@ -17,6 +18,8 @@ from swiftlite import (
 )
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, probe, request, rollout
+
+pytestmark = pytest.mark.needs(Capability.ADAPTERS)
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +54,17 @@ def test_adapters_in_flight_together_share_no_keys(engine, reference, policies):
         assert [choice.token_logprobs[0] for choice in choices] == pytest.approx(expected, abs=oracle.TOLERANCE)
 
 
-def test_scores_and_beams_use_the_adapter(engine, policies):
+def test_scores_use_the_adapter(engine, policies):
     engine.update_weights(policies[0], adapter="a")
     ids, adapter = models.random_ids(20), AdapterRequest("a")
     expected = oracle.logprobs(policies[0], ids[:1], ids[1:]).tolist()
     assert engine.score([ids], adapter_request=adapter)[0] == pytest.approx(expected, abs=oracle.TOLERANCE)
-    beams = RequestConfig(num_beams=2, max_tokens=3, logprobs=True)
+
+
+@pytest.mark.needs(Capability.BEAM_SEARCH)
+def test_beams_use_the_adapter(engine, policies):
+    engine.update_weights(policies[0], adapter="a")
+    beams, adapter = RequestConfig(num_beams=2, max_tokens=3, logprobs=True), AdapterRequest("a")
     oracle.assert_matches(policies[0], engine.infer([request()], beams, adapter_request=adapter))
 
 

@@ -3,16 +3,15 @@
 import pytest
 
 from swiftlite import AdapterRequest, Capability, InferEngine, InferRequest, RequestConfig, UnsupportedError
-from tests.conformance.conftest import REQUIRED
 from tests.support import models, oracle
 from tests.support.engines import ids_of, request, rollout
 
 ONE_TOKEN = RequestConfig(max_tokens=1)
 
 
-def test_has_what_it_must(engine, backend):
+def test_has_what_it_must(engine, target):
     assert isinstance(engine, InferEngine)
-    assert engine.capabilities >= REQUIRED[backend]
+    assert engine.capabilities >= target.required
 
 
 def test_what_it_lacks_is_refused_by_name(engine, backend):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from swiftlite import InferRequest, RequestConfig
+from swiftlite import InferRequest, RequestConfig, UnsupportedError
 from tests.support import models, oracle
 from tests.support.engines import ids_of, request, rollout
 
@@ -26,10 +26,15 @@ def test_rollout_logprobs_include_the_temperature(engine, reference):
     assert responses[0].choices[0].logprobs.mode == "temperature"
 
 
-@pytest.mark.parametrize("mode", ["raw", "temperature", "sampled"])
+@pytest.mark.parametrize("mode", [pytest.param("raw", marks=pytest.mark.raw_logprobs), "temperature", "sampled"])
 @pytest.mark.parametrize("top_k", [1, 5])
-def test_each_logprobs_mode_has_its_own_formula(engine, reference, mode, top_k):
-    [response] = engine.infer([request()], rollout(temperature=0.7, top_k=top_k, logprobs_mode=mode, top_logprobs=3))
+def test_each_logprobs_mode_has_its_own_formula(engine, target, reference, mode, top_k):
+    config = rollout(temperature=0.7, top_k=top_k, logprobs_mode=mode, top_logprobs=3)
+    if target.raw_options and mode == "temperature":  # with a filter it equals neither of the kinds that there are
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*logprobs_mode.*top_k"):
+            engine.infer([request()], config)
+        return
+    [response] = engine.infer([request()], config)
     [choice] = response.choices
     logits = oracle.logits(reference, response.prompt_token_ids, choice.token_ids)
     kept = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
@@ -51,7 +56,9 @@ def test_greedy_reports_temperature_one(engine, reference):
 
 def test_samples_follow_the_distribution(engine, reference):
     draws, top_k = 600, 4
-    [response] = engine.infer([request(3)], rollout(n=draws, max_tokens=1, top_k=top_k, temperature=0.3))
+    [response] = engine.infer(
+        [request(3)], rollout(n=draws, max_tokens=1, top_k=top_k, temperature=0.3, logprobs=False)
+    )
     best = (oracle.logits(reference, response.prompt_token_ids, [0])[0] / 0.3).topk(top_k)
     firsts = [choice.token_ids[0] for choice in response.choices]
     counts = torch.tensor([firsts.count(token_id) for token_id in best.indices.tolist()])
@@ -84,7 +91,8 @@ def test_seeded_samples_differ_from_each_other_and_repeat_in_any_batch(engine):
     [alone] = ids_of(engine.infer([request()], config))
     assert len(set(map(tuple, alone))) == 8
     crowd = engine.infer(
-        [request(33, seed=1), request(), request(4, seed=2)], [rollout(n=3), config, rollout(top_p=0.5)]
+        [request(33, seed=1), request(), request(4, seed=2)],
+        [rollout(n=3), config, rollout(top_p=0.5, logprobs_mode="sampled")],
     )
     assert ids_of(crowd)[1] == alone
     assert ids_of(engine.infer([request()], rollout(n=2, seed=7))) == [alone[:2]]
@@ -140,7 +148,11 @@ def test_padding_of_the_vocabulary_is_never_sampled(start, tmp_path):
 
 
 @pytest.mark.parametrize(("start_at", "temperature"), [(1, 1.0), (17, 0.6), (39, 1.0)])
-def test_score_is_the_oracles(engine, reference, start_at, temperature):
+def test_score_is_the_oracles(engine, target, reference, start_at, temperature):
+    if temperature != 1 and not target.scores_at_any_temperature:
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*temperature"):
+            engine.score([[5, 6]], temperature=temperature)
+        return
     sequences = [models.random_ids(40), models.random_ids(40), models.random_ids(70, seed=1)]
     given = [sequences[0], InferRequest(token_ids=sequences[1]), torch.tensor(sequences[2])]
     for ids, scores in zip(sequences, engine.score(given, start=start_at, temperature=temperature), strict=True):

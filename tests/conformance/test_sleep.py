@@ -2,9 +2,11 @@
 
 import pytest
 
-from swiftlite import EngineError, InvalidRequestError, WeightSyncError
+from swiftlite import Capability, EngineError, InvalidRequestError, WeightSyncError
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, assert_idle, probe, request, rollout
+
+pytestmark = pytest.mark.needs(Capability.SLEEP)
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,7 @@ def test_level_2_needs_every_tensor_again(engine, trained):
     oracle.assert_matches(trained, probe(engine))
 
 
+@pytest.mark.needs(Capability.ADAPTERS)
 def test_adapter_alone_does_not_undo_level_2(engine, reference):
     policy = models.with_lora(models.tiny())
     engine.sleep(2)

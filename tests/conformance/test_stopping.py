@@ -57,6 +57,7 @@ def test_stop_token_ids(engine, script):
     assert answer(engine, script(ids), stop_token_ids=[ids[1]]) == ("one", ids[:2], "stop")
 
 
+@pytest.mark.raw_logprobs
 def test_min_tokens_holds_off_every_kind_of_stop(engine, script):
     ids = [*encode("one two three"), EOS]
     prompt = script(ids)

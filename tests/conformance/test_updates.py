@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 
-from swiftlite import WeightSyncError, check_parity
+from swiftlite import Capability, WeightSyncError, check_parity
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout
 
@@ -164,7 +164,7 @@ def test_request_that_arrives_during_an_update_gets_the_new_weights(engine, trai
     oracle.assert_matches(trained, [response for call in calls for response in call.result(PATIENCE)])
 
 
-def test_aborted_rollout_continues_from_its_ids(engine, reference):
+def test_aborted_rollout_continues_from_its_ids(engine, target, reference):
     stream = engine.stream(request(), ENDLESS)
     chunks = [next(stream) for _ in range(3)]
     engine.update_weights(reference, in_flight="abort")
@@ -172,7 +172,9 @@ def test_aborted_rollout_continues_from_its_ids(engine, reference):
 
     [rest] = engine.infer([{"token_ids": [*request().token_ids, *begun]}], rollout(max_tokens=5))
     [unbroken] = engine.infer([request()], rollout(max_tokens=len(begun) + 5))
-    assert begun + rest.choices[0].token_ids == unbroken.choices[0].token_ids
+    oracle.assert_matches(reference, [rest])
+    if target.shares_our_sampler:
+        assert begun + rest.choices[0].token_ids == unbroken.choices[0].token_ids
     assert rest.choices[0].weight_versions == [1] * 5
 
 
@@ -182,6 +184,7 @@ def test_checkpoint_folder(engine, trained, tmp_path):
     oracle.assert_matches(trained, probe(engine))
 
 
+@pytest.mark.needs(Capability.WEIGHT_READ_BACK)
 def test_parity_names_the_tensor_that_was_not_sent(engine, trained):
     engine.update_weights({name: t for name, t in trained.state_dict().items() if name != KEYS}, partial=True)
     stale = check_parity(engine, trained)

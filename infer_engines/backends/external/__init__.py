@@ -1,0 +1,1 @@
+"""What the backends over another library's engine have in common."""

@@ -1,0 +1,105 @@
+"""From the arguments of `load_engine` to a model that another library can open."""
+
+import contextlib
+import copy
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from infer_engines import devices
+from infer_engines.backends.base import ModelInfo, ModelRequest
+from infer_engines.errors import UnsupportedError
+from infer_engines.models import loading
+from infer_engines.models.info import describe
+from infer_engines.models.skeleton import skeleton_of
+from infer_engines.weights.checkpoints import adapter_base
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.modules import main_dtype
+from infer_engines.weights.sources import Source
+
+
+@dataclass
+class Checkpoint:
+    place: str  # a hub id or a folder
+    has_weights: bool  # for a live module the folder has only the config and the tokenizer
+    first_update: nn.Module | str | None  # what the engine must be sent before it has the model that was asked for
+    device: torch.device
+    dtype: torch.dtype
+    info: ModelInfo
+    layout: Layout
+    scratch: tempfile.TemporaryDirectory[str]  # the backend's, until it closes
+
+    @property
+    def is_quantised(self) -> bool:
+        return getattr(self.layout.skeleton.config, "quantization_config", None) is not None
+
+
+@contextlib.contextmanager
+def open_checkpoint(request: ModelRequest, backend: str) -> Iterator[Checkpoint]:
+    """Start the engine inside the block: if that fails, the other ranks of a sharded module hear of it."""
+    if request.share_weights:
+        raise UnsupportedError(f"the {backend} backend keeps its own weights, so it refuses share_weights=True")
+    scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
+    try:
+        if isinstance(request.model, nn.Module):
+            with Source(request.model):
+                yield _of_module(request.model, request, scratch)
+        else:
+            yield _of_saved(loading.place_of(request.model), request, scratch, backend)
+    except BaseException:
+        scratch.cleanup()
+        raise
+
+
+def _of_module(live: nn.Module, request: ModelRequest, scratch: tempfile.TemporaryDirectory[str]) -> Checkpoint:
+    module = loading.language_model(live)
+    tokenizer = loading.load_tokenizer(request, [module.name_or_path])
+    device = devices.resolve_device(module.device if request.device == "auto" else request.device)
+    dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
+    skeleton = skeleton_of(live, dtype)
+    config = copy.deepcopy(skeleton.config)
+    config.architectures = [type(skeleton).__name__]
+    config.save_pretrained(scratch.name)
+    tokenizer.save_pretrained(scratch.name)
+    info = describe(module.name_or_path or type(module).__name__, skeleton, tokenizer, request.max_model_len)
+    return Checkpoint(scratch.name, False, live, device, dtype, info, Layout(skeleton), scratch)
+
+
+def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirectory[str], backend: str) -> Checkpoint:
+    device, dtype = devices.resolve_device(request.device), devices.parse_dtype(request.dtype)
+    with loading.reading_model(name):
+        base = adapter_base(name)
+        config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=request.trust_remote_code)
+        if getattr(config, "is_encoder_decoder", False):
+            raise UnsupportedError(f"the {backend} backend cannot run encoder-decoder models: transformers can")
+        tokenizer = loading.load_tokenizer(request, [name, base])
+        dtype = dtype or loading.saved_dtype(config, device)
+        skeleton = _skeleton(config, dtype, request.trust_remote_code)
+        with contextlib.suppress(OSError):  # it has none
+            skeleton.generation_config = transformers.GenerationConfig.from_pretrained(base or name)
+        adapter = _local_folder(name) if base else None
+    info = describe(name, skeleton, tokenizer, request.max_model_len)
+    return Checkpoint(base or name, True, adapter, device, dtype, info, Layout(skeleton), scratch)
+
+
+def _skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, trust_remote_code=trust_remote_code, **{loading.DTYPE_KEYWORD: dtype}
+        )
+    model.tie_weights()
+    return model
+
+
+def _local_folder(adapter: str) -> str:
+    import huggingface_hub
+
+    if Path(adapter).is_dir():
+        return adapter
+    return huggingface_hub.snapshot_download(adapter, allow_patterns="adapter_*")

@@ -1,0 +1,5 @@
+"""Patches to vllm-ascend."""
+
+from .patch import Patch
+
+PATCHES: tuple[Patch, ...] = ()

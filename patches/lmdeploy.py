@@ -1,0 +1,5 @@
+"""Patches to LMDeploy."""
+
+from .patch import Patch
+
+PATCHES: tuple[Patch, ...] = ()

@@ -1,0 +1,72 @@
+"""What a patch is, and whether the installed release needs it."""
+
+import importlib
+import importlib.metadata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+
+class PatchError(RuntimeError):
+    """A release in a patch's range is not as the patch expects, or a patch cannot be taken off."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Patch:
+    """A symbol is written `module:attribute` or `module:Class.attribute`."""
+
+    name: str
+    package: str  # as pip knows it
+    versions: str
+    reason: str
+    wraps: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # from upstream's value to ours
+    adds: Mapping[str, Any] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()  # further symbols that the patch's code uses
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """All that must exist."""
+        return (*self.wraps, *self.needs)
+
+    def why_not_needed(self) -> str | None:
+        version = installed_version(self.package)
+        if version is None:
+            return f"{self.package} is not installed"
+        if release_of(version) is None:
+            return f"the version of {self.package}, {version!r}, cannot be compared with {self.versions}"
+        return None if in_range(version, self.versions) else f"{self.package} {version} is outside {self.versions}"
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def release_of(version: str) -> Version | None:
+    """A nightly, a candidate or a local build counts as the release that it leads to. A post-release is its own."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return None
+    return Version(parsed.base_version + ("" if parsed.post is None or parsed.pre else f".post{parsed.post}"))
+
+
+def in_range(version: str, versions: str) -> bool:
+    release = release_of(version)
+    return release is not None and release in SpecifierSet(versions)
+
+
+def locate(symbol: str) -> tuple[Any, str]:
+    """The module or class that holds a symbol, and its name there. Imports the module."""
+    module, _, path = symbol.partition(":")
+    *parents, name = path.split(".")
+    owner = importlib.import_module(module)
+    for parent in parents:
+        owner = getattr(owner, parent)
+    return owner, name

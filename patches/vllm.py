@@ -1,0 +1,5 @@
+"""Patches to vLLM."""
+
+from .patch import Patch
+
+PATCHES: tuple[Patch, ...] = ()

@@ -1,0 +1,50 @@
+"""Runs the tests that need other libraries' engines, each suite in an environment that is built once and kept.
+
+python -m tests.backends [SUITE ...]          all suites, or those named
+python -m tests.backends SUITE -- ARGUMENT... python with those arguments, in that suite's environment
+"""
+
+import importlib
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.backends.environments import QUIET, ROOT
+
+SUITES = {
+    suite.name: suite
+    for file in sorted(Path(__file__).parent.glob("*/suites.py"))
+    for suite in importlib.import_module(f"tests.backends.{file.parent.name}.suites").SUITES
+}
+
+
+def variables_of(suite):
+    return suite.environment.build() if suite.environment else os.environ | QUIET
+
+
+def passes(suite, variables):
+    started = time.monotonic()
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite.arguments]
+    variables = variables | {"OMP_WAIT_POLICY": "passive"}  # idle threads would spin and starve the other suite
+    done = subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(f"== {suite.name}, {time.monotonic() - started:.0f} s\n{done.stdout}", flush=True)
+    return done.returncode == 0
+
+
+def main(arguments):
+    names = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if not set(names) <= SUITES.keys() or ("--" in arguments and len(names) != 1):
+        return f"{__doc__}\nThe suites: {', '.join(SUITES)}"
+    if "--" in arguments:
+        return subprocess.run([sys.executable, *arguments[2:]], env=variables_of(SUITES[names[0]])).returncode
+    suites = [SUITES[name] for name in names or SUITES]
+    with ThreadPoolExecutor(2) as pool:
+        runs = {suite.name: pool.submit(passes, suite, variables_of(suite)) for suite in suites}
+    failed = [name for name, run in runs.items() if not run.result()]
+    return f"Failed: {', '.join(failed)}" if failed else 0
+
+
+sys.exit(main(sys.argv[1:]))

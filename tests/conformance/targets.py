@@ -1,0 +1,33 @@
+"""What the conformance suite runs on. `--target=MODULE` names a module whose `TARGETS` it takes instead of these."""
+
+from dataclasses import dataclass, field
+
+from swiftlite import Capability
+
+CORE = frozenset(
+    {
+        Capability.STREAMING,
+        Capability.ABORT,
+        Capability.SEED,
+        Capability.LOGPROBS_RAW,
+        Capability.LOGPROBS_TEMPERATURE,
+        Capability.LOGPROBS_SAMPLED,
+        Capability.SCORE,
+        Capability.WEIGHT_UPDATE,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    required: frozenset[Capability]  # what it must be able to do, so that it cannot pass by refusing
+    options: dict = field(default_factory=dict)
+    # For a backend that reports one kind of logprobs for all requests: the options that make it the raw kind.
+    raw_options: dict | None = None
+    scores_at_any_temperature: bool = True
+    shares_our_sampler: bool = True  # another library counts its noise from the start of an answer
+
+
+_IN_PROCESS = CORE | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
+TARGETS = [Target("native", _IN_PROCESS), Target("transformers", _IN_PROCESS)]
