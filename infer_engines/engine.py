@@ -182,7 +182,7 @@ class Engine:
             return self.update_weights(source, partial=partial, in_flight=in_flight, adapter=adapter, version=version)
 
         # A collective must run on the thread, and so the device, that the trainer's others run on.
-        return update() if Source(source).sharded else await asyncio.to_thread(update)
+        return update() if Source(source).may_gather else await asyncio.to_thread(update)
 
     def mismatched_weights(self, source: Source, adapter_request: AdapterRequest | None) -> list[str]:
         """For `check_parity`, and no part of the protocol."""

@@ -24,6 +24,11 @@ _CHECKPOINT_NAMES = {
     "length_penalty": "length_penalty",
 }
 
+_OFF = {
+    **dict.fromkeys(("temperature", "top_k", "min_p", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("top_p", "repetition_penalty", "num_beams"), 1),
+}
+
 # A checkpoint's fields that change the tokens and that `RequestConfig` lacks, each with the value that turns it off.
 _SAMPLING_FILTERS: dict[str, Any] = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
 _OTHER_FILTERS: dict[str, Any] = {
@@ -122,6 +127,12 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
         pad_token_id=next(token_id for token_id in pad_ids if token_id >= 0),
         extras=extras if config._checkpoint_filters else {},
     )
+
+
+def taken_from_checkpoint(config: RequestConfig, decoding: Decoding) -> list[str]:
+    """The settings in effect that reshape the distribution, and that the caller did not give."""
+    in_effect = {name: getattr(decoding, name) for name in _OFF if getattr(config, name) is None}
+    return [f"{name}={value}" for name, value in (in_effect | dict(decoding.extras)).items() if value != _OFF.get(name)]
 
 
 def _saved_fields(checkpoint: GenerationConfig | None) -> dict[str, Any]:

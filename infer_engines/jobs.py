@@ -1,6 +1,7 @@
 """Checks a request in full and makes the task that runs it. Nothing that fails here reaches a backend."""
 
 import hashlib
+import logging
 import secrets
 import uuid
 from dataclasses import replace
@@ -8,12 +9,14 @@ from dataclasses import replace
 from infer_engines import checks
 from infer_engines.backends.base import Adapter, Backend, GenerateJob, ScoreJob
 from infer_engines.errors import ContextFullError, InvalidRequestError, SwiftliteError, UnsupportedError
-from infer_engines.generation_config import Decoding, resolve
+from infer_engines.generation_config import Decoding, resolve, taken_from_checkpoint
 from infer_engines.prompts import PromptEncoder
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig, as_request
 from infer_engines.tasks import GenerateTask, ScoreTask
 from infer_engines.vocabulary import Vocabulary
+
+logger = logging.getLogger("swiftlite")
 
 
 def seed_for(seed: int, position: int) -> int:
@@ -29,6 +32,7 @@ class TaskFactory:
         self._info = backend.info
         self._prompts = PromptEncoder(backend.info)
         self._vocabulary = Vocabulary(backend.info.tokenizer)
+        self._logged: set[str] = set()
 
     def require(self, capability: Capability, option: str) -> None:
         if capability not in self._backend.capabilities:
@@ -99,6 +103,7 @@ class TaskFactory:
 
     def _decoding(self, config: RequestConfig) -> Decoding:
         decoding = resolve(config, self._info.generation_config, self._info.tokenizer)
+        self._report_defaults(config, decoding)
         if config.seed is not None:
             self.require(Capability.SEED, "seed")
         if decoding.num_beams > 1:
@@ -121,6 +126,17 @@ class TaskFactory:
             stop_token_ids=tuple(token_id for token_id in stop_ids if token_id in vocabulary),
             pad_token_id=decoding.pad_token_id if decoding.pad_token_id in vocabulary else 0,
         )
+
+    def _report_defaults(self, config: RequestConfig, decoding: Decoding) -> None:
+        if taken := taken_from_checkpoint(config, decoding):
+            self._log_once(logging.INFO, f"From the checkpoint's generation config: {', '.join(taken)}")
+        if config.temperature is None and decoding.greedy and decoding.n > decoding.num_beams:
+            self._log_once(logging.WARNING, "No temperature is set, so decoding is greedy and all n samples are equal.")
+
+    def _log_once(self, level: int, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            logger.log(level, message)
 
 
 def _id_of(request: InferRequest) -> str:

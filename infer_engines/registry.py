@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable
@@ -32,10 +33,11 @@ def load_engine(
     **backend_options: Any,
 ) -> InferEngine:
     """Start an engine on a hub id, a folder or a trainer's live module, which is never changed."""
-    load = _find_backend(backend)
-    if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
-        check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
-    request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
+    with _failing_on_all_ranks(model):
+        load = _find_backend(backend)
+        if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
+            check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
+        request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
 
     from infer_engines.engine import Engine
 
@@ -55,6 +57,14 @@ def check_options(backend: str, given: Iterable[str], known: Collection[str]) ->
     for name in set(given).difference(known):
         choices = name_choices(name, [*known, *inspect.getfullargspec(load_engine).kwonlyargs])
         raise UnsupportedError(f"the {backend} backend has no option {name!r}: {choices}")
+
+
+def _failing_on_all_ranks(model: object) -> contextlib.AbstractContextManager[object]:
+    if not hasattr(model, "named_modules"):
+        return contextlib.nullcontext()
+    from infer_engines.weights.sources import Source
+
+    return Source(model)
 
 
 def _find_backend(name: str) -> Callable[..., Backend]:

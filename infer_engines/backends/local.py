@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from infer_engines.backends.base import Adapter, Backend, ModelInfo
@@ -41,9 +42,8 @@ class LocalBackend(Backend):
         specs = self.layout().specs
         return {weight.name: fingerprint(weight, specs[weight.name].dtype) for weight in self._read_back(adapter)}
 
-    def base_fingerprint(self, name: str) -> int:
-        tensor = self._model.base_tensor(name)
-        return fingerprint(Weight(name, tensor), tensor.dtype)
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int:
+        return fingerprint(Weight(name, self._model.base_tensor(name)), dtype)
 
     def _read_back(self, adapter: Adapter | None) -> Iterable[Weight]:
         return self._views.read_back(adapter)

@@ -14,6 +14,7 @@ from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.loop import EngineLoop
 from infer_engines.protocol import Capability, InFlight, SyncReport
 from infer_engines.weights.adapters import Adapters
+from infer_engines.weights.configs import check_same_settings, has_coarser_rotary
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
@@ -35,7 +36,7 @@ class WeightKeeper:
         self._loop = loop
         self._state = loop.state
         self._lock = threading.Lock()
-        self._has_warned_of_rounding = False
+        self._warned: set[str] = set()
 
     def update(self, source: Source, *, partial: bool, in_flight: InFlight, version: int | None) -> SyncReport:
         with self._lock, _as_sync_error():
@@ -54,6 +55,7 @@ class WeightKeeper:
                 for _ in rehearsal.check(source.weights(layout, rehearsal.faults)):
                     pass
                 self._backend.check_update(rehearsal.accepted)
+            self._check_same_model(source, layout)
             validator = Validator(layout, partial=partial, scan_values=not rehearses, is_lazy=not rehearses)
             with self._loop.paused(in_flight):
                 lacking = self._state.lacking
@@ -75,6 +77,7 @@ class WeightKeeper:
             if not self._state.lacking:
                 check_no_adapter_folded(self._backend.folded - weights.replaced.keys())
                 self._check_same_base(witness, layout)
+            self._check_same_model(source, layout)
             source.finish()
             with self._loop.paused(in_flight):
                 adapter = self.adapters.sent.setdefault(name, Adapter(weights))
@@ -142,14 +145,25 @@ class WeightKeeper:
     def _next(self, version: int | None) -> int:
         return self._state.version + 1 if version is None else version
 
+    def _check_same_model(self, source: Source, layout: Layout) -> None:
+        if source.module is None:
+            return
+        check_same_settings(unwrap(source.module), layout.skeleton)
+        if has_coarser_rotary(source.module, layout.skeleton):
+            self._warn_once(
+                "The trainer's rotary frequencies are rounded to 16 bits and the engine's are not, so their logprobs "
+                "part on long sequences. Load the trainer's model with dtype=, rather than casting it."
+            )
+
     def _check_same_base(self, witness: Weight | None, layout: Layout) -> None:
         """One tensor is enough to catch another checkpoint, or a base that PiSSA or a merge has changed."""
         if witness is None or Capability.WEIGHT_READ_BACK not in self._backend.capabilities:
             return
-        dtype = layout.specs[witness.name].dtype
-        if witness.tensor.dtype not in (dtype, torch.float32):  # it has lost bits that the engine may have
+        narrow = {witness.tensor.dtype, layout.specs[witness.name].dtype} - {torch.float32}
+        if len(narrow) > 1:  # each has lost bits that the other has
             return
-        if fingerprint(witness, dtype) != self._loop.call(lambda: self._backend.base_fingerprint(witness.name)):
+        dtype = next(iter(narrow), torch.float32)
+        if fingerprint(witness, dtype) != self._loop.call(lambda: self._backend.base_fingerprint(witness.name, dtype)):
             raise WeightSyncError(
                 f"the adapter was trained on another base than the engine's (see {witness.name}): "
                 'send that first, with update_weights(gather_weights(model, part="base"))'
@@ -158,14 +172,17 @@ class WeightKeeper:
     def _warning_of_rounding(self, weights: Iterable[Weight], layout: Layout) -> Iterator[Weight]:
         for weight in weights:
             spec = layout.specs.get(weight.name)
-            if weight.loras and spec and spec.dtype.itemsize == 2 and not self._has_warned_of_rounding:
-                self._has_warned_of_rounding = True
-                logger.warning(
-                    "Folding LoRA into %s weights rounds small updates away. "
-                    "update_weights(model, adapter=name) keeps them, and sends less.",
-                    spec.dtype,
+            if weight.loras and spec and spec.dtype.itemsize == 2:
+                self._warn_once(
+                    f"Folding LoRA into {spec.dtype} weights rounds small updates away. "
+                    "update_weights(model, adapter=name) keeps them, and sends less."
                 )
             yield weight
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
 
 
 @contextlib.contextmanager

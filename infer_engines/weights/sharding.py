@@ -106,6 +106,10 @@ def in_process_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
+def has_other_ranks() -> bool:
+    return in_process_group() and distributed.get_world_size() > 1
+
+
 def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 

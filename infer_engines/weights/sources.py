@@ -47,6 +47,11 @@ class Source:
     def can_be_read_twice(self) -> bool:
         return not (self._is_lazy or self.sharded)
 
+    @property
+    def may_gather(self) -> bool:
+        """An iterator does not show ahead whether it has shards."""
+        return self.sharded or (self._is_lazy and sharding.has_other_ranks())
+
     def __enter__(self) -> Self:
         return self
 
@@ -110,7 +115,7 @@ class Source:
     def _tell_other_ranks(self, error: BaseException) -> None:
         self._ranks.fail(error)
         with contextlib.suppress(Exception):  # our own error is the one to raise
-            if not self._ranks.have_met and (self.sharded or (self._is_lazy and sharding.in_process_group())):
+            if not self._ranks.have_met and self.may_gather:
                 for _ in self._reading or self.as_given():  # up to the first gather, where the others wait
                     pass
             self.finish()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infer_engines.protocol import InferEngine
+from infer_engines.requests import LogprobsMode, RequestConfig
 from infer_engines.responses import Choice, FinishReason
 
 NO_VERSION = -1
@@ -22,6 +23,7 @@ class RolloutBatch:
     completion_ids: Tensor  # [rows, completion]
     completion_mask: Tensor  # 1 where the model sampled the token, so a loss mask
     logprobs: Tensor  # 0 outside `completion_mask`
+    logprobs_mode: LogprobsMode
     weight_versions: Tensor  # -1 outside `completion_mask`
     attention_mask: Tensor  # [rows, prompt + completion]: all but padding, so an environment's tokens too
     group: Tensor  # [rows]: the index of each row's prompt
@@ -63,7 +65,7 @@ class Row:
 
 
 def collate(
-    engine: InferEngine, rows: Sequence[Row], messages: list[list[dict[str, Any]]] | None = None
+    engine: InferEngine, config: RequestConfig, rows: Sequence[Row], messages: list[list[dict[str, Any]]] | None = None
 ) -> RolloutBatch:
     tokenizer = engine.tokenizer
     pad_id = next(token_id for token_id in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token_id is not None)
@@ -74,6 +76,7 @@ def collate(
         completion_ids=_padded([row.completion_ids for row in rows], pad_id),
         completion_mask=_padded([row.mask for row in rows], 0),
         logprobs=_padded([row.logprobs for row in rows], 0.0),
+        logprobs_mode=config.logprobs_mode,
         weight_versions=_padded([row.weight_versions for row in rows], NO_VERSION),
         attention_mask=torch.cat([prompt_mask, _padded([[1] * len(row.mask) for row in rows], 0)], dim=1),
         group=torch.tensor([row.group for row in rows], dtype=torch.long, device="cpu"),

@@ -62,7 +62,7 @@ def run_episodes(
         )
 
     episodes = _run_to_end(play_all())
-    return collate(engine, [row for row, _ in episodes], [messages for _, messages in episodes])
+    return collate(engine, config, [row for row, _ in episodes], [messages for _, messages in episodes])
 
 
 async def _play(

@@ -26,7 +26,8 @@ def config_for_step(config: object, step: int) -> RequestConfig:
     if not isinstance(config, RequestConfig):
         raise checks.refusal("config", "a RequestConfig", config)
     if not config.logprobs:
-        config = replace(config, logprobs=True, logprobs_mode="temperature")
+        mode = "temperature" if config.logprobs_mode == "raw" else config.logprobs_mode  # raw is only the default
+        config = replace(config, logprobs=True, logprobs_mode=mode)
     rank = distributed.get_rank() if in_process_group() else int(os.environ.get("RANK", "0"))
     return reseeded(config, rank, step)
 

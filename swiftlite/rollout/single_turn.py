@@ -18,10 +18,11 @@ def generate(
     adapter_request: AdapterRequest | None = None,
 ) -> RolloutBatch:
     """`config.n` samples of each prompt. `config.seed` is the run's: the noise differs by seed, rank and step."""
-    responses = engine.infer(as_requests(prompts), config_for_step(config, step), adapter_request=adapter_request)
+    config = config_for_step(config, step)
+    responses = engine.infer(as_requests(prompts), config, adapter_request=adapter_request)
     rows = [
         Row(group, response.prompt_token_ids).add_sampled(choice)
         for group, response in enumerate(responses)
         for choice in response.choices
     ]
-    return collate(engine, rows)
+    return collate(engine, config, rows)

@@ -1,20 +1,16 @@
 """A `rollout_func` for TRL's `GRPOTrainer`."""
 
-import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.prompts import text_of
-from infer_engines.protocol import Capability, InferEngine
-from infer_engines.registry import load_engine
-from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
-from infer_engines.weights.modules import unwrap
-from infer_engines.weights.sources import gather_weights
+from infer_engines.protocol import InferEngine
+from infer_engines.requests import InferRequest, RequestConfig
+from swiftlite.rollout.follower import Follower
 from swiftlite.rollout.settings import config_for_step, reseeded
-
-ADAPTER = AdapterRequest("policy")
 
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # `generation_kwargs` may be in transformers' spelling or in vLLM's.
@@ -41,26 +37,16 @@ def trl_rollout(engine: InferEngine | None = None) -> Callable[[list[Any], Any],
 
 class _Hook:
     def __init__(self, engine: InferEngine | None) -> None:
-        self._engine = engine
-        self._owns_engine = engine is None
-        self._trainer: Callable[[], object] = lambda: None  # a weak reference, since the trainer holds us
-        self._synced: object = None
-        self._adapter: AdapterRequest | None = None
-        self._calls = 0  # in this step
+        self._follower = Follower(engine)
+        self._calls: Counter[bool] = Counter()  # in this step, for training and for evaluation
+        self._step = 0
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt for its group. The engine finds the repeats and reads them once."""
-        config = _config_of(trainer)
+        config = self._with_fresh_noise(_config_of(trainer), trainer)
         requests = [InferRequest(token_ids=ids) for ids in _prompt_ids(prompts, trainer)]
-        engine = self._synced_engine(trainer)
-        self._calls += 1
-        config = reseeded(config_for_step(config, trainer.state.global_step), self._calls)
-        sleeps = self._owns_engine and Capability.SLEEP in engine.capabilities
-        if sleeps:
-            engine.wake_up()
-        responses = engine.infer(requests, config, adapter_request=self._adapter, use_tqdm=False)
-        if sleeps:
-            engine.sleep()
+        with self._follower.current(trainer) as (engine, adapter):
+            responses = engine.infer(requests, config, adapter_request=adapter, use_tqdm=False)
         choices = [response.choices[0] for response in responses]
         if any(choice.finish_reason == "abort" for choice in choices):
             raise EngineError("the rollout was aborted, and TRL would train on its unfinished answers")
@@ -70,37 +56,13 @@ class _Hook:
             "logprobs": [choice.token_logprobs for choice in choices],
         }
 
-    def _synced_engine(self, trainer: Any) -> InferEngine:
-        model, step = trainer.model_wrapped, trainer.state.global_step
-        is_new_trainer = self._trainer() is not trainer
-        if self._engine is None or (is_new_trainer and self._owns_engine):
-            self._engine = load_engine(model, tokenizer=trainer.processing_class)
-        engine = self._engine
-        # Loading the best checkpoint at the end changes the weights and not the step, and others may update the engine.
-        if not is_new_trainer and self._synced == (step, trainer.is_in_train, engine.weight_version):
-            return engine
-        if is_new_trainer:
-            self._adapter = self._start_adapter_route(engine, model, step)
-        elif self._adapter:
-            engine.update_weights(model, adapter=ADAPTER.name, version=step)
-        if not self._adapter:
-            engine.update_weights(model, version=step)
-        self._trainer, self._synced, self._calls = weakref.ref(trainer), (step, trainer.is_in_train, step), 0
-        return engine
-
-    @staticmethod
-    def _start_adapter_route(engine: InferEngine, model: Any, step: int) -> AdapterRequest | None:
-        """For a PEFT model: the base once, and from then on the adapter alone, which no rounding can lose."""
-        if not hasattr(unwrap(model), "peft_config") or Capability.ADAPTERS not in engine.capabilities:
-            return None
-        if engine.shares_weights and not engine.update_weights(model, version=step).bytes:
-            return None  # it runs the trainer's own LoRA layers
-        engine.update_weights(gather_weights(model, part="base"), version=step)
-        try:
-            engine.update_weights(model, adapter=ADAPTER.name, version=step)
-        except UnsupportedError:  # LoRA on fused experts, which can only be folded
-            return None
-        return ADAPTER
+    def _with_fresh_noise(self, config: RequestConfig, trainer: Any) -> RequestConfig:
+        """Evaluation is counted apart, so that a run which is resumed after one samples as if it had not stopped."""
+        step, training = trainer.state.global_step, trainer.model.training
+        if step != self._step:
+            self._step, self._calls = step, Counter()
+        self._calls[training] += 1
+        return reseeded(config_for_step(config, step), training, self._calls[training])
 
 
 def _config_of(trainer: Any) -> RequestConfig:

@@ -9,6 +9,7 @@ import contextlib
 import io
 import json
 import sys
+import threading
 import traceback
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from swiftlite import (
     AdapterRequest,
     EngineError,
+    UnsupportedError,
     WeightSyncError,
     check_parity,
     gather_weights,
@@ -195,6 +197,20 @@ def ranks_at_cross_purposes():
                 call(model) if distributed.get_rank() == 0 else drain(model)
 
 
+def bad_option_on_the_only_rank_with_an_engine():
+    model = fsdp2(base())
+    with pytest.raises((UnsupportedError, WeightSyncError), match="no option 'dtyp'"):
+        load_engine(model, dtyp="float32") if distributed.get_rank() == 0 else drain(model)
+
+
+def lazy_source_is_gathered_on_the_calling_thread():
+    model, readers = fsdp2(base()), set()
+    with start(base()) as engine:
+        pairs = (readers.add(threading.current_thread()) or pair for pair in model.named_parameters())
+        asyncio.run(engine.update_weights_async(pairs))
+    assert readers == {threading.current_thread()}
+
+
 def ddp_needs_no_other_rank():
     model = torch.nn.parallel.DistributedDataParallel(policy())
     step(model)
@@ -243,6 +259,8 @@ SCENARIOS = {
     "loose DTensors": loose_dtensors,
     "mixed precision": mixed_precision_copy_is_not_sent,
     "cross purposes": ranks_at_cross_purposes,
+    "bad option": bad_option_on_the_only_rank_with_an_engine,
+    "async with a lazy source": lazy_source_is_gathered_on_the_calling_thread,
     "ddp": ddp_needs_no_other_rank,
     "seeds": seeds_differ_by_rank,
     "example with unequal batches": partial(example, 2),

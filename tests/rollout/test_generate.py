@@ -33,6 +33,25 @@ def test_logprobs_are_the_trainers_at_any_temperature(load, reference, assert_tr
     assert_trainable(reference, batch, temperature=0.6)
 
 
+@pytest.mark.parametrize(
+    ("settings", "mode"), [({}, "temperature"), ({"logprobs_mode": "sampled"}, "sampled"), ({"logprobs": True}, "raw")]
+)
+def test_batch_names_its_kind_of_logprobs(load, settings, mode):
+    batch = rollout.generate(load(models.small()), [request()], RequestConfig(max_tokens=1, **settings))
+    assert batch.logprobs_mode == mode
+
+
+def test_settings_that_the_caller_did_not_choose_are_logged_once(load, reference, tmp_path, caplog):
+    engine = load(models.save(reference, tmp_path, repetition_penalty=1.3))
+    with caplog.at_level("INFO", "swiftlite"):
+        rollout.generate(engine, [request()], engines.rollout(n=2))
+        assert not caplog.records
+        rollout.generate(engine, [request()] * 2, RequestConfig(n=2, max_tokens=1))
+    taken, greedy = caplog.messages
+    assert taken.endswith(": repetition_penalty=1.3")
+    assert "greedy" in greedy
+
+
 def test_adapter(load, assert_trainable):
     engine, policy = load(models.small()), models.with_lora(models.small())
     engine.update_weights(policy, adapter="a")

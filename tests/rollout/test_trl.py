@@ -6,6 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import TrainerState
 from trl import GRPOConfig, GRPOTrainer
 
 from swiftlite import AdapterRequest, InvalidRequestError, UnsupportedError, check_parity
@@ -120,6 +121,7 @@ def test_one_sync_a_step_and_fresh_noise_each_call(load, make_trainer, monkeypat
     monkeypatch.setattr(engine, "update_weights", lambda *given, **named: syncs.append(update(*given, **named)))
     hook = trl_rollout(engine)
     trainer = make_trainer(hook)
+    trainer.is_in_train = True
 
     rows = [tuple(ids) for _ in range(2) for ids in hook(CHATS[:1] * 4, trainer)["completion_ids"]]
     assert (len(set(rows)), len(syncs)) == (8, 1)
@@ -130,6 +132,46 @@ def test_one_sync_a_step_and_fresh_noise_each_call(load, make_trainer, monkeypat
     other = make_trainer(hook, models.tiny(seed=1))
     other.state.global_step = trainer.state.global_step
     assert_on_policy(other, hook(CHATS[:1], other))
+
+
+def test_weights_that_change_without_a_step(load, make_trainer):
+    hook = trl_rollout(load(models.tiny(), share_weights=False))
+    trainer = make_trainer(hook)
+    for seed, is_in_train in enumerate([False, False, True, True], 1):
+        trainer.model.load_state_dict(models.tiny(seed=seed).state_dict())
+        trainer.is_in_train = is_in_train
+        if is_in_train:  # a further call of `train`, perhaps from another run's checkpoint
+            trainer.state = TrainerState()
+        assert_on_policy(trainer, hook(CHATS[:1], trainer))
+
+
+def test_base_is_sent_again_after_another_update(load, make_trainer):
+    engine, policy = load(models.tiny(), share_weights=False), models.with_lora(models.tiny())
+    hook = trl_rollout(engine)
+    trainer = make_trainer(hook, policy)
+    for other in (policy, models.tiny(seed=1), policy):
+        assert_on_policy(trainer, hook(CHATS[:1], trainer))
+        engine.update_weights(other)
+
+
+def test_own_engine_follows_a_cast(make_trainer):
+    hook = trl_rollout()
+    trainer = make_trainer(hook, models.tiny().bfloat16())
+    hook(CHATS[:1], trainer)
+    trainer.model.float()
+    assert_on_policy(trainer, hook(CHATS[:1], trainer))
+
+
+def test_evaluation_does_not_move_the_noise_of_training(make_trainer):
+    def training_rollout(evaluations):
+        hook = trl_rollout()
+        trainer = make_trainer(hook, models.tiny().eval())
+        for _ in range(evaluations):
+            hook(CHATS[:1], trainer)
+        trainer.model.train()
+        return hook(CHATS[:1], trainer)["completion_ids"]
+
+    assert training_rollout(evaluations=0) == training_rollout(evaluations=1)
 
 
 def test_trainers_settings_beat_the_checkpoints(load, make_trainer, tmp_path):
