@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,17 @@ def activate(device: torch.device) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     scope: contextlib.AbstractContextManager[Any] = _runtime(device.type).device(device)
     return scope
+
+
+@contextlib.contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """Whatever the block seeds or draws, torch's generators for the CPU and for `device` go on as before."""
+    with contextlib.ExitStack() as restore:
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type != "cpu":
+            runtime = _runtime(device.type)
+            restore.callback(runtime.set_rng_state, runtime.get_rng_state(device), device)
+        yield
 
 
 def synchronize(device: torch.device) -> None:

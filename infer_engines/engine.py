@@ -71,7 +71,7 @@ class Engine:
         adapter = self._adapter(adapter_request)
         prepared = self._prepare(_paired(requests, config), adapter)
         tasks = [checked(position, task, return_exceptions) for position, task in enumerate(prepared)]
-        return run_all(Call(self._loop, Progress(use_tqdm, len(tasks))), tasks, return_exceptions)
+        return self._run(tasks, adapter_request, use_tqdm, return_exceptions)
 
     def infer_iter(
         self,
@@ -137,8 +137,7 @@ class Engine:
                 tasks.append(self._tasks.scoring(sequence, start, temperature, adapter))
             except SwiftliteError as error:
                 checked(position, error, return_exceptions=False)
-        call = Call(self._loop, Progress(None, len(tasks)))
-        return run_all(call, [task if task.wanted else [] for task in tasks], return_exceptions=False)
+        return self._run([task if task.wanted else [] for task in tasks], adapter_request, None, False)
 
     def abort(self, request_id: str | None = None) -> None:
         self._tasks.require(Capability.ABORT, "abort")
@@ -205,6 +204,12 @@ class Engine:
     def close(self) -> None:
         self._loop.close()
         self._weights.adapters.clear()
+
+    def _run(
+        self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool
+    ) -> list[Any]:
+        """`ColocatedEngine` makes this collective, and names the adapter to the other ranks."""
+        return run_all(Call(self._loop, Progress(use_tqdm, len(items))), items, return_exceptions)
 
     def _require(self, capability: Capability, option: str) -> None:
         self._loop.check_open()

@@ -7,13 +7,13 @@ import uuid
 from dataclasses import replace
 
 from infer_engines import checks
-from infer_engines.backends.base import Adapter, Backend, GenerateJob, ScoreJob
+from infer_engines.backends.base import Adapter, Backend, GenerateJob, Job, ScoreJob
 from infer_engines.errors import ContextFullError, InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.generation_config import Decoding, resolve, taken_from_checkpoint
 from infer_engines.prompts import PromptEncoder
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig, as_request
-from infer_engines.tasks import GenerateTask, ScoreTask
+from infer_engines.tasks import GenerateTask, ScoreTask, Task
 from infer_engines.vocabulary import Vocabulary
 
 logger = logging.getLogger("swiftlite")
@@ -36,11 +36,12 @@ class TaskFactory:
 
     def require(self, capability: Capability, option: str) -> None:
         if capability not in self._backend.capabilities:
-            raise UnsupportedError(f"the {self._backend.name} backend does not support {option} for {self._info.name}")
+            refusal = f"the {self._backend.name} backend does not support {option} for {self._info.name}"
+            raise UnsupportedError(": ".join(filter(None, [refusal, self._backend.lacking.get(capability)])))
 
     def generation(
         self, given: object, config: object, adapter: Adapter | None, position: int = 0, *, streaming: bool = False
-    ) -> GenerateTask:
+    ) -> Task:
         request = as_request(given)
         try:
             job = self._generate_job(request, RequestConfig() if config is None else config, adapter, position)
@@ -48,12 +49,20 @@ class TaskFactory:
         except SwiftliteError as error:
             error.request_id = request.request_id
             raise
+        continues_text = request.messages is None and not self._info.is_encoder_decoder
+        return self.of_job(_id_of(request), job, continues_text=continues_text, streaming=streaming)
+
+    def of_job(self, request_id: str, job: Job, *, continues_text: bool, streaming: bool = False) -> Task:
+        """For a job that has been checked."""
+        if isinstance(job, ScoreJob):
+            return ScoreTask(request_id, job)
+        assert isinstance(job, GenerateJob)
         return GenerateTask(
-            _id_of(request),
+            request_id,
             job,
             model=self._info.name,
             vocabulary=self._vocabulary,
-            continues_text=request.messages is None and not self._info.is_encoder_decoder,
+            continues_text=continues_text,
             streaming=streaming,
         )
 

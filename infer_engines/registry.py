@@ -39,10 +39,11 @@ def load_engine(
             check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
         request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
 
+    from infer_engines.colocated import ColocatedEngine
     from infer_engines.engine import Engine
 
     loaded = load(request, **backend_options)
-    engine = Engine(loaded)
+    engine = Engine(loaded) if loaded.colocated_group is None else ColocatedEngine(loaded)
     source, loaded.first_update = loaded.first_update, None
     if source is not None:
         try:

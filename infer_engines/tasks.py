@@ -27,6 +27,7 @@ class Task(ABC):
     """Changed only on the engine's thread. Sends its results, or one error, to `deliver`."""
 
     deliver: Callable[[Any], None]
+    continues_text = False  # whether the answer follows raw text, rather than starts a message
 
     def __init__(self, request_id: str, job: Job, sequences: int) -> None:
         self.request_id = request_id
@@ -89,6 +90,7 @@ class GenerateTask(Task):
         streaming: bool,
     ) -> None:
         super().__init__(request_id, job, sequences=job.decoding.n)
+        self.continues_text = continues_text
         self._decoding = decoding = job.decoding
         self._min_tokens = job.min_tokens
         self._model = model

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from infer_engines import checks
@@ -130,6 +131,7 @@ class Backend(ABC):
     name: str
     info: ModelInfo
     capabilities: frozenset[Capability]
+    lacking: Mapping[Capability, str] = MappingProxyType({})  # why it has not got one, or how to get it
     max_num_seqs: int
     folded: set[str]  # tensors that have an adapter folded in. The front keeps it true after loading.
     first_update: torch.nn.Module | str | None = None  # a source that the front must send before the first request

@@ -68,12 +68,15 @@ def test_samples_follow_the_distribution(engine, reference):
 
 
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
-def test_penalties_reach_the_distribution(engine, reference, penalty):
-    # Each setting here rewards repeats, so that the penalised tokens are the ones that get sampled.
-    amount = 0.1 if penalty == "repetition_penalty" else -12.0
-    [response] = engine.infer([request()], rollout(logprobs_mode="sampled", top_logprobs=2, **{penalty: amount}))
+def test_penalties_reach_the_distribution(engine, penalty):
+    # Each setting here rewards repeats, and the logits are flat, so that the penalised tokens get sampled.
+    flat = models.tiny(initializer_range=0.02)
+    engine.update_weights(flat)
+    amount = 0.1 if penalty == "repetition_penalty" else -2.0
+    config = rollout(temperature=0.1, logprobs_mode="sampled", top_logprobs=2, **{penalty: amount})
+    [response] = engine.infer([request()], config)
     [choice] = response.choices
-    logits = oracle.logits(reference, response.prompt_token_ids, choice.token_ids)
+    logits = oracle.logits(flat, response.prompt_token_ids, choice.token_ids)
     for position, row in enumerate(logits):
         earlier = choice.token_ids[:position]
         if penalty == "repetition_penalty":
@@ -83,7 +86,7 @@ def test_penalties_reach_the_distribution(engine, reference, penalty):
             for token_id in set(earlier):
                 row[token_id] -= amount * (earlier.count(token_id) if penalty == "frequency_penalty" else 1)
     assert len(set(choice.token_ids) - set(response.prompt_token_ids)) < len(choice.token_ids)
-    assert choice.token_logprobs == pytest.approx(oracle.pick(logits, choice.token_ids).tolist(), abs=1e-4)
+    assert choice.token_logprobs == pytest.approx(oracle.pick(logits / 0.1, choice.token_ids).tolist(), abs=1e-4)
 
 
 def test_seeded_samples_differ_from_each_other_and_repeat_in_any_batch(engine):

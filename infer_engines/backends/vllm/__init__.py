@@ -1,0 +1,1 @@
+"""The vLLM backend. vLLM is imported only once an engine is loaded."""

@@ -1,0 +1,110 @@
+"""vLLM behind our backend interface."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infer_engines.backends.base import Adapter, GenerateJob, Job, Output, ScoreJob
+from infer_engines.backends.external.backend import ExternalBackend
+from infer_engines.backends.external.checkpoint import Checkpoint
+from infer_engines.backends.vllm import settings
+from infer_engines.backends.vllm.adapters import Loras
+from infer_engines.backends.vllm.driver import Driver
+from infer_engines.backends.vllm.requests import Requests
+from infer_engines.backends.vllm.weights import Weights
+from infer_engines.protocol import Capability, EngineStats
+from infer_engines.weights.lora import AdapterWeights
+
+
+class VllmBackend(ExternalBackend):
+    name = "vllm"
+
+    def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
+        super().__init__(checkpoint)
+        config = driver.config
+        self.info = replace(self.info, max_model_len=min(self.info.max_model_len, config.model_config.max_model_len))
+        self.max_num_seqs = config.scheduler_config.max_num_seqs
+        self.colocated_group = driver.colocated_group
+        self._driver = driver
+        self._weights = Weights(checkpoint, driver)
+        self._loras = None if config.lora_config is None else Loras(checkpoint, driver)
+        self._requests = Requests(driver, self.info, self._lora_for)
+        self.lacking = self._lacking()
+        self.capabilities = frozenset(Capability).difference(self.lacking)
+
+    def check(self, job: Job) -> None:
+        if isinstance(job, GenerateJob):
+            settings.check_generation(job, self._driver.logprobs_mode)
+        elif isinstance(job, ScoreJob):
+            settings.check_scoring(job, self.info.max_model_len)
+
+    def check_update(self, names: Collection[str] | None) -> None:
+        self._weights.check(names or ())
+
+    def check_adapter(self, adapter: AdapterWeights) -> None:
+        assert self._loras is not None
+        self._loras.check(adapter)
+
+    def add(self, job: Job) -> None:
+        self._requests.add(job)
+
+    def step(self) -> list[Output]:
+        return self._requests.step()
+
+    def cancel(self, job_id: int, index: int | None = None) -> None:
+        self._requests.cancel(job_id, index)
+
+    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
+        return self._weights.write(weights)
+
+    def refresh(self, adapter: Adapter | None = None) -> None:
+        if self._loras is not None and adapter is not None:
+            self._loras.refresh(adapter)
+        self._driver.forget_loras()
+        self._driver.reset_caches()
+
+    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
+        dtypes = {name: spec.dtype for name, spec in self.layout().specs.items()}
+        return self._weights.fingerprints(dtypes, adapter.weights.loras if adapter else {})
+
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int:
+        return self._weights.fingerprints({name: dtype}, {})[name]
+
+    def sleep(self, *, discard: bool) -> None:
+        self._driver.forget_loras()  # level 2 wipes their slots
+        self._driver.sleep(2 if discard else 1)
+
+    def wake_up(self) -> None:
+        self._driver.wake_up()
+
+    def flush_cache(self) -> None:
+        self._driver.reset_caches()
+
+    def stats(self) -> EngineStats:
+        return self._driver.stats()
+
+    def close(self) -> None:
+        try:
+            self._driver.close()
+        finally:
+            super().close()
+
+    def _lora_for(self, job: Job) -> Any:
+        return self._loras.request_for(job.adapter) if self._loras and job.adapter else None
+
+    def _lacking(self) -> dict[Capability, str]:
+        lacking = dict.fromkeys([Capability.IMAGES, Capability.BEAM_SEARCH], "")
+        if self._loras is None:
+            lacking[Capability.ADAPTERS] = "load the engine with enable_lora=True"
+        if not self._driver.config.model_config.enable_sleep_mode:
+            lacking[Capability.SLEEP] = "it needs an accelerator, enable_sleep_mode, and expandable_segments off"
+        if not self._weights.can_be_read:
+            lacking[Capability.WEIGHT_READ_BACK] = ""
+        if self._checkpoint.is_quantised:
+            lacking[Capability.WEIGHT_UPDATE] = "the checkpoint is quantised"
+        if self.colocated_group is not None:
+            lacking |= dict.fromkeys([Capability.STREAMING, Capability.ABORT], "its ranks must run the same steps")
+        return lacking

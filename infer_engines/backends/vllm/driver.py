@@ -1,0 +1,175 @@
+"""The calls into vLLM's engine, whose scheduler runs in this process so that it moves only when we step it."""
+
+import contextlib
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from infer_engines import devices
+from infer_engines.backends.vllm import process, worker
+from infer_engines.errors import EngineError, UnsupportedError
+from infer_engines.protocol import EngineStats
+from infer_engines.requests import LogprobsMode
+
+_IN_PROCESS = ("uni", "external_launcher")
+
+
+class Driver:
+    def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
+        self.device = device
+        self.config = self._configure(arguments)
+        self.executor_name = self.config.parallel_config.distributed_executor_backend
+        self.is_in_process = self.executor_name in _IN_PROCESS
+        self._check_placement()
+        self._lock = threading.RLock()  # weights are written from the caller's thread
+        self._asleep: set[str] = set()
+        with contextlib.ExitStack() as cleanup:
+            if self.is_in_process:
+                process.groups.acquire()
+                cleanup.callback(process.groups.release)
+            self._engine = self._start()
+            self._cleanup = cleanup.pop_all()
+
+    @property
+    def logprobs_mode(self) -> LogprobsMode:
+        return "raw" if self.config.model_config.logprobs_mode == "raw_logprobs" else "sampled"
+
+    @property
+    def colocated_group(self) -> Any:
+        from vllm.distributed.parallel_state import get_tp_group
+
+        is_split = self.executor_name == "external_launcher" and self.config.parallel_config.tensor_parallel_size > 1
+        return get_tp_group().cpu_group if is_split else None
+
+    def add(self, request_id: str, token_ids: list[int], settings: dict[str, Any], lora: Any) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA)
+        with self._using() as engine:
+            engine.add_request(request_id, {"prompt_token_ids": token_ids}, params, lora_request=lora)
+
+    def step(self) -> list[Any]:
+        with self._using() as engine:
+            return list(engine.step())
+
+    def abort(self, request_ids: list[str]) -> None:
+        with self._using() as engine:
+            engine.abort_request(request_ids)
+
+    def reset_caches(self) -> None:
+        """Requests under way are preempted, and so read their tokens again with the current weights."""
+        with self._using() as engine:
+            self._settle()
+            if not engine.reset_prefix_cache(reset_running_requests=True):
+                raise EngineError("vLLM did not reset its prefix cache")
+            engine.reset_encoder_cache()
+            if self._scheduler.encoder_cache_manager.cached:
+                raise EngineError("vLLM did not reset its encoder cache")
+
+    def forget_loras(self) -> None:
+        """vLLM reads each from its folder again when a request needs it."""
+        if self.config.lora_config is not None:
+            with self._using() as engine:
+                for lora_id in engine.list_loras():
+                    engine.remove_lora(lora_id)
+
+    def stats(self) -> EngineStats:
+        with self._using():
+            self._settle()
+            running, waiting = self._scheduler.get_request_counts()
+            pool = self._scheduler.kv_cache_manager.block_pool
+            total = pool.num_gpu_blocks - 1  # one stands for no block
+            return EngineStats(running, waiting, total - pool.get_num_free_blocks(), total)
+
+    def sleep(self, level: int) -> None:
+        if "weights" in self._asleep:
+            return
+        with self._using() as engine:
+            self.wake_up()  # it cannot put the weights alone back to sleep
+            self._settle()
+            engine.sleep(level)
+            self._asleep = {"weights", "kv_cache"}
+
+    def wake_up(self, *, weights_only: bool = False) -> None:
+        if tags := self._asleep & {"weights"} if weights_only else self._asleep:
+            with self._using() as engine:
+                devices.empty_cache(self.device)  # what the trainer's allocator holds
+                engine.wake_up(sorted(tags))
+                self._asleep = self._asleep - tags
+
+    def on_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """`function(worker, *arguments)` on each."""
+        return worker.results(self.rpc(worker.guarded, function, *arguments))
+
+    def rpc(self, method: str | Callable[..., Any], *arguments: Any) -> list[Any]:
+        with self._using() as engine:
+            return list(engine.model_executor.collective_rpc(method, args=arguments))
+
+    def close(self) -> None:
+        with self._cleanup, self._using():
+            self._stop()
+            self._engine = None
+        gc.collect()
+        devices.empty_cache(self.device)
+
+    def _configure(self, arguments: dict[str, Any]) -> Any:
+        from vllm import EngineArgs
+        from vllm.usage.usage_lib import UsageContext
+
+        return EngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
+
+    def _check_placement(self) -> None:
+        parallel, index = self.config.parallel_config, self.device.index
+        if self.executor_name == "external_launcher":
+            if parallel.pipeline_parallel_size > 1:
+                raise UnsupportedError("under torchrun the vllm backend cannot take pipeline_parallel_size")
+            if index not in (None, int(os.environ.get("LOCAL_RANK", "0"))):
+                raise UnsupportedError(f"under torchrun vLLM runs on device LOCAL_RANK, so not on {self.device}")
+        elif self.is_in_process:
+            self.config.device_config.device = self.device
+        elif index:
+            raise UnsupportedError(
+                f"vLLM's worker processes start from the first visible device, so not from {self.device}: "
+                "choose theirs with device_ids=, or with the variable for visible devices"
+            )
+
+    def _start(self) -> Any:
+        from vllm.v1.engine.llm_engine import LLMEngine
+        from vllm.v1.executor.abstract import Executor
+
+        engine = LLMEngine(self.config, Executor.get_class(self.config), log_stats=False)
+        # Or min_tokens would hold back the checkpoint's EOS ids even where they are not stop ids.
+        engine.input_processor.generation_config_fields = {}
+        return engine
+
+    def _stop(self) -> None:
+        """vLLM's own shutdown would also destroy the default process group, which may be a trainer's."""
+        if finalizer := getattr(self._engine.engine_core, "_finalizer", None):
+            finalizer.detach()
+        self._engine.model_executor.shutdown()
+        self._scheduler.shutdown()
+        if not self.is_in_process:
+            gc.unfreeze()
+
+    def _settle(self) -> None:
+        """Aborted requests leave the workers, and free their blocks, only with further steps."""
+        core = self._engine.engine_core.engine_core
+        while not self._engine.has_unfinished_requests() and (core.batch_queue or self._scheduler.has_requests()):
+            if self._asleep:
+                return
+            self._engine.step()
+
+    @property
+    def _scheduler(self) -> Any:
+        return self._engine.engine_core.engine_core.scheduler
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[Any]:
+        with self._lock, devices.activate(self.device):
+            if self._engine is None:
+                raise EngineError("the engine is closed")
+            yield self._engine

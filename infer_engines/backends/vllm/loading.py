@@ -1,0 +1,128 @@
+"""From the arguments of `load_engine` to a running vLLM."""
+
+import dataclasses
+import os
+from typing import Any
+
+from torch import nn
+
+from infer_engines import checks
+from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.external.backend import apply_patches
+from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
+from infer_engines.backends.external.releases import Releases
+from infer_engines.backends.vllm import process
+from infer_engines.backends.vllm.backend import VllmBackend
+from infer_engines.backends.vllm.driver import Driver
+from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
+from infer_engines.models.info import fixed_rope_length
+from infer_engines.registry import check_options
+from infer_engines.weights.sharding import has_other_ranks
+
+LEGACY = ">=0.7.3,<0.7.4"
+RELEASES = Releases("vllm", (LEGACY, ">=0.18"))
+
+_CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
+_SHARE_BESIDE_A_TRAINER = 0.3
+_LOGPROBS_MODES = ("processed_logprobs", "raw_logprobs")
+# The front does their work, or relies on their values.
+_RESERVED = {
+    "data_parallel_size",
+    "generation_config",
+    "max_logprobs",
+    "override_generation_config",
+    "skip_tokenizer_init",
+}
+
+
+def load(request: ModelRequest, **options: Any) -> VllmBackend:
+    """`options` are vLLM's own `EngineArgs`."""
+    with open_checkpoint(request, "vllm") as checkpoint:
+        _check_platform(checkpoint)
+        _check_options(options)
+        arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
+        try:
+            with process.caller_left_alone(checkpoint.device):
+                driver = Driver(arguments, checkpoint.device)
+        except SwiftliteError:
+            raise
+        except Exception as error:
+            raise EngineError(f"vLLM could not start: {type(error).__name__}: {error}") from error
+        try:
+            return VllmBackend(checkpoint, driver)
+        except BaseException:
+            driver.close()
+            raise
+
+
+def probe() -> str:
+    """What the installed release can do here."""
+    platform = _platform()
+    sleep = ["sleep"] if process.can_sleep(platform) else []
+    features = ["streaming", "abort", "seeds", "score", "weight updates", "adapters", *sleep]
+    return f"on {platform.device_type}: {', '.join(features)}"
+
+
+def _platform() -> Any:
+    RELEASES.require()
+    process.quieten()
+    apply_patches("vllm-ascend", "vllm")
+    with RELEASES.importing():
+        from vllm.platforms import current_platform
+    if not current_platform.device_type:
+        raise RELEASES.unavailable("this build of vLLM finds no device that it can run on")
+    return current_platform
+
+
+def _check_platform(checkpoint: Checkpoint) -> None:
+    if (built_for := _platform().device_type) != checkpoint.device.type:
+        raise UnsupportedError(f"the vllm backend here runs on {built_for}, so not on device={checkpoint.device}")
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    with RELEASES.importing():
+        from vllm import EngineArgs
+    for name in _RESERVED.intersection(options):
+        raise UnsupportedError(f"the vllm backend sets {name} itself")
+    check_options("vllm", options, [field.name for field in dataclasses.fields(EngineArgs)])
+    checks.one_of("logprobs_mode", options.get("logprobs_mode", _LOGPROBS_MODES[0]), _LOGPROBS_MODES)
+
+
+def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"logprobs_mode": _LOGPROBS_MODES[0], "enable_prefix_caching": True}
+    executor = options.get("distributed_executor_backend") or _executor(checkpoint, options)
+    if executor is not None:
+        defaults["distributed_executor_backend"] = executor
+    if options.get("enable_lora"):
+        defaults["max_loras"] = 4
+    if process.can_sleep(_platform()):
+        defaults["enable_sleep_mode"] = True
+    if checkpoint.device.type == "cpu":
+        defaults["enforce_eager"] = True  # compiling takes minutes, and a compiler
+        if "gpu_memory_utilization" not in options and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
+            defaults["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
+    elif isinstance(request.model, nn.Module):
+        defaults["gpu_memory_utilization"] = _SHARE_BESIDE_A_TRAINER
+    return defaults
+
+
+def _executor(checkpoint: Checkpoint, options: dict[str, Any]) -> str | None:
+    if has_other_ranks() or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ):
+        return "external_launcher"
+    # On an accelerator vLLM has one memory pool and one workspace a process.
+    return "mp" if process.has_engine() and checkpoint.device.type != "cpu" else None
+
+
+def _fixed(checkpoint: Checkpoint, request: ModelRequest) -> dict[str, Any]:
+    # Past that length vLLM would switch to another rotary embedding for short sequences too.
+    is_stated = request.max_model_len or fixed_rope_length(checkpoint.layout.skeleton.config.get_text_config())
+    return {
+        "model": checkpoint.place,
+        "dtype": str(checkpoint.dtype).removeprefix("torch."),
+        "max_model_len": checkpoint.info.max_model_len if is_stated else -1,  # as much as the cache holds
+        "trust_remote_code": request.trust_remote_code,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "max_logprobs": checkpoint.info.vocab_size,
+        **({} if checkpoint.has_weights else {"load_format": "dummy"}),
+    }

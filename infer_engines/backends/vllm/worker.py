@@ -1,0 +1,124 @@
+"""What runs inside vLLM's workers, which may be other processes. Each function takes the worker first."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from infer_engines.errors import EngineError
+
+
+@dataclass
+class _Failed:
+    description: str
+
+
+@dataclass
+class _Update:
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    loaded: set[str] | None = field(default_factory=set)  # None if the model does not say
+
+
+_updates: WeakKeyDictionary[nn.Module, _Update] = WeakKeyDictionary()
+
+
+def guarded(worker: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """After an exception vLLM leaves the other workers' replies unread, and takes them for those to the next call."""
+    from vllm.config import set_current_vllm_config
+
+    try:
+        with set_current_vllm_config(worker.vllm_config), torch.no_grad():
+            return function(worker, *arguments)
+    except Exception as error:
+        return _Failed("".join(traceback.format_exception(error, limit=-3)).strip())
+
+
+def results(replies: list[Any]) -> list[Any]:
+    for rank, reply in enumerate(replies):
+        if isinstance(reply, _Failed):
+            raise EngineError(f"vLLM's worker {rank} failed: {reply.description}")
+    return replies
+
+
+def model_of(worker: Any) -> Any:
+    return worker.get_model()
+
+
+def begin_update(worker: Any) -> None:
+    """Until `end_update`, tensors have the names of the plain model, and those that get loaded are noted."""
+    model = model_of(worker)
+    update = _updates[model] = _Update()
+    update.undo.enter_context(without_lora(model))
+    load_weights = model.load_weights
+
+    def noting(*arguments: Any, **options: Any) -> Any:
+        names = load_weights(*arguments, **options)
+        update.loaded = None if names is None or update.loaded is None else update.loaded | set(names)
+        return names
+
+    vars(model)["load_weights"] = noting
+    update.undo.callback(vars(model).pop, "load_weights")
+
+
+def end_update(worker: Any) -> list[str]:
+    """The parameters that were not loaded."""
+    model = model_of(worker)
+    update = _updates.pop(model)
+    with update.undo:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+    if update.loaded is None:
+        return []
+    written = {id(parameters[name]) for name in update.loaded if name in parameters}
+    return [name for name, parameter in parameters.items() if id(parameter) not in written]
+
+
+def start_reload(worker: Any) -> None:
+    """Each layer goes back to the layout of a checkpoint, and is repacked into its old memory once it is whole."""
+    from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+
+    initialize_layerwise_reload(model_of(worker))
+
+
+def load_bucket(worker: Any, bucket: dict[str, Tensor]) -> None:
+    model_of(worker).load_weights(bucket.items())
+
+
+def finish_reload(worker: Any) -> None:
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+
+    finalize_layerwise_reload(model_of(worker), worker.vllm_config.model_config)
+
+
+def adaptable_layers(worker: Any) -> set[str]:
+    """By a checkpoint's names. vLLM loads LoRA for any other layer too, and never applies it."""
+    model = model_of(worker)
+    return {part for name, _ in _lora_layers(model) for part in parts_of(model, name)}
+
+
+def parts_of(model: Any, layer: str) -> list[str]:
+    """The layers of a checkpoint that this one fuses, in the order of its rows."""
+    parent, dot, name = layer.rpartition(".")
+    return [parent + dot + part for part in getattr(model, "packed_modules_mapping", {}).get(name, [name])]
+
+
+@contextlib.contextmanager
+def without_lora(model: nn.Module) -> Iterator[None]:
+    layers = _lora_layers(model)
+    for name, layer in layers:
+        model.set_submodule(name, layer.base_layer)
+    try:
+        yield
+    finally:
+        for name, layer in layers:
+            model.set_submodule(name, layer)
+
+
+def _lora_layers(model: nn.Module) -> list[tuple[str, Any]]:
+    return [
+        (name, layer) for name, layer in model.named_modules(remove_duplicate=False) if "base_layer" in layer._modules
+    ]
