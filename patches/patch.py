@@ -24,13 +24,14 @@ class Patch:
     reason: str
     wraps: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # from upstream's value to ours
     adds: Mapping[str, Any] = field(default_factory=dict)
-    needs: tuple[str, ...] = ()  # further symbols that the patch's code uses
+    needs: tuple[str, ...] = ()  # further symbols or modules, which are imported first and in this order
     environment: Mapping[str, str] = field(default_factory=dict)
+    unless: Callable[[], str | None] = lambda: None  # why a release in the range does without it on this machine
 
     @property
     def symbols(self) -> tuple[str, ...]:
         """All that must exist."""
-        return (*self.wraps, *self.needs)
+        return (*self.needs, *self.wraps)
 
     def why_not_needed(self) -> str | None:
         version = installed_version(self.package)
@@ -38,7 +39,9 @@ class Patch:
             return f"{self.package} is not installed"
         if release_of(version) is None:
             return f"the version of {self.package}, {version!r}, cannot be compared with {self.versions}"
-        return None if in_range(version, self.versions) else f"{self.package} {version} is outside {self.versions}"
+        if not in_range(version, self.versions):
+            return f"{self.package} {version} is outside {self.versions}"
+        return self.unless()
 
 
 def installed_version(package: str) -> str | None:

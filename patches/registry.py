@@ -1,6 +1,7 @@
 """Puts patches on and takes them off."""
 
 import contextlib
+import importlib
 import inspect
 import os
 import threading
@@ -44,26 +45,25 @@ def status() -> list[PatchStatus]:
 def apply(*names: str) -> list[str]:
     """Takes names of patches or of packages. Returns those now on that were not. If one fails, none is applied."""
     with _lock, contextlib.ExitStack() as undo:
-        fresh = [patch for patch in _select(names) if patch not in _applied and not patch.why_not_needed()]
-        undo.callback(_announce)
-        for patch in fresh:
-            changes = _applied[patch] = []
-            undo.callback(_take_off, patch)
-            _put_on(patch, changes)
+        fresh = []
+        for patch in _select(names):
+            if patch not in _applied and not patch.why_not_needed():  # an import on the way may have applied it
+                _applied[patch] = []
+                undo.callback(_take_off, patch)
+                _put_on(patch)
+                fresh.append(patch.name)
         undo.pop_all()
-        _announce()
-    return [patch.name for patch in fresh]
+    return fresh
 
 
 def revert(*names: str) -> None:
+    """Takes the same names. If one cannot come off, all stay on."""
     with _lock:
-        chosen = [patch for patch in reversed(_applied) if patch in _select(names)]
-        for patch in chosen:
-            if covered := [change.name for change in _applied[patch] if change.is_covered]:
-                raise PatchError(f"{patch.name} cannot be reverted: other code has replaced {covered[0]} since")
+        selected = _select(names)
+        chosen = [patch for patch in reversed(_applied) if patch in selected]
+        _check_uncovered(chosen)
         for patch in chosen:
             _take_off(patch)
-        _announce()
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def applied(*names: str) -> Iterator[None]:
 
 def apply_inherited() -> None:
     """In a worker: the patches that were on in the process that started it."""
-    apply(*os.environ.get(INHERITED, "").split())
+    apply(*_announced())
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,6 @@ class _Change:
     before: object
     after: object
 
-    @property
-    def is_covered(self) -> bool:
-        return not isinstance(self.after, str) and self.read() is not self.after
-
 
 def _select(names: tuple[str, ...]) -> list[Patch]:
     known = {name for patch in PATCHES for name in (patch.name, patch.package)}
@@ -101,10 +97,10 @@ def _select(names: tuple[str, ...]) -> list[Patch]:
     return [patch for patch in PATCHES if patch.name in names or patch.package in names]
 
 
-def _put_on(patch: Patch, changes: list[_Change]) -> None:
+def _put_on(patch: Patch) -> None:
     def make(change: _Change) -> None:
         change.write(change.after)
-        changes.append(change)
+        _applied[patch].append(change)
 
     for variable, value in patch.environment.items():  # first, since a package may read it as it is imported
         make(_of_environment(variable, value))
@@ -114,21 +110,38 @@ def _put_on(patch: Patch, changes: list[_Change]) -> None:
     for symbol, value in patch.adds.items():
         _find(patch, symbol, default=None)
         make(_of_attribute(symbol, value))
+    _applied[patch] = _applied.pop(patch)  # last, also if its imports applied others
+    _announce([*_announced(), patch.name])
+
+
+def _check_uncovered(latest_first: list[Patch]) -> None:
+    """Putting back what a patch found would drop whatever has wrapped it since."""
+    uncovered: dict[str, object] = {}
+    for patch in latest_first:
+        for change in _applied[patch]:
+            if not isinstance(change.after, str) and uncovered.get(change.name, change.read()) is not change.after:
+                raise PatchError(
+                    f"{patch.name} cannot be reverted: another patch or other code has replaced {change.name} since"
+                )
+            uncovered[change.name] = change.before
 
 
 def _take_off(patch: Patch) -> None:
     for change in reversed(_applied.pop(patch)):
         change.write(change.before)
+    _announce([name for name in _announced() if name != patch.name])
 
 
 def _find(patch: Patch, symbol: str, **default: object) -> Any:
     """As it is stored, so that a static or class method is still one."""
     try:
+        if ":" not in symbol:
+            return importlib.import_module(symbol)
         owner, name = locate(symbol)
         if inspect.ismodule(owner):
             return getattr(owner, name, *default.values())
         return inspect.getattr_static(owner, name, **default)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # a build for another torch or device fails in many ways as it is imported
         raise PatchError(
             f"the patch {patch.name} needs {symbol}, which {patch.package} {installed_version(patch.package)} "
             f"does not provide ({error})"
@@ -157,8 +170,12 @@ def _of_environment(variable: str, value: str) -> _Change:
     return _Change(variable, lambda: os.environ.get(variable), write, os.environ.get(variable), value)
 
 
-def _announce() -> None:
-    if _applied:
-        os.environ[INHERITED] = " ".join(patch.name for patch in _applied)
+def _announced() -> list[str]:
+    return os.environ.get(INHERITED, "").split()
+
+
+def _announce(names: list[str]) -> None:
+    if names:
+        os.environ[INHERITED] = " ".join(dict.fromkeys(names))
     else:
         os.environ.pop(INHERITED, None)
