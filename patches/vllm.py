@@ -1,5 +1,78 @@
 """Patches to vLLM."""
 
-from .patch import Patch
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
 
-PATCHES: tuple[Patch, ...] = ()
+from .patch import Patch, installed_version
+
+
+def _forgetting_finished_children(from_seq_group: Any) -> Any:
+    """vLLM splits a request for n samples into n children, and keeps a map from each child's id to their group."""
+
+    @functools.wraps(from_seq_group.__func__)
+    def wrapper(cls: type, seq_group: Any, use_cache: bool, seq_id_to_seq_group: dict[str, Any]) -> Any:
+        output = from_seq_group.__func__(cls, seq_group, use_cache, seq_id_to_seq_group)
+        if seq_group.is_finished():
+            seq_id_to_seq_group.pop(seq_group.request_id, None)
+        return output
+
+    return classmethod(wrapper)
+
+
+def _aborting_children(abort_request: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(abort_request)
+    def wrapper(engine: Any, request_id: str | Iterable[str]) -> None:
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        children = {child for child, group in engine.seq_id_to_seq_group.items() if group.group_id in ids}
+        abort_request(engine, ids | children)
+        for child in children:
+            del engine.seq_id_to_seq_group[child]
+
+    return wrapper
+
+
+def _keeping_the_device(set_up: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(set_up)
+    def wrapper(*arguments: Any, **options: Any) -> None:
+        import torch
+
+        device = torch.cuda.current_device()
+        try:
+            set_up(*arguments, **options)
+        finally:
+            torch.cuda.set_device(device)
+
+    return wrapper
+
+
+def _why_no_cuda() -> str | None:
+    """The other platforms change torch and vLLM before they import the GPU worker, so we must not import it first."""
+    import torch
+
+    if "cpu" in (installed_version("vllm") or "") or os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+        return "vLLM runs on the CPU here"
+    return None if torch.cuda.device_count() else "there is no CUDA device"  # is_available() would rule out a fork
+
+
+PATCHES = (
+    Patch(
+        name="vllm-parallel-samples",
+        package="vllm",
+        versions=">=0.7.3,<0.7.4",
+        reason="a finished request with n > 1 stays in memory for ever, and an aborted one keeps generating",
+        wraps={
+            "vllm.outputs:RequestOutput.from_seq_group": _forgetting_finished_children,
+            "vllm.engine.llm_engine:LLMEngine.abort_request": _aborting_children,
+        },
+    ),
+    Patch(
+        name="vllm-current-device",
+        package="vllm",
+        versions=">=0.8",
+        reason="a worker's distributed set-up can leave another GPU current, where Triton then launches its kernels",
+        wraps={"vllm.v1.worker.gpu_worker:init_worker_distributed_environment": _keeping_the_device},
+        unless=_why_no_cuda,
+    ),
+)

@@ -1,0 +1,14 @@
+from tests.backends.environments import Environment
+from tests.backends.suite import Suite
+from tests.backends.vllm_releases import cpu_build
+
+LEGACY = Environment(
+    "vllm-0.7.3",
+    # The newer huggingface_hub under this one declares a pytest plugin, which this one lacks.
+    {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_LOGGING_LEVEL": "ERROR", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+    cpu_build.convert,
+)
+
+SUITES = [
+    Suite("vllm-0.7.3", LEGACY, ["tests/backends/vllm_releases/legacy"]),
+]
