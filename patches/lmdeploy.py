@@ -1,5 +1,66 @@
-"""Patches to LMDeploy."""
+"""Patches to LMDeploy's PyTorch engine, and the list of all that are to LMDeploy."""
 
+from typing import Any
+
+from . import turbomind_devices, turbomind_reloads
 from .patch import Patch
 
-PATCHES: tuple[Patch, ...] = ()
+_ENGINE = "lmdeploy.pytorch.engine"
+_AGENT = f"{_ENGINE}.model_agent.agent:BaseModelAgent"
+_LOADER = "lmdeploy.pytorch.weight_loader.model_weight_loader"
+_VERSIONS = ">=0.14,<0.19"
+
+
+def _update_params(executor: Any, request: Any) -> None:
+    """As on the Ray executor. It also takes a dict of tensors, since a process cannot open its own IPC handles."""
+    from lmdeploy.pytorch.weight_loader.model_weight_loader import ModelWeightLoader
+    from lmdeploy.utils import serialize_state_dict
+
+    agent, tensors = executor.model_agent, request.serialized_named_tensors
+    if isinstance(tensors, dict):
+        with agent.all_context():
+            model = agent.patched_model.get_model()
+            model.load_weights(ModelWeightLoader._rename_weights_iterator(tensors.items(), model))
+        if not request.finished:
+            return
+        request = type(request)(serialized_named_tensors=serialize_state_dict({}), finished=True)
+    agent.update_params(request)
+    if request.finished:
+        agent.reset_graph_runner()  # finishing may move a tensor that a captured graph points at
+
+
+class _OwnGenerator:
+    """NumPy as one module sees it."""
+
+    def __init__(self, numpy: Any) -> None:
+        self._numpy = numpy
+        self.random = numpy.random.RandomState()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._numpy, name)
+
+
+SINGLE_DEVICE_RELOAD = Patch(
+    name="lmdeploy-single-device-reload",
+    package="lmdeploy",
+    versions=_VERSIONS,
+    reason="update_params raises NotImplementedError on the PyTorch engine's single-device executor",
+    adds={f"{_ENGINE}.executor.uni_executor:UniExecutor.update_params": _update_params},
+    needs=(
+        f"{_AGENT}.all_context",
+        f"{_AGENT}.reset_graph_runner",
+        f"{_AGENT}.update_params",
+        f"{_LOADER}:ModelWeightLoader._rename_weights_iterator",
+        "lmdeploy.utils:serialize_state_dict",
+    ),
+)
+
+OWN_GENERATOR = Patch(
+    name="lmdeploy-own-generator",
+    package="lmdeploy",
+    versions=_VERSIONS,
+    reason="the PyTorch engine draws from NumPy's global generator as it loads and at every step",
+    wraps={"lmdeploy.pytorch.strategies.ar.sampling:np": _OwnGenerator, f"{_LOADER}:np": _OwnGenerator},
+)
+
+PATCHES: tuple[Patch, ...] = (turbomind_devices.PATCH, turbomind_reloads.PATCH, SINGLE_DEVICE_RELOAD, OWN_GENERATOR)

@@ -1,0 +1,1 @@
+"""LMDeploy's two engines. It is imported only when one is loaded."""

@@ -1,0 +1,80 @@
+"""What the backend needs of either of LMDeploy's engines. Only the checks are called off the `EventThread`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from infer_engines.backends.base import GenerateJob, Output, ScoreJob
+from infer_engines.backends.external.outgoing import Tensors
+from infer_engines.backends.lmdeploy.session import Session
+from infer_engines.errors import EngineError
+from infer_engines.protocol import Capability
+from infer_engines.sampling.sampler import Sample, score
+
+_SCORED_ROWS = 256  # at a time, since each is as long as the vocabulary
+
+
+class Driver(ABC):
+    device: torch.device
+    max_num_seqs: int
+    max_model_len: int
+    lacking: dict[Capability, str]
+    _scoring: dict[str, Any]  # the settings that return the logits of a whole prompt
+
+    @abstractmethod
+    def check(self, job: GenerateJob) -> None: ...
+
+    def check_update(self, names: Collection[str]) -> None:  # noqa: B027
+        """Raise if an update of just these tensors cannot be taken."""
+
+    @abstractmethod
+    def session(self, emit: Callable[[Output], None]) -> Session: ...
+
+    @abstractmethod
+    async def generate(self, session: Session, sample: Sample) -> bool:
+        """Emit the sample's further tokens. Returns whether it reached its end."""
+
+    async def score(self, session: Session, job: ScoreJob) -> bool:
+        prompt = list(job.token_ids[:-1])
+
+        def read(output: Any) -> bool:
+            if output.status.name != "FINISH":
+                return False
+            if output.logits is None or len(output.logits) != len(prompt):
+                raise EngineError("LMDeploy did not return the logits of the whole sequence")
+            for first in range(job.start, len(job.token_ids), _SCORED_ROWS):
+                session.emit(score(output.logits[first - 1 : first - 1 + _SCORED_ROWS], job, first))
+            return True
+
+        return await session.request(prompt, self._scoring, read)
+
+    async def settle(self) -> None:  # noqa: B027
+        """Called once every request has ended: wait for what the engine still does for them."""
+
+    @abstractmethod
+    def group_of(self, name: str) -> str:
+        """Tensors of one group are written together."""
+
+    @abstractmethod
+    async def begin_update(self) -> None: ...
+
+    @abstractmethod
+    def write(self, tensors: Tensors, *, is_last: bool) -> None: ...
+
+    def flush_cache(self) -> None:  # noqa: B027
+        """Called when settled."""
+
+    def kv_blocks(self) -> tuple[int, int]:
+        """Those that requests hold, and all."""
+        return 0, 0
+
+    @abstractmethod
+    async def sleep(self, *, discard: bool) -> None: ...
+
+    @abstractmethod
+    def wake_up(self) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...

@@ -1,0 +1,188 @@
+"""LMDeploy's PyTorch engine, on one device and in this process."""
+
+import asyncio
+import contextlib
+import gc
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from infer_engines import devices
+from infer_engines.backends.base import Failure, GenerateJob, ModelRequest, Output
+from infer_engines.backends.external.checkpoint import Checkpoint
+from infer_engines.backends.external.outgoing import Tensors, block_of
+from infer_engines.backends.lmdeploy.drawing import Drawing, Draws
+from infer_engines.backends.lmdeploy.driver import Driver
+from infer_engines.backends.lmdeploy.session import Session
+from infer_engines.errors import EngineError
+from infer_engines.protocol import Capability
+from infer_engines.sampling.extras import check_extras
+from infer_engines.sampling.sampler import Sample
+
+_POLL_SECONDS = 0.001
+
+
+def import_engine() -> Any:
+    # The check runs in a spawned process, which would run a script with no __main__ guard again.
+    os.environ.setdefault("LMDEPLOY_ENABLE_CHECK_ENV", "0")
+    from lmdeploy.pytorch.engine import Engine
+
+    return Engine
+
+
+def lacking_for(checkpoint: Checkpoint, config: Any) -> dict[Capability, str]:
+    is_quantised = checkpoint.is_quantised or config.model_format
+    return dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP] if is_quantised else [], "the model is quantised")
+
+
+class _PytorchSession(Session):
+    async def _end(self, instance: Any) -> None:
+        await instance.async_end(self.id)  # before 0.15 a request does not do this itself
+
+
+class PytorchDriver(Driver):
+    def __init__(self, checkpoint: Checkpoint, request: ModelRequest, config: Any, device: torch.device) -> None:
+        self.device = device
+        self._scoring = {"max_new_tokens": 0, "output_logits": "all"}
+        self._asleep: set[str] = set()
+        self._has_discarded = False
+        self._forwards_under_way = 0
+        self._engine = self._start(checkpoint, request, config)
+        self.max_num_seqs = self._engine.engine_config.max_batch_size
+        self.max_model_len = min(checkpoint.info.max_model_len, self._engine.max_session_len)
+        self.lacking = lacking_for(checkpoint, config)
+        self._drawing = Drawing(self._engine.executor.model_agent, checkpoint.info, device)
+        self._count_forwards(self._engine.executor)
+        self._score_whole_prompts(self._engine.scheduler.block_trie)
+
+    def check(self, job: GenerateJob) -> None:
+        check_extras(job, "lmdeploy")
+
+    def session(self, emit: Callable[[Output], None]) -> Session:
+        return _PytorchSession(self._engine, emit)
+
+    async def generate(self, session: Session, sample: Sample) -> bool:
+        draws, job = Draws(session, sample), sample.job
+        is_resumed = sample.generated > 0
+
+        def read(output: Any) -> bool:
+            for token_id in output.token_ids:
+                drawn = draws.unconfirmed.popleft() if draws.unconfirmed else None
+                if isinstance(drawn, Failure):
+                    raise drawn.error
+                if drawn is None or drawn.token_id != token_id:
+                    raise EngineError("LMDeploy went on with another token than the one that was drawn")
+                drawn.cached_tokens = 0 if is_resumed or not output.req_metrics else output.req_metrics.cached_tokens
+                session.emit(drawn)
+                if drawn.finish_reason:
+                    return True
+            return False
+
+        settings = {
+            "max_new_tokens": job.max_tokens - sample.generated,
+            "stop_token_ids": [*job.decoding.stop_token_ids],
+        }
+        self._drawing.active.add(draws)
+        try:
+            return await session.request(sample.token_ids.copy(), settings, read)
+        except EngineError:
+            self._raise_if_crashed()
+            raise
+        finally:
+            self._drawing.active.remove(draws)
+
+    async def settle(self) -> None:
+        engine = self._engine
+        while engine.req_manager.is_loop_alive() and (
+            engine.req_manager.has_requests() or engine.scheduler.sessions or self._forwards_under_way
+        ):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def group_of(self, name: str) -> str:
+        return block_of(name)
+
+    async def begin_update(self) -> None:
+        self._raise_if_crashed()
+        self._wake({"weights"})
+
+    def write(self, tensors: Tensors, *, is_last: bool) -> None:
+        from lmdeploy.serve.openai.protocol import UpdateParamsRequest
+
+        with devices.generators_kept(self.device) if is_last else contextlib.nullcontext():  # it may warm up again
+            self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
+
+    def flush_cache(self) -> None:
+        self._raise_if_crashed()
+        scheduler = self._engine.scheduler
+        while scheduler.block_trie.evict(self._engine.cache_config.num_gpu_blocks):
+            pass
+        if scheduler.block_trie.leaves:
+            raise EngineError("LMDeploy did not empty its prefix cache")
+
+    def kv_blocks(self) -> tuple[int, int]:
+        scheduler = self._engine.scheduler
+        sequences = [sequence for session in scheduler.sessions.values() for sequence in session.sequences.values()]
+        used = {int(block) for sequence in sequences for block in sequence.logical_blocks.get_real_blocks()}
+        return len(used), self._engine.cache_config.num_gpu_blocks
+
+    async def sleep(self, *, discard: bool) -> None:
+        if "weights" in self._asleep and (self._has_discarded or not discard):
+            return
+        self._asleep, self._has_discarded = {"weights", "kv_cache"}, discard
+        await self._engine.sleep(2 if discard else 1)
+
+    def wake_up(self) -> None:
+        self._wake({"weights", "kv_cache"})
+
+    async def close(self) -> None:
+        engine, self._engine = self._engine, None
+        engine.close()
+        if engine._loop_main is not None:
+            await asyncio.wait([engine._loop_main])
+
+    def _start(self, checkpoint: Checkpoint, request: ModelRequest, config: Any) -> Any:
+        if not checkpoint.has_weights:  # empty_init is only for the Ray executor
+            save_file({}, Path(checkpoint.place, "model.safetensors"))
+        thresholds = gc.get_threshold()
+        try:
+            with devices.generators_kept(self.device):  # it warms up on random ids
+                return import_engine()(checkpoint.place, config, trust_remote_code=request.trust_remote_code)
+        finally:
+            gc.set_threshold(*thresholds)
+
+    def _wake(self, tags: set[str]) -> None:
+        if tags := tags & self._asleep:
+            with devices.generators_kept(self.device):
+                self._engine.wakeup(sorted(tags))
+            self._asleep -= tags
+
+    def _raise_if_crashed(self) -> None:
+        main = self._engine._loop_main
+        if main is not None and main.done():
+            cause = None if main.cancelled() else main.exception()
+            raise EngineError(f"LMDeploy's engine has stopped, with {cause!r}: load a new one") from cause
+
+    def _count_forwards(self, executor: Any) -> None:
+        """The engine sends a step ahead, so one can be under way when no request is left."""
+        send, receive = executor.forward_async, executor.get_output_async
+
+        async def forward_async(inputs: Any) -> None:
+            self._forwards_under_way += 1
+            await send(inputs)
+
+        async def get_output_async() -> Any:
+            output = await receive()
+            self._forwards_under_way -= 1
+            return output
+
+        executor.forward_async, executor.get_output_async = forward_async, get_output_async
+
+    @staticmethod
+    def _score_whole_prompts(trie: Any) -> None:
+        """A prefix that is found in the cache is not computed, and so would have no logits."""
+        match = trie.match
+        trie.match = lambda sequence: None if sequence.return_logits else match(sequence)

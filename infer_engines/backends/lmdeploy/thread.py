@@ -1,0 +1,65 @@
+"""The thread that LMDeploy runs on."""
+
+import asyncio
+import inspect
+import queue
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar, overload
+
+import torch
+
+from infer_engines import devices
+from infer_engines.errors import EngineError
+from infer_engines.loop import result_of
+
+T = TypeVar("T")
+
+
+class EventThread:
+    """Its event loop turns only during a call, so the PyTorch engine stands still between our steps.
+
+    LMDeploy's coroutines stay suspended inside inference mode and a CUDA stream, which belong to a thread. So the loop
+    cannot move between threads, nor run on a caller's.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, args=[device], name="swiftlite-lmdeploy", daemon=True)
+        self._thread.start()
+
+    @overload
+    def call(self, function: Callable[[], Awaitable[T]]) -> T: ...
+    @overload
+    def call(self, function: Callable[[], T]) -> T: ...
+    def call(self, function: Callable[[], Any]) -> Any:
+        future: Future[Any] = Future()
+        with self._lock:
+            if self._closed:
+                raise EngineError("the engine is closed")
+            self._calls.put((function, future))
+        devices.release_cpu_workers()
+        return result_of(future)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._calls.put(None)
+        self._thread.join()
+
+    def _serve(self, device: torch.device) -> None:
+        with devices.activate(device), asyncio.Runner() as runner:  # which ends by cancelling what is left
+            while call := self._calls.get():
+                _answer(*call, runner.get_loop())
+                del call  # it may hold a bucket of weights
+
+
+def _answer(function: Callable[[], Any], future: Future[Any], loop: asyncio.AbstractEventLoop) -> None:
+    try:
+        result = function()
+        future.set_result(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+    except BaseException as error:
+        future.set_exception(error)

@@ -1,0 +1,119 @@
+"""Generation with TurboMind's own sampler, which is part of its native loop."""
+
+import hashlib
+import math
+from typing import Any
+
+import torch
+
+from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, Token
+from infer_engines.backends.external.modes import why_modes_differ
+from infer_engines.backends.lmdeploy.session import Session
+from infer_engines.errors import UnsupportedError
+from infer_engines.sampling.sampler import Sample, Sampler, not_finite
+
+# Past these, TurboMind cuts a setting short or ends the process.
+_MAX_TOP_K = 1024
+_MAX_TOP_LOGPROBS = 1023  # its last slot may hold the sampled token instead
+_MAX_STOP_IDS = 32
+_MAX_TEMPERATURE = 2
+
+
+def check(job: GenerateJob) -> None:
+    decoding = job.decoding
+    refused = {
+        "presence_penalty": decoding.presence_penalty,
+        "frequency_penalty": decoding.frequency_penalty,
+        f"a temperature above {_MAX_TEMPERATURE}": decoding.temperature > _MAX_TEMPERATURE,
+        f"top_k above {_MAX_TOP_K}": decoding.top_k > _MAX_TOP_K,
+        f"top_logprobs above {_MAX_TOP_LOGPROBS}": decoding.top_logprobs > _MAX_TOP_LOGPROBS,
+        f"more than {_MAX_STOP_IDS} stop_token_ids": len(decoding.stop_token_ids) > _MAX_STOP_IDS,
+        **{f"the checkpoint's {name}": True for name in decoding.extras},
+    }
+    if decoding.logprobs_mode:
+        refused["logprobs at temperature 0, where it reports 0 for every token (score gives them)"] = decoding.greedy
+        if setting := why_modes_differ(job, "sampled"):
+            refused[f"logprobs_mode={decoding.logprobs_mode!r} with {setting}, as it reports the 'sampled' kind"] = True
+    for option, is_asked in refused.items():
+        if is_asked:
+            raise UnsupportedError(f"on TurboMind the lmdeploy backend does not support {option}")
+
+
+def to_settings(sample: Sample) -> dict[str, Any]:
+    """The fields of LMDeploy's `GenerationConfig` for the rest of this sample."""
+    job, decoding = sample.job, sample.job.decoding
+    # TurboMind counts its noise from the start of a request, so one that resumes a sample needs a seed of its own.
+    key = f"{job.seed},{sample.index},{sample.generated}"
+    return {
+        "max_new_tokens": job.max_tokens - sample.generated,
+        "min_new_tokens": max(job.min_tokens - sample.generated, 0),
+        "temperature": decoding.temperature or 1.0,
+        "top_k": 1 if decoding.greedy else decoding.top_k,
+        "top_p": decoding.top_p,
+        "min_p": decoding.min_p,
+        "repetition_penalty": decoding.repetition_penalty,
+        "stop_token_ids": list(decoding.stop_token_ids),
+        "random_seed": int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()),
+        "logprobs": max(decoding.top_logprobs, 1) if decoding.logprobs_mode else None,
+    }
+
+
+class Sampling:
+    """TurboMind may draw an id that pads the vocabulary, and can ban only 32. We draw such a position again."""
+
+    def __init__(self, info: ModelInfo, *, is_cumulative: bool) -> None:
+        self._sampler = Sampler(info, torch.device("cpu"))
+        self._vocab_size = info.vocab_size
+        self._unsampleable = frozenset(info.unsampleable_ids)
+        self._is_cumulative = is_cumulative  # whether each output repeats the earlier ones
+
+    async def generate(self, session: Session, sample: Sample) -> bool:
+        for_another_draw = False
+        while True:
+            draw = self._draw_one if for_another_draw else self._follow
+            if (has_ended := await draw(session, sample)) is None:
+                return False
+            if has_ended:
+                return True
+            for_another_draw = not for_another_draw
+
+    async def _follow(self, session: Session, sample: Sample) -> bool | None:
+        """Whether the sample has ended, or None if the request ended before it should."""
+        job, start, has_ended = sample.job, sample.generated, False
+
+        def read(output: Any) -> bool:
+            nonlocal has_ended
+            for place in range(sample.generated - start if self._is_cumulative else 0, len(output.token_ids)):
+                token_id = output.token_ids[place]
+                if token_id in self._unsampleable or token_id >= self._vocab_size:
+                    return True
+                logprob, top = None, []
+                if job.decoding.logprobs_mode:
+                    logprobs = output.logprobs[place]
+                    if not math.isfinite(logprob := logprobs.get(token_id, math.nan)):
+                        raise not_finite(job.id).error
+                    top = sorted(logprobs.items(), key=lambda pair: -pair[1])[: job.decoding.top_logprobs]
+                reason = sample.append(token_id)
+                session.emit(Token(job.id, sample.index, token_id, logprob, top, reason))
+                if has_ended := reason is not None:
+                    return True
+            return False
+
+        return has_ended if await session.request(sample.token_ids.copy(), to_settings(sample), read) else None
+
+    async def _draw_one(self, session: Session, sample: Sample) -> bool | None:
+        has_ended = False
+
+        def read(output: Any) -> bool:
+            nonlocal has_ended
+            if not output.token_ids:
+                return False
+            [drawn] = self._sampler.advance(output.logits[:1], [sample])
+            if isinstance(drawn, Failure):
+                raise drawn.error
+            session.emit(drawn)
+            has_ended = drawn.finish_reason is not None
+            return True
+
+        settings = {"max_new_tokens": 1, "output_logits": "generation"}
+        return has_ended if await session.request(sample.token_ids.copy(), settings, read) else None
