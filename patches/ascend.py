@@ -1,5 +1,134 @@
-"""Patches to vllm-ascend."""
+"""Patches to vllm-ascend, from the first release that the vLLM backend runs on."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from .patch import Patch
 
-PATCHES: tuple[Patch, ...] = ()
+_Function = Callable[..., Any]
+
+_WORKER = "vllm_ascend.worker.worker:NPUWorker"
+# vllm-ascend replaces parts of vLLM, and its worker must be imported after that, as it is when vLLM starts.
+_START_UP = ("vllm.platforms:current_platform", "vllm_ascend.patch.platform")
+
+
+def _on_its_own_npu(method: _Function) -> _Function:
+    """`torch.npu.mem_get_info()` stays as it is, since a trainer on another NPU calls it too."""
+
+    @functools.wraps(method)
+    def wrapper(worker: Any, *arguments: Any, **options: Any) -> Any:
+        import torch_npu
+
+        with torch_npu.npu.device(worker.device):
+            return method(worker, *arguments, **options)
+
+    return wrapper
+
+
+def _keeping_the_experts(wake_up: _Function) -> _Function:
+    """Upstream swaps them for transposed views. Neither the kernels nor vLLM's layerwise reload can take those."""
+
+    @functools.wraps(wake_up)
+    def wrapper(worker: Any, *arguments: Any, **options: Any) -> Any:
+        experts = [
+            (layer, name, parameter)
+            for layer in worker.model_runner.model.modules()
+            for name, parameter in layer.named_parameters(recurse=False)
+            if name.startswith(("w13_weight", "w2_weight"))
+        ]
+        try:
+            return wake_up(worker, *arguments, **options)
+        finally:
+            for layer, name, parameter in experts:
+                setattr(layer, name, parameter)
+
+    return wrapper
+
+
+def _defaulting_to_no_nz(check_and_update_config: Any) -> Any:
+    @functools.wraps(check_and_update_config.__func__)
+    def wrapper(cls: type, vllm_config: Any) -> Any:
+        vllm_config.additional_config = {"weight_nz_mode": 0, **(vllm_config.additional_config or {})}
+        return check_and_update_config.__func__(cls, vllm_config)
+
+    return classmethod(wrapper)
+
+
+def _routing_with_torch_npu(route: Any) -> Any:
+    """The very call that upstream makes from 0.25.1 on. Quantised experts keep the custom operator."""
+
+    @functools.wraps(route.__func__)
+    def wrapper(hidden_states: Any, topk_ids: Any, **options: Any) -> Any:
+        import torch_npu
+
+        if options.get("scale") is not None or options.get("quant_mode", -1) != -1:
+            return route(hidden_states, topk_ids, **options)
+        options.pop("act_quant_type", None)
+        defaults = {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "quant_mode": -1}
+        return torch_npu.npu_moe_init_routing_v2(hidden_states, topk_ids, **defaults | options)
+
+    return staticmethod(wrapper)
+
+
+def _without_experts(get_supported_lora_modules: _Function) -> _Function:
+    @functools.wraps(get_supported_lora_modules)
+    def wrapper(model: Any) -> list[str]:
+        experts = {name.rpartition(".")[2] for name, layer in model.named_modules() if hasattr(layer, "w13_weight")}
+        return [name for name in get_supported_lora_modules(model) if name not in experts]
+
+    return wrapper
+
+
+PATCHES = (
+    Patch(
+        name="ascend-expert-layout",
+        package="vllm-ascend",
+        versions=">=0.18,<0.26",
+        reason="waking up transposes the weights of MoE experts, so that generating and reloading both go wrong",
+        needs=_START_UP,
+        wraps={f"{_WORKER}.wake_up": _keeping_the_experts},
+    ),
+    Patch(
+        name="ascend-own-device",
+        package="vllm-ascend",
+        versions=">=0.18",
+        reason="profiling, sleep and waking ask the calling thread's NPU about its memory, and not the engine's",
+        needs=_START_UP,
+        wraps={
+            f"{_WORKER}.{method}": _on_its_own_npu
+            for method in ("determine_available_memory", "compile_or_warm_up_model", "sleep", "wake_up")
+        },
+    ),
+    Patch(
+        name="ascend-nz-variable",
+        package="vllm-ascend",
+        versions=">=0.18,<0.27",
+        reason="weights in the NZ format lose precision when they are reloaded, and cannot be woken",
+        environment={"VLLM_ASCEND_ENABLE_NZ": "0"},
+    ),
+    Patch(
+        name="ascend-nz-config",
+        package="vllm-ascend",
+        versions=">=0.27",
+        reason="weights in the NZ format lose precision when they are reloaded, and cannot be woken",
+        needs=_START_UP[:1],
+        wraps={"vllm_ascend.platform:NPUPlatform.check_and_update_config": _defaulting_to_no_nz},
+    ),
+    Patch(
+        name="ascend-expert-routing",
+        package="vllm-ascend",
+        versions=">=0.18,<0.25",
+        reason="the custom operator that routes tokens to unquantised experts can fail late, and hang the stream",
+        needs=(*_START_UP, "torch_npu:npu_moe_init_routing_v2"),
+        wraps={"vllm_ascend.device.device_op:BaseDeviceAdaptor.npu_moe_init_routing": _routing_with_torch_npu},
+    ),
+    Patch(
+        name="ascend-expert-lora",
+        package="vllm-ascend",
+        versions=">=0.18,<0.23",
+        reason="with enable_lora, vLLM builds CUDA kernels for the experts of a MoE model, which then cannot start",
+        needs=_START_UP,
+        wraps={"vllm.lora.model_manager:get_supported_lora_modules": _without_experts},
+    ),
+)
