@@ -84,17 +84,18 @@ def train(policy: torch.nn.Module, engine: InferEngine, steps: int, learning_rat
         yield Step(mean_reward, tokens_per_second, report.seconds, gap, f"{a} + {b} -> {choices[0].message.content!r}")
 
 
-def main() -> None:
+def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=15)
-    steps = parser.parse_args().steps
+    parser.add_argument("--backend", default="native")
+    arguments = parser.parse_args(command_line)
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     policy = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    with load_engine(policy, share_weights=False) as engine:
+    with load_engine(policy, arguments.backend, share_weights=False) as engine:
         print("step  reward  tokens/s  sync s      gap  example")
-        for number, step in enumerate(train(policy, engine, steps), 1):
+        for number, step in enumerate(train(policy, engine, arguments.steps), 1):
             print(
                 f"{number:4}  {step.reward:6.2f}  {step.tokens_per_second:8.0f}  {step.sync_seconds:6.2f}  "
                 f"{step.gap:7.1e}  {step.example}"

@@ -93,6 +93,10 @@ def synchronize(device: torch.device) -> None:
         _runtime(device.type).synchronize(device)
 
 
+def current_stream(device: torch.device) -> Any:
+    return _runtime(device.type).current_stream(device)
+
+
 def empty_cache(device: torch.device) -> None:
     """Give memory that the allocator holds but does not use back to the system."""
     if device.type != "cpu":

@@ -26,6 +26,7 @@ class Loras:
         self._max_rank = driver.config.lora_config.max_lora_rank
         self._requests: weakref.WeakKeyDictionary[Adapter, Any] = weakref.WeakKeyDictionary()
         model = checkpoint.layout.skeleton
+        driver.on_workers(worker.unwrap_head)
         wrapped = set().union(*driver.on_workers(worker.adaptable_layers))
         self._adaptable = {
             f"{name}.weight"

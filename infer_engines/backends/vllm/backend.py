@@ -89,6 +89,7 @@ class VllmBackend(ExternalBackend):
     def close(self) -> None:
         try:
             self._driver.close()
+            self._weights.close()
         finally:
             super().close()
 

@@ -25,13 +25,17 @@ class Driver:
         self.executor_name = self.config.parallel_config.distributed_executor_backend
         self.is_in_process = self.executor_name in _IN_PROCESS
         self._check_placement()
-        self._lock = threading.RLock()  # weights are written from the caller's thread
+        # Weights are written from the caller's thread.
+        self._lock = process.turn if self.is_in_process else threading.RLock()
+        self._crash: BaseException | None = None
         self._asleep: set[str] = set()
-        with contextlib.ExitStack() as cleanup:
+        with self._lock, contextlib.ExitStack() as cleanup:
             if self.is_in_process:
                 process.groups.acquire()
                 cleanup.callback(process.groups.release)
             self._engine = self._start()
+            if self.is_in_process:
+                process.unshare_rotary()
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -50,11 +54,15 @@ class Driver:
 
         params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA)
         with self._using() as engine:
-            engine.add_request(request_id, {"prompt_token_ids": token_ids}, params, lora_request=lora)
+            engine.add_request(request_id, {"type": "token", "prompt_token_ids": token_ids}, params, lora_request=lora)
 
     def step(self) -> list[Any]:
         with self._using() as engine:
-            return list(engine.step())
+            try:
+                return list(engine.step())
+            except BaseException as error:  # the prefix cache may now list blocks that were never computed
+                self._crash = error
+                raise
 
     def abort(self, request_ids: list[str]) -> None:
         with self._using() as engine:
@@ -103,14 +111,19 @@ class Driver:
 
     def on_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """`function(worker, *arguments)` on each."""
-        return worker.results(self.rpc(worker.guarded, function, *arguments))
-
-    def rpc(self, method: str | Callable[..., Any], *arguments: Any) -> list[Any]:
         with self._using() as engine:
-            return list(engine.model_executor.collective_rpc(method, args=arguments))
+            return worker.results(engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments)))
+
+    @contextlib.contextmanager
+    def meanwhile(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
+        """As `on_workers`, for worker processes, while the block does this process's half of a collective."""
+        with self._using() as engine:
+            replies = engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments), non_block=True)
+            yield
+            worker.results(replies.result())
 
     def close(self) -> None:
-        with self._cleanup, self._using():
+        with self._lock, self._cleanup, devices.activate(self.device):
             self._stop()
             self._engine = None
         gc.collect()
@@ -131,7 +144,7 @@ class Driver:
                 raise UnsupportedError(f"under torchrun vLLM runs on device LOCAL_RANK, so not on {self.device}")
         elif self.is_in_process:
             self.config.device_config.device = self.device
-        elif index:
+        elif index and not getattr(parallel, "assigned_physical_gpu_ids", None):
             raise UnsupportedError(
                 f"vLLM's worker processes start from the first visible device, so not from {self.device}: "
                 "choose theirs with device_ids=, or with the variable for visible devices"
@@ -161,7 +174,7 @@ class Driver:
         while not self._engine.has_unfinished_requests() and (core.batch_queue or self._scheduler.has_requests()):
             if self._asleep:
                 return
-            self._engine.step()
+            self.step()
 
     @property
     def _scheduler(self) -> Any:
@@ -172,4 +185,6 @@ class Driver:
         with self._lock, devices.activate(self.device):
             if self._engine is None:
                 raise EngineError("the engine is closed")
+            if self._crash is not None:
+                raise EngineError(f"vLLM has failed, so load a new engine: {self._crash!r}") from self._crash
             yield self._engine

@@ -1,6 +1,7 @@
 """From the arguments of `load_engine` to a running vLLM."""
 
 import dataclasses
+import math
 import os
 from typing import Any
 
@@ -22,6 +23,7 @@ from infer_engines.weights.sharding import has_other_ranks
 LEGACY = ">=0.7.3,<0.7.4"
 RELEASES = Releases("vllm", (LEGACY, ">=0.18"))
 
+_BUCKETED_TRANSFER = ">=0.23"  # before, its API took a whole model in one call
 _CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
 _SHARE_BESIDE_A_TRAINER = 0.3
 _LOGPROBS_MODES = ("processed_logprobs", "raw_logprobs")
@@ -32,6 +34,7 @@ _RESERVED = {
     "max_logprobs",
     "override_generation_config",
     "skip_tokenizer_init",
+    "weight_transfer_config",
 }
 
 
@@ -93,6 +96,8 @@ def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, 
     executor = options.get("distributed_executor_backend") or _executor(checkpoint, options)
     if executor is not None:
         defaults["distributed_executor_backend"] = executor
+    if transport := _transport(checkpoint, executor, options):
+        defaults["weight_transfer_config"] = {"backend": transport}
     if options.get("enable_lora"):
         defaults["max_loras"] = 4
     if process.can_sleep(_platform()):
@@ -110,7 +115,24 @@ def _executor(checkpoint: Checkpoint, options: dict[str, Any]) -> str | None:
     if has_other_ranks() or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ):
         return "external_launcher"
     # On an accelerator vLLM has one memory pool and one workspace a process.
-    return "mp" if process.has_engine() and checkpoint.device.type != "cpu" else None
+    is_second = process.has_engine() and checkpoint.device.type != "cpu"
+    return "mp" if is_second or _worker_count(options) > 1 or options.get("device_ids") else None
+
+
+def _transport(checkpoint: Checkpoint, executor: object, options: dict[str, Any]) -> str | None:
+    """How weights reach worker processes from `device` without passing through host memory, if they can."""
+    device = checkpoint.device
+    if executor != "mp" or device.type == "cpu" or not RELEASES.is_in(_BUCKETED_TRANSFER):
+        return None
+    worker_devices = options.get("device_ids") or range(_worker_count(options))
+    if all(isinstance(index, int) and index != device.index for index in worker_devices):
+        return "nccl" if device.type == "cuda" else "hccl"
+    return "ipc" if device.type == "cuda" and not process.has_expandable_segments() else None
+
+
+def _worker_count(options: dict[str, Any]) -> int:
+    sizes = ("tensor_parallel_size", "pipeline_parallel_size")
+    return math.prod(checks.integer(name, options.get(name, 1), low=1) for name in sizes)
 
 
 def _fixed(checkpoint: Checkpoint, request: ModelRequest) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import os
 import random
 import threading
@@ -24,13 +25,23 @@ _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH
 def quieten() -> None:
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    for name in ("vllm.engine.arg_utils", "vllm.renderers.base"):
+        logging.getLogger(name).addFilter(_is_true_here)
+
+
+def _is_true_here(record: logging.LogRecord) -> bool:
+    """We put the caller's generators back, and give every request its stop ids."""
+    return not str(record.msg).startswith(("The global random seed is set", "Using None for EOS token id"))
 
 
 def can_sleep(platform: Any) -> bool:
     """vLLM's memory pool does not work with expandable segments."""
-    expandable = any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS)
     is_available = getattr(platform, "is_sleep_mode_available", platform.is_cuda)
-    return bool(is_available()) and not expandable
+    return bool(is_available()) and not has_expandable_segments()
+
+
+def has_expandable_segments() -> bool:
+    return any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS)
 
 
 @contextlib.contextmanager
@@ -85,6 +96,16 @@ class _Groups:
 
 
 groups = _Groups()
+
+# The current config and a forward pass's context are global too, so engines in this process take turns.
+turn = threading.RLock()
+
+
+def unshare_rotary() -> None:
+    """Models of one shape would get one rotary module, whose table a reload of either takes away for a while."""
+    from vllm.model_executor.layers import rotary_embedding
+
+    rotary_embedding._ROPE_DICT.clear()
 
 
 def has_engine() -> bool:

@@ -1,8 +1,17 @@
 """How buckets of weights reach vLLM's workers."""
 
+import contextlib
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_tensor
+
+from infer_engines import devices
 from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
+
+_LOOPBACK = "127.0.0.1"
 
 
 class Transfer:
@@ -23,6 +32,94 @@ class Transfer:
         """Also called after a failure, so that the model gets its tensors back."""
         self._driver.on_workers(worker.finish_reload)
 
+    def close(self) -> None:
+        pass
+
+
+class _OnDevice(Transfer):
+    """Through vLLM's own weight-transfer API."""
+
+    def start(self) -> None:
+        self._driver.on_workers(worker.call, "start_weight_update")
+
+    def finish(self) -> None:
+        self._driver.on_workers(worker.call, "finish_weight_update")
+
+
+class Ipc(_OnDevice):
+    """Each worker maps a copy that this process has put on the worker's GPU."""
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver)
+        visible = {worker.gpu_id(index): index for index in range(torch.cuda.device_count())}
+        self._gpus = {gpu: _gpu(visible[gpu]) for gpu in driver.on_workers(worker.own_gpu)}
+        driver.on_workers(worker.call, "init_weight_transfer_engine", {})
+
+    def send(self, bucket: Tensors) -> None:
+        copies = [{gpu: tensor.to(device) for gpu, device in self._gpus.items()} for tensor in bucket.values()]
+        for device in self._gpus.values():
+            devices.synchronize(device)
+        handles = [{gpu: reduce_tensor(tensor)[1] for gpu, tensor in each.items()} for each in copies]
+        self._driver.on_workers(worker.receive_bucket, _described(bucket) | {"ipc_handles": handles})
+
+    def finish(self) -> None:
+        super().finish()
+        torch.cuda.ipc_collect()
+
+
+class Broadcast(_OnDevice):
+    """By NCCL or HCCL, from a device that no worker is on."""
+
+    def __init__(self, driver: Driver) -> None:
+        from vllm.utils.network_utils import get_open_port
+
+        super().__init__(driver)
+        size = driver.config.parallel_config.world_size + 1
+        meeting = {"master_address": _LOOPBACK, "master_port": get_open_port(), "world_size": size}
+        with driver.meanwhile(worker.call, "init_weight_transfer_engine", meeting | {"rank_offset": 1}):
+            self._group = _join_as_sender(meeting, driver.device)
+
+    def send(self, bucket: Tensors) -> None:
+        device = self._driver.device
+        tensors = [tensor.to(device).contiguous() for tensor in bucket.values()]  # may fail, so before they wait
+        with self._driver.meanwhile(worker.receive_bucket, _described(bucket)):
+            for tensor in tensors:
+                self._group.broadcast(tensor, src=0, stream=devices.current_stream(device))
+        devices.synchronize(device)
+
+    def close(self) -> None:
+        with contextlib.suppress(AttributeError):  # older communicators end with the process
+            self._group.destroy()
+
 
 def transfer_for(driver: Driver) -> Transfer:
-    return Transfer(driver)
+    config = getattr(driver.config, "weight_transfer_config", None)
+    if config is None:
+        return Transfer(driver)
+    return Ipc(driver) if config.backend == "ipc" else Broadcast(driver)
+
+
+def _gpu(index: int) -> torch.device:
+    return torch.device("cuda", index)
+
+
+def _described(bucket: Tensors) -> dict[str, Any]:
+    return {
+        "names": list(bucket),
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+        "shapes": [list(tensor.shape) for tensor in bucket.values()],
+    }
+
+
+def _join_as_sender(meeting: dict[str, Any], device: torch.device) -> Any:
+    if device.type == "npu":
+        from vllm_ascend.distributed.weight_transfer.hccl_engine import HCCLWeightTransferEngine
+
+        return HCCLWeightTransferEngine._stateless_init_process_group(**meeting, rank=0, device=device.index)
+    from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
+
+    if hasattr(NCCLWeightTransferEngine, "trainer_init"):
+        return NCCLWeightTransferEngine.trainer_init(meeting)
+    from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+    return trainer_init(meeting)

@@ -48,6 +48,9 @@ class Weights:
         self._driver.wake_up(weights_only=True)
         return dict(*self._driver.on_workers(readback.fingerprints, self._shapes, dtypes, loras))
 
+    def close(self) -> None:
+        self._transfer.close()
+
     def _reload(self, groups: Iterator[Tensors]) -> None:
         if (first := next(groups, None)) is None:  # a source that fails at once leaves the engine as it was
             return

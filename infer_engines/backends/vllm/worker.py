@@ -1,6 +1,7 @@
 """What runs inside vLLM's workers, which may be other processes. Each function takes the worker first."""
 
 import contextlib
+import logging
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class _Failed:
 class _Update:
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     loaded: set[str] | None = field(default_factory=set)  # None if the model does not say
+    error: Exception | None = None
 
 
 _updates: WeakKeyDictionary[nn.Module, _Update] = WeakKeyDictionary()
@@ -54,10 +56,15 @@ def begin_update(worker: Any) -> None:
     model = model_of(worker)
     update = _updates[model] = _Update()
     update.undo.enter_context(without_lora(model))
+    update.undo.enter_context(_without_warnings_of_unsent_layers())
     load_weights = model.load_weights
 
     def noting(*arguments: Any, **options: Any) -> Any:
-        names = load_weights(*arguments, **options)
+        try:
+            names = load_weights(*arguments, **options)
+        except Exception as error:  # kept for the bucket's end, or a broadcast would wait for this worker forever
+            update.error = update.error or error
+            return set()
         update.loaded = None if names is None or update.loaded is None else update.loaded | set(names)
         return names
 
@@ -71,6 +78,7 @@ def end_update(worker: Any) -> list[str]:
     update = _updates.pop(model)
     with update.undo:
         parameters = dict(model.named_parameters(remove_duplicate=False))
+    _call_if_there(worker.model_runner, "reset_lora_state")  # sleep may have wiped it
     if update.loaded is None:
         return []
     written = {id(parameters[name]) for name in update.loaded if name in parameters}
@@ -79,25 +87,58 @@ def end_update(worker: Any) -> list[str]:
 
 def start_reload(worker: Any) -> None:
     """Each layer goes back to the layout of a checkpoint, and is repacked into its old memory once it is whole."""
-    from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+    from vllm.model_executor.model_loader import reload
 
-    initialize_layerwise_reload(model_of(worker))
+    getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model_of(worker))
 
 
 def load_bucket(worker: Any, bucket: dict[str, Tensor]) -> None:
     model_of(worker).load_weights(bucket.items())
+    _raise_kept_error(worker)
+
+
+def receive_bucket(worker: Any, description: dict[str, Any]) -> None:
+    worker.update_weights(description)
+    _raise_kept_error(worker)
 
 
 def finish_reload(worker: Any) -> None:
-    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+    from vllm.model_executor.model_loader import reload
 
-    finalize_layerwise_reload(model_of(worker), worker.vllm_config.model_config)
+    if hasattr(reload, "finish_reload"):
+        reload.finish_reload(model_of(worker), worker.vllm_config.model_config, worker.device)
+    else:
+        reload.finalize_layerwise_reload(model_of(worker), worker.vllm_config.model_config)
+    # What newer releases derive from the weights, and refresh after a reload of their own.
+    _call_if_there(worker.model_runner, "on_target_weights_replaced")
+    _call_if_there(worker, "_refresh_after_weight_update")
+
+
+def call(worker: Any, method: str, *arguments: Any) -> None:
+    getattr(worker, method)(*arguments)
+
+
+def own_gpu(worker: Any) -> str:
+    return gpu_id(worker.device.index)
+
+
+def gpu_id(index: int) -> str:
+    """The same in every process, whatever devices it sees."""
+    return str(torch.cuda.get_device_properties(index).uuid)
 
 
 def adaptable_layers(worker: Any) -> set[str]:
     """By a checkpoint's names. vLLM loads LoRA for any other layer too, and never applies it."""
     model = model_of(worker)
     return {part for name, _ in _lora_layers(model) for part in parts_of(model, name)}
+
+
+def unwrap_head(worker: Any) -> None:
+    """Its LoRA wrapper, which our adapters never use, mistakes the rows of a prompt's logprobs for requests."""
+    model = model_of(worker)
+    for name, layer in _lora_layers(model):
+        if name.endswith("logits_processor"):
+            model.set_submodule(name, layer.base_layer)
 
 
 def parts_of(model: Any, layer: str) -> list[str]:
@@ -116,6 +157,31 @@ def without_lora(model: nn.Module) -> Iterator[None]:
     finally:
         for name, layer in layers:
             model.set_submodule(name, layer)
+
+
+@contextlib.contextmanager
+def _without_warnings_of_unsent_layers() -> Iterator[None]:
+    """vLLM warns at each update of every layer that only has buffers. `end_update` reports what really is missing."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "Failed to load weights" not in str(record.msg)
+
+    logger = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
+
+
+def _raise_kept_error(worker: Any) -> None:
+    if error := _updates[model_of(worker)].error:
+        raise error
+
+
+def _call_if_there(owner: Any, method: str) -> None:
+    if hasattr(owner, method):
+        getattr(owner, method)()
 
 
 def _lora_layers(model: nn.Module) -> list[tuple[str, Any]]:

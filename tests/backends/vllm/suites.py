@@ -8,7 +8,15 @@ VLLM = Environment(
     cpu_kernels.compile_into,
 )
 
+
+def conformance(name, target, *files):
+    paths = [f"tests/conformance/{file}" for file in files]
+    return Suite(name, VLLM, [*paths, f"--target=tests.backends.vllm.{target}"])
+
+
 SUITES = [
-    Suite("vllm-conformance", VLLM, ["tests/conformance", "--target=tests.backends.vllm.target"]),
     Suite("vllm", VLLM, ["tests/backends/vllm"]),
+    conformance("vllm-conformance", "target", ""),
+    conformance("vllm-in-worker", "target_in_worker", "test_updates.py", "test_adapters.py"),
+    conformance("vllm-sleep", "target_sleeping", "test_sleep.py"),
 ]

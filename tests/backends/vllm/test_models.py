@@ -1,0 +1,47 @@
+"""Real vLLM on models whose tensors it lays out differently from transformers."""
+
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from infer_engines.backends.external import outgoing
+from infer_engines.backends.vllm import weights
+from swiftlite import Capability, RequestConfig, check_parity, load_engine
+from tests.backends.vllm.checks import assert_follows
+from tests.support import models, oracle
+from tests.support.engines import ids_of, probe, rollout
+
+ARCHITECTURES = {
+    "tied": partial(models.small, tie_word_embeddings=True),
+    "qwen2": partial(models.small, "qwen2", head_dim=32, hidden_size=128),
+    "qwen3_moe": partial(models.small, "qwen3_moe", moe_intermediate_size=32),
+    "gpt2": partial(models.small, "gpt2", hidden_size=128, tie_word_embeddings=True),
+}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_starts_from_a_live_module_and_reloads_in_many_buckets(start, monkeypatch, architecture):
+    monkeypatch.setattr(weights, "buckets", partial(outgoing.buckets, limit=1))
+    first, second, third = (ARCHITECTURES[architecture](seed=seed) for seed in range(3))
+    engine = start(first)
+    assert engine.weight_version == 0
+    oracle.assert_matches(first, probe(engine))
+    assert_follows(engine, second, third)
+    assert check_parity(engine, third).weights_match is (Capability.WEIGHT_READ_BACK in engine.capabilities or None)
+
+
+def test_peft_checkpoint_finds_its_base(start, checkpoint, tmp_path):
+    policy = models.with_lora(AutoModelForCausalLM.from_pretrained(checkpoint), use_dora=True)
+    policy.save_pretrained(tmp_path)
+    oracle.assert_matches(policy, probe(start(str(tmp_path))))
+
+
+def test_real_checkpoint_with_default_options_answers_as_the_native_engine_does():
+    model = AutoModelForCausalLM.from_pretrained(models.SMOL, dtype=torch.float32)
+    questions, greedy = ["What is 2 + 3?", "Name a colour."], RequestConfig(max_tokens=16)
+    with load_engine(model) as native, load_engine(models.SMOL, "vllm", dtype="float32") as engine:
+        assert ids_of(engine.infer(questions, greedy)) == ids_of(native.infer(questions, greedy))
+        oracle.assert_matches(model, engine.infer(questions, rollout(n=2, temperature=0.7)), temperature=0.7)
+        assert check_parity(engine, model).weights_match
