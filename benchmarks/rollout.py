@@ -2,7 +2,7 @@
 
 Eight prompts share a long system prompt and get eight samples each at temperature 1. Answer lengths are fixed, so
 every contender writes the same number of tokens. Prefill is timed and loading is not. Each contender has a process
-of its own, so that its peak memory is its own.
+of its own, so that its peak memory is its own. Where vLLM is installed, it has two rows too.
 """
 
 import argparse
@@ -14,13 +14,14 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from swiftlite import InferRequest, RequestConfig, load_engine
+from swiftlite import InferEngine, InferRequest, RequestConfig, load_engine
 
 SAMPLES = 8
 LENGTHS = [32, 48, 64, 64, 80, 96, 128, 192]
@@ -50,8 +51,10 @@ def read_prompts(model: str, dataset: Path) -> Prompts:
 
 def native(model: str, device: str, dtype: str, *, shared: bool = False) -> Rollout:
     source = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device) if shared else model
-    engine = load_engine(source, device=device, dtype=dtype, share_weights=shared)
+    return through(load_engine(source, device=device, dtype=dtype, share_weights=shared))
 
+
+def through(engine: InferEngine) -> Rollout:
     def rollout(prompts: Prompts, lengths: list[int]) -> int:
         engine.flush_cache()
         configs = [
@@ -89,14 +92,38 @@ def generate_by_group(model: str, device: str, dtype: str) -> Rollout:
     return lambda prompts, lengths: sum(padded([p], [length]) for p, length in zip(prompts, lengths, strict=True))
 
 
+def vllm(model: str, device: str, dtype: str) -> Rollout:
+    return through(load_engine(model, "vllm", device=device, dtype=dtype))
+
+
+def vllm_directly(model: str, device: str, dtype: str) -> Rollout:
+    """With the arguments that our backend passes, and text and logprobs as ours has."""
+    from vllm import LLM, SamplingParams
+
+    on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30} if device == "cpu" else {}
+    llm = LLM(model, dtype=dtype, logprobs_mode="processed_logprobs", generation_config="vllm", **on_cpu)
+
+    def rollout(prompts: Prompts, lengths: list[int]) -> int:
+        llm.reset_prefix_cache()
+        settings = [
+            SamplingParams(n=SAMPLES, max_tokens=length, ignore_eos=True, seed=seed, logprobs=0)
+            for seed, length in enumerate(lengths)
+        ]
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings, use_tqdm=False)
+        return sum(len(output.token_ids) for result in results for output in result.outputs)
+
+    return rollout
+
+
 BASELINES = {"generate, one padded batch": generate_padded, "generate, one call a group": generate_by_group}
 OURS = {"native": native, "native, on the trainer's tensors": native_shared}
+VLLM = {"vLLM, called directly": vllm_directly, "vllm backend": vllm}
 
 
 def measure(name: str, arguments: argparse.Namespace, prompts: Prompts) -> tuple[int, float, float]:
     """Tokens, seconds, and the process's peak resident memory in GB."""
     disable_progress_bar()
-    rollout = (BASELINES | OURS)[name](arguments.model, arguments.device, arguments.dtype)
+    rollout = (BASELINES | OURS | VLLM)[name](arguments.model, arguments.device, arguments.dtype)
     rollout([prompts[0][:16]], [2])  # warm-up
     started = time.perf_counter()
     tokens = rollout(prompts, LENGTHS)
@@ -123,11 +150,11 @@ def main() -> None:
     )
     print(f"{'':34}{'tokens':>7}{'seconds':>9}{'tokens/s':>10}{'peak GB':>9}{'vs best generate':>18}")
     rates = {}
-    for name in BASELINES | OURS:
+    for name in BASELINES | OURS | (VLLM if find_spec("vllm") else {}):
         with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
             tokens, seconds, peak = process.submit(measure, name, arguments, prompts).result()
         rates[name] = tokens / seconds
-        ratio = f"{rates[name] / max(rates[baseline] for baseline in BASELINES):.1f}x" if name in OURS else ""
+        ratio = f"{rates[name] / max(rates[baseline] for baseline in BASELINES):.1f}x" if name not in BASELINES else ""
         print(f"{name:34}{tokens:7}{seconds:9.1f}{rates[name]:10.1f}{peak:9.2f}{ratio:>18}", flush=True)
 
 

@@ -39,6 +39,20 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return torch.device(kind, int(index) if index else _runtime(kind).current_device())
 
 
+def available() -> list[str]:
+    kinds = filter(_is_available, _ACCELERATORS)
+    return ["cpu", *(f"{kind}:{index}" for kind in kinds for index in range(_runtime(kind).device_count()))]
+
+
+def describe(device: str) -> str:
+    kind, _, index = device.partition(":")
+    if kind != "cpu":
+        properties = _runtime(kind).get_device_properties(int(index))
+        return f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
+    instructions = f"{torch.backends.cpu.get_cpu_capability()}, {'with' if cpu_has_bf16() else 'without'} bf16"
+    return f"{torch.get_num_threads()} threads, {instructions}, {free_bytes(torch.device('cpu')) / 2**30:.0f} GiB free"
+
+
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
     """None for `auto`."""
     name = checks.one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])

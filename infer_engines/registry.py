@@ -54,6 +54,22 @@ def load_engine(
     return engine
 
 
+def backend_names() -> list[str]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def describe_backend(name: str) -> str:
+    """Its version and what it can do here, by the `probe` and `RELEASES` that its module may have beside `load`."""
+    module = inspect.getmodule(_find_backend(name))
+    if releases := getattr(module, "RELEASES", None):
+        origin = f"{releases.package} {releases.require()}"
+    else:
+        package = entry_points(group=ENTRY_POINT_GROUP)[name].dist
+        origin = f"{package.name} {package.version}" if package else "installed"
+    probe = getattr(module, "probe", None)
+    return f"{origin}: {probe()}" if probe else origin
+
+
 def check_options(backend: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in set(given).difference(known):
         choices = name_choices(name, [*known, *inspect.getfullargspec(load_engine).kwonlyargs])

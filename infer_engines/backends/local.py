@@ -49,6 +49,10 @@ class LocalBackend(Backend):
         return self._views.read_back(adapter)
 
 
+def probe() -> str:
+    return "streaming, abort, seeds, score, weight updates, adapters, sleep, beam search"
+
+
 def _capabilities(model: LocalModel, info: ModelInfo) -> frozenset[Capability]:
     lacking = {Capability.IMAGES}
     if info.is_encoder_decoder:

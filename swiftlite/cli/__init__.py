@@ -5,10 +5,12 @@ import sys
 import typer
 
 from infer_engines.errors import SwiftliteError
+from swiftlite.cli.doctor import doctor
 from swiftlite.cli.infer import infer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(infer)
+app.command()(doctor)
 
 
 @app.callback()

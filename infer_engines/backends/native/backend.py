@@ -24,6 +24,7 @@ from infer_engines.backends.base import (
     Token,
 )
 from infer_engines.backends.local import LocalBackend
+from infer_engines.backends.local import probe as probe
 from infer_engines.backends.native import memory
 from infer_engines.backends.native.attention import KVCache
 from infer_engines.backends.native.blocks import BlockAllocator

@@ -19,6 +19,7 @@ from infer_engines.backends.base import (
     Token,
 )
 from infer_engines.backends.local import LocalBackend
+from infer_engines.backends.local import probe as probe
 from infer_engines.backends.transformers import calls
 from infer_engines.backends.transformers.stepper import Stepper
 from infer_engines.errors import UnsupportedError, as_swiftlite_error

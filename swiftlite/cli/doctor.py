@@ -1,0 +1,46 @@
+"""`swiftlite doctor`: what can run on this machine, and why the rest cannot."""
+
+import contextlib
+import platform
+import sys
+import textwrap
+from importlib.metadata import version
+
+from infer_engines.errors import SwiftliteError
+from infer_engines.patching import patches
+from infer_engines.registry import backend_names, describe_backend
+
+
+def doctor() -> None:
+    """Show the devices, what each backend can do here, and the state of each patch."""
+    from infer_engines import devices
+
+    packages = ", ".join(f"{name} {version(name)}" for name in ("swiftlite", "torch", "transformers", "peft"))
+    print(f"{packages}, Python {platform.python_version()}\n\nDevices")
+    for device in devices.available():
+        _entry(device, devices.describe(device))
+
+    statuses = patches.status()  # now, since looking at a backend applies its patches
+    print("\nBackends")
+    for name in backend_names():
+        _entry(name, _state_of(name))
+
+    print("\nPatches. A backend applies those that it needs as it loads.")
+    for status in statuses:
+        _entry(f"{status.name}: {status.state}", f"Here: {status.detail}.", f"Why: {status.reason}.")
+
+
+def _state_of(backend: str) -> str:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # other libraries print as they are imported
+            return describe_backend(backend)
+    except SwiftliteError as error:
+        return str(error)
+    except Exception as error:  # one broken backend must not hide the others
+        return f"it failed with {type(error).__name__}: {error}"
+
+
+def _entry(title: str, *paragraphs: str) -> None:
+    print(f"  {title}")
+    for paragraph in paragraphs:
+        print(textwrap.indent(paragraph, "    "), flush=True)

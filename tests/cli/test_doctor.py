@@ -1,0 +1,70 @@
+"""`swiftlite doctor`, and a backend that is not there. This environment has neither vLLM nor LMDeploy."""
+
+import importlib.metadata
+import types
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import patches
+from infer_engines import registry
+from swiftlite import BackendUnavailableError, load_engine
+from swiftlite.cli import app
+
+
+def report():
+    result = CliRunner().invoke(app, ["doctor"], catch_exceptions=False)
+    assert result.exit_code == 0
+    return " ".join(result.stdout.split())
+
+
+def pretend_installed(monkeypatch, package, version):
+    real = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == package else real(name))
+
+
+def test_names_every_device_backend_and_patch():
+    text = report()
+    assert f"torch {importlib.metadata.version('torch')}" in text
+    assert "Devices cpu " in text
+    assert f"native swiftlite {importlib.metadata.version('swiftlite')}: streaming, abort" in text
+    for backend in ("vllm", "lmdeploy"):
+        assert f"{backend} is not installed. Install it with `pip install '{backend}" in text
+    for status in patches.status():
+        assert f"{status.name}: not needed Here: {status.package} is not installed. Why: {status.reason}." in text
+
+
+def test_lists_each_accelerator(monkeypatch):
+    fake_npus = types.SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 2,
+        get_device_properties=lambda index: types.SimpleNamespace(name="Ascend910B", total_memory=64 << 30),
+    )
+    monkeypatch.setattr(torch, "npu", fake_npus, raising=False)
+    assert "npu:0 Ascend910B, 64 GiB npu:1 Ascend910B, 64 GiB" in report()
+
+
+def test_shows_a_release_that_needs_a_patch_and_cannot_be_imported(monkeypatch):
+    pretend_installed(monkeypatch, "vllm", "0.7.3+cu121")
+    text = report()
+    assert "vllm-parallel-samples: needed Here: vllm 0.7.3+cu121 is in" in text
+    assert "No module named 'vllm'" in text
+
+
+def test_broken_plugin_does_not_hide_the_rest(monkeypatch):
+    broken = importlib.metadata.EntryPoint("broken", "json:no_such_function", registry.ENTRY_POINT_GROUP)
+    found = importlib.metadata.EntryPoints([broken, *registry.entry_points(group=registry.ENTRY_POINT_GROUP)])
+    monkeypatch.setattr(registry, "entry_points", lambda group: found)
+    text = report()
+    assert "broken it failed with AttributeError" in text
+    assert "native swiftlite" in text
+
+
+@pytest.mark.parametrize("backend", ["vllm", "lmdeploy"])
+@pytest.mark.parametrize(("version", "cause"), [(None, "not installed"), ("0.1", "not on 0.1"), ("new", "not on new")])
+def test_unusable_backend_names_the_install_command(checkpoint, monkeypatch, backend, version, cause):
+    if version:
+        pretend_installed(monkeypatch, backend, version)
+    with pytest.raises(BackendUnavailableError, match=f"{cause}.*pip install '{backend}"):
+        load_engine(checkpoint, backend)
