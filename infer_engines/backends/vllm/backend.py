@@ -1,5 +1,6 @@
 """vLLM behind our backend interface."""
 
+import logging
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from infer_engines.backends.vllm.weights import Weights
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.lora import AdapterWeights
 
+logger = logging.getLogger("swiftlite")
+
 
 class VllmBackend(ExternalBackend):
     name = "vllm"
@@ -25,7 +28,9 @@ class VllmBackend(ExternalBackend):
     def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
         super().__init__(checkpoint)
         config = driver.config
-        self.info = replace(self.info, max_model_len=min(self.info.max_model_len, config.model_config.max_model_len))
+        if (context := config.model_config.max_model_len) < self.info.max_model_len:
+            logger.warning("vLLM runs %s with a context of %d tokens, which is all that fits.", self.info.name, context)
+            self.info = replace(self.info, max_model_len=context)
         self.max_num_seqs = config.scheduler_config.max_num_seqs
         self.colocated_group = driver.colocated_group
         self._driver = driver

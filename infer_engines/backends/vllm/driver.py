@@ -19,6 +19,8 @@ _IN_PROCESS = ("uni", "external_launcher")
 
 
 class Driver:
+    reloads_by_layer = True  # or its loader writes straight into the tensors that it computes with
+
     def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
         self.device = device
         self.config = self._configure(arguments)
@@ -36,6 +38,8 @@ class Driver:
             self._engine = self._start()
             if self.is_in_process:
                 process.unshare_rotary()
+            else:
+                self.on_workers(worker.ignore_ctrl_c)
             self._cleanup = cleanup.pop_all()
 
     @property

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import signal
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -45,6 +46,11 @@ def results(replies: list[Any]) -> list[Any]:
         if isinstance(reply, _Failed):
             raise EngineError(f"vLLM's worker {rank} failed: {reply.description}")
     return replies
+
+
+def ignore_ctrl_c(worker: Any) -> None:
+    """A terminal sends it to the workers too. They end with their parent anyway."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def model_of(worker: Any) -> Any:

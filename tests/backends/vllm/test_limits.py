@@ -7,6 +7,7 @@ import pytest
 
 from swiftlite import EngineError, UnsupportedError, WeightSyncError, load_engine
 from tests.backends.vllm.target import OPTIONS
+from tests.front.test_package import python
 from tests.support import models, oracle
 from tests.support.engines import PATIENCE, probe, request, rollout
 
@@ -127,3 +128,22 @@ def test_close_frees_the_model(start, checkpoint):
     engine.close()
     gc.collect()
     assert weight() is None
+
+
+def test_context_is_cut_to_the_cache_with_a_warning(start, checkpoint, caplog):
+    engine = start(checkpoint, kv_cache_memory_bytes=1 << 19)
+    [response] = engine.infer([request(400)], rollout(max_tokens=None))
+    assert f"context of {response.usage.total_tokens} tokens" in caplog.text
+    assert response.choices[0].finish_reason == "length"
+
+
+def test_program_exits_cleanly_with_an_engine_still_at_work(checkpoint):
+    code = """
+import sys, swiftlite
+engine = swiftlite.load_engine(sys.argv[1], "vllm")
+stream = engine.stream("Hi", swiftlite.RequestConfig(ignore_eos=True))
+next(stream)
+"""
+    finished = python(code, checkpoint)
+    assert (finished.returncode, finished.stdout) == (0, "")
+    assert "Traceback" not in finished.stderr

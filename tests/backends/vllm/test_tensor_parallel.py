@@ -1,6 +1,7 @@
 """Real vLLM split between two worker processes. Only the GPUs' transports are faked, in `fake_gpus.py`."""
 
 import functools
+import signal
 
 import psutil
 import pytest
@@ -63,11 +64,13 @@ def test_through_vllms_own_transfer(start, checkpoint, reference, monkeypatch, t
     oracle.assert_matches(reference, probe(engine))
 
 
-def test_worker_that_dies_ends_every_wait(start, checkpoint):
+def test_worker_outlives_ctrl_c_and_its_death_ends_every_wait(start, checkpoint):
     engine = start(checkpoint, distributed_executor_backend="mp")
+    [worker] = workers()
+    worker.send_signal(signal.SIGINT)
+    probe(engine)
     stream = engine.stream(request(), ENDLESS)
     next(stream)
-    [worker] = workers()
     worker.kill()
     with pytest.raises(EngineError):
         list(stream)
