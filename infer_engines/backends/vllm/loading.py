@@ -12,9 +12,11 @@ from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
-from infer_engines.backends.vllm import process
+from infer_engines.backends.vllm import legacy_arguments, process
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
+from infer_engines.backends.vllm.legacy_backend import LegacyBackend
+from infer_engines.backends.vllm.legacy_driver import LegacyDriver
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.registry import check_options
@@ -44,15 +46,17 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
         _check_platform(checkpoint)
         _check_options(options)
         arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
+        if is_legacy := RELEASES.is_in(LEGACY):
+            arguments = legacy_arguments.adapted(arguments, options)
         try:
             with process.caller_left_alone(checkpoint.device):
-                driver = Driver(arguments, checkpoint.device)
+                driver = (LegacyDriver if is_legacy else Driver)(arguments, checkpoint.device)
         except SwiftliteError:
             raise
         except Exception as error:
             raise EngineError(f"vLLM could not start: {type(error).__name__}: {error}") from error
         try:
-            return VllmBackend(checkpoint, driver)
+            return (LegacyBackend if is_legacy else VllmBackend)(checkpoint, driver)
         except BaseException:
             driver.close()
             raise
@@ -85,6 +89,8 @@ def _check_platform(checkpoint: Checkpoint) -> None:
 def _check_options(options: dict[str, Any]) -> None:
     with RELEASES.importing():
         from vllm import EngineArgs
+    if RELEASES.is_in(LEGACY):
+        legacy_arguments.check_options(options)
     for name in _RESERVED.intersection(options):
         raise UnsupportedError(f"the vllm backend sets {name} itself")
     check_options("vllm", options, [field.name for field in dataclasses.fields(EngineArgs)])

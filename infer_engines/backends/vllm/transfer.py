@@ -10,6 +10,7 @@ from infer_engines import devices
 from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
+from infer_engines.backends.vllm.legacy_driver import LegacyDriver
 
 _LOOPBACK = "127.0.0.1"
 
@@ -33,6 +34,16 @@ class Transfer:
         self._driver.on_workers(worker.finish_reload)
 
     def close(self) -> None:
+        pass
+
+
+class _Direct(Transfer):
+    """The loader of vLLM 0.7.3 writes straight into the tensors that the model computes with."""
+
+    def start(self) -> None:
+        pass
+
+    def finish(self) -> None:
         pass
 
 
@@ -93,6 +104,8 @@ class Broadcast(_OnDevice):
 
 
 def transfer_for(driver: Driver) -> Transfer:
+    if isinstance(driver, LegacyDriver):
+        return _Direct(driver)
     config = getattr(driver.config, "weight_transfer_config", None)
     if config is None:
         return Transfer(driver)
