@@ -67,7 +67,8 @@ def attach_adapter(model: Any, place: str, *, is_hollow: bool = False) -> Any:
     """Like `PeftModel.from_pretrained`, which only warns of a tensor that fits no layer or a layer that gets none."""
     import peft
 
-    config = peft.PeftConfig.from_pretrained(place)
+    with _reading(f"the {ADAPTER_CONFIG} of {place}"):
+        config = peft.PeftConfig.from_pretrained(place)
     if is_hollow and (init := getattr(config, "init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
         raise WeightSyncError(
             f"{place} was trained on a base that init_lora_weights={init!r} had changed: "

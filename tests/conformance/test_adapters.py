@@ -115,6 +115,7 @@ DAMAGE = {
     "not found": lambda folder: edit_config(folder, target_modules=["wq"]),
     "size mismatch": lambda folder: edit_config(folder, r=5),
     "pissa": lambda folder: edit_config(folder, init_lora_weights="pissa"),
+    "adapter_config.json.*lora": lambda folder: edit_config(folder, peft_type="lora"),
     "cannot read": lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"torn"),
     "not a PEFT checkpoint": lambda folder: (folder / "adapter_config.json").unlink(),
 }
