@@ -19,8 +19,6 @@ _IN_PROCESS = ("uni", "external_launcher")
 
 
 class Driver:
-    reloads_by_layer = True  # or its loader writes straight into the tensors that it computes with
-
     def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
         self.device = device
         self.config = self._configure(arguments)
