@@ -17,6 +17,10 @@ _TAKE_A_DEVICE = ("create_shared_weights", "get_params", "process_weight", "crea
 Function = Callable[..., Any]
 
 
+class DevicesError(ValueError):
+    """The native code would crash on these devices."""
+
+
 class _Placed:
     """The native model. Upstream's Python passes it 0, 1, ... where it expects the numbers of devices."""
 
@@ -40,14 +44,13 @@ class _Placed:
 
 
 def _check_devices(devices: Sequence[int], count: int, *, has_nccl_params: bool) -> None:
-    """The native code would crash on these."""
     devices, first = list(devices), devices[0]
     if len(set(devices)) != len(devices) or len(devices) != count:
-        raise ValueError(f"the engine needs {count} different devices, not devices={devices}")
+        raise DevicesError(f"the engine needs {count} different devices, not devices={devices}")
     if has_nccl_params and (first % count or devices != list(range(first, first + count))):
-        raise ValueError(f"before 0.7.2, TurboMind's devices must count up from a multiple of tp, unlike {devices}")
+        raise DevicesError(f"before 0.7.2, TurboMind's devices must count up from a multiple of tp, unlike {devices}")
     if in_range(installed_version("lmdeploy") or "", ">=0.8") and devices != list(range(count)):
-        raise ValueError(
+        raise DevicesError(
             f"TurboMind 0.8 stores weights by rank and finds them by device, so it cannot take devices={devices}: "
             "choose them with CUDA_VISIBLE_DEVICES"
         )

@@ -81,7 +81,9 @@ def turbomind_config(checkpoint: Checkpoint, request: ModelRequest, options: dic
         )
     if options.get("enable_prefix_caching"):
         raise UnsupportedError("the lmdeploy backend refuses enable_prefix_caching on TurboMind, which cannot flush it")
-    if checkpoint.dtype == torch.bfloat16 and not is_bf16_supported():  # it would use float16
+    with devices.activate(torch.device("cuda", indices[0])):
+        would_use_float16 = checkpoint.dtype == torch.bfloat16 and not is_bf16_supported()
+    if would_use_float16:
         raise UnsupportedError('the lmdeploy backend cannot run dtype=bfloat16 on this device: pass dtype="float16"')
     replicas = checks.integer("dp", options.get("dp", 1), low=1)
     tp = options.get("tp", max(len(indices) // replicas, 1))

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from infer_engines import devices
-from infer_engines.backends.base import Failure, GenerateJob, ModelRequest, Output
+from infer_engines.backends.base import Failure, GenerateJob, ModelRequest, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outgoing import Tensors, block_of
 from infer_engines.backends.lmdeploy.drawing import Drawing, Draws
@@ -57,7 +57,7 @@ class PytorchDriver(Driver):
         self.lacking = lacking_for(checkpoint, config)
         self._drawing = Drawing(self._engine.executor.model_agent, checkpoint.info, device)
         self._count_forwards(self._engine.executor)
-        self._score_whole_prompts(self._engine.scheduler.block_trie)
+        self._mend_scoring(self._engine)
 
     def check(self, job: GenerateJob) -> None:
         check_extras(job, "lmdeploy")
@@ -94,6 +94,13 @@ class PytorchDriver(Driver):
             raise
         finally:
             self._drawing.active.remove(draws)
+
+    async def score(self, session: Session, job: ScoreJob) -> bool:
+        try:
+            return await super().score(session, job)
+        except EngineError:
+            self._raise_if_crashed()
+            raise
 
     async def settle(self) -> None:
         engine = self._engine
@@ -182,7 +189,18 @@ class PytorchDriver(Driver):
         executor.forward_async, executor.get_output_async = forward_async, get_output_async
 
     @staticmethod
-    def _score_whole_prompts(trie: Any) -> None:
-        """A prefix that is found in the cache is not computed, and so would have no logits."""
-        match = trie.match
-        trie.match = lambda sequence: None if sequence.return_logits else match(sequence)
+    def _mend_scoring(engine: Any) -> None:
+        match, add = engine.scheduler.block_trie.match, engine._add_message
+
+        def match_unless_scored(sequence: Any) -> None:
+            if not sequence.return_logits:  # a prefix from the cache is not computed, and so would have no logits
+                match(sequence)
+
+        def add_message(requests: list[Any]) -> None:
+            # Logits must be asked for with max_new_tokens=0. Such a sequence stays in the model's batch but not in the
+            # scheduler's, and the requests after it would each be continued from another's state.
+            for settings in (request.data["sampling_param"] for request in requests):
+                settings.max_new_tokens = max(settings.max_new_tokens, 1)
+            add(requests)
+
+        engine.scheduler.block_trie.match, engine._add_message = match_unless_scored, add_message

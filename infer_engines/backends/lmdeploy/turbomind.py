@@ -16,7 +16,8 @@ from infer_engines.backends.lmdeploy import releases, turbomind_sampling
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.releases import RELEASES
 from infer_engines.backends.lmdeploy.session import Session
-from infer_engines.errors import WeightSyncError
+from infer_engines.errors import UnsupportedError, WeightSyncError
+from infer_engines.patching import patches
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sample
 from infer_engines.weights.faults import abridged
@@ -144,7 +145,10 @@ class TurbomindDriver(Driver):
             arguments |= {"devices": indices, "reloadable": Capability.WEIGHT_UPDATE not in self.lacking}
             if not checkpoint.has_weights:
                 save_file({}, Path(checkpoint.place, "model.safetensors"))
-        return import_engine().from_pretrained(checkpoint.place, engine_config=config, **arguments)
+        try:
+            return import_engine().from_pretrained(checkpoint.place, engine_config=config, **arguments)
+        except patches.turbomind_devices.DevicesError as error:
+            raise UnsupportedError(f"the lmdeploy backend cannot use these devices: {error}") from error
 
     def _wake(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 
 import torch
 from torch.utils._device import _device_constructors
@@ -94,7 +95,7 @@ def show_devices(count, replace=setattr):
     runtime = {
         "current_device": current_index,
         "device_count": lambda: count,
-        "get_device_capability": lambda *_: (8, 0),
+        "get_device_properties": lambda *_: types.SimpleNamespace(major=8),
         "is_available": lambda: True,
     }
     for name, value in runtime.items():

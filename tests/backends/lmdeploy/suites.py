@@ -1,8 +1,23 @@
-from tests.backends.environments import Environment
+from tests.backends.lmdeploy import releases
 from tests.backends.suite import Suite
 
-LATEST = Environment("lmdeploy")
+LATEST = releases.WithReleases("lmdeploy", versions=releases.ALL)
+# The project's own huggingface_hub declares a pytest plugin that this older one does not have.
+OLD = releases.WithReleases("turbomind", {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, versions=releases.ALL)
+
+
+def _files(*names):
+    return [f"tests/backends/lmdeploy/test_{name}.py" for name in names]
+
+
+def _pytorch(target):
+    own = _files("pytorch_backend", "pytorch_patches")
+    return ["tests/conformance", *own, f"--target=tests.backends.lmdeploy.{target}"]
+
 
 SUITES = [
-    Suite("lmdeploy-conformance", LATEST, ["tests/conformance", "--target=tests.backends.lmdeploy.target"]),
+    Suite("lmdeploy", LATEST, _pytorch("target")),
+    Suite("lmdeploy-0.14", LATEST, _pytorch("target_oldest")),
+    Suite("turbomind", OLD, _files("turbomind_devices_patch", "turbomind_reloads_patch", "turbomind_backend")),
+    Suite("lmdeploy-releases", LATEST, _files("contracts", "latest_releases")),
 ]
