@@ -4,12 +4,13 @@ A symbol is written `module:name` or `module:Class.attribute`. One that is not t
 """
 
 import ast
+import fcntl
 import functools
 from dataclasses import dataclass
 from inspect import Parameter, Signature
 from pathlib import Path
 
-from tests.backends.environments import wheel_source
+from tests.backends.environments import CACHE, wheel_source
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -41,7 +42,11 @@ class Source:
 
     @classmethod
     def of(cls, package, version):
-        return cls(wheel_source(package, version))
+        return cls(_unpacked(package, version))
+
+    def over(self, package, version):
+        """With the package whose classes these derive from."""
+        return Source(*self._folders, _unpacked(package, version))
 
     def find(self, symbol):
         """Follows imports, aliases and base classes. Fields, and what a method assigns on `self`, are attributes."""
@@ -55,6 +60,9 @@ class Source:
     def signature(self, symbol):
         """As a caller sees it, so without `self`. A class with no `__init__` takes its annotated fields."""
         found = self.find(symbol)
+        value = getattr(found.node, "value", None)
+        if isinstance(value, ast.Call) and ast.unparse(value.func) == "staticmethod":
+            return self.signature(f"{found.module}:{ast.unparse(value.args[0])}")
         if isinstance(found.node, ast.ClassDef):
             constructor = self._attribute(found, "__init__")
             if constructor is None:
@@ -68,13 +76,13 @@ class Source:
         """The names, in order, without `*args` and `**kwargs`."""
         return [name for name, parameter in self.signature(symbol).parameters.items() if not _is_starred(parameter)]
 
-    def assert_binds(self, symbol, positional=0, keywords=()):
-        """A keyword must be declared: that `**kwargs` would swallow it shows nothing."""
+    def assert_binds(self, symbol, positional=0, keywords=(), *, partial=False):
+        """A keyword must be declared: that `**kwargs` would swallow it shows nothing. A `partial` call has more."""
         signature = self.signature(symbol)
         undeclared = sorted(set(keywords) - set(self.parameters(symbol)))
-        assert not undeclared, f"{symbol}{signature} has no parameter {', '.join(undeclared)}"
+        assert not undeclared, f"{symbol} has no parameter {', '.join(undeclared)}: {signature}"
         try:
-            signature.bind(*[None] * positional, **dict.fromkeys(keywords))
+            (signature.bind_partial if partial else signature.bind)(*[None] * positional, **dict.fromkeys(keywords))
         except TypeError as error:
             raise AssertionError(f"{symbol}{signature}: {error}") from None
 
@@ -141,10 +149,18 @@ class Source:
             statement.target.id: Parameter.empty if statement.value is None else ...
             for ancestor in reversed(list(self._lineage(kind)))
             for statement in ancestor.node.body
-            if isinstance(statement, ast.AnnAssign) and "ClassVar" not in ast.unparse(statement.annotation)
+            if isinstance(statement, ast.AnnAssign)
+            and not any(marker in ast.unparse(statement.annotation) for marker in ("ClassVar", "KW_ONLY"))
         }
         parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=value) for name, value in fields.items()]
         return Signature(parameters, __validate_parameters__=False)  # with kw_only, a required field may come last
+
+
+def _unpacked(package, version):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f".{package}-{version}.lock").open("w") as lock:  # two suites may want it at once
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return wheel_source(package, version)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from library.options import *
 Alias = Front
 """,
     "options.py": """
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 @dataclass
@@ -24,6 +24,7 @@ class Common:
 
 @dataclass
 class Options(Common):
+    _: KW_ONLY
     seed: int = 0
 
 class Base:
@@ -38,6 +39,8 @@ from . import options
 
 class Engine(options.Base[int]):
     async def add(self, request_id, prompt=None, **others): ...
+
+    borrowed = staticmethod(options.Base.plan)
 """,
 }
 
@@ -68,9 +71,11 @@ def test_parameters_are_those_that_a_caller_sees(source):
     assert source.parameters("library:Front") == ["options", "quiet"]
     assert source.parameters("library:Front.add") == ["request_id", "prompt"]
     assert source.parameters("library:Front.plan") == ["steps"]
+    assert source.parameters("library:Front.borrowed") == ["steps"]
     assert source.parameters("library:Options") == ["model", "seed"]
     source.assert_binds("library:Front.add", 1, ["prompt"])
     source.assert_binds("library:Options", 0, ["model"])
+    source.assert_binds("library:Options", 0, ["seed"], partial=True)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 _KERNELS = "tests.backends.vllm_releases.kernels"
 _STAND_INS = {
     "vllm/_C.py": f"import {_KERNELS}",
-    "intel_extension_for_pytorch/__init__.py": "from torch import distributed",
+    "intel_extension_for_pytorch/__init__.py": f"from {_KERNELS} import Collectives as distributed",
     "intel_extension_for_pytorch/llm/modules.py": f"from {_KERNELS} import PagedAttention",
 }
 

@@ -1,6 +1,6 @@
 """In plain torch, the native code that vLLM 0.7.3 runs a Llama with on a CPU: four operators, and paged attention.
 
-Its own kernels do not build against today's torch. The attention ones it takes from Intel's extension.
+Its own kernels do not build against today's torch. Attention and all-reduce it takes from Intel's extension.
 """
 
 import torch
@@ -42,6 +42,13 @@ def rotary_embedding(positions, query, key, head_size, table, is_neox):
         heads = states.unflatten(-1, (-1, head_size))
         first, second = heads.chunk(2, -1)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+
+class Collectives:
+    @staticmethod
+    def all_reduce(tensor, group):
+        torch.distributed.all_reduce(tensor, group=group)
+        return tensor
 
 
 class PagedAttention:

@@ -1,5 +1,6 @@
 from tests.backends.environments import Environment
 from tests.backends.suite import Suite
+from tests.backends.vllm.suites import VLLM
 from tests.backends.vllm_releases import cpu_build
 
 LEGACY = Environment(
@@ -9,6 +10,12 @@ LEGACY = Environment(
     cpu_build.convert,
 )
 
+_HERE = "tests/backends/vllm_releases"
+_CONFORMANCE = ["tests/conformance", "--target=tests.backends.vllm_releases.legacy.target", "-m", "not raw_logprobs"]
+
 SUITES = [
-    Suite("vllm-0.7.3", LEGACY, ["tests/backends/vllm_releases/legacy"]),
+    Suite("vllm-contracts", None, [f"{_HERE}/contracts"]),
+    Suite("vllm-current-device", VLLM, [f"{_HERE}/test_current_device.py"]),
+    Suite("vllm-0.7.3", LEGACY, [f"{_HERE}/legacy"]),
+    Suite("vllm-0.7.3-conformance", LEGACY, _CONFORMANCE),
 ]

@@ -67,7 +67,9 @@ TARGETS = [
         "vllm",
         CORE | {Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP},
         options=OPTIONS | {"enable_lora": True, "worker_cls": WORKER},
-        raw_options={"logprobs_mode": "raw_logprobs"},  # it refuses them, so the suite leaves out those two tests
+        raw_options={
+            "logprobs_mode": "raw_logprobs"
+        },  # it refuses them, so the suite leaves out the tests that need them
         scores_at_any_temperature=False,
         shares_our_sampler=False,
     )

@@ -1,4 +1,4 @@
-"""What is particular to our backend on vLLM 0.7.3. `target.py` says what is real, and the conformance suite does the rest."""
+"""What the conformance suite does not show of our backend on vLLM 0.7.3. `target.py` says what is real."""
 
 import os
 import random
