@@ -80,6 +80,21 @@ def _without_experts(get_supported_lora_modules: _Function) -> _Function:
     return wrapper
 
 
+def _splitting_qkv(set_lora: _Function) -> _Function:
+    """Qwen3.5's `in_proj_qkvz` has the slices q, k, v and z, and gets one LoRA for the first three and one for z."""
+
+    @functools.wraps(set_lora)
+    def wrapper(layer: Any, index: int, lora_a: Any, lora_b: Any) -> Any:
+        if isinstance(lora_b, list) and (len(lora_b), layer.n_slices) == (2, 4):
+            # The one that vLLM warms up with is all zeros, and has the wrong shapes.
+            qkv, z = (None if up is None or not up.any() else up for up in lora_b)
+            parts = [None] * 3 if qkv is None else qkv.split(layer.base_layer.output_sizes[:3])
+            lora_a, lora_b = [*[lora_a[0]] * 3, lora_a[1]], [*parts, z]
+        return set_lora(layer, index, lora_a, lora_b)
+
+    return wrapper
+
+
 PATCHES = (
     Patch(
         name="ascend-expert-layout",
@@ -104,14 +119,14 @@ PATCHES = (
         name="ascend-nz-variable",
         package="vllm-ascend",
         versions=">=0.18,<0.27",
-        reason="weights in the NZ format lose precision when they are reloaded, and cannot be woken",
+        reason="weights in the NZ format can lose precision when they are reloaded, and cannot be woken",
         environment={"VLLM_ASCEND_ENABLE_NZ": "0"},
     ),
     Patch(
         name="ascend-nz-config",
         package="vllm-ascend",
         versions=">=0.27",
-        reason="weights in the NZ format lose precision when they are reloaded, and cannot be woken",
+        reason="weights in the NZ format can lose precision when they are reloaded, and cannot be woken",
         needs=_START_UP[:1],
         wraps={"vllm_ascend.platform:NPUPlatform.check_and_update_config": _defaulting_to_no_nz},
     ),
@@ -130,5 +145,13 @@ PATCHES = (
         reason="with enable_lora, vLLM builds CUDA kernels for the experts of a MoE model, which then cannot start",
         needs=_START_UP,
         wraps={"vllm.lora.model_manager:get_supported_lora_modules": _without_experts},
+    ),
+    Patch(
+        name="ascend-packed-lora",
+        package="vllm-ascend",
+        versions=">=0.18,<0.19",
+        reason="with enable_lora, Qwen3.5 cannot start: its linear attention gets two LoRAs for four slices",
+        needs=_START_UP,
+        wraps={"vllm.lora.layers.column_parallel_linear:MergedColumnParallelLinearWithLoRA.set_lora": _splitting_qkv},
     ),
 )

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+import torch
 from torch import nn
 
 import patches
@@ -23,8 +24,8 @@ def operators(npus):
 
 
 def adaptor_of(release, operators):
-    torch = SimpleNamespace(ops=SimpleNamespace(_C_ascend=Mock(npu_moe_init_routing_custom=operators.custom)))
-    return release.load(ADAPTOR, ["npu_moe_init_routing"], torch=torch, torch_npu=sys.modules["torch_npu"])
+    with_custom = Mock(**{"ops._C_ascend.npu_moe_init_routing_custom": operators.custom})
+    return release.load(ADAPTOR, ["npu_moe_init_routing"], torch=with_custom, torch_npu=sys.modules["torch_npu"])
 
 
 @pytest.mark.parametrize(("version", "extra"), [("0.18.0", {}), ("0.24.0rc1", {"act_quant_type": None})])
@@ -57,6 +58,35 @@ def test_lora_leaves_out_the_experts(release, of_vllm):
     assert sorted(manager.get_supported_lora_modules(model)) == ["experts", "gate"]
     patches.apply("ascend-expert-lora")
     assert manager.get_supported_lora_modules(model) == ["gate"]
+
+
+@pytest.mark.parametrize("version", ["0.18.0"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_two_loras_fill_the_four_slices_of_qwen3_5(release, ranks):
+    release.source, sizes = Source.of("vllm", "0.18.0"), [4, 4, 6, 6]
+    merged = "vllm.lora.layers.column_parallel_linear:MergedColumnParallelLinearWithLoRA"
+    layer = release.load(merged, ["set_lora", "reset_lora", "slice_lora_a", "slice_lora_b"])()
+    layer.base_layer, layer.n_slices, layer.tp_size = SimpleNamespace(output_sizes=sizes), 4, ranks
+    layer.output_slices, layer.output_ids = [size // ranks for size in sizes], [ranks - 1] * 4  # the last rank
+    layer.lora_a_stacked = [torch.zeros(1, 1, 2, 5) for _ in sizes]
+    layer.lora_b_stacked = [torch.zeros(1, 1, rows, 2) for rows in layer.output_slices]
+
+    def deltas():
+        return [up[0, 0] @ down[0, 0] for down, up in zip(layer.lora_a_stacked, layer.lora_b_stacked, strict=True)]
+
+    downs, ups = [torch.randn(2, 5), torch.randn(2, 5)], [torch.randn(14, 2), torch.randn(6, 2)]
+    for_warming_up = [torch.zeros(2, 5)] * 2, [torch.zeros(rows, 2) for rows in layer.output_slices[:2]]
+    with pytest.raises(IndexError):
+        layer.set_lora(0, *for_warming_up)
+
+    patches.apply("ascend-packed-lora")
+    layer.set_lora(0, downs, ups)
+    whole = torch.cat([up @ down for down, up in zip(downs, ups, strict=True)])
+    torch.testing.assert_close(deltas(), [part.chunk(ranks)[-1] for part in whole.split(sizes)])
+    layer.set_lora(0, [None, downs[1]], [None, ups[1]])
+    assert [bool(delta.any()) for delta in deltas()] == [False, False, False, True]
+    layer.set_lora(0, *for_warming_up)
+    assert not any(delta.any() for delta in deltas())
 
 
 @pytest.mark.parametrize("version", ["0.35.0rc1"])

@@ -58,6 +58,9 @@ def test_each_ascend_patch_covers_the_releases_with_its_fault(version):
         "ascend-nz-variable": has_the_variable,
         "ascend-nz-config": not has_the_variable,
         "ascend-expert-routing": "npu_moe_init_routing_custom" in routing.text,
+        "ascend-packed-lora": not (
+            source.has("vllm.lora.layers:MergedColumnParallelLinearWithLoRA.expand_packed_lora")
+        ),
         "ascend-expert-lora": not source.has("vllm_ascend.lora.fused_moe"),
     }
     assert faults == {name: covers(name, version) for name in OURS if name.startswith("ascend")}
