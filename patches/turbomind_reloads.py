@@ -23,6 +23,7 @@ class _Watched:
 
     def __init__(self, native: Any) -> None:
         self.is_packed = False
+        self.is_asleep = False
         self.identity = object()  # for those who must not keep it alive
         self._native = native
 
@@ -32,8 +33,14 @@ class _Watched:
 
     def sleep(self, index: int, level: int) -> None:
         self._native.sleep(index, level)
+        self.is_asleep = True
         if level == 2:
             self.is_packed = False
+
+    def wakeup(self, index: int, tags: list[str], *rank: int) -> None:
+        self._native.wakeup(index, tags, *rank)
+        if "kv_cache" in tags:
+            self.is_asleep = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._native, name)
@@ -68,8 +75,8 @@ def _begin_round(model: Any) -> None:
     if not hasattr(model, "_built_from"):
         raise RuntimeError("update_params needs a TurboMind that was made from a checkpoint, with this patch on")
     if model.model_comm is None or model.model_comm.is_packed:
-        if hasattr(model, "store"):
-            raise RuntimeError("across machines, a reload needs sleep(2) and wakeup(['weights']) before it")
+        if hasattr(model, "store") or getattr(model.model_comm, "is_asleep", False):
+            raise RuntimeError("asleep or across machines, a reload must follow sleep(2) and wakeup(['weights'])")
         model.close()  # first, since two would not fit
         model.model_comm = model._from_hf(**model._built_from)
     if inspect.signature(model._get_model_params).parameters:  # from 0.10.1 update_params does this itself

@@ -66,7 +66,7 @@ class LmdeployBackend(ExternalBackend):
             return 0
         self._thread.call(self._requests.suspend)
         self._thread.call(self._driver.begin_update)
-        for following in itertools.chain(groups, [None]):  # LMDeploy must be told with the last group that it is
+        for following in itertools.chain(groups, [None]):  # one ahead, since the last must say that it is the last
             assert group is not None
             tensors = self.layout().conversions.as_saved(group)
             for device in {tensor.device for tensor in tensors.values()}:

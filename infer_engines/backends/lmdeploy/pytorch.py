@@ -67,16 +67,18 @@ class PytorchDriver(Driver):
 
     async def generate(self, session: Session, sample: Sample) -> bool:
         draws, job = Draws(session, sample), sample.job
-        is_resumed = sample.generated > 0
+        is_first = not sample.generated
 
         def read(output: Any) -> bool:
+            nonlocal is_first
             for token_id in output.token_ids:
                 drawn = draws.unconfirmed.popleft() if draws.unconfirmed else None
                 if isinstance(drawn, Failure):
                     raise drawn.error
                 if drawn is None or drawn.token_id != token_id:
                     raise EngineError("LMDeploy went on with another token than the one that was drawn")
-                drawn.cached_tokens = 0 if is_resumed or not output.req_metrics else output.req_metrics.cached_tokens
+                if is_first:
+                    drawn.cached_tokens, is_first = self._cached_tokens(job), False
                 session.emit(drawn)
                 if drawn.finish_reason:
                     return True
@@ -160,6 +162,12 @@ class PytorchDriver(Driver):
                 return import_engine()(checkpoint.place, config, trust_remote_code=request.trust_remote_code)
         finally:
             gc.set_threshold(*thresholds)
+
+    def _cached_tokens(self, job: GenerateJob) -> int:
+        """The least of any sample's, since the others find the prompt that the first has just computed."""
+        begun = [draws for draws in self._drawing.active if draws.sample.job is job and draws.sample.generated]
+        sessions = filter(None, (self._engine.scheduler.sessions.get(draws.session.id) for draws in begun))
+        return min((each.cached_tokens for session in sessions for each in session.sequences.values()), default=0)
 
     def _wake(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:

@@ -1,6 +1,7 @@
 """Generation with TurboMind's own sampler, which is part of its native loop."""
 
 import hashlib
+import itertools
 import math
 from typing import Any
 
@@ -68,21 +69,18 @@ class Sampling:
         self._is_cumulative = is_cumulative  # whether each output repeats the earlier ones
 
     async def generate(self, session: Session, sample: Sample) -> bool:
-        for_another_draw = False
-        while True:
-            draw = self._draw_one if for_another_draw else self._follow
-            if (has_ended := await draw(session, sample)) is None:
-                return False
-            if has_ended:
+        for request in itertools.cycle([self._follow, self._draw_one]):
+            if not await request(session, sample):
+                break
+            if _has_ended(sample):
                 return True
-            for_another_draw = not for_another_draw
+        return False
 
-    async def _follow(self, session: Session, sample: Sample) -> bool | None:
-        """Whether the sample has ended, or None if the request ended before it should."""
-        job, start, has_ended = sample.job, sample.generated, False
+    async def _follow(self, session: Session, sample: Sample) -> bool:
+        """Up to the sample's end, or to a token that we cannot take."""
+        job, start = sample.job, sample.generated
 
         def read(output: Any) -> bool:
-            nonlocal has_ended
             for place in range(sample.generated - start if self._is_cumulative else 0, len(output.token_ids)):
                 token_id = output.token_ids[place]
                 if token_id in self._unsampleable or token_id >= self._vocab_size:
@@ -95,25 +93,26 @@ class Sampling:
                     top = sorted(logprobs.items(), key=lambda pair: -pair[1])[: job.decoding.top_logprobs]
                 reason = sample.append(token_id)
                 session.emit(Token(job.id, sample.index, token_id, logprob, top, reason))
-                if has_ended := reason is not None:
+                if reason:
                     return True
             return False
 
-        return has_ended if await session.request(sample.token_ids.copy(), to_settings(sample), read) else None
+        return await session.request(sample.token_ids.copy(), to_settings(sample), read)
 
-    async def _draw_one(self, session: Session, sample: Sample) -> bool | None:
-        has_ended = False
-
+    async def _draw_one(self, session: Session, sample: Sample) -> bool:
         def read(output: Any) -> bool:
-            nonlocal has_ended
             if not output.token_ids:
                 return False
             [drawn] = self._sampler.advance(output.logits[:1], [sample])
             if isinstance(drawn, Failure):
                 raise drawn.error
             session.emit(drawn)
-            has_ended = drawn.finish_reason is not None
             return True
 
         settings = {"max_new_tokens": 1, "output_logits": "generation"}
-        return has_ended if await session.request(sample.token_ids.copy(), settings, read) else None
+        return await session.request(sample.token_ids.copy(), settings, read)
+
+
+def _has_ended(sample: Sample) -> bool:
+    has_stopped = sample.generated > 0 and sample.token_ids[-1] in sample.job.decoding.stop_token_ids
+    return has_stopped or sample.generated >= sample.job.max_tokens

@@ -1,12 +1,13 @@
 """LMDeploy's real PyTorch engine on a CPU.
 
-Faked: the device (no_gpu.py), and the paged attention kernel, which is the one operator that LMDeploy has no plain
-torch version of. Its config is also let take the CPU and float32, so that the oracle's tolerance applies. The
-scheduler, executor, block tables, prefix cache, models and weight loaders are LMDeploy's own.
+Faked: the device (no_gpu.py), and the kernels for paged attention and for experts, which LMDeploy has no plain torch
+version of. It is also let take the CPU and float32, so that the oracle's tolerance applies. The scheduler, executor,
+block tables, prefix cache, models and weight loaders are LMDeploy's own.
 """
 
 import functools
 import logging
+import types
 
 import torch
 from torch.nn import functional
@@ -41,24 +42,45 @@ class _PagedAttention:
         return torch.cat(outputs)
 
 
+class _Experts:
+    def __init__(self, renormalize):
+        self.renormalize = renormalize
+
+    def update_weights(self, gate_up, down):
+        return gate_up, down
+
+    def forward(self, hidden, shares, chosen, gate_up, down, *unused, **also_unused):
+        """hidden: [tokens, hidden]. shares, chosen: [tokens, k]. The weights: [experts, out, in]."""
+        if self.renormalize:
+            shares = shares / shares.sum(-1, keepdim=True)
+        gate, up = torch.einsum("th,tkoh->tko", hidden, gate_up[chosen]).chunk(2, -1)
+        return torch.einsum("tk,tki,tkhi->th", shares, functional.silu(gate) * up, down[chosen])
+
+
 def _operators():
     from lmdeploy.pytorch.backends import attention
     from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
-    class Builder:
-        @staticmethod
-        def build(num_heads, head_size, scale=None, **unused):
-            return _PagedAttention(scale)
+    builders = {
+        "PagedAttention": lambda num_heads, head_size, scale=None, **_: _PagedAttention(scale),
+        "FusedMoE": lambda top_k, num_experts, renormalize=False, **_: _Experts(renormalize),
+    }
 
     class CpuOperators(DefaultOpsBackend):
         @classmethod
         def build_op(cls, spec, **options):  # from 0.18
-            is_attention = isinstance(spec, attention.PagedAttentionBuildSpec)
-            return _PagedAttention(spec.scale) if is_attention else super().build_op(spec, **options)
+            match type(spec).__name__:
+                case "PagedAttentionBuildSpec":
+                    return _PagedAttention(spec.scale)
+                case "FusedMoEBuildSpec":
+                    return _Experts(spec.renormalize)
+            return super().build_op(spec, **options)
 
         @classmethod
         def get_layer_impl_builder(cls, kind):  # before
-            return Builder if kind.name == "PagedAttention" else super().get_layer_impl_builder(kind)
+            if kind.name in builders:
+                return types.SimpleNamespace(build=builders[kind.name])
+            return super().get_layer_impl_builder(kind)
 
         @staticmethod
         def get_attention_metadata_cls():
@@ -81,6 +103,7 @@ def install():
     import_engine()
     from lmdeploy.messages import PytorchEngineConfig
     from lmdeploy.pytorch.backends import selector
+    from lmdeploy.pytorch.messages import HistoryLogits
 
     logging.getLogger("lmdeploy").setLevel(logging.WARNING)
     no_gpu.install()
@@ -96,3 +119,5 @@ def install():
         config.dtype = dtype
 
     PytorchEngineConfig.__post_init__ = validate_for_cpu
+    # It keeps the logits of a prompt's chunks as 16-bit words, two of which make a float32.
+    HistoryLogits.get_logits = lambda history: torch.from_numpy(history.get_real()).view(torch.float32)

@@ -1,7 +1,8 @@
 from tests.backends.lmdeploy import releases
 from tests.backends.suite import Suite
 
-LATEST = releases.WithReleases("lmdeploy", versions=releases.ALL)
+# Compiling its rotary embedding would take longer than the tests.
+LATEST = releases.WithReleases("lmdeploy", {"TORCHDYNAMO_DISABLE": "1"}, versions=releases.ALL)
 # The project's own huggingface_hub declares a pytest plugin that this older one does not have.
 OLD = releases.WithReleases("turbomind", {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, versions=releases.ALL)
 

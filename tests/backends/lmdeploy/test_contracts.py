@@ -141,15 +141,13 @@ def test_pytorch_engine(version, source):
     source.signature(f"{instance}.async_stream_infer").bind(1, [], stream_output=True, sequence_end=True, step=0)
     source.assert_binds(f"{instance}.async_cancel", 1)
     source.assert_binds(f"{instance}.async_end", 1)
-    source.find("lmdeploy.messages:EngineOutput.req_metrics")
-    source.find("lmdeploy.messages:RequestMetrics.cached_tokens")
 
     assert_has(source, f"{PYTORCH}.paging.scheduler:Scheduler", "sessions block_trie")
     trie = f"{PYTORCH}.paging.block_trie:BlockTrie"
     source.assert_binds(f"{trie}.evict", 1)
     source.assert_binds(f"{trie}.match", 1)
     source.find(f"{trie}.leaves")
-    assert_has(source, f"{PYTORCH}.messages:SchedulerSequence", "return_logits logical_blocks")
+    assert_has(source, f"{PYTORCH}.messages:SchedulerSequence", "return_logits logical_blocks cached_tokens")
     source.find(f"{PYTORCH}.messages:SchedulerSession.sequences")
     source.find(f"{PYTORCH}.messages:SamplingParam.max_new_tokens")
     source.find(f"{PYTORCH}.block:LogicalTokenBlocks.get_real_blocks")

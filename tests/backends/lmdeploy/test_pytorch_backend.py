@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from infer_engines.backends.lmdeploy import requests
-from swiftlite import EngineError, InvalidRequestError, RequestConfig, UnsupportedError
+from swiftlite import EngineError, InvalidRequestError, RequestConfig, UnsupportedError, check_parity
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout
 
@@ -66,6 +66,8 @@ def test_live_module_is_loaded_reloaded_and_woken(start_pytorch, kind, settings)
     assert agent.cache_engine is None
     engine.wake_up()
     oracle.assert_matches(second, probe(engine))
+    parity = check_parity(engine, second)
+    assert (parity.weights_match, parity.max_gap < oracle.TOLERANCE) == (None, True)
 
 
 def test_fused_experts_are_reloaded(start_pytorch):
@@ -91,10 +93,10 @@ def test_crash_reaches_every_waiter(start_pytorch, checkpoint):
     stream = engine.stream(request(), ENDLESS)
     next(stream)
     lmdeploy_of(engine).executor.model_agent.get_logits = lambda hidden: 1 / 0
-    with pytest.raises(EngineError, match="stopped.*ZeroDivisionError"):
+    with pytest.raises(EngineError, match=r"stopped.*ZeroDivisionError"):
         list(stream)
     for call in (probe, lambda engine: engine.score([[5, 6]])):
-        with pytest.raises(EngineError, match="stopped.*ZeroDivisionError"):
+        with pytest.raises(EngineError, match=r"stopped.*ZeroDivisionError"):
             call(engine)
 
 

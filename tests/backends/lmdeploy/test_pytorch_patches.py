@@ -42,7 +42,9 @@ def plain_engine(checkpoint):
         ids, logprobs = thread.call(answer)
         return np.abs(oracle.logprobs(model, PROMPT, ids).numpy() - logprobs).max()
 
-    config = PytorchEngineConfig(dtype="float32", block_size=16, max_batch_size=2, logprobs_mode="raw_logprobs")
+    config = PytorchEngineConfig(
+        dtype="float32", block_size=16, max_prefill_token_num=256, logprobs_mode="raw_logprobs"
+    )
     with contextlib.closing(EventThread(resolve_device("cpu"))) as thread:
         engine = thread.call(lambda: Engine(checkpoint, config))
         yield engine, gap_to

@@ -107,3 +107,8 @@ def test_after_a_sleep_at_level_2_the_native_model_is_kept(release, saved):
         model.wakeup(["kv_cache"])
         assert gap_to(policy(seed), model.create_instance()) < TOLERANCE
     assert list(release.native.models) == [native]
+
+    if inspect.isawaitable(asleep := model.sleep(1)):
+        asyncio.run(asleep)
+    with pytest.raises(RuntimeError, match=r"sleep\(2\)"):
+        send(model, policy(1))
