@@ -98,7 +98,7 @@ def _operators():
 
 @functools.cache
 def install():
-    import torch._dynamo  # noqa: F401  It lists torch's functions as it is imported, and must see the real ones.
+    import torch._dynamo  # It lists torch's functions as it is imported, and must see the real ones.
 
     import_engine()
     from lmdeploy.messages import PytorchEngineConfig
