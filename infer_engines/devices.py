@@ -108,7 +108,12 @@ def synchronize(device: torch.device) -> None:
 
 
 def current_stream(device: torch.device) -> Any:
-    return _runtime(device.type).current_stream(device)
+    return None if device.type == "cpu" else _runtime(device.type).current_stream(device)
+
+
+def on_stream(device: torch.device, stream: Any) -> contextlib.AbstractContextManager[Any]:
+    """Make it the current one for a block, and then put the caller's back."""
+    return contextlib.nullcontext() if stream is None else _runtime(device.type).stream(stream)
 
 
 def empty_cache(device: torch.device) -> None:

@@ -182,8 +182,8 @@ class Backend(ABC):
         """Of the tensors that a request with this adapter would really be computed with."""
 
     @abstractmethod
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int:
-        """Of one tensor cast to `dtype`, without any adapter, also while asleep."""
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int | None:
+        """Of one tensor cast to `dtype`, without any adapter, also while asleep. None if it cannot be read."""
 
     @abstractmethod
     def sleep(self, *, discard: bool) -> None:

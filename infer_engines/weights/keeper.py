@@ -12,7 +12,7 @@ from torch import Tensor
 from infer_engines.backends.base import Adapter, Backend
 from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.loop import EngineLoop
-from infer_engines.protocol import Capability, InFlight, SyncReport
+from infer_engines.protocol import InFlight, SyncReport
 from infer_engines.weights.adapters import Adapters
 from infer_engines.weights.configs import check_same_settings, has_coarser_rotary
 from infer_engines.weights.faults import Faults
@@ -157,13 +157,19 @@ class WeightKeeper:
 
     def _check_same_base(self, witness: Weight | None, layout: Layout) -> None:
         """One tensor is enough to catch another checkpoint, or a base that PiSSA or a merge has changed."""
-        if witness is None or Capability.WEIGHT_READ_BACK not in self._backend.capabilities:
+        if witness is None:
             return
         narrow = {witness.tensor.dtype, layout.specs[witness.name].dtype} - {torch.float32}
         if len(narrow) > 1:  # each has lost bits that the other has
             return
         dtype = next(iter(narrow), torch.float32)
-        if fingerprint(witness, dtype) != self._loop.call(lambda: self._backend.base_fingerprint(witness.name, dtype)):
+        ours = self._loop.call(lambda: self._backend.base_fingerprint(witness.name, dtype))
+        if ours is None:
+            self._warn_once(
+                "This engine's weights cannot be read back, so nothing shows that they are the base that the adapter "
+                "was trained on. check_parity(engine, model, adapter_request=...) does."
+            )
+        elif fingerprint(witness, dtype) != ours:
             raise WeightSyncError(
                 f"the adapter was trained on another base than the engine's (see {witness.name}): "
                 'send that first, with update_weights(gather_weights(model, part="base"))'

@@ -75,8 +75,8 @@ class VllmBackend(ExternalBackend):
         dtypes = {name: spec.dtype for name, spec in self.layout().specs.items()}
         return self._weights.fingerprints(dtypes, adapter.weights.loras if adapter else {})
 
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int:
-        return self._weights.fingerprints({name: dtype}, {})[name]
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int | None:
+        return self._weights.fingerprints({name: dtype}, {}).get(name)
 
     def sleep(self, *, discard: bool) -> None:
         self._driver.forget_loras()  # level 2 wipes their slots

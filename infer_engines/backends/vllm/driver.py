@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import os
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +15,8 @@ from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.protocol import EngineStats
 from infer_engines.requests import LogprobsMode
 
+logger = logging.getLogger("swiftlite")
+
 _IN_PROCESS = ("uni", "external_launcher")
 
 
@@ -24,6 +26,8 @@ class Driver:
         self.config = self._configure(arguments)
         self.executor_name = self.config.parallel_config.distributed_executor_backend
         self.is_in_process = self.executor_name in _IN_PROCESS
+        if self.is_in_process and self._would_compile_transformers_classes():
+            self.config = self._configure(arguments | {"enforce_eager": True})
         self._check_placement()
         # Weights are written from the caller's thread.
         self._lock = process.turn if self.is_in_process else threading.RLock()
@@ -34,6 +38,8 @@ class Driver:
                 process.groups.acquire()
                 cleanup.callback(process.groups.release)
             self._engine = self._start()
+            # It may have moved to a stream of its own, and later waits only for that one.
+            self._stream = devices.current_stream(device) if self.is_in_process else None
             if self.is_in_process:
                 process.unshare_rotary()
             else:
@@ -99,7 +105,7 @@ class Driver:
         if "weights" in self._asleep:
             return
         with self._using() as engine:
-            self.wake_up()  # it cannot put the weights alone back to sleep
+            self.wake_up()  # not every release can put the weights alone back to sleep
             self._settle()
             engine.sleep(level)
             self._asleep = {"weights", "kv_cache"}
@@ -114,7 +120,10 @@ class Driver:
     def on_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """`function(worker, *arguments)` on each."""
         with self._using() as engine:
-            return worker.results(engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments)))
+            self._meet_other_streams()
+            replies = engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments))
+            self._meet_other_streams()
+            return worker.results(replies)
 
     @contextlib.contextmanager
     def meanwhile(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
@@ -137,12 +146,25 @@ class Driver:
 
         return EngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
 
+    def _would_compile_transformers_classes(self) -> bool:
+        """To do that, vLLM changes them in ways that break a trainer's model, so we change them back."""
+        model = self.config.model_config
+        if model.enforce_eager or not getattr(model, "using_transformers_backend", bool)():
+            return False
+        logger.warning(
+            "vLLM runs this model with transformers' code, and so with enforce_eager=True in your process. "
+            'distributed_executor_backend="mp" is faster.'
+        )
+        return True
+
     def _check_placement(self) -> None:
         parallel, index = self.config.parallel_config, self.device.index
         if self.executor_name == "external_launcher":
+            if process.has_engine():
+                raise UnsupportedError("under torchrun a rank has one vllm engine at a time: close the other first")
             if parallel.pipeline_parallel_size > 1:
                 raise UnsupportedError("under torchrun the vllm backend cannot take pipeline_parallel_size")
-            if index not in (None, int(os.environ.get("LOCAL_RANK", "0"))):
+            if index not in (None, process.local_rank()):
                 raise UnsupportedError(f"under torchrun vLLM runs on device LOCAL_RANK, so not on {self.device}")
         elif self.is_in_process:
             self.config.device_config.device = self.device
@@ -167,8 +189,6 @@ class Driver:
             finalizer.detach()
         self._engine.model_executor.shutdown()
         self._scheduler.shutdown()
-        if not self.is_in_process:
-            gc.unfreeze()
 
     def _settle(self) -> None:
         """Aborted requests leave the workers, and free their blocks, only with further steps."""
@@ -178,13 +198,17 @@ class Driver:
                 return
             self.step()
 
+    def _meet_other_streams(self) -> None:
+        if self.is_in_process:
+            devices.synchronize(self.device)
+
     @property
     def _scheduler(self) -> Any:
         return self._engine.engine_core.engine_core.scheduler
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[Any]:
-        with self._lock, devices.activate(self.device):
+        with self._lock, devices.activate(self.device), devices.on_stream(self.device, self._stream):
             if self._engine is None:
                 raise EngineError("the engine is closed")
             if self._crash is not None:

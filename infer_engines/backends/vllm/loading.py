@@ -12,11 +12,12 @@ from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
-from infer_engines.backends.vllm import legacy_arguments, process
+from infer_engines.backends.vllm import caller, legacy_arguments, process
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.legacy_backend import LegacyBackend
 from infer_engines.backends.vllm.legacy_driver import LegacyDriver
+from infer_engines.devices import resolve_device
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.registry import check_options
@@ -36,12 +37,17 @@ _RESERVED = {
     "max_logprobs",
     "override_generation_config",
     "skip_tokenizer_init",
+    "stream_interval",
     "weight_transfer_config",
 }
+# They would reach vLLM, and not the tokenizer and the config that the front reads.
+_OTHER_FILES = {"code_revision", "hf_config_path", "hf_overrides", "revision", "tokenizer_revision"}
 
 
 def load(request: ModelRequest, **options: Any) -> VllmBackend:
     """`options` are vLLM's own `EngineArgs`."""
+    if _is_under_torchrun() and request.device == "auto" and not isinstance(request.model, nn.Module):
+        request = dataclasses.replace(request, device=f"{resolve_device('auto').type}:{process.local_rank()}")
     with open_checkpoint(request, "vllm") as checkpoint:
         _check_platform(checkpoint)
         _check_options(options)
@@ -49,7 +55,7 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
         if is_legacy := RELEASES.is_in(LEGACY):
             arguments = legacy_arguments.adapted(arguments, options)
         try:
-            with process.caller_left_alone(checkpoint.device):
+            with caller.left_alone(checkpoint.device, checkpoint.layout.skeleton):
                 driver = (LegacyDriver if is_legacy else Driver)(arguments, checkpoint.device)
         except SwiftliteError:
             raise
@@ -93,6 +99,8 @@ def _check_options(options: dict[str, Any]) -> None:
         legacy_arguments.check_options(options)
     for name in _RESERVED.intersection(options):
         raise UnsupportedError(f"the vllm backend sets {name} itself")
+    for name in _OTHER_FILES.intersection(options):
+        raise UnsupportedError(f"the vllm backend cannot take {name}: pass a folder or a module that is that model")
     check_options("vllm", options, [field.name for field in dataclasses.fields(EngineArgs)])
     checks.one_of("logprobs_mode", options.get("logprobs_mode", _LOGPROBS_MODES[0]), _LOGPROBS_MODES)
 
@@ -117,8 +125,12 @@ def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, 
     return defaults
 
 
+def _is_under_torchrun() -> bool:
+    return has_other_ranks() or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ)
+
+
 def _executor(checkpoint: Checkpoint, options: dict[str, Any]) -> str | None:
-    if has_other_ranks() or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ):
+    if _is_under_torchrun():
         return "external_launcher"
     # On an accelerator vLLM has one memory pool and one workspace a process.
     is_second = process.has_engine() and checkpoint.device.type != "cpu"

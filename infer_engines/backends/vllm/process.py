@@ -1,24 +1,15 @@
-"""vLLM takes the process that it runs in for its own. Here it shares one with a trainer."""
+"""What vLLM keeps once for a whole process, which several engines and a trainer may share."""
 
-import contextlib
-import gc
 import logging
 import os
-import random
 import threading
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch import distributed
 
-from infer_engines import devices
 from infer_engines.weights.sharding import has_other_ranks, in_process_group
 
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-_IN_PROCESS_CORE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-_OVERWRITTEN = ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "VLLM_PLUGINS", *_IN_PROCESS_CORE)
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
 
 
@@ -42,26 +33,6 @@ def can_sleep(platform: Any) -> bool:
 
 def has_expandable_segments() -> bool:
     return any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS)
-
-
-@contextlib.contextmanager
-def caller_left_alone(device: torch.device) -> Iterator[None]:
-    """Starting up seeds every generator, changes the current device, and on a CPU disables `set_num_threads`."""
-    variables = {name: os.environ.get(name) for name in _OVERWRITTEN}
-    python_state, numpy_state, set_num_threads = random.getstate(), np.random.get_state(), torch.set_num_threads
-    os.environ.update(_IN_PROCESS_CORE)
-    if "VLLM_PLUGINS" in os.environ:  # ours is how patches reach the workers
-        os.environ["VLLM_PLUGINS"] += ",swiftlite"
-    try:
-        with devices.generators_kept(device), devices.activate(device):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_num_threads = set_num_threads
-        for name, value in variables.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
 
 
 class _Groups:
@@ -92,7 +63,6 @@ class _Groups:
                 if self._made_the_default and not has_other_ranks():  # a trainer may have adopted one with other ranks
                     distributed.destroy_process_group()
             parallel_state._WORLD = None
-        gc.unfreeze()
 
 
 groups = _Groups()
@@ -106,6 +76,10 @@ def unshare_rotary() -> None:
     from vllm.model_executor.layers import rotary_embedding
 
     rotary_embedding._ROPE_DICT.clear()
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def has_engine() -> bool:

@@ -13,8 +13,8 @@ from infer_engines.weights.lora import Lora, Weight
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def can_read(worker: Any, shapes: Shapes) -> bool:
-    return _views(worker, shapes).keys() >= shapes.keys()
+def readable(worker: Any, shapes: Shapes) -> set[str]:
+    return set(_views(worker, shapes))
 
 
 def read(worker: Any, shapes: Shapes, names: Iterable[str]) -> dict[str, Tensor]:

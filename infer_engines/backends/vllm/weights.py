@@ -25,10 +25,12 @@ class Weights:
         self._shapes = {name: spec.shape for name, spec in self._layout.specs.items()}
         self._owners = {spec.owner for spec in self._layout.specs.values()}
         self._is_quantised = driver.config.model_config.quantization is not None
-        self.can_be_read = not self._is_quantised and driver.on_workers(readback.can_read, self._shapes) == [True]
+        is_whole = not self._is_quantised and driver.config.parallel_config.world_size == 1
+        self._readable = driver.on_workers(readback.readable, self._shapes)[0] if is_whole else set()
+        self.can_be_read = self._readable >= self._owners
 
     def check(self, names: Collection[str]) -> None:
-        if (lacking := Regrouping(self._layout).lacking(names)) and not self.can_be_read:
+        if lacking := sorted(set(Regrouping(self._layout).lacking(names)) - self._readable):
             raise WeightSyncError(
                 f"vLLM reloads a block of this model whole, so this partial update also needs {abridged(lacking)}"
             )
@@ -45,8 +47,13 @@ class Weights:
         return regrouping.bytes
 
     def fingerprints(self, dtypes: Mapping[str, torch.dtype], loras: Mapping[str, tuple[Lora, ...]]) -> dict[str, int]:
+        """Of those among these tensors that can be read."""
+        # vLLM may keep a tied tensor under one name only.
+        held_as = {name: name if name in self._readable else self._layout.specs[name].owner for name in dtypes}
+        wanted = {held: dtypes[name] for name, held in held_as.items() if held in self._readable}
         self._driver.wake_up(weights_only=True)
-        return dict(*self._driver.on_workers(readback.fingerprints, self._shapes, dtypes, loras))
+        found = self._driver.on_workers(readback.fingerprints, self._shapes, wanted, loras)[0]
+        return {name: found[held] for name, held in held_as.items() if held in found}
 
     def close(self) -> None:
         self._transfer.close()

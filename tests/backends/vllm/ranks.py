@@ -22,6 +22,8 @@ def one_engine_a_rank(rank):
     with start(fsdp2(models.small())) as engine:
         for _ in range(1 + rank):  # they need not keep in step
             oracle.assert_matches(models.small(), engine.infer([request(seed=rank)], engines.rollout(n=2)))
+        with pytest.raises(UnsupportedError, match="one vllm engine"):
+            start(models.small())
         assert len(list(engine.stream(request(), engines.rollout()))) == 8
         trainer = fsdp2(models.small(seed=1))
         assert_reloads(engine, (trainer, models.small(seed=1)), (fsdp2(models.small()), models.small()))

@@ -18,5 +18,5 @@ SUITES = [
     Suite("vllm", VLLM, ["tests/backends/vllm"]),
     conformance("vllm-conformance", "target", ""),
     conformance("vllm-in-worker", "target_in_worker", "test_updates.py", "test_adapters.py"),
-    conformance("vllm-sleep", "target_sleeping", "test_sleep.py"),
+    conformance("vllm-as-on-gpu", "target_as_on_gpu", "test_sleep.py", "test_stopping.py", "test_updates.py"),
 ]

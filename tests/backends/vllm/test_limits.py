@@ -57,6 +57,14 @@ def test_adapter_with_a_rank_and_scale_for_each_layer(engine):
     oracle.assert_matches(policy, probe(engine, "a"))
 
 
+@pytest.mark.parametrize("model_type", ["gemma2", "phi3"])
+def test_adapter_of_another_base_where_not_every_tensor_has_its_name(start, model_type):
+    base, other = (models.small(model_type, seed, tie_word_embeddings=True) for seed in (0, 1))
+    engine = start(base, enable_lora=True)
+    with pytest.raises(WeightSyncError, match="another base"):
+        engine.update_weights(models.with_lora(other), adapter="a")
+
+
 def test_missing_capability_says_how_to_get_it(start, checkpoint):
     with pytest.raises(UnsupportedError, match="enable_lora=True"):
         probe(start(checkpoint), "a")
@@ -64,7 +72,11 @@ def test_missing_capability_says_how_to_get_it(start, checkpoint):
 
 @pytest.mark.parametrize(
     ("cause", "options"),
-    [("skip_tokenizer_init itself", {"skip_tokenizer_init": False}), ("share_weights", {"share_weights": True})],
+    [
+        ("stream_interval itself", {"stream_interval": 16}),
+        ("revision", {"revision": "v2"}),
+        ("share_weights", {"share_weights": True}),
+    ],
 )
 def test_option_that_would_be_overridden(start, checkpoint, cause, options):
     with pytest.raises(UnsupportedError, match=cause):

@@ -22,13 +22,14 @@ def workers():
     return [child for child in psutil.Process().children() if "Worker" in child.name()]
 
 
-def test_through_host_memory(start, reference):
+def test_through_host_memory(start, reference, caplog):
     engine = start(reference, tensor_parallel_size=2, enable_lora=True)
     trained, policy = models.tiny(seed=1), models.with_lora(models.tiny())
     assert_follows(engine, trained, reference)
     assert check_parity(engine, reference).weights_match is None
 
     engine.update_weights(policy, adapter="a")
+    assert "cannot be read back" in caplog.text
     oracle.assert_matches(policy, probe(engine, "a"))
     with pytest.raises(WeightSyncError, match=r"also needs.*o_proj"):
         engine.update_weights({KEYS: trained.state_dict()[KEYS]}, partial=True)
@@ -51,7 +52,6 @@ def test_through_vllms_own_transfer(start, checkpoint, reference, monkeypatch, t
     monkeypatch.setattr(weights, "buckets", functools.partial(outgoing.buckets, limit=1 << 16))
     monkeypatch.setattr(transfer, "reduce_tensor", fake_gpus.reduce_tensor)
     monkeypatch.setattr(transfer, "_gpu", lambda index: torch.device("cpu"))
-    monkeypatch.setattr(transfer.devices, "current_stream", lambda device: None)
     engine = start(checkpoint, tensor_parallel_size=2)
     assert_follows(engine, models.tiny(seed=1), reference)
 

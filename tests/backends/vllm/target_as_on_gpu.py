@@ -1,4 +1,7 @@
-"""Real vLLM over a faked memory pool, since its CPU worker ignores sleep. What a GPU would unmap becomes NaN."""
+"""Real vLLM as it runs on a GPU: scheduling a step ahead, and with sleep.
+
+Its CPU worker ignores sleep, so the memory pool is faked: what a GPU would unmap becomes NaN.
+"""
 
 from dataclasses import replace
 
@@ -6,6 +9,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from infer_engines.backends.vllm.driver import Driver
 from swiftlite import Capability
 from tests.backends.vllm.target import IN_PROCESS
 
@@ -43,6 +47,13 @@ class SleepingWorker(CPUWorker):
         return super().execute_model(*arguments)
 
 
+def scheduling_ahead(driver, arguments, configure=Driver._configure):
+    config = configure(driver, arguments)
+    config.scheduler_config.async_scheduling = True  # the CPU platform turns it off
+    return config
+
+
+Driver._configure = scheduling_ahead
 type(current_platform).is_sleep_mode_available = lambda self: True
 
 TARGETS = [
