@@ -1,6 +1,5 @@
 """The calls into the V0 engine of vLLM 0.7.3, whose one worker is in this process."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +19,7 @@ class LegacyDriver(Driver):
     def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
         if device.type not in ("cuda", "cpu"):
             raise refusal(f"device={device}: a recent release can")
-        threads = os.environ.get("OMP_NUM_THREADS")  # on a CPU vLLM sets it, for workers that it does not start here
-        try:
-            super().__init__(arguments, device)
-        finally:
-            os.environ.pop("OMP_NUM_THREADS", None)
-            os.environ.update({} if threads is None else {"OMP_NUM_THREADS": threads})
+        super().__init__(arguments, device)
 
     @property
     def logprobs_mode(self) -> LogprobsMode:

@@ -41,6 +41,12 @@ class Npus:
         self.asked.append(self.current_device())
         return self.free[self.current_device()], TOTAL
 
+    def current_stream(self, device):
+        return f"the default stream of {device}"
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
     def get_rng_state(self, device):
         return torch.zeros(1)
 

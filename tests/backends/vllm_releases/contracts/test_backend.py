@@ -70,6 +70,7 @@ ONLY_IN = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.reset_lora_state": ">=0.27,<0.35",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.on_target_weights_replaced": ">=0.35",
     "vllm.platforms.interface:Platform.is_sleep_mode_available": ">=0.18",
+    "vllm.config:ModelConfig.using_transformers_backend": ">=0.18",
 }
 
 
@@ -125,9 +126,11 @@ def test_each_name_that_our_source_asks_for_is_checked():
     asking = ("getattr", "hasattr", "_call_if_there")
     trees = [ast.parse(file.read_text()) for file in BACKEND.glob("*.py") if not file.name.startswith("legacy")]
     calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    names = {getattr(call.args[1], "value", None) for call in calls if ast.unparse(call.func) in asking}
+    asks = [call.args for call in calls if ast.unparse(call.func) in asking]
+    names = {getattr(name, "value", None) for owner, name, *_ in asks if not ast.unparse(owner).startswith("torch")}
     elsewhere_in_this_file = {"weight_transfer_config", "packed_modules_mapping", "_refresh_after_weight_update"}
-    assert names - {None} - {symbol.rpartition(".")[2] for symbol in ONLY_IN} <= elsewhere_in_this_file
+    unchecked = names - {None} - {symbol.rpartition(".")[2] for symbol in ONLY_IN} - elsewhere_in_this_file
+    assert not unchecked, "add these to ONLY_IN, or a release that renames one would skip it silently"
 
 
 @pytest.mark.parametrize("version", RECENT)
