@@ -78,7 +78,8 @@ def attach_adapter(model: Any, place: str, *, is_hollow: bool = False) -> Any:
     config.base_model_name_or_path = model.name_or_path or None  # or PEFT warns that it has moved
     with torch.random.fork_rng(devices=[]):
         adapted = peft.get_peft_model(model, config)
-    saved = peft.load_peft_weights(place, "cpu", key_mapping=getattr(model, "_checkpoint_conversion_mapping", None))
+    renaming = getattr(model, "_checkpoint_conversion_mapping", None)
+    saved = peft.load_peft_weights(place, "cpu", **({"key_mapping": renaming} if renaming else {}))
     for name, parameter in adapted.named_parameters(remove_duplicate=False) if is_hollow else ():
         if name in saved:  # a tensor of the base that was saved too: a bias, or a resized embedding
             parameter.data = torch.empty(parameter.shape, device="cpu")

@@ -32,8 +32,11 @@ def is_lora_layer(module: nn.Module) -> bool:
         raise WeightSyncError(f"{kind.__module__}.{kind.__name__} is not supported, only LoRA on matrices")
     if layer.disable_adapters and layer.merged:
         raise WeightSyncError("the adapter is both merged and disabled: call unmerge_adapter() first")
+    if hasattr(layer.base_layer, "embed_scale") and not hasattr(layer, "_get_embed_scale"):
+        raise WeightSyncError("this peft leaves an embedding's scale off its LoRA, which is not supported: upgrade it")
+    variants = getattr(layer, "lora_variant", {})  # before peft 0.16 there is only DoRA
     for name in _unmerged_adapters(layer):
-        variant = type(layer.lora_variant[name]).__name__ if name in layer.lora_variant else None
+        variant = type(variants[name]).__name__ if name in variants else None
         if layer.lora_bias.get(name) or variant not in (None, *_DORA):
             raise WeightSyncError(f"adapter {name!r} uses {variant or 'lora_bias'}, which is not supported")
     return True
@@ -50,7 +53,8 @@ def has_trained_copy(module: nn.Module) -> bool:
 
 def trained_copy(wrapper: Any) -> nn.Module | None:
     """The copy that the wrapper's forward pass uses in place of the original, if any."""
-    names = [name for name in wrapper.active_adapters if name in wrapper.modules_to_save]
+    active = wrapper.active_adapter
+    names = [name for name in ([active] if isinstance(active, str) else active) if name in wrapper.modules_to_save]
     return wrapper.modules_to_save[names[0]] if names and not wrapper.disable_adapters else None
 
 
@@ -70,7 +74,8 @@ def read_loras(layer: Any, whole: Callable[[Tensor], Tensor]) -> list[Lora]:
         if (experts := getattr(layer, "num_experts", 1)) > 1:
             down, up = down.unflatten(0, (experts, -1)), up.unflatten(1, (-1, experts)).permute(2, 0, 1)
             transposed = not getattr(layer, "_did_swap_in_out_features", False)
-        magnitude = whole(layer.lora_magnitude_vector[name].weight) if name in layer.lora_variant else None
+        magnitudes = layer.lora_magnitude_vector
+        magnitude = whole(magnitudes[name].weight) if name in magnitudes else None
         loras.append(Lora(down, up, magnitude, float(layer.scaling[name]), transposed))
     return loras
 

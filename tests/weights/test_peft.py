@@ -1,5 +1,7 @@
 """Each kind of PEFT model by each route, against PEFT's own forward pass."""
 
+from functools import partial
+
 import pytest
 from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -122,9 +124,9 @@ def test_merged_lora_is_not_added_twice(load):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (IA3Config(), "ia3"),
-        (LoraConfig(target_modules=["q_proj"], lora_bias=True), "lora_bias"),
-        (LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3]), "TrainableTokens"),
+        (IA3Config, "ia3"),
+        (partial(LoraConfig, target_modules=["q_proj"], lora_bias=True), "lora_bias"),
+        (partial(LoraConfig, target_modules=["q_proj"], trainable_token_indices=[3]), "TrainableTokens"),
     ],
     ids=["ia3", "lora_bias", "tokens"],
 )
@@ -133,7 +135,7 @@ def test_adapter_that_we_cannot_reproduce_is_refused(load, config, cause):
     engine = load(base, share_weights=False)
     for adapter in (None, "a"):
         with pytest.raises(WeightSyncError, match=cause):
-            engine.update_weights(get_peft_model(models.small(attention_bias=True), config), adapter=adapter)
+            engine.update_weights(get_peft_model(models.small(attention_bias=True), config()), adapter=adapter)
     oracle.assert_matches(base, probe(engine))
 
 
