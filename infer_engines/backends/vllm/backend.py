@@ -111,6 +111,8 @@ class VllmBackend(ExternalBackend):
             lacking[Capability.WEIGHT_READ_BACK] = ""
         if self._checkpoint.is_quantised:
             lacking[Capability.WEIGHT_UPDATE] = "the checkpoint is quantised"
+        if (self._driver.config.additional_config or {}).get("weight_nz_mode"):
+            lacking |= dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP], "they need weight_nz_mode=0")
         if self.colocated_group is not None:
             lacking |= dict.fromkeys([Capability.STREAMING, Capability.ABORT], "its ranks must run the same steps")
         return lacking

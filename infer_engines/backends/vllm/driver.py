@@ -92,6 +92,7 @@ class Driver:
             with self._using() as engine:
                 for lora_id in engine.list_loras():
                     engine.remove_lora(lora_id)
+                self.on_workers(worker.forget_lora_slots)
 
     def stats(self) -> EngineStats:
         with self._using():

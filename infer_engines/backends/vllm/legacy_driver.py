@@ -40,11 +40,6 @@ class LegacyDriver(Driver):
             if not engine.reset_prefix_cache():
                 raise EngineError("vLLM did not reset its prefix cache")
 
-    def forget_loras(self) -> None:
-        super().forget_loras()
-        if self.config.lora_config is not None:
-            self.on_workers(legacy_worker.forget_lora_slots)
-
     def stats(self) -> EngineStats:
         with self._using():
             scheduler, total = self._scheduler, self.config.cache_config.num_gpu_blocks

@@ -25,11 +25,6 @@ def restore_constants(worker: Any) -> None:
         tensor.data.copy_(saved)
 
 
-def forget_lora_slots(worker: Any) -> None:
-    """For a batch just like the last, vLLM would use the slots that its adapters had then."""
-    worker.model_runner.lora_manager._adapter_manager._last_mapping = None
-
-
 def keep_last_lora_slot_empty(worker: Any) -> None:
     """A token with no adapter has the slot -1, which the CPU's operators take for the last one."""
     manager = worker.model_runner.lora_manager._adapter_manager

@@ -1,6 +1,5 @@
 """How buckets of weights reach vLLM's workers."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -99,8 +98,9 @@ class Broadcast(_OnDevice):
         devices.synchronize(device)
 
     def close(self) -> None:
-        with contextlib.suppress(AttributeError):  # older communicators end with the process
-            self._group.destroy()
+        # HCCL's is called `close`. Older communicators have neither, and end with the process.
+        if end := getattr(self._group, "destroy", None) or getattr(self._group, "close", None):
+            end()
 
 
 def transfer_for(driver: Driver) -> Transfer:

@@ -139,6 +139,11 @@ def adaptable_layers(worker: Any) -> set[str]:
     return {part for name, _ in _lora_layers(model) for part in parts_of(model, name)}
 
 
+def forget_lora_slots(worker: Any) -> None:
+    """For a batch just like the last, older releases would use the slots that its adapters had then."""
+    worker.model_runner.lora_manager._adapter_manager._last_mapping = None
+
+
 def unwrap_head(worker: Any) -> None:
     """Its LoRA wrapper, which our adapters never use, mistakes the rows of a prompt's logprobs for requests."""
     model = model_of(worker)

@@ -65,6 +65,11 @@ def test_adapter_of_another_base_where_not_every_tensor_has_its_name(start, mode
         engine.update_weights(models.with_lora(other), adapter="a")
 
 
+def test_ascends_nz_format_rules_out_updates(start, checkpoint, reference):
+    with pytest.raises(UnsupportedError, match="weight_nz_mode=0"):
+        start(checkpoint, additional_config={"weight_nz_mode": 1}).update_weights(reference)
+
+
 def test_missing_capability_says_how_to_get_it(start, checkpoint):
     with pytest.raises(UnsupportedError, match="enable_lora=True"):
         probe(start(checkpoint), "a")

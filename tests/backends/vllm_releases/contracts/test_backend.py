@@ -45,6 +45,8 @@ RECENT_CLASSES = CONFIGS | {
     "completion": "vllm.outputs:CompletionOutput",
     "entry": "vllm.logprobs:Logprob",
     "_group": "vllm.distributed.device_communicators.pynccl:PyNcclCommunicator",
+    "lora_manager": "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager",
+    "_adapter_manager": "vllm.lora.model_manager:LRUCacheLoRAModelManager",
 }
 # Only its CPU worker runs in the tests, so these are the GPU's.
 LEGACY_CLASSES = CONFIGS | {
@@ -54,7 +56,7 @@ LEGACY_CLASSES = CONFIGS | {
     "worker": "vllm.worker.worker:Worker",
     "model_runner": "vllm.worker.model_runner:ModelRunner",
     "lora_manager": "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager",
-    "_adapter_manager": "vllm.lora.models:LRUCacheLoRAModelManager",
+    "manager": "vllm.lora.models:LRUCacheLoRAModelManager",
 }
 
 # Where our source asks whether a symbol is there. Each is checked in these releases, and must be absent in the others.
@@ -128,7 +130,12 @@ def test_each_name_that_our_source_asks_for_is_checked():
     calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
     asks = [call.args for call in calls if ast.unparse(call.func) in asking]
     names = {getattr(name, "value", None) for owner, name, *_ in asks if not ast.unparse(owner).startswith("torch")}
-    elsewhere_in_this_file = {"weight_transfer_config", "packed_modules_mapping", "_refresh_after_weight_update"}
+    elsewhere_in_this_file = {
+        "weight_transfer_config",
+        "packed_modules_mapping",
+        "_refresh_after_weight_update",
+        "close",
+    }
     unchecked = names - {None} - {symbol.rpartition(".")[2] for symbol in ONLY_IN} - elsewhere_in_this_file
     assert not unchecked, "add these to ONLY_IN, or a release that renames one would skip it silently"
 
@@ -196,6 +203,7 @@ def test_transfer_by_hccl(version):
     source.assert_binds(f"{HCCL}:HCCLWeightTransferEngine._stateless_init_process_group", 0, keywords)
     communicator = "vllm_ascend.distributed.device_communicators.pyhccl:PyHcclCommunicator"
     source.assert_binds(f"{communicator}.broadcast", 1, ["src", "stream"])
+    assert source.has(f"{communicator}.close") == (version != "0.23.0")
 
 
 @pytest.mark.parametrize("version", ASCEND)
