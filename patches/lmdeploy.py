@@ -40,6 +40,20 @@ class _OwnGenerator:
         return getattr(self._numpy, name)
 
 
+class _OwnTorchGenerator:
+    """torch as one module sees it, which makes up ids to warm up with."""
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._generator = torch.Generator()
+
+    def randint(self, *arguments: Any, device: Any = None, **options: Any) -> Any:
+        return self._torch.randint(*arguments, **options, generator=self._generator, device="cpu").to(device)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._torch, name)
+
+
 SINGLE_DEVICE_RELOAD = Patch(
     name="lmdeploy-single-device-reload",
     package="lmdeploy",
@@ -59,8 +73,13 @@ OWN_GENERATOR = Patch(
     name="lmdeploy-own-generator",
     package="lmdeploy",
     versions=_VERSIONS,
-    reason="the PyTorch engine draws from NumPy's global generator as it loads and at every step",
-    wraps={"lmdeploy.pytorch.strategies.ar.sampling:np": _OwnGenerator, f"{_LOADER}:np": _OwnGenerator},
+    reason="the PyTorch engine draws from NumPy's global generator at every step, and from torch's as it warms up",
+    wraps={
+        "lmdeploy.pytorch.strategies.ar.sampling:np": _OwnGenerator,
+        f"{_LOADER}:np": _OwnGenerator,
+        "lmdeploy.pytorch.strategies.base.model_inputs:torch": _OwnTorchGenerator,
+        "lmdeploy.pytorch.models.utils.cudagraph:torch": _OwnTorchGenerator,
+    },
 )
 
 PATCHES: tuple[Patch, ...] = (turbomind_devices.PATCH, turbomind_reloads.PATCH, SINGLE_DEVICE_RELOAD, OWN_GENERATOR)

@@ -39,6 +39,14 @@ class Checkpoint:
     def is_quantised(self) -> bool:
         return getattr(self.layout.skeleton.config, "quantization_config", None) is not None
 
+    def save_without_weights(self) -> str:
+        """The config and the tokenizer, in a folder that lasts as long as the engine."""
+        config = copy.deepcopy(self.layout.skeleton.config)
+        config.architectures = [type(self.layout.skeleton).__name__]
+        config.save_pretrained(self.scratch.name)
+        self.info.tokenizer.save_pretrained(self.scratch.name)
+        return self.scratch.name
+
 
 @contextlib.contextmanager
 def open_checkpoint(request: ModelRequest, backend: str) -> Iterator[Checkpoint]:
@@ -63,12 +71,10 @@ def _of_module(live: nn.Module, request: ModelRequest, scratch: tempfile.Tempora
     device = devices.resolve_device(module.device if request.device == "auto" else request.device)
     dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
     skeleton = skeleton_of(live, dtype)
-    config = copy.deepcopy(skeleton.config)
-    config.architectures = [type(skeleton).__name__]
-    config.save_pretrained(scratch.name)
-    tokenizer.save_pretrained(scratch.name)
     info = describe(module.name_or_path or type(module).__name__, skeleton, tokenizer, request.max_model_len)
-    return Checkpoint(scratch.name, False, live, device, dtype, info, Layout(skeleton), scratch)
+    checkpoint = Checkpoint(scratch.name, False, live, device, dtype, info, Layout(skeleton), scratch)
+    checkpoint.save_without_weights()
+    return checkpoint
 
 
 def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirectory[str], backend: str) -> Checkpoint:

@@ -81,8 +81,8 @@ class LmdeployBackend(ExternalBackend):
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
         raise UnsupportedError("the lmdeploy backend cannot read its weights back")
 
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int:
-        return self.fingerprints(None)[name]
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> None:
+        return None
 
     def sleep(self, *, discard: bool) -> None:
         self.flush_cache()  # the index of cached prefixes would outlive their blocks

@@ -1,4 +1,4 @@
-"""What the backend needs of either of LMDeploy's engines. Only the checks are called off the `EventThread`."""
+"""What the backend needs of either of LMDeploy's engines. Only `check` and `check_update` run off the `EventThread`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from infer_engines.backends.base import GenerateJob, Output, ScoreJob
+from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import EngineError
@@ -25,6 +26,9 @@ class Driver(ABC):
 
     @abstractmethod
     def check(self, job: GenerateJob) -> None: ...
+
+    def check_model(self, checkpoint: Checkpoint) -> None:  # noqa: B027
+        """Raise if what the engine has built is not that model."""
 
     def check_update(self, names: Collection[str]) -> None:  # noqa: B027
         """Raise if an update of just these tensors cannot be taken."""

@@ -13,12 +13,13 @@ from infer_engines import checks
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
-from infer_engines.backends.lmdeploy import pytorch, releases, turbomind
+from infer_engines.backends.lmdeploy import models, pytorch, releases, turbomind
 from infer_engines.backends.lmdeploy.backend import LmdeployBackend
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.options import device_indices, pytorch_config, turbomind_config
 from infer_engines.backends.lmdeploy.releases import RELEASES
 from infer_engines.backends.lmdeploy.thread import EventThread
+from infer_engines.backends.lmdeploy.turns import Turns
 from infer_engines.devices import resolve_device
 from infer_engines.errors import BackendUnavailableError, EngineError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import Capability
@@ -40,19 +41,22 @@ def load(
     with open_checkpoint(request, "lmdeploy") as checkpoint:
         engine = _default_engine() if engine is None else checks.one_of("engine", engine, ENGINES)
         _import(engine)
+        models.check_config(checkpoint, engine)
         indices = device_indices(devices, checkpoint, request, options)
         device = checkpoint.device if devices is None else torch.device(checkpoint.device.type, indices[0])
         if engine == "pytorch":
             config = pytorch_config(checkpoint, request, options, indices)
             _check_first_update(checkpoint, pytorch.lacking_for(checkpoint, config))
-            return _start(
-                checkpoint, request, device, partial(pytorch.PytorchDriver, checkpoint, request, config, device)
-            )
+            make_driver = partial(pytorch.PytorchDriver, checkpoint, request, config, device)
+            return _start(checkpoint, request, EventThread(device, Turns().take), make_driver)
         config = turbomind_config(checkpoint, request, options, indices)
         _check_first_update(checkpoint, turbomind.lacking_for(checkpoint, config))
         _check_remote_code(checkpoint, request)
         return _start(
-            checkpoint, request, device, partial(turbomind.TurbomindDriver, checkpoint, request, config, indices)
+            checkpoint,
+            request,
+            EventThread(device),
+            partial(turbomind.TurbomindDriver, checkpoint, request, config, indices),
         )
 
 
@@ -134,10 +138,9 @@ def _check_remote_code(checkpoint: Checkpoint, request: ModelRequest) -> None:
 
 
 def _start(
-    checkpoint: Checkpoint, request: ModelRequest, device: torch.device, make_driver: Callable[[], Driver]
+    checkpoint: Checkpoint, request: ModelRequest, thread: EventThread, make_driver: Callable[[], Driver]
 ) -> LmdeployBackend:
     with contextlib.ExitStack() as cleanup:
-        thread = EventThread(device)
         cleanup.callback(thread.close)
         try:
             driver = thread.call(make_driver)
@@ -146,6 +149,7 @@ def _start(
         except (Exception, SystemExit) as error:  # it exits on a model or a setting that it cannot run
             raise EngineError(f"LMDeploy could not start: {type(error).__name__}: {error}") from error
         cleanup.callback(thread.call, driver.close)
+        thread.call(partial(driver.check_model, checkpoint))
         if driver.max_model_len < (request.max_model_len or 2):
             raise UnsupportedError(
                 f"the KV cache of the lmdeploy backend holds only {max(driver.max_model_len, 0)} tokens: "

@@ -17,20 +17,24 @@ from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outgoing import Tensors, block_of
 from infer_engines.backends.lmdeploy.drawing import Drawing, Draws
 from infer_engines.backends.lmdeploy.driver import Driver
+from infer_engines.backends.lmdeploy.models import check_tying
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample
 
+_CHECK_VARIABLE = "LMDEPLOY_ENABLE_CHECK_ENV"
 _POLL_SECONDS = 0.001
 
 
 def import_engine() -> Any:
     # The check runs in a spawned process, which would run a script with no __main__ guard again.
-    os.environ.setdefault("LMDEPLOY_ENABLE_CHECK_ENV", "0")
-    from lmdeploy.pytorch.engine import Engine
-
+    with contextlib.ExitStack() as restore:
+        if _CHECK_VARIABLE not in os.environ:  # it is read once, as LMDeploy is imported
+            os.environ[_CHECK_VARIABLE] = "0"
+            restore.callback(os.environ.pop, _CHECK_VARIABLE)
+        from lmdeploy.pytorch.engine import Engine
     return Engine
 
 
@@ -61,6 +65,9 @@ class PytorchDriver(Driver):
 
     def check(self, job: GenerateJob) -> None:
         check_extras(job, "lmdeploy")
+
+    def check_model(self, checkpoint: Checkpoint) -> None:
+        check_tying(checkpoint, self._engine.executor.model_agent.patched_model.get_model())
 
     def session(self, emit: Callable[[Output], None]) -> Session:
         return _PytorchSession(self._engine, emit)
@@ -121,8 +128,7 @@ class PytorchDriver(Driver):
     def write(self, tensors: Tensors, *, is_last: bool) -> None:
         from lmdeploy.serve.openai.protocol import UpdateParamsRequest
 
-        with devices.generators_kept(self.device) if is_last else contextlib.nullcontext():  # it may warm up again
-            self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
+        self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
 
     def flush_cache(self) -> None:
         self._raise_if_crashed()
@@ -158,7 +164,7 @@ class PytorchDriver(Driver):
             save_file({}, Path(checkpoint.place, "model.safetensors"))
         thresholds = gc.get_threshold()
         try:
-            with devices.generators_kept(self.device):  # it warms up on random ids
+            with devices.generators_kept(self.device):
                 return import_engine()(checkpoint.place, config, trust_remote_code=request.trust_remote_code)
         finally:
             gc.set_threshold(*thresholds)
@@ -171,8 +177,7 @@ class PytorchDriver(Driver):
 
     def _wake(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:
-            with devices.generators_kept(self.device):
-                self._engine.wakeup(sorted(tags))
+            self._engine.wakeup(sorted(tags))
             self._asleep -= tags
 
     def _raise_if_crashed(self) -> None:

@@ -1,6 +1,7 @@
 """The thread that LMDeploy runs on."""
 
 import asyncio
+import contextlib
 import inspect
 import queue
 import threading
@@ -15,6 +16,7 @@ from infer_engines.errors import EngineError
 from infer_engines.loop import result_of
 
 T = TypeVar("T")
+Turn = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class EventThread:
@@ -24,7 +26,8 @@ class EventThread:
     cannot move between threads, nor run on a caller's.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, turn: Turn = contextlib.nullcontext) -> None:
+        self._turn = turn
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._closed = False
@@ -51,10 +54,14 @@ class EventThread:
         self._thread.join()
 
     def _serve(self, device: torch.device) -> None:
-        with devices.activate(device), asyncio.Runner() as runner:  # which ends by cancelling what is left
+        with devices.activate(device):
+            runner = asyncio.Runner()
             while call := self._calls.get():
-                _answer(*call, runner.get_loop())
+                with self._turn():
+                    _answer(*call, runner.get_loop())
                 del call  # it may hold a bucket of weights
+            with self._turn():
+                runner.close()  # which cancels what is left
 
 
 def _answer(function: Callable[[], Any], future: Future[Any], loop: asyncio.AbstractEventLoop) -> None:

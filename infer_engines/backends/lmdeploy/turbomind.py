@@ -146,9 +146,13 @@ class TurbomindDriver(Driver):
             if not checkpoint.has_weights:
                 save_file({}, Path(checkpoint.place, "model.safetensors"))
         try:
-            return import_engine().from_pretrained(checkpoint.place, engine_config=config, **arguments)
+            engine = import_engine().from_pretrained(checkpoint.place, engine_config=config, **arguments)
         except patches.turbomind_devices.DevicesError as error:
             raise UnsupportedError(f"the lmdeploy backend cannot use these devices: {error}") from error
+        if self._has_update_params and Capability.WEIGHT_UPDATE not in self.lacking:
+            # Each update builds the native model anew, and by then a trainer may have removed its old checkpoint.
+            engine._built_from["model_path"] = checkpoint.save_without_weights()
+        return engine
 
     def _wake(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:

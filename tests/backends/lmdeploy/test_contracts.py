@@ -44,6 +44,8 @@ def test_patch_finds_its_symbols_and_adds_only_new_ones(patch):
         for symbol in patch.symbols:
             if symbol.endswith(":np"):
                 assert "import numpy as np" in source.find(symbol.removesuffix("np")).text
+            elif symbol.endswith(":torch"):
+                assert "torch.randint(" in source.find(symbol.removesuffix("torch")).text
             else:
                 source.find(symbol)
         for symbol in patch.adds:
@@ -79,6 +81,10 @@ def test_turbomind(version, source):
     assert ("output_ids +=" not in source.find(stream).text) == in_range(version, ranges.TURBOMIND_YIELDS_DELTAS)
     source.assert_binds(f"{INSTANCE}.async_cancel", 1)
     assert source.find(f"{INSTANCE}.async_cancel").is_async
+
+    if in_range(version, ranges.TURBOMIND_RELOADS):
+        reads_them = "rope_parameters" in source.find(f"{DEPLOY}.source_model.llama:LlamaModel").text
+        assert reads_them == in_range(version, ranges.TURBOMIND_READS_ROPE_PARAMETERS)
 
     takes_devices = source.has("lmdeploy.messages:TurbomindEngineConfig.devices")
     assert (

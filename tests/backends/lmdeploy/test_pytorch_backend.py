@@ -9,6 +9,7 @@ import torch
 
 from infer_engines.backends.lmdeploy import requests
 from swiftlite import EngineError, InvalidRequestError, RequestConfig, UnsupportedError, check_parity
+from tests.backends.lmdeploy import cpu_engine
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout
 
@@ -139,3 +140,43 @@ def test_nothing_is_kept_of_requests_or_after_closing(start_pytorch, checkpoint)
 def test_option_is_refused_by_name(start_pytorch, checkpoint, options, kind, message):
     with pytest.raises(kind, match=message):
         start_pytorch(checkpoint, **options)
+
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 64,
+    "short_factor": [1.0] * 16,
+    "long_factor": [4.0] * 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind", "settings"),
+    [
+        ("tie_word_embeddings=False", "gemma", {}),
+        ("tie_word_embeddings=True", "mistral", {"tie_word_embeddings": True}),
+        ("hidden_act='gelu'", "llama", {"hidden_act": "gelu"}),
+        ("max_model_len above 64", "llama", {"rope_parameters": LONGROPE}),
+    ],
+)
+def test_model_that_it_would_compute_differently_is_refused(start_pytorch, cause, kind, settings):
+    with pytest.raises(UnsupportedError, match=f"lmdeploy.*{cause}"):
+        start_pytorch(models.small(kind, **settings), max_model_len=256)
+
+
+def test_two_engines_each_see_their_own_step(start_pytorch, checkpoint, monkeypatch, threads):
+    """CUDA's kernels and graphs read the step from a global."""
+    from lmdeploy.pytorch.model_inputs import get_step_ctx_manager
+
+    is_own, forward = [], cpu_engine._PagedAttention.forward
+
+    def noting(attention, *tensors, attn_metadata, **options):
+        is_own.append(get_step_ctx_manager().current_context().attn_metadata is attn_metadata)
+        return forward(attention, *tensors, attn_metadata, **options)
+
+    engines = [start_pytorch(checkpoint) for _ in range(2)]
+    monkeypatch.setattr(cpu_engine._PagedAttention, "forward", noting)
+    for call in [threads.submit(engine.infer, [request()], rollout(max_tokens=60)) for engine in engines]:
+        call.result(PATIENCE)
+    assert set(is_own) == {True}

@@ -8,6 +8,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 
 from infer_engines.backends.lmdeploy.thread import EventThread
 from infer_engines.devices import resolve_device
@@ -82,3 +83,13 @@ def test_numpys_global_generator_is_left_alone_only_with_the_patch(checkpoint, r
         assert gap_to(reference) < oracle.TOLERANCE
         _, keys_after, position_after, *_ = np.random.get_state()
     assert ((keys.tolist(), position) == (keys_after.tolist(), position_after)) == is_patched
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_torchs_global_generator_is_left_alone_only_with_the_patch(is_patched):
+    from lmdeploy.pytorch.strategies.base.model_inputs import make_dummy_inputs
+
+    before = torch.get_rng_state()
+    with patches.applied(*["lmdeploy-own-generator"] * is_patched):
+        make_dummy_inputs(2, 4, False, device="cpu", vocab_size=100)
+    assert torch.equal(torch.get_rng_state(), before) == is_patched

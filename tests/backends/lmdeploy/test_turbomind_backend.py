@@ -6,6 +6,7 @@ Faked: the native module (fake_turbomind.py) and the GPUs (no_gpu.py).
 import copy
 import gc
 import json
+import shutil
 import threading
 from functools import partial
 from pathlib import Path
@@ -276,3 +277,21 @@ def test_native_failure_reaches_the_caller(start, saved, release, monkeypatch):
 def test_release_that_can_hang_is_refused(saved):
     with releases.installed("0.7.0.post2"), pytest.raises(BackendUnavailableError, match=r">=0\.7\.1.*0\.7\.0\.post2"):
         load_engine(saved, "lmdeploy")
+
+
+@on(["0.9.0", "0.13.0"])
+def test_reloads_after_its_checkpoint_has_been_removed(start, tmp_path):
+    engine = start(models.save(policy(0), tmp_path))
+    shutil.rmtree(tmp_path)
+    engine.update_weights(policy(1))
+    oracle.assert_matches(policy(1), probe(engine))
+
+
+@on(["0.10.2"])
+def test_model_that_it_would_compute_differently_is_refused(start):
+    as_transformers_5_saves_it = copy.deepcopy(policy(0))
+    as_transformers_5_saves_it.config.rope_parameters = {"rope_type": "default", "rope_theta": 5e5}
+    for cause, model in {"rope_parameters": as_transformers_5_saves_it, "mlp_bias": policy(0, mlp_bias=True)}.items():
+        with pytest.raises(UnsupportedError, match=f"lmdeploy.*{cause}"):
+            start(model)
+    oracle.assert_matches(policy(0, rope_theta=5e5), probe(start(policy(0, rope_theta=5e5))))
