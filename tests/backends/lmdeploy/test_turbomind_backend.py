@@ -293,5 +293,5 @@ def test_model_that_it_would_compute_differently_is_refused(start):
     as_transformers_5_saves_it.config.rope_parameters = {"rope_type": "default", "rope_theta": 5e5}
     for cause, model in {"rope_parameters": as_transformers_5_saves_it, "mlp_bias": policy(0, mlp_bias=True)}.items():
         with pytest.raises(UnsupportedError, match=f"lmdeploy.*{cause}"):
-            start(model)
-    oracle.assert_matches(policy(0, rope_theta=5e5), probe(start(policy(0, rope_theta=5e5))))
+            start(model, device="cuda")
+    oracle.assert_matches(policy(0, rope_theta=5e5), probe(start(policy(0, rope_theta=5e5), device="cuda")))
