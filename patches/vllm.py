@@ -1,11 +1,11 @@
 """Patches to vLLM."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .patch import Patch, installed_version
+from .patch import Patch
+from .vllm_cpu import is_cpu_build
 
 
 def _forgetting_finished_children(from_seq_group: Any) -> Any:
@@ -51,7 +51,7 @@ def _why_no_cuda() -> str | None:
     """The other platforms change torch and vLLM before they import the GPU worker, so we must not import it first."""
     import torch
 
-    if "cpu" in (installed_version("vllm") or "") or os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+    if is_cpu_build():
         return "vLLM runs on the CPU here"
     return None if torch.cuda.device_count() else "there is no CUDA device"  # is_available() would rule out a fork
 

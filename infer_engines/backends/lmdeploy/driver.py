@@ -22,6 +22,8 @@ class Driver(ABC):
     max_num_seqs: int
     max_model_len: int
     lacking: dict[Capability, str]
+    _engine: Any
+    _asleep: set[str]  # of "weights" and "kv_cache"
     _scoring: dict[str, Any]  # the settings that return the logits of a whole prompt
 
     @abstractmethod
@@ -64,8 +66,10 @@ class Driver(ABC):
     @abstractmethod
     async def begin_update(self) -> None: ...
 
-    @abstractmethod
-    def write(self, tensors: Tensors, *, is_last: bool) -> None: ...
+    def write(self, tensors: Tensors, *, is_last: bool) -> None:
+        from lmdeploy.serve.openai.protocol import UpdateParamsRequest
+
+        self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
 
     def flush_cache(self) -> None:  # noqa: B027
         """Called when settled."""
@@ -82,3 +86,8 @@ class Driver(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def _wake(self, tags: set[str]) -> None:
+        if tags := tags & self._asleep:
+            self._engine.wakeup(sorted(tags))
+            self._asleep -= tags

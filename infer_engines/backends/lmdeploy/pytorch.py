@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from infer_engines import devices
 from infer_engines.backends.base import Failure, GenerateJob, ModelRequest, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import Tensors, block_of
+from infer_engines.backends.external.outgoing import block_of
 from infer_engines.backends.lmdeploy.drawing import Drawing, Draws
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.models import check_tying
@@ -125,11 +125,6 @@ class PytorchDriver(Driver):
         self._raise_if_crashed()
         self._wake({"weights"})
 
-    def write(self, tensors: Tensors, *, is_last: bool) -> None:
-        from lmdeploy.serve.openai.protocol import UpdateParamsRequest
-
-        self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
-
     def flush_cache(self) -> None:
         self._raise_if_crashed()
         scheduler = self._engine.scheduler
@@ -174,11 +169,6 @@ class PytorchDriver(Driver):
         begun = [draws for draws in self._drawing.active if draws.sample.job is job and draws.sample.generated]
         sessions = filter(None, (self._engine.scheduler.sessions.get(draws.session.id) for draws in begun))
         return min((each.cached_tokens for session in sessions for each in session.sequences.values()), default=0)
-
-    def _wake(self, tags: set[str]) -> None:
-        if tags := tags & self._asleep:
-            self._engine.wakeup(sorted(tags))
-            self._asleep -= tags
 
     def _raise_if_crashed(self) -> None:
         main = self._engine._loop_main

@@ -107,9 +107,7 @@ class TurbomindDriver(Driver):
         if not self._has_update_params:
             self._engine.load_weights(tensors, finished=is_last)
             return
-        from lmdeploy.serve.openai.protocol import UpdateParamsRequest
-
-        self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
+        super().write(tensors, is_last=is_last)
         if is_last:
             self._is_blank = False
             if self._wakes_after_update:
@@ -153,8 +151,3 @@ class TurbomindDriver(Driver):
             # Each update builds the native model anew, and by then a trainer may have removed its old checkpoint.
             engine._built_from["model_path"] = checkpoint.save_without_weights()
         return engine
-
-    def _wake(self, tags: set[str]) -> None:
-        if tags := tags & self._asleep:
-            self._engine.wakeup(sorted(tags))
-            self._asleep -= tags
