@@ -1,6 +1,5 @@
 """Checks a request in full and makes the task that runs it. Nothing that fails here reaches a backend."""
 
-import hashlib
 import logging
 import secrets
 import uuid
@@ -10,20 +9,20 @@ from infer_engines import checks
 from infer_engines.backends.base import Adapter, Backend, GenerateJob, Job, ScoreJob
 from infer_engines.errors import ContextFullError, InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.generation_config import Decoding, resolve, taken_from_checkpoint
+from infer_engines.notices import Notices
 from infer_engines.prompts import PromptEncoder
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig, as_request
+from infer_engines.seeds import hashed_seed
 from infer_engines.tasks import GenerateTask, ScoreTask, Task
 from infer_engines.vocabulary import Vocabulary
-
-logger = logging.getLogger("swiftlite")
 
 
 def seed_for(seed: int, position: int) -> int:
     """The seed of a call's request number `position`. The first keeps its own, so a list of one equals a stream."""
     if position == 0:
         return seed % 2**64
-    return int.from_bytes(hashlib.blake2b(f"{seed % 2**64},{position}".encode(), digest_size=8).digest())
+    return hashed_seed(f"{seed % 2**64},{position}")
 
 
 class TaskFactory:
@@ -32,7 +31,7 @@ class TaskFactory:
         self._info = backend.info
         self._prompts = PromptEncoder(backend.info)
         self._vocabulary = Vocabulary(backend.info.tokenizer)
-        self._logged: set[str] = set()
+        self._notices = Notices()
 
     def require(self, capability: Capability, option: str) -> None:
         if capability not in self._backend.capabilities:
@@ -138,14 +137,9 @@ class TaskFactory:
 
     def _report_defaults(self, config: RequestConfig, decoding: Decoding) -> None:
         if taken := taken_from_checkpoint(config, decoding):
-            self._log_once(logging.INFO, f"From the checkpoint's generation config: {', '.join(taken)}")
+            self._notices.log(f"From the checkpoint's generation config: {', '.join(taken)}", logging.INFO)
         if config.temperature is None and decoding.greedy and decoding.n > decoding.num_beams:
-            self._log_once(logging.WARNING, "No temperature is set, so decoding is greedy and all n samples are equal.")
-
-    def _log_once(self, level: int, message: str) -> None:
-        if message not in self._logged:
-            self._logged.add(message)
-            logger.log(level, message)
+            self._notices.log("No temperature is set, so decoding is greedy and all n samples are equal.")
 
 
 def _id_of(request: InferRequest) -> str:

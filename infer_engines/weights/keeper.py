@@ -1,7 +1,6 @@
 """Changes an engine's weights, leaving it wholly new, wholly old, or refusing to generate."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from torch import Tensor
 from infer_engines.backends.base import Adapter, Backend
 from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.loop import EngineLoop
+from infer_engines.notices import Notices
 from infer_engines.protocol import InFlight, SyncReport
 from infer_engines.weights.adapters import Adapters
 from infer_engines.weights.configs import check_same_settings, has_coarser_rotary
@@ -24,8 +24,6 @@ from infer_engines.weights.sources import Source
 from infer_engines.weights.state import DISCARDED, TORN, check_no_adapter_folded
 from infer_engines.weights.validation import Validator
 
-logger = logging.getLogger("swiftlite")
-
 
 class WeightKeeper:
     """Sources are read on the caller's thread, where a collective gather must run."""
@@ -36,7 +34,7 @@ class WeightKeeper:
         self._loop = loop
         self._state = loop.state
         self._lock = threading.Lock()
-        self._warned: set[str] = set()
+        self._notices = Notices()
 
     def update(self, source: Source, *, partial: bool, in_flight: InFlight, version: int | None) -> SyncReport:
         with self._lock, _as_sync_error():
@@ -150,7 +148,7 @@ class WeightKeeper:
             return
         check_same_settings(unwrap(source.module), layout.skeleton)
         if has_coarser_rotary(source.module, layout.skeleton):
-            self._warn_once(
+            self._notices.log(
                 "The trainer's rotary frequencies are rounded to 16 bits and the engine's are not, so their logprobs "
                 "part on long sequences. Load the trainer's model with dtype=, rather than casting it."
             )
@@ -165,7 +163,7 @@ class WeightKeeper:
         dtype = next(iter(narrow), torch.float32)
         ours = self._loop.call(lambda: self._backend.base_fingerprint(witness.name, dtype))
         if ours is None:
-            self._warn_once(
+            self._notices.log(
                 "This engine's weights cannot be read back, so nothing shows that they are the base that the adapter "
                 "was trained on. check_parity(engine, model, adapter_request=...) does."
             )
@@ -179,16 +177,11 @@ class WeightKeeper:
         for weight in weights:
             spec = layout.specs.get(weight.name)
             if weight.loras and spec and spec.dtype.itemsize == 2:
-                self._warn_once(
+                self._notices.log(
                     f"Folding LoRA into {spec.dtype} weights rounds small updates away. "
                     "update_weights(model, adapter=name) keeps them, and sends less."
                 )
             yield weight
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning(message)
 
 
 @contextlib.contextmanager

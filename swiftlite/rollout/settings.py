@@ -1,6 +1,5 @@
 """The requests and the config of one step's rollouts."""
 
-import hashlib
 import os
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from torch import distributed
 
 from infer_engines import checks
 from infer_engines.requests import InferRequest, RequestConfig, as_request
+from infer_engines.seeds import hashed_seed
 from infer_engines.weights.sharding import in_process_group
 
 
@@ -36,5 +36,4 @@ def reseeded(config: RequestConfig, *place: int) -> RequestConfig:
     """Hashed, because with seed + rank + step one rank would repeat the noise that another had a step before."""
     if config.seed is None:
         return config
-    digest = hashlib.blake2b(repr((config.seed, *place)).encode(), digest_size=8).digest()
-    return replace(config, seed=int.from_bytes(digest))
+    return replace(config, seed=hashed_seed(repr((config.seed, *place))))

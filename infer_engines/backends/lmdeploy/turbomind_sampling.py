@@ -1,6 +1,5 @@
 """Generation with TurboMind's own sampler, which is part of its native loop."""
 
-import hashlib
 import itertools
 import math
 from typing import Any
@@ -12,6 +11,7 @@ from infer_engines.backends.external.modes import why_modes_differ
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import UnsupportedError
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite
+from infer_engines.seeds import hashed_seed
 
 # Past these, TurboMind cuts a setting short or ends the process.
 _MAX_TOP_K = 1024
@@ -54,7 +54,7 @@ def to_settings(sample: Sample) -> dict[str, Any]:
         "min_p": decoding.min_p,
         "repetition_penalty": decoding.repetition_penalty,
         "stop_token_ids": list(decoding.stop_token_ids),
-        "random_seed": int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()),
+        "random_seed": hashed_seed(key),
         "logprobs": max(decoding.top_logprobs, 1) if decoding.logprobs_mode else None,
     }
 

@@ -37,6 +37,7 @@ from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
+from infer_engines.notices import Notices
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample, score
@@ -97,7 +98,7 @@ class NativeBackend(LocalBackend):
         self._sequences: dict[int, list[Sequence]] = {}  # by job id
         self._owners: dict[Sequence, Sample | ScoreJob] = {}
         self._beams = TransformersBackend(model, info, max_num_seqs=1)
-        self._has_logged_beams = False
+        self._notices = Notices()
         self._pack()
 
     def check(self, job: Job) -> None:
@@ -234,9 +235,7 @@ class NativeBackend(LocalBackend):
             self._scheduler.remove(sequence)
 
     def _hand_over(self, job: Job) -> None:
-        if not self._has_logged_beams:
-            self._has_logged_beams = True
-            logger.warning("Beam search runs through model.generate, which is slower.")
+        self._notices.log("Beam search runs through model.generate, which is slower.")
         self._beams.add(job)
 
 

@@ -1,6 +1,5 @@
 """A job as the fields of vLLM's `SamplingParams`. Nothing is left to a default of vLLM's or of the checkpoint's."""
 
-import hashlib
 import math
 from typing import Any
 
@@ -8,6 +7,7 @@ from infer_engines.backends.base import GenerateJob, ScoreJob
 from infer_engines.backends.external.modes import why_modes_differ
 from infer_engines.errors import UnsupportedError
 from infer_engines.requests import LogprobsMode
+from infer_engines.seeds import hashed_seed
 
 _RANGES = {"temperature": (0.01, 2), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 _MAX_SUPPRESSED, _MAX_STOP_IDS = 1024, 128
@@ -75,4 +75,4 @@ def whole_distribution(vocab_size: int) -> dict[str, Any]:
 
 def _seed(*key: int) -> int:
     """The start is part of the key, or an answer that is continued would meet the noise of its beginning again."""
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+    return hashed_seed(repr(key)) >> 1
