@@ -4,13 +4,12 @@ A symbol is written `module:name` or `module:Class.attribute`. One that is not t
 """
 
 import ast
-import fcntl
 import functools
 from dataclasses import dataclass
 from inspect import Parameter, Signature
 from pathlib import Path
 
-from tests.backends.environments import CACHE, wheel_source
+from tests.backends.environments import wheel_source
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -42,11 +41,11 @@ class Source:
 
     @classmethod
     def of(cls, package, version):
-        return cls(_unpacked(package, version))
+        return cls(wheel_source(package, version))
 
     def over(self, package, version):
         """With the package whose classes these derive from."""
-        return Source(*self._folders, _unpacked(package, version))
+        return Source(*self._folders, wheel_source(package, version))
 
     def find(self, symbol):
         """Follows imports, aliases and base classes. Fields, and what a method assigns on `self`, are attributes."""
@@ -154,13 +153,6 @@ class Source:
         }
         parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=value) for name, value in fields.items()]
         return Signature(parameters, __validate_parameters__=False)  # with kw_only, a required field may come last
-
-
-def _unpacked(package, version):
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / f".{package}-{version}.lock").open("w") as lock:  # two suites may want it at once
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return wheel_source(package, version)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Other libraries' releases, each in a folder that goes on `PYTHONPATH` ahead of the project's own environment."""
 
+import fcntl
 import hashlib
 import inspect
 import os
@@ -69,10 +70,13 @@ def pip(*arguments, env=None):
 def _cached(name, recipe, make):
     folder, digest = CACHE / name, hashlib.sha256(recipe + sys.version.encode()).hexdigest()
     stamp = folder / ".recipe"
-    if not (stamp.exists() and stamp.read_text() == digest):
-        print(f"Building {name}", flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        make(folder)
-        stamp.write_text(digest)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f".{name}.lock").open("w") as lock:  # two suites may want it at once
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (stamp.exists() and stamp.read_text() == digest):
+            print(f"Building {name}", flush=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            make(folder)
+            stamp.write_text(digest)
     return folder

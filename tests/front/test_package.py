@@ -1,6 +1,5 @@
 """The package as a program meets it: importing, choosing a backend, progress, and exit."""
 
-import subprocess
 import sys
 from importlib.metadata import EntryPoint, EntryPoints
 
@@ -9,12 +8,7 @@ import pytest
 from infer_engines import progress, registry
 from swiftlite import BackendUnavailableError, load_engine
 from tests.support.engines import PATIENCE, request, rollout
-
-
-def python(code, *arguments):
-    return subprocess.run(
-        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=2 * PATIENCE
-    )
+from tests.support.programs import exit_with_an_engine_at_work, python
 
 
 def test_importing_loads_nothing_heavy():
@@ -23,13 +17,7 @@ def test_importing_loads_nothing_heavy():
 
 
 def test_program_exits_cleanly_with_an_engine_still_at_work(checkpoint):
-    code = """
-import sys, swiftlite
-engine = swiftlite.load_engine(sys.argv[1], "transformers")
-stream = engine.stream("Hi", swiftlite.RequestConfig(ignore_eos=True))
-next(stream)
-"""
-    finished = python(code, checkpoint)
+    finished = exit_with_an_engine_at_work(checkpoint, "transformers")
     assert finished.returncode == 0
     assert "Traceback" not in finished.stderr
 

@@ -3,6 +3,14 @@ from functools import partial
 
 import pytest
 
+from tests.backends.lmdeploy.on_turbomind import policy
+from tests.support import models
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return models.save(policy(0), tmp_path_factory.mktemp("saved"))
+
 
 @pytest.fixture
 def pytorch_options(request):

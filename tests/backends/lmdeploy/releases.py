@@ -4,29 +4,16 @@ import contextlib
 import importlib
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 from infer_engines.patching import patches
-from tests.backends.environments import Environment, wheel_source
+from tests.backends.environments import wheel_source
 
 # Both ends of each patch's range, and both sides of each change inside it.
 BEFORE_UPDATE_PARAMS = ("0.7.0.post2", "0.7.1", "0.7.2", "0.8.0")
 WITH_UPDATE_PARAMS = ("0.9.0", "0.10.0", "0.10.1", "0.10.2", "0.13.0")
 WITH_PYTORCH_ENGINE = ("0.14.0", "0.18.0")
 ALL = (*BEFORE_UPDATE_PARAMS, *WITH_UPDATE_PARAMS, *WITH_PYTORCH_ENGINE)
-
-
-@dataclass(frozen=True)
-class WithReleases(Environment):
-    """Fetches them as it is built, so that suites which run side by side only read."""
-
-    versions: tuple[str, ...] = ()
-
-    def build(self):
-        for version in self.versions:
-            wheel_source("lmdeploy", version)
-        return super().build()
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
-from tests.backends.lmdeploy import releases
+from tests.backends.environments import Environment
 from tests.backends.suite import Suite
 
 # Compiling its rotary embedding would take longer than the tests.
-LATEST = releases.WithReleases("lmdeploy", {"TORCHDYNAMO_DISABLE": "1"}, versions=releases.ALL)
+LATEST = Environment("lmdeploy", {"TORCHDYNAMO_DISABLE": "1"})
 # The project's own huggingface_hub declares a pytest plugin that this older one does not have.
-OLD = releases.WithReleases("turbomind", {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, versions=releases.ALL)
+OLD = Environment("turbomind", {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
 
 
 def _files(*names):

@@ -19,11 +19,6 @@ from tests.support.engines import ENDLESS, assert_idle, probe, request
 WHAT_WORKS = r'lmdeploy.*engine="pytorch".*lmdeploy<0\.14'
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return models.save(policy(0), tmp_path_factory.mktemp("saved"))
-
-
 @pytest.fixture(params=releases.WITH_PYTORCH_ENGINE)
 def built(request, monkeypatch):
     """The paths from which a native model was built."""

@@ -47,11 +47,6 @@ def release(request):
         yield release
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return models.save(policy(0), tmp_path_factory.mktemp("saved"))
-
-
 @pytest.fixture
 def start(release, load):
     return partial(load, backend="lmdeploy", device="auto", dtype="float16")

@@ -22,11 +22,6 @@ def release(request):
         yield release
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return models.save(policy(0), tmp_path_factory.mktemp("saved"))
-
-
 @pytest.fixture
 def patched(release):
     with patches.applied(PATCH):

@@ -13,7 +13,6 @@ from infer_engines.patching import patches
 from tests.backends.lmdeploy import releases
 from tests.backends.lmdeploy.fake_turbomind import Crash
 from tests.backends.lmdeploy.on_turbomind import gap_to, policy, turbomind
-from tests.support import models
 from tests.support.oracle import TOLERANCE
 
 PATCH = "turbomind-repeated-reloads"
@@ -23,11 +22,6 @@ PATCH = "turbomind-repeated-reloads"
 def release(request):
     with turbomind(request.param) as release:
         yield release
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return models.save(policy(0), tmp_path_factory.mktemp("saved"))
 
 
 @pytest.fixture

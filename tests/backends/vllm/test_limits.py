@@ -7,9 +7,9 @@ import pytest
 
 from swiftlite import EngineError, UnsupportedError, WeightSyncError, load_engine
 from tests.backends.vllm.target import OPTIONS
-from tests.front.test_package import python
 from tests.support import models, oracle
 from tests.support.engines import PATIENCE, probe, request, rollout
+from tests.support.programs import exit_with_an_engine_at_work
 
 
 @pytest.fixture(scope="module")
@@ -155,12 +155,6 @@ def test_context_is_cut_to_the_cache_with_a_warning(start, checkpoint, caplog):
 
 
 def test_program_exits_cleanly_with_an_engine_still_at_work(checkpoint):
-    code = """
-import sys, swiftlite
-engine = swiftlite.load_engine(sys.argv[1], "vllm")
-stream = engine.stream("Hi", swiftlite.RequestConfig(ignore_eos=True))
-next(stream)
-"""
-    finished = python(code, checkpoint)
+    finished = exit_with_an_engine_at_work(checkpoint, "vllm")
     assert (finished.returncode, finished.stdout) == (0, "")
     assert "Traceback" not in finished.stderr
