@@ -35,9 +35,8 @@ class Renderer:
     @property
     def _agent(self) -> Agent:
         if self.agent_name not in AGENTS:
-            raise UnsupportedError(
-                f"tools need --agent_template {' or '.join(AGENTS)}, and it is {self.agent_name or 'not set'}; {WAY_OUT}"
-            )
+            known, given = " or ".join(AGENTS), self.agent_name or "not set"
+            raise UnsupportedError(f"tools need --agent_template {known}, and it is {given}; {WAY_OUT}")
         return AGENTS[self.agent_name]
 
     def _spans(self, system: str | None, rounds: Sequence[Round], tools: object) -> Iterator[_Span]:
@@ -89,5 +88,6 @@ class Renderer:
         if loss_scale is not None:
             return [(reply, loss_scale)]
         if self.template.is_hybrid and (thought := _EMPTY_THOUGHT.match(reply)):
-            return [(thought[0], 0), (reply[thought.end() :], 1)]
+            rest = reply[thought.end() :]  # training skips an empty thought, and all that follows a second one
+            return [(thought[0], 0), (rest, 0 if _EMPTY_THOUGHT.match(rest) else 1)]
         return [(reply, 1)]
