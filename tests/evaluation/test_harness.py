@@ -16,6 +16,7 @@ from lm_eval.api.model import CachingLM, hash_args
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
+from infer_engines.backends.vllm.settings import check_scoring
 from swiftlite import AdapterRequest, InvalidRequestError, SwiftliteError, UnsupportedError, load_engine
 from swiftlite.evaluation import harness
 from swiftlite.evaluation.harness import SwiftliteLM
@@ -204,6 +205,31 @@ def test_answers_are_cut_and_penalised_as_hf_does(ours, theirs):
     expected = [answer for request in asked for answer in theirs.generate_until([request])]
     assert whole not in expected
     assert ours.generate_until(asked) == expected
+
+
+def test_thinking_and_a_refused_system_message_are_left_out_as_hf_does(engine, theirs, monkeypatch):
+    asked = requests(("Hello", {"max_gen_toks": 8}))
+    [whole] = theirs.generate_until(asked)
+    template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}{% endfor %}"
+    options = {"think_end_token": whole[9:14], "chat_template_args": {"chat_template": template}}
+    for name, value in options.items():
+        monkeypatch.setattr(theirs, name, value)
+    ours = SwiftliteLM(engine, **options)
+    assert ours.generate_until(asked) == theirs.generate_until(asked) != [whole]
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat) == "Hello"
+
+
+def test_a_backend_that_scores_less_than_its_context_gets_shorter_windows(load, checkpoint, theirs, monkeypatch):
+    engine = load(checkpoint, max_model_len=MAX_LENGTH + 2)
+
+    def check_as_vllm(job):
+        check_scoring(job, MAX_LENGTH + 2)
+
+    monkeypatch.setattr(engine._backend, "check", check_as_vllm)
+    ours, text = SwiftliteLM(engine), requests((LONG,))
+    assert ours.max_length == MAX_LENGTH + 2
+    assert ours.loglikelihood_rolling(text) == pytest.approx(theirs.loglikelihood_rolling(text), abs=1e-3)
 
 
 def test_samples_differ_between_repeats_and_follow_the_seed(engine):
