@@ -13,16 +13,9 @@ from infer_engines.notices import Notices
 from infer_engines.prompts import PromptEncoder
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig, as_request
-from infer_engines.seeds import hashed_seed
+from infer_engines.seeds import seed_for
 from infer_engines.tasks import GenerateTask, ScoreTask, Task
 from infer_engines.vocabulary import Vocabulary
-
-
-def seed_for(seed: int, position: int) -> int:
-    """The seed of a call's request number `position`. The first keeps its own, so a list of one equals a stream."""
-    if position == 0:
-        return seed % 2**64
-    return hashed_seed(f"{seed % 2**64},{position}")
 
 
 class TaskFactory:

@@ -19,9 +19,14 @@ from infer_engines.responses import InferChunk, InferResponse
 if TYPE_CHECKING:
     from infer_engines.weights.sources import gather_weights
     from swiftlite import rollout
+    from swiftlite.evaluation.evaluate import evaluate
     from swiftlite.rollout.parity import check_parity
 
-_NEED_TORCH = {"check_parity": "swiftlite.rollout.parity", "gather_weights": "infer_engines.weights.sources"}
+_LAZY = {
+    "check_parity": "swiftlite.rollout.parity",
+    "evaluate": "swiftlite.evaluation.evaluate",
+    "gather_weights": "infer_engines.weights.sources",
+}
 
 __all__ = [
     "AdapterRequest",
@@ -39,6 +44,7 @@ __all__ = [
     "UnsupportedError",
     "WeightSyncError",
     "check_parity",
+    "evaluate",
     "gather_weights",
     "load_engine",
     "rollout",
@@ -48,6 +54,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "rollout":
         return importlib.import_module("swiftlite.rollout")
-    if name in _NEED_TORCH:
-        return getattr(importlib.import_module(_NEED_TORCH[name]), name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

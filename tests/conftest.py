@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.support", "tests.backends.vllm.checks")
+pytest.register_assert_rewrite("tests.support", "tests.cli.checks", "tests.backends.vllm.checks")
 
 from swiftlite import load_engine  # noqa: E402
 from tests.support import models  # noqa: E402

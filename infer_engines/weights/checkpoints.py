@@ -60,6 +60,7 @@ def load_adapter(place: str, skeleton: Any) -> AdapterWeights:
         if transformers.utils.find_adapter_config_file(place) is None:
             raise WeightSyncError(f"{place} is not a PEFT checkpoint: it has no {ADAPTER_CONFIG}")
         hollow = with_tensors(skeleton, lambda tensor: torch.zeros((), device="cpu").expand(tensor.shape))
+        vars(hollow).pop("peft_config", None)  # left by an earlier adapter, and PEFT would warn of it and add to it
         return read_adapter(attach_adapter(hollow, place, is_hollow=True), Ranks())[0]
 
 

@@ -1,25 +1,58 @@
 """The `swiftlite` program, also installed as `swift`."""
 
+import difflib
+import importlib
+import importlib.metadata
+import os
+import signal
 import sys
+from typing import NoReturn
 
-import typer
+from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choices
 
-from infer_engines.errors import SwiftliteError
-from swiftlite.cli.doctor import doctor
-from swiftlite.cli.infer import infer
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(infer)
-app.command()(doctor)
-
-
-@app.callback()
-def _describe() -> None:
-    """Text generation for people who fine-tune language models."""
+# Each is a module here, with a `run` that takes the arguments and returns the exit status.
+COMMANDS = {
+    "infer": "Chat with a model, or answer every row of a dataset",
+    "eval": "Score checkpoints or result files",
+    "doctor": "Show what can run on this machine",
+}
 
 
-def main() -> None:
+def main() -> NoReturn:
+    before = signal.signal(signal.SIGTERM, _terminate)
     try:
-        app()
+        sys.exit(_run(*sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`
+        sys.exit(128 + signal.SIGPIPE)
     except (SwiftliteError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {' '.join(str(error).split())}")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    """A scheduler's stop unwinds as Ctrl-C does, so that an engine's workers end too."""
+    sys.exit(128 + number)
+
+
+def _run(command: str = "--help", *arguments: str) -> int:
+    if command in COMMANDS:
+        return int(importlib.import_module(f"{__name__}.{command}").run(arguments))
+    if command in ("-h", "--help"):
+        print("usage: swift COMMAND [--help] [FLAGS]\n\nText generation for people who fine-tune language models.\n")
+        print("\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items()))
+        print("\nWhere ms-swift is installed, other commands go to it.")
+        return 0
+    if command == "--version":
+        print(f"swiftlite {importlib.metadata.version('swiftlite')}")
+        return 0
+    if command.startswith("-") or difflib.get_close_matches(command, COMMANDS, cutoff=0.75):
+        raise InvalidRequestError(f"there is no command {command!r}: {name_choices(command, COMMANDS)}")
+    if not any(importlib.metadata.distributions(name="ms-swift")):
+        raise InvalidRequestError(
+            f"there is no command {command!r}: choose from {', '.join(COMMANDS)}, or install ms-swift for its others"
+        )
+    # -P, or a folder called `swift` in the working directory would be run instead.
+    return os.execv(sys.executable, [sys.executable, "-P", "-m", "swift.cli.main", command, *arguments])

@@ -4,15 +4,23 @@ import contextlib
 import platform
 import sys
 import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from infer_engines.errors import SwiftliteError
 from infer_engines.patching import patches
 from infer_engines.registry import backend_names, describe_backend
+from swiftlite.cli.parsing import parse
 
 
-def doctor() -> None:
+@dataclass(frozen=True)
+class DoctorFlags:
     """Show the devices, what each backend can do here, and the state of each patch."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    parse(DoctorFlags, "doctor", arguments)
     from infer_engines import devices
 
     packages = ", ".join(f"{name} {version(name)}" for name in ("swiftlite", "torch", "transformers", "peft"))
@@ -28,6 +36,7 @@ def doctor() -> None:
     print("\nPatches. A backend applies those that it needs as it loads.")
     for status in statuses:
         _entry(f"{status.name}: {status.state}", f"Here: {status.detail}.", f"Why: {status.reason}.")
+    return 0
 
 
 def _state_of(backend: str) -> str:

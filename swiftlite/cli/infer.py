@@ -1,102 +1,110 @@
-"""`swiftlite infer`: answer every row of a dataset."""
+"""`swift infer`: chat, answer a piped prompt, or answer every row of a dataset."""
 
-import json
-import os
+import contextlib
 import sys
-import time
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, TextIO
 
-import typer
-
-from infer_engines.errors import InvalidRequestError, SwiftliteError
-from infer_engines.progress import Progress
-from swiftlite import InferEngine, InferRequest, RequestConfig, load_engine
-from swiftlite.data.jsonl import Dataset, Line
-from swiftlite.data.rows import Example, to_example, to_record
-
-
-def _flag(name: str, description: str) -> Any:
-    """Spelt with underscores, as in ms-swift, or with hyphens."""
-    return typer.Option(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=description)
-
-
-def infer(
-    model: Annotated[str, _flag("model", "A hub id or a checkpoint folder.")],
-    val_dataset: Annotated[str, _flag("val_dataset", "A JSONL file. FILE#N takes a fixed sample of N rows.")],
-    result_path: Annotated[Path, _flag("result_path", "The JSONL file to write. It must not exist yet.")],
-    max_new_tokens: Annotated[int | None, _flag("max_new_tokens", "The longest answer.")] = None,
-    temperature: Annotated[float | None, _flag("temperature", "0 is greedy. Default: the checkpoint's.")] = None,
-    seed: Annotated[int, _flag("seed", "Seeds the sampling.")] = 42,
-) -> None:
-    """Answer each row of a dataset, and write one record a row."""
-    config = RequestConfig(max_tokens=max_new_tokens, temperature=temperature, seed=seed)
-    dataset = Dataset(val_dataset)
-    _check_readable(dataset)
-    _check_writable(result_path)
-
-    totals: Counter[str] = Counter()
-    with (
-        load_engine(model) as engine,
-        # A lone surrogate in a cell is written back as the JSON escape that it came from.
-        result_path.open("a", encoding="utf-8", errors="backslashreplace") as results,
-        Progress(None, dataset.size) as progress,
-    ):
-        started = time.monotonic()
-        for record in _answer(engine, dataset, config):
-            print(json.dumps(record, ensure_ascii=False), file=results, flush=True)
-            totals.update(record.get("usage", {"failed": 1}))
-            progress.advance(1, lambda: totals["completion_tokens"])
-    tokens = totals["completion_tokens"]
-    rate = tokens / (time.monotonic() - started)
-    print(f"Wrote {dataset.size} records to {result_path}: {tokens} tokens at {rate:.0f} tokens/s.", file=sys.stderr)
-    if totals["failed"]:
-        raise SwiftliteError(f"{totals['failed']} of the rows failed: see `error` in their records")
+from infer_engines.errors import InvalidRequestError
+from swiftlite.cli.chat import Chat
+from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
+from swiftlite.cli.engines import Engines
+from swiftlite.cli.jobs import ROWS_FAILED, Job, JobFlags, default_path, stamp_of
+from swiftlite.cli.output import own_stdout
+from swiftlite.cli.parsing import flag, parse
+from swiftlite.cli.table import column_of, print_table
+from swiftlite.data.dataset import Dataset
+from swiftlite.data.records import Record, samples_of
+from swiftlite.data.results import ResultFile, read_records
+from swiftlite.data.rows import MAX_ROW_CHARACTERS
+from swiftlite.evaluation.metrics import find_metrics
+from swiftlite.evaluation.tally import check_labelled, score_records
 
 
-def _check_writable(path: Path) -> None:
-    if path.exists() and path.stat().st_size:
-        raise InvalidRequestError(f"{path} already exists: choose another --result_path, or remove it")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InvalidRequestError(f"{path} cannot be written: choose another --result_path")
+@dataclass(frozen=True, kw_only=True)
+class InferFlags(JobFlags):
+    """Chat, answer a prompt from stdin, or answer each row of a dataset. The same command resumes a job."""
+
+    result_path: Path | None = flag("The JSONL file of records.")
+    stream: bool | None = flag("Print answers as they come. Default: in a chat.")
+    write_batch_size: int | None = flag("Has no effect: every record is written at once.")
 
 
-def _check_readable(dataset: Dataset) -> None:
-    """A file without one good row is of the wrong kind. Say so before the model loads."""
-    if all(isinstance(_read(line), SwiftliteError) for line in dataset):
-        first = next(iter(dataset))
-        raise InvalidRequestError(f"no row of {dataset.path} can be read. Line {first.number}: {_read(first)}")
+def run(arguments: Sequence[str]) -> int:
+    flags = parse(InferFlags, "infer", arguments)
+    flags.config()
+    options = flags.engine_options()
+    if len(flags.model) > 1 or len(flags.adapters) > 1:
+        raise InvalidRequestError("swift infer runs one model and one adapter: swift eval compares several")
+    [checkpoint] = find_checkpoints(flags)
+    with own_stdout() as stdout:
+        if dataset := flags.open_dataset(checkpoint):
+            return _run_job(flags, options, checkpoint, dataset, stdout)
+        _chat(flags, options, checkpoint, stdout)
+        return 0
 
 
-def _read(line: Line) -> Example | SwiftliteError:
-    try:
-        return to_example(line.parse())
-    except SwiftliteError as error:
-        return error
+def _run_job(
+    flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, dataset: Dataset, stdout: TextIO
+) -> int:
+    metrics = find_metrics(flags.metric) if flags.metric else []
+    check_labelled(dataset, metrics)
+    stamp = stamp_of(flags, options, checkpoint, dataset)
+    path = flags.result_path or default_path(_result_folder(checkpoint), stamp)
+    with ResultFile(path.expanduser(), stamp) as results, Engines(options, [checkpoint]) as engines:
+        job = Job(checkpoint, dataset, flags.config(), results)
+        job.run(engines, partial(_show, stdout) if flags.stream else None)
+    if metrics:
+        print_table({checkpoint.name: column_of(score_records(read_records(results.path), metrics))}, stdout)
+    return ROWS_FAILED if results.totals["failed"] else 0
 
 
-def _answer(engine: InferEngine, dataset: Dataset, config: RequestConfig) -> Iterator[dict[str, Any]]:
-    pending: deque[tuple[Line, Example | SwiftliteError]] = deque()
+def _result_folder(checkpoint: Checkpoint) -> Path:
+    place = checkpoint.adapter or checkpoint.base
+    if checkpoint.saved and place.is_local:
+        return place.folder / "infer_result"
+    return Path("result", checkpoint.short_name, "infer_result")
 
-    def requests() -> Iterator[InferRequest]:
-        for line in dataset:
-            example = _read(line)
-            pending.append((line, example))
-            # An unreadable row goes in as an empty request, which fails at once and keeps the others' seeds in place.
-            yield (
-                InferRequest(example.messages, tools=example.tools)
-                if isinstance(example, Example)
-                else InferRequest([])
-            )
 
-    for row, response in enumerate(engine.infer_iter(requests(), config, use_tqdm=False, return_exceptions=True)):
-        line, example = pending.popleft()
-        if isinstance(example, SwiftliteError):
-            yield {"row": row, "error": f"line {line.number}: {example}"}
-        elif isinstance(response, SwiftliteError):
-            yield {"row": row, "error": f"line {line.number}: {response}"}
+def _show(stdout: TextIO, record: Record) -> None:
+    from tqdm import tqdm
+
+    if "error" in record:
+        lines = [f"[ERROR] {record['error']}"]
+    else:
+        labels = [] if record["labels"] is None else [f"[LABELS] {record['labels']}"]
+        answers = [f"[RESPONSE] {sample['response']}" for sample in samples_of(record)]
+        lines = [f"[QUERY] {record['messages'][-2]['content']}", *labels, *answers]
+    with tqdm.external_write_mode(sys.stderr):  # which lifts the progress bar out of the way
+        print(*lines, "-" * 50, sep="\n", file=stdout)
+
+
+def _chat(flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, stdout: TextIO) -> None:
+    for_datasets = ("n", "logprobs", "split", "columns", "val_dataset_sample", "data_seed", "metric")
+    flags.refuse("needs a dataset: pass --val_dataset", *for_datasets)
+    piped = None if sys.stdin.isatty() else _read_prompt()
+    saving = (
+        ResultFile(flags.result_path.expanduser(), {"chat": True}) if flags.result_path else contextlib.nullcontext()
+    )
+    with saving as results, Engines(options, [checkpoint]) as engines:
+        chat = Chat(engines.answerer(checkpoint, flags.config()), stdout, results, streams=flags.stream is not False)
+        if piped is None:
+            chat.converse()
         else:
-            yield to_record(row, example, response)
+            chat.answer(piped)
+
+
+def _read_prompt() -> str:
+    content = sys.stdin.buffer.read(MAX_ROW_CHARACTERS + 1)
+    if len(content) > MAX_ROW_CHARACTERS:
+        raise InvalidRequestError(f"the prompt on stdin is over the limit of {MAX_ROW_CHARACTERS:,} bytes")
+    try:
+        prompt = content.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError:
+        raise InvalidRequestError("the prompt on stdin is not UTF-8") from None
+    if not prompt.strip():
+        raise InvalidRequestError("stdin has no prompt and is not a terminal: pipe one in, or pass --val_dataset")
+    return prompt

@@ -1,65 +1,48 @@
-"""Finds the chat in a dataset row, and writes the row's record."""
+"""A dataset's row as a reader finds it, and the limits that hold in every format."""
 
-from dataclasses import asdict, dataclass
+import base64
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from infer_engines.errors import InvalidRequestError
-from infer_engines.responses import InferResponse
 
-_QUERY_NAMES = ("query", "prompt", "question", "problem", "instruction", "input")
-_LABEL_NAMES = ("response", "answer", "output", "solution", "completion", "target")
-_SYSTEM_NAMES = ("system", "system_prompt")
-# Columns that belong in the prompt. Leaving one out would answer another question than the row asks.
-_UNSUPPORTED_NAMES = ("history", "images", "audios", "videos")
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_DEPTH = 64
+
+TOO_LONG = f"it is over the limit of {MAX_ROW_CHARACTERS:,} characters a row"
+TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
 
 
 @dataclass(frozen=True)
-class Example:
-    messages: list[Any]
-    label: Any  # the reference answer, which the model is not shown
-    tools: Any
-    columns: dict[str, Any]  # the row's others, which pass through to its record
+class Row:
+    place: str  # such as "line 7"
+    cells: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # why it has no cells
+
+    @classmethod
+    def of(cls, place: str, cells: object) -> "Row":
+        if not isinstance(cells, Mapping):
+            return cls(place, problem=f"it is a {type(cells).__name__}, not an object with named columns")
+        try:
+            return cls(place, plain(cells))
+        except InvalidRequestError as error:
+            return cls(place, problem=str(error))
 
 
-def to_example(row: dict[str, Any]) -> Example:
-    columns = dict(row)
-
-    def take(*names: str) -> Any:
-        found = [column for column in columns if column.strip().lower() in names and columns[column] is not None]
-        if len(found) > 1:
-            raise InvalidRequestError(f"the columns {' and '.join(found)} mean the same: keep one")
-        return columns.pop(found[0]) if found else None
-
-    for name in _UNSUPPORTED_NAMES:
-        if take(name):
-            raise InvalidRequestError(f"the column {name} is not supported")
-    system, messages = take(*_SYSTEM_NAMES), take("messages")
-    if messages is None:
-        if (query := take(*_QUERY_NAMES)) is None:
-            raise InvalidRequestError(f"it has none of the columns messages, {', '.join(_QUERY_NAMES)}")
-        messages, label = [{"role": "user", "content": query}], take(*_LABEL_NAMES)
-    elif not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
-        raise InvalidRequestError("messages must be a list of objects with a role and a content")
-    elif messages[-1].get("role") == "assistant":
-        messages, label = messages[:-1], messages[-1].get("content")
-    else:
-        label = None
-    if system and not any(message.get("role") == "system" for message in messages):
-        messages = [{"role": "system", "content": system}, *messages]
-    return Example(messages, label, take("tools"), columns)
-
-
-def to_record(row: int, example: Example, response: InferResponse) -> dict[str, Any]:
-    [choice] = response.choices
-    answer = choice.message.content
-    record = {
-        "response": answer,
-        "labels": example.label,
-        "logprobs": None,
-        "messages": [*example.messages, {"role": "assistant", "content": answer}],
-        "row": row,
-        "finish_reason": choice.finish_reason,
-        "usage": asdict(response.usage),
-    }
-    reserved = {*record, "error"}
-    return record | {f"dataset_{name}" if name in reserved else name: value for name, value in example.columns.items()}
+def plain(value: Any, depth: int = 0) -> Any:
+    """The value in JSON's own types, so that a record can hold it."""
+    if isinstance(value, str | int | None):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None  # NaN is how pandas writes an empty cell
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if depth == MAX_DEPTH:
+        raise InvalidRequestError(TOO_DEEP)
+    if isinstance(value, Mapping):
+        return {str(name): plain(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    return plain(value.tolist(), depth) if hasattr(value, "tolist") else str(value)

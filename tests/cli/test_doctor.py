@@ -1,22 +1,23 @@
 """`swiftlite doctor`, and a backend that is not there. This environment has neither vLLM nor LMDeploy."""
 
+import contextlib
 import importlib.metadata
+import io
 import types
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import patches
 from infer_engines import registry
 from swiftlite import BackendUnavailableError, load_engine
-from swiftlite.cli import app
+from swiftlite.cli import doctor
 
 
 def report():
-    result = CliRunner().invoke(app, ["doctor"], catch_exceptions=False)
-    assert result.exit_code == 0
-    return " ".join(result.stdout.split())
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert doctor.run([]) == 0
+    return " ".join(printed.getvalue().split())
 
 
 def pretend_installed(monkeypatch, package, version):

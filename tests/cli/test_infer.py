@@ -1,118 +1,148 @@
-"""`swiftlite infer`, from its arguments to its file."""
+"""`swift infer` on a dataset, from its arguments to its file."""
 
 import json
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
 
 from swiftlite import RequestConfig
-from swiftlite.cli import main
-
-ROWS = [{"question": f"What is {n} + {n}?", "answer": str(2 * n), "id": n} for n in range(6)]
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-@pytest.fixture
-def infer(checkpoint, tmp_path, monkeypatch):
-    """Runs the command on a file of this content. Returns its records, and its exit message if it failed."""
-    monkeypatch.chdir(tmp_path)
-
-    def infer(content, *flags, dataset="in.jsonl", model=checkpoint):
-        Path("in.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-        files = ["--val_dataset", dataset, "--result_path", "out.jsonl"]
-        monkeypatch.setattr(sys, "argv", ["swift", "infer", "--model", model, *files, "--max-new-tokens", "3", *flags])
-        with pytest.raises(SystemExit) as exited:
-            main()
-        lines = Path("out.jsonl").read_bytes().splitlines() if Path("out.jsonl").exists() else []
-        return [json.loads(line) for line in lines], exited.value.code
-
-    return infer
+from tests.cli.checks import assert_written_by
+from tests.support import models
+from tests.support.files import SUMS, chat, records, write
 
 
 def test_each_row_gets_the_engines_answer_in_order(infer, load, checkpoint):
-    records, failure = infer(jsonl(ROWS), "--temperature", "1", "--seed", "5")
-    config = RequestConfig(max_tokens=3, temperature=1, seed=5)
-    responses = load(checkpoint, dtype="auto").infer([row["question"] for row in ROWS], config)
-    assert not failure
-    for number, (record, row, response) in enumerate(zip(records, ROWS, responses, strict=True)):
-        text = response.choices[0].message.content
-        assert (record["response"], record["labels"], record["row"], record["id"]) == (
-            text,
-            row["answer"],
-            number,
-            number,
-        )
-        assert record["messages"] == [
-            {"role": "user", "content": row["question"]},
-            {"role": "assistant", "content": text},
-        ]
+    outcome = infer("--temperature", 1, "--seed", 5, "--system", r"Be\nbrief.")
+    chats = [chat(row["question"], system="Be\nbrief.") for row in SUMS]
+    responses = load(checkpoint, dtype="auto").infer(
+        [{"messages": messages} for messages in chats], RequestConfig(max_tokens=3, temperature=1, seed=5)
+    )
+    assert (outcome.status, outcome.out) == (0, "")
+    assert "6 rows, 0 failed, 6 cut at the token limit. 18 tokens in" in outcome.err
+    for record, row, response in zip(records(), SUMS, responses, strict=True):
+        text, prompt_tokens = response.choices[0].message.content, len(response.prompt_token_ids)
+        del record["swiftlite"]
+        assert record == {
+            "response": text,
+            "labels": row["answer"],
+            "logprobs": None,
+            "messages": chat(row["question"], text),
+            "dataset": "sums.jsonl",
+            "row": row["id"],
+            "finish_reason": "length",
+            "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": 3, "total_tokens": prompt_tokens + 3},
+            "id": row["id"],
+        }
 
 
-def test_last_assistant_turn_is_the_label(infer):
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    [record], _ = infer(jsonl([{"messages": chat, "system": "Be brief."}]))
-    assert record["labels"] == "Hello"
-    assert record["messages"][:-1] == [{"role": "system", "content": "Be brief."}, chat[0]]
-
-
-@pytest.mark.parametrize("size", [4, 8])
-def test_sample_of_rows(infer, size):
-    records, _ = infer(jsonl(ROWS), dataset=f"in.jsonl#{size}")
-    ids = [record["id"] for record in records]
-    assert (len(ids), len(set(ids)), ids) == (size, min(size, 6), sorted(ids))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_file_as_windows_saves_it(infer, encoding):
-    records, failure = infer(jsonl([{"Query ": "\u95eb\u2028?"}] * 2).replace("\n", "\r\n\r\n").encode(encoding))
-    assert not failure
-    assert [record["messages"][0]["content"] for record in records] == ["\u95eb\u2028?"] * 2
+def test_several_samples_with_logprobs(infer, reference):
+    infer(
+        "--n", 3, "--temperature", 1, "--logprobs", "true", "--top_logprobs", 2, dataset=write("a.jsonl", SUMS[:1] * 2)
+    )
+    assert_written_by(reference)
+    assert len({sample["response"] for record in records() for sample in record["samples"]}) == 6
+    assert records()[0]["response"] == records()[0]["samples"][0]["response"]
+    assert len(records()[0]["logprobs"]["content"][0]["top_logprobs"]) == 2
 
 
 def test_bad_rows_become_records_and_the_job_goes_on(infer):
-    bad = [b"{torn", b"[1]", b'{"query": "caf\xe9"}', b'{"title": "x"}', b'{"query": "%s"}' % (b"a " * 5000)]
-    records, failure = infer(b"\n".join([b'{"query": "a"}', *bad, b'{"query": "b"}']))
-    causes = ["JSON", "object", "UTF-8", "columns", "context"]
-    for number, (record, cause) in enumerate(zip(records[1:-1], causes, strict=True), 2):
-        assert record["error"].startswith(f"line {number}: ")
-        assert cause in record["error"]
-    assert [record["messages"][0]["content"] for record in (records[0], records[-1])] == ["a", "b"]
-    assert "5 of the rows failed" in failure
+    rows = [SUMS[0], {"title": "x", "id": 1}, {"query": "a " * 5000, "id": 2}, {"query": "\ud800", "id": 3}]
+    outcome = infer(dataset=write("a.jsonl", "\n".join([*map(json.dumps, rows), "{torn", json.dumps(SUMS[5])])))
+    written = records()
+    for line, cause in enumerate(["--columns", "context", "Unicode", "not JSON"], 2):
+        assert written[line - 1]["error"].startswith(f"line {line}: ")
+        assert cause in written[line - 1]["error"]
+    assert [record.get("id") for record in written] == [0, 1, 2, 3, None, 5]
+    assert [record["response"] is not None for record in written] == [True, False, False, False, False, True]
+    assert (outcome.status, "4 failed" in outcome.err) == (3, True)
+    assert infer(dataset="a.jsonl").status == 3
 
 
-@pytest.mark.parametrize(
-    ("content", "dataset", "flags", "cause"),
-    [
-        ("", "in.jsonl", [], "no rows"),
-        ("a,b\n1,2\n", "in.jsonl", [], "not JSON"),
-        (jsonl(ROWS), "absent.jsonl", [], "no dataset file"),
-        (jsonl(ROWS), "in.jsonl", ["--temperature", "nan"], "temperature"),
-    ],
-)
-def test_mistakes_are_found_before_the_model_loads(infer, content, dataset, flags, cause):
-    _, failure = infer(content, *flags, dataset=dataset, model="./absent")
-    assert cause in failure
+def test_own_columns_never_pass_for_ours(infer):
+    own = {"error": "a", "dataset_error": "b", "row": "c", "samples": "d", "swiftlite": "e"}
+    assert infer(dataset=write("a.jsonl", [{"query": "Hi", **own}])).status == 0
+    [record] = records()
+    assert "error" not in record
+    assert sorted(value for name, value in record.items() if name.startswith("dataset_")) == list("abcde")
 
 
-def test_missing_model_leaves_no_file(infer):
-    _, failure = infer(jsonl(ROWS), model="./absent")
-    assert "cannot load the model" in failure
+def test_streamed_rows_and_a_metric(infer):
+    printed = infer("--stream", "True", "--metric", "acc").out
+    assert f"[QUERY] What is 5 + 5?\n[LABELS] 10\n[RESPONSE] {records()[5]['response']}\n" in printed
+    assert "0.000 [0.000, 0.390]" in printed
+
+
+def test_default_path_is_found_again(infer, checkpoint, loads):
+    infer(path=None)
+    [path] = Path("result", Path(checkpoint).name, "infer_result").iterdir()
+    assert f"{path} is already complete" in infer(path=None).err
+    assert (len(loads), len(records(path))) == (1, 6)
+
+
+def test_model_that_fails_to_load_leaves_no_file(infer, checkpoint):
+    shutil.copytree(checkpoint, "broken")
+    write("broken/model.safetensors", "oops")
+    assert "cannot load the model" in infer(model="broken").status
     assert not Path("out.jsonl").exists()
 
 
-def test_results_are_never_overwritten(infer):
-    Path("out.jsonl").write_text('{"mine": 1}\n')
-    records, failure = infer(jsonl(ROWS))
-    assert records == [{"mine": 1}]
-    assert "already exists" in failure
+@pytest.fixture(scope="module")
+def tuned():
+    return models.with_lora(models.tiny())
 
 
-@pytest.mark.parametrize("name", ["swiftlite", "swift"])
-def test_both_programs_are_installed(name):
-    finished = subprocess.run([Path(sys.executable).with_name(name), "infer", "--help"], capture_output=True, text=True)
-    assert "--val_dataset" in finished.stdout
+@pytest.fixture
+def trained(swift, tuned, checkpoint):
+    """Saves a LoRA checkpoint as ms-swift does, whose own idea of its base is out of date."""
+
+    def trained(**saved):
+        tuned.save_pretrained("output/checkpoint-1")
+        arguments = {"swift_version": "4.6.0", "model": checkpoint, "model_dir": "/gone", "task_type": "causal_lm"}
+        write("output/checkpoint-1/args.json", json.dumps(arguments | saved))
+        return ["--adapters", "output/checkpoint-1"]
+
+    return trained
+
+
+@pytest.mark.parametrize("merge", ["false", "true"])
+def test_checkpoint_supplies_its_base_system_and_data(infer, trained, tuned, merge, caplog):
+    plugin = write("plugin.py", "open('ran', 'w')")
+    data = {"val_dataset": [write("a.jsonl", [{"title": "Hi"}])], "columns": {"title": "query"}}
+    adapter = trained(system="Be brief.", template="chatml", external_plugins=[plugin], **data)
+    flags = ["--load_data_args", "true", "--logprobs", "--merge_lora", merge]
+    assert infer(*adapter, *flags, model=None, dataset=None, path=None).status == 0
+    [path] = Path("output/checkpoint-1/infer_result").iterdir()
+    assert_written_by(tuned, path, system="Be brief.")
+    assert not Path("ran").exists()
+    assert "plugin.py'], which are not run" in caplog.text
+
+
+def test_flags_win_over_the_checkpoint(infer, trained, tuned):
+    adapter = trained(model="./gone", system="Old.", template="no_such_template")
+    assert "name the base model" in infer(*adapter, "--template", "chatml", model=None).status
+    infer(*adapter, "--system", write("system.txt", "New."), "--template_backend", "jinja", "--logprobs")
+    assert_written_by(tuned, system="New.")
+
+
+def test_rows_held_out_in_training(infer, trained):
+    flags = [*trained(dataset=["sums.jsonl"], split_dataset_ratio=0.1), "--load_data_args", "true"]
+    assert "val_dataset.jsonl" in infer(*flags, dataset=None).status
+    write("output/val_dataset.jsonl", [{"messages": chat("Q", "A")}])
+    infer(*flags, dataset=None)
+    assert [record["labels"] for record in records()] == ["A"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        ({"template": "my_own"}, "'my_own' cannot be reproduced"),
+        ({"task_type": "seq_cls"}, "generates no text"),
+        ({"rope_scaling": "yarn"}, "changes the base model"),
+        ({"model_revision": "v2"}, "revision v2"),
+        ({"system": 1}, "system must be a str"),
+    ],
+)
+def test_checkpoint_that_cannot_be_reproduced(infer, trained, loads, saved, cause):
+    assert cause in infer(*trained(**saved), model=None).status
+    assert not loads

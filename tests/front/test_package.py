@@ -12,7 +12,11 @@ from tests.support.programs import exit_with_an_engine_at_work, python
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, swiftlite.cli; swiftlite.RequestConfig(); print({'torch', 'transformers'} & {*sys.modules})"
+    code = """
+import sys, swiftlite.cli.doctor, swiftlite.cli.eval, swiftlite.cli.infer
+swiftlite.RequestConfig(), swiftlite.evaluate
+print({"torch", "transformers", "numpy", "pyarrow", "jinja2", "huggingface_hub", "rich"} & {*sys.modules})
+"""
     assert python(code).stdout == "set()\n"
 
 

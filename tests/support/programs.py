@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support.engines import PATIENCE
+
+SWIFT = Path(sys.executable).with_name("swift")
 
 
 def python(code, *arguments):

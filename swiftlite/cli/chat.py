@@ -1,0 +1,113 @@
+"""A conversation at the terminal, with ms-swift's commands."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TextIO
+
+from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.protocol import Capability
+from infer_engines.requests import InferRequest, RequestConfig
+from infer_engines.seeds import seed_for
+from swiftlite.cli.output import say
+from swiftlite.data.answerer import Answerer
+from swiftlite.data.chats import Message
+from swiftlite.data.results import ResultFile
+
+_HELP = "Commands: clear, reset-system, multi-line, single-line, exit. Ctrl-C stops an answer."
+
+
+class Chat:
+    def __init__(self, answerer: Answerer, stdout: TextIO, results: ResultFile | None, *, streams: bool) -> None:
+        self._answerer = answerer
+        self._stdout = stdout
+        self._results = results
+        self._streams = streams and Capability.STREAMING in answerer.engine.capabilities
+        self._system: list[Message] = []  # in place of the default
+        self._history: list[Message] = []
+        self._turns = itertools.count()
+        self._multi_line = False
+
+    def converse(self) -> None:
+        from prompt_toolkit import PromptSession
+        from prompt_toolkit.output import create_output
+
+        self._session: PromptSession[str] = PromptSession(output=create_output(self._stdout))
+        self._answerer.check()
+        say(_HELP)
+        while True:
+            try:
+                if (text := self._read()).strip().lower() in ("exit", "quit"):
+                    return
+                self._obey(text)
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                continue
+            except (InvalidRequestError, UnsupportedError) as error:
+                say(f"error: {error}")
+
+    def answer(self, text: str, role: str = "user") -> None:
+        """An answer that was stopped stays in the history as far as it was shown."""
+        messages = [*self._system, *self._history, {"role": role, "content": text}]
+        request = self._answerer.prompting.request(messages)
+        config = self._answerer.prompting.config(self._answerer.config)
+        # A seed for each turn, so that asking again gives another sample.
+        config = replace(config, seed=seed_for(config.seed or 0, next(self._turns)))
+        shown, reason = "", "abort"
+        try:
+            written = ""
+            for piece, finish_reason in self._pieces(request, config):
+                written += piece
+                whole = self._answerer.prompting.answer(written)
+                fresh, shown, reason = whole[len(shown) :], whole, finish_reason or reason
+                print(fresh, end="", file=self._stdout, flush=True)
+        finally:
+            if shown or reason != "abort":
+                self._keep([*messages, {"role": "assistant", "content": shown}], reason)
+                print(file=self._stdout)
+        if reason == "length":
+            say("[cut at the token limit]")
+
+    def _pieces(self, request: InferRequest, config: RequestConfig) -> Iterator[tuple[str, str | None]]:
+        engine, adapter = self._answerer.engine, self._answerer.adapter
+        if not self._streams:
+            [response] = engine.infer([request], config, adapter_request=adapter, use_tqdm=False)
+            yield response.choices[0].message.content, response.choices[0].finish_reason
+            return
+        with contextlib.closing(engine.stream(request, config, adapter_request=adapter)) as stream:
+            yield from ((choice.delta.content, choice.finish_reason) for chunk in stream for choice in chunk.choices)
+
+    def _keep(self, messages: list[Message], reason: str) -> None:
+        self._history = messages[len(self._system) :]
+        if self._results:
+            record = {"response": messages[-1]["content"], "messages": messages, "finish_reason": reason}
+            self._results.append({"row": self._results.rows, **record})
+
+    def _obey(self, text: str) -> None:
+        match text.strip().lower():
+            case "":
+                pass
+            case "clear":
+                self._history = []
+            case "reset-system":
+                say("Type the system prompt, or default-system. The history is cleared.")
+                system = self._read("S")
+                self._system = [] if system.strip() == "default-system" else [{"role": "system", "content": system}]
+                self._history = []
+            case "multi-line" | "single-line" as mode:
+                self._multi_line = mode == "multi-line"
+                if self._multi_line:
+                    say("End each message, and each command, with #.")
+            case _ if text.startswith("tool:"):
+                self.answer(text.removeprefix("tool:"), "tool")
+            case _:
+                self.answer(text)
+
+    def _read(self, mark: str = "") -> str:
+        mark = "M" * self._multi_line + mark
+        text = self._session.prompt(f"<<<[{mark}] " if mark else "<<< ")
+        while self._multi_line and not text.endswith("#"):
+            text += "\n" + self._session.prompt("")
+        return text.removesuffix("#") if self._multi_line else text

@@ -1,0 +1,143 @@
+"""From `--model` and `--adapters` to what must be loaded, without loading it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from infer_engines.errors import InvalidRequestError, UnsupportedError
+from swiftlite.cli.flags import ModelFlags
+from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.ms_swift.saved import SavedArguments, read_object
+
+ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_FILES = (
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+)
+# Not the optimiser's state, nor anything else that a trainer or a user leaves in the folder.
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_*"),
+    *TOKENIZER_FILES,
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    folder: Path  # for a hub id, the snapshot of one commit, which may not have the weights yet
+    is_local: bool
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file()
+
+    @cached_property
+    def digest(self) -> str:
+        """By content, since a job may resume from a copy on another machine, and a trainer may save over a folder."""
+        if not self.is_local:
+            return self.folder.name
+        digest = xxhash.xxh3_64()
+        for path in sorted({path for pattern in _MODEL_FILES for path in self.folder.glob(pattern) if path.is_file()}):
+            digest.update(path.name.encode())
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    base: Place
+    adapter: Place | None
+    folds: bool  # the adapter goes into the weights
+    prompting: Prompting
+    saved: SavedArguments | None
+
+    @property
+    def name(self) -> str:
+        return (self.adapter or self.base).name
+
+    @property
+    def short_name(self) -> str:
+        return Path(self.name).absolute().name
+
+    @property
+    def digest(self) -> str:
+        parts = [self.base.digest, *([self.adapter.digest] if self.adapter else [])]
+        return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
+
+
+def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
+    """With adapters, `--model` is their base and not a checkpoint of its own."""
+    if not flags.model and not flags.adapters:
+        raise InvalidRequestError("name a model with --model, or a LoRA checkpoint with --adapters")
+    if flags.adapters and len(flags.model) > 1:
+        raise InvalidRequestError("--adapters take one --model as their base: to mix kinds, list them all in --model")
+    models = [_find(name, flags) for name in flags.model]
+    if not flags.adapters:
+        return [
+            _checkpoint(None, model, flags) if model.is_adapter else _checkpoint(model, None, flags) for model in models
+        ]
+    adapters = [_find(name, flags) for name in flags.adapters]
+    for adapter in adapters:
+        if not adapter.is_adapter:
+            raise InvalidRequestError(f"{adapter.name} has no {ADAPTER_CONFIG}: pass a full checkpoint as --model")
+    return [_checkpoint(models[0] if models else None, adapter, flags) for adapter in adapters]
+
+
+def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) -> Checkpoint:
+    folders = [place.folder for place in (adapter, base) if place and (place.is_local or place is adapter)]
+    saved = SavedArguments.find(*folders) if flags.load_args else None
+    if saved:
+        saved.check(is_adapter=adapter is not None and saved.path.parent == adapter.folder)
+    prompting = Prompting(**(saved.prompting() if saved else {}) | flags.prompting())
+    if base is None:
+        assert adapter is not None
+        base = _base_of(adapter, saved, flags)
+    if base.is_adapter:
+        raise UnsupportedError(f"the base model {base.name} is itself an adapter, and adapters do not stack")
+    folds = adapter is not None and (flags.merge_lora or flags.backend == "lmdeploy")  # which takes none unfolded
+    return Checkpoint(base, adapter, folds, prompting, saved)
+
+
+def _base_of(adapter: Place, saved: SavedArguments | None, flags: ModelFlags) -> Place:
+    name = (saved and saved.base_model()) or read_object(adapter.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    try:
+        return _find(str(name or ""), flags)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"name the base model of {adapter.name} with --model, since {error}") from error
+
+
+def _find(name: str, flags: ModelFlags) -> Place:
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
+            inner = sorted(path.name for path in folder.glob("checkpoint-*"))
+            hint = f": choose one of its checkpoints, such as {inner[-1]}" if inner else ""
+            raise InvalidRequestError(f"{name} has no config.json or {ADAPTER_CONFIG}{hint}")
+        return Place(name, folder, is_local=True)
+    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
+        raise InvalidRequestError(f"there is no model folder {name!r}")
+    if not flags.use_hf:
+        raise UnsupportedError(
+            f"--use_hf false would take {name} from ModelScope, which is not read: download it first"
+        )
+    return Place(name, _snapshot(name), is_local=False)
+
+
+def _snapshot(name: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+        except EntryNotFoundError:
+            huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
+            wanted = ["adapter_*", "args.json", *TOKENIZER_FILES]
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+    except Exception as error:  # the hub and its HTTP library each have errors of their own
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        raise InvalidRequestError(f"{name!r} is not a folder, and the hub has no such model ({reason})") from error

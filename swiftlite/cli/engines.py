@@ -1,0 +1,128 @@
+"""One engine for a command's checkpoints. The next one's weights are loaded into it wherever nothing else differs."""
+
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+from infer_engines.backends.base import ModelRequest
+from infer_engines.errors import WeightSyncError
+from infer_engines.protocol import Capability, InferEngine
+from infer_engines.registry import load_engine
+from infer_engines.requests import AdapterRequest, RequestConfig
+from swiftlite.cli.checkpoints import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoint, Place
+from swiftlite.cli.output import say
+from swiftlite.data.answerer import Answerer
+from swiftlite.ms_swift.saved import read_object
+
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Saving a model changes these, and none reaches an answer. The ids that do are in the generation config.
+_INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "_from_model_config", "_commit_hash"}
+
+
+class Engines:
+    def __init__(self, options: dict[str, Any], checkpoints: list[Checkpoint]) -> None:
+        self._options = dict(options)
+        self._engine: InferEngine | None = None
+        self._loaded: Checkpoint | None = None
+        self._exits = contextlib.ExitStack()
+        adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.folds]
+        if adapters and options["backend"] == "vllm":
+            rank = max(map(_rank_of, adapters))
+            size = next((size for size in _VLLM_RANKS if size >= rank), rank)
+            self._options = {"enable_lora": True, "max_lora_rank": size} | options
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._exits.close()
+
+    def answerer(self, checkpoint: Checkpoint, config: RequestConfig) -> Answerer:
+        if self._engine is None or not self._reload(self._engine, checkpoint):
+            self._exits.close()
+            engine = load_engine(self._weights(checkpoint), tokenizer=_tokenizer(checkpoint), **self._options)
+            self._engine = self._exits.enter_context(engine)
+        self._loaded = checkpoint
+        adapter = None if checkpoint.folds else checkpoint.adapter
+        request = AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
+        return Answerer(self._engine, config, checkpoint.prompting.with_tokenizer(self._engine.tokenizer), request)
+
+    def _reload(self, engine: InferEngine, checkpoint: Checkpoint) -> bool:
+        assert self._loaded is not None
+        theirs, ours = self._traits(checkpoint), self._traits(self._loaded)
+        if differing := [name for name in ours if ours[name] != theirs[name]]:
+            say(f"{checkpoint.name} has another {' and '.join(differing)}, so it gets a new engine.")
+            return False
+        if checkpoint.base == self._loaded.base and not (checkpoint.folds or self._loaded.folds):
+            return True
+        if Capability.WEIGHT_UPDATE not in engine.capabilities:
+            return False
+        try:
+            report = engine.update_weights(self._weights(checkpoint))
+        except WeightSyncError as error:
+            say(f"{checkpoint.name} gets a new engine, since {error}")
+            return False
+        say(f"Reloaded the weights from {checkpoint.name} in {report.seconds:.1f} s.")
+        return True
+
+    def _weights(self, checkpoint: Checkpoint) -> str:
+        if not (checkpoint.folds and checkpoint.adapter):
+            return _location(checkpoint.base)
+        # An adapter's folder is folded into the base that it names, which may have moved since.
+        folder = Path(self._exits.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-")))
+        for file in checkpoint.adapter.folder.glob("adapter_model.*"):
+            (folder / file.name).symlink_to(file.resolve())
+        config = read_object(checkpoint.adapter.folder / ADAPTER_CONFIG)
+        (folder / ADAPTER_CONFIG).write_text(
+            json.dumps(config | {"base_model_name_or_path": _location(checkpoint.base)})
+        )
+        return str(folder)
+
+    def _traits(self, checkpoint: Checkpoint) -> dict[str, object]:
+        """What decides the answers besides the weights, and so what a reload would leave as it was."""
+        import transformers
+
+        from infer_engines.models.loading import load_tokenizer, reading_model
+
+        base, trusted = _location(checkpoint.base), self._options["trust_remote_code"]
+        with reading_model(base):
+            config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trusted)
+            try:
+                generation = transformers.GenerationConfig.from_pretrained(base)
+            except OSError:
+                generation = transformers.GenerationConfig.from_model_config(config)
+            tokenizer = load_tokenizer(
+                ModelRequest(base, _tokenizer(checkpoint), "auto", "auto", None, None, trusted), [base]
+            )
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else "{}"
+        return {
+            "config": _without(config.to_dict(), *(["dtype", "torch_dtype"] if "dtype" in self._options else [])),
+            "generation config": _without(generation.to_dict()),
+            "tokenizer": (
+                _without(json.loads(rules), "padding", "truncation") or tokenizer.get_vocab(),
+                tokenizer.special_tokens_map,
+                tokenizer.chat_template,
+            ),
+        }
+
+
+def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _INCIDENTAL and name not in names}
+
+
+def _location(place: Place) -> str:
+    return str(place.folder) if place.is_local else place.name
+
+
+def _tokenizer(checkpoint: Checkpoint) -> str | None:
+    """An adapter's own, if it was saved with one."""
+    if (adapter := checkpoint.adapter) and any(any(adapter.folder.glob(name)) for name in TOKENIZER_FILES):
+        return str(adapter.folder)
+    return None
+
+
+def _rank_of(adapter: Place) -> int:
+    config = read_object(adapter.folder / ADAPTER_CONFIG)
+    return int(max([config.get("r") or 0, *(config.get("rank_pattern") or {}).values()]))

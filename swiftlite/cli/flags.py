@@ -1,0 +1,140 @@
+"""The flags that commands share, in ms-swift's spelling."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from infer_engines import checks
+from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
+from infer_engines.notices import logger
+from infer_engines.registry import backend_names
+from infer_engines.requests import RequestConfig
+from swiftlite.cli.parsing import flag
+from swiftlite.data.text import read_text
+
+_NATIVE_NAMES = ("pt", "transformers")  # ms-swift's default backend, which the native one stands in for
+_CONTEXT_OPTIONS = ("max_model_len", "session_len")
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model: tuple[str, ...] = flag("A hub id or a checkpoint folder.", ())
+    adapters: tuple[str, ...] = flag("A LoRA checkpoint. It finds its own base model.", ())
+    merge_lora: bool = flag("Fold the adapter into the weights, in memory.", False)
+    load_args: bool = flag("Read an ms-swift checkpoint's args.json (default: true).", True)
+    infer_backend: str = flag("native (the default; also pt, transformers), vllm or lmdeploy.", "native")
+    torch_dtype: str = flag("float32, bfloat16 or float16.", "auto")
+    device_map: str = flag("cpu, cuda:N or npu:N.", "auto", also=["device"])
+    max_model_len: int | None = flag("The context: prompt and answer together.")
+    max_batch_size: int | None = flag("The most sequences that run at once.")
+    trust_remote_code: bool = flag("Run the model's own code.", False)
+    use_hf: bool = flag("Ids are always those of the Hugging Face hub.", True)
+    backend_options: Mapping[str, Any] = field(default_factory=dict)
+
+    system: str | None = flag("The system prompt for chats that have none, or a .txt file of it.")
+    template: str | None = flag("One of ms-swift's templates. Default: the model's own chat template.")
+    template_backend: str | None = flag("jinja uses the model's own chat template, whatever args.json names.")
+    use_chat_template: bool | None = flag("false sends the query as raw text.")
+    enable_thinking: bool | None = flag("For models that can think before they answer.")
+    response_prefix: str | None = flag("Text that each answer starts with.")
+    agent_template: str | None = flag("How one of ms-swift's templates writes tools.")
+
+    @property
+    def backend(self) -> str:
+        return "native" if self.infer_backend in _NATIVE_NAMES else self.infer_backend
+
+    def engine_options(self) -> dict[str, Any]:
+        """The keywords of `load_engine`, but for the model's."""
+        if self.backend not in (known := backend_names()):
+            raise UnsupportedError(f"there is no --infer_backend {self.backend}: {name_choices(self.backend, known)}")
+        if "NPROC_PER_NODE" in os.environ:
+            logger.warning("NPROC_PER_NODE is set, and has no effect: the command runs one engine.")
+        options = self._own_options()
+        lengths = {options.pop(name, None) for name in _CONTEXT_OPTIONS} | {self.max_model_len}
+        if len(lengths := lengths - {None}) > 1:
+            raise InvalidRequestError(f"the flags give the context two lengths: {' and '.join(map(str, lengths))}")
+        if lengths:
+            options["max_model_len"] = checks.integer("--max_model_len", lengths.pop(), low=1)
+        if self.max_batch_size not in (None, -1):
+            options.setdefault("max_num_seqs", checks.integer("--max_batch_size", self.max_batch_size, low=1))
+        if self.torch_dtype != "auto":
+            options["dtype"] = checks.one_of("--torch_dtype", self.torch_dtype, _DTYPES)
+        return {
+            "backend": self.backend,
+            "device": self.device_map,
+            "trust_remote_code": self.trust_remote_code,
+        } | options
+
+    def prompting(self) -> dict[str, Any]:
+        """The fields of `Prompting` that were given."""
+        system = self.system
+        if system is not None and system.endswith(".txt"):
+            if not os.path.isfile(system):  # noqa: PTH113, as pathlib raises for a name that is too long
+                raise InvalidRequestError(f"--system ends in .txt, and there is no file {system}")
+            system = read_text(Path(system))
+        elif system is not None:
+            system = system.replace("\\n", "\n")
+        given = {
+            "system": system,
+            "template": self.template,
+            "template_backend": self.template_backend,
+            "use_chat_template": self.use_chat_template,
+            "enable_thinking": self.enable_thinking,
+            "response_prefix": self.response_prefix and self.response_prefix.replace("\\n", "\n"),
+            "agent_template": self.agent_template,
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _own_options(self) -> dict[str, Any]:
+        options = {}
+        for name, value in self.backend_options.items():
+            if not name.startswith(prefix := f"{self.backend}_"):
+                raise InvalidRequestError(f"--{name} is not for the {self.backend} backend: set --infer_backend")
+            options[name.removeprefix(prefix)] = value
+        if not isinstance(more := options.pop("engine_kwargs", {}), dict):
+            raise checks.refusal(f"--{self.backend}_engine_kwargs", "a JSON object", more)
+        return options | more
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingFlags:
+    max_new_tokens: int | None = flag("The longest answer. Sampling defaults are the checkpoint's.")
+    temperature: float | None = flag("0 is greedy.")
+    top_k: int | None = flag("Sample among the likeliest N tokens.")
+    top_p: float | None = flag("Sample among the likeliest tokens that make up this share.")
+    min_p: float | None = flag("Leave out tokens under this share of the likeliest one's probability.")
+    repetition_penalty: float | None = flag("1 is off.")
+    num_beams: int | None = flag("Beam search.")
+    stop_words: tuple[str, ...] | None = flag("Texts that end an answer.")
+    logprobs: bool = flag("Record each token's logprob.", False)
+    top_logprobs: int | None = flag("And those of the likeliest N others.")
+    n: int = flag("Samples for each row.", 1)
+    seed: int = flag("With a row's number, it seeds that row (default: 42).", 42)
+
+    def config(self) -> RequestConfig:
+        try:
+            return RequestConfig(**{_CONFIG_NAMES.get(name, name): getattr(self, name) for name in _SAMPLING})
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error).replace("max_tokens", "max_new_tokens")) from None
+
+    def sampling(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        return {name: value for name in _SAMPLING if (value := getattr(self, name)) != getattr(SamplingFlags, name)}
+
+
+_SAMPLING = tuple(SamplingFlags.__dataclass_fields__)
+_CONFIG_NAMES = {"max_new_tokens": "max_tokens", "stop_words": "stop"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFlags:
+    val_dataset: tuple[str, ...] = flag("Files, folders or hub ids, each as name[:subset][#N].", ())
+    split: str | None = flag("The split of a folder or a hub dataset.")
+    columns: dict[str, str] | None = flag('New names for columns, such as {"title": "query"}.')
+    val_dataset_sample: int | None = flag("Take a random sample of N rows.")
+    data_seed: int = flag("Seeds that sample (default: 42).", 42)
+    load_data_args: bool = flag("Use the validation data that an ms-swift checkpoint was trained with.", False)
+    metric: tuple[str, ...] = flag("acc, exact_match, math, rouge, or FILE.py:FUNCTION.", ())

@@ -1,0 +1,88 @@
+"""Parquet files, and what the `datasets` library opens: hub ids and folders."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choices
+from infer_engines.notices import logger
+from swiftlite.data.rows import Row
+
+_BATCH_ROWS = 256
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    from pyarrow import parquet
+
+    # With a buffer, a row group is read a page at a time.
+    with _reading(str(path)), parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
+        batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+        yield from read_arrow(str(path), (cells for batch in batches for cells in batch.to_pylist()))
+
+
+def read_arrow(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    with _reading(name):
+        for index, cells in enumerate(rows):
+            yield Row.of(f"row {index}", {column: _without_padding(cell) for column, cell in cells.items()})
+
+
+def files_of(folder: str, subset: str | None, split: str | None) -> list[Path]:
+    """The data files of a folder that `datasets` did not save itself, for our own readers: it would guess types."""
+    import datasets
+
+    with _reading(folder):
+        if _is_saved(folder):
+            return []
+        files = datasets.load_dataset_builder(folder, subset).config.data_files
+    return [Path(file) for file in files[_choose_split(folder, files, split)]]
+
+
+def open_dataset(name: str, subset: str | None, split: str | None) -> Iterable[dict[str, Any]]:
+    """Its rows are mapped from disk."""
+    import datasets
+
+    with _reading(name):
+        if not _is_saved(name):
+            found = datasets.load_dataset(name, subset)
+        elif isinstance(found := datasets.load_from_disk(name), dict):
+            split = subset or split  # a saved folder has splits, and no subsets
+        elif subset or split:
+            raise InvalidRequestError(f"{name} is a single table, with no part {subset or split!r}")
+    rows: Iterable[dict[str, Any]] = found[_choose_split(name, found, split)] if isinstance(found, dict) else found
+    return rows
+
+
+def _is_saved(name: str) -> bool:
+    return any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
+
+
+def _choose_split(name: str, found: Collection[Any], wanted: str | None) -> str:
+    splits = list(map(str, found))
+    if wanted is None and len(splits) == 1:
+        return splits[0]
+    if wanted is None and "train" in splits:
+        logger.warning(f"Reading the train split of {name}, as ms-swift does. --split takes {', '.join(splits)}.")
+        return "train"
+    if wanted is None:
+        raise InvalidRequestError(f"{name} has the splits {', '.join(splits)}: choose one with --split")
+    if wanted not in splits:
+        raise InvalidRequestError(f"{name} has no split {wanted!r}: {name_choices(wanted, splits)}")
+    return wanted
+
+
+def _without_padding(cell: Any) -> Any:
+    """Arrow gives each object of a column the keys of all the others, as nulls, and a template would print them."""
+    if isinstance(cell, dict):
+        return {key: _without_padding(item) for key, item in cell.items() if item is not None}
+    return [_without_padding(item) for item in cell] if isinstance(cell, list) else cell
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (SwiftliteError, MemoryError):
+        raise
+    except Exception as error:  # Arrow, the hub and `datasets` each have errors of their own
+        raise InvalidRequestError(f"cannot read the dataset {name}: {str(error)[:500]}") from error

@@ -1,0 +1,108 @@
+"""Finds the chat and the reference answer in a row."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from infer_engines.errors import InvalidRequestError
+from swiftlite.data.chats import Message, as_text, from_history, structured, to_messages
+from swiftlite.data.columns import CHAT_NAMES, LABEL_NAMES, MEDIA_NAMES, QUERY_NAMES, SYSTEM_NAMES, Columns, canonical
+from swiftlite.data.rows import Row
+
+
+@dataclass(frozen=True)
+class Example:
+    dataset: str | None
+    place: str
+    messages: list[Message] = field(default_factory=list)
+    label: Any = None  # the reference answer, which the model is not shown
+    tools: Any = None
+    template_options: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's others, which pass through to its record
+    problem: str | None = None  # why it cannot be asked
+
+
+def to_example(dataset: str | None, row: Row, columns: Columns) -> Example:
+    if row.problem:
+        return Example(dataset, row.place, problem=row.problem)
+    try:
+        cells = _Cells(columns.rename(row.cells))
+        messages, label = _chat_and_label(cells)
+        tools = cells.structured("tools")
+        tools = [tools] if isinstance(tools, dict) else tools
+        return Example(dataset, row.place, messages, label, tools, cells.structured("chat_template_kwargs"), cells.left)
+    except InvalidRequestError as error:
+        return Example(dataset, row.place, columns=row.cells, problem=str(error))
+
+
+class _Cells:
+    def __init__(self, cells: dict[str, Any]) -> None:
+        self.left = dict(cells)
+
+    def find(self, names: Sequence[str]) -> list[str]:
+        found = [column for column, value in self.left.items() if canonical(column) in names and value is not None]
+        return [column for column in found if canonical(column) == names[0]] or found
+
+    def take(self, *names: str) -> Any:
+        if len(found := self.find(names)) > 1:
+            raise InvalidRequestError(
+                f"the columns {' and '.join(found)} mean the same: rename one to {names[0]} with --columns"
+            )
+        return self.left.pop(found[0]) if found else None
+
+    def structured(self, name: str) -> Any:
+        """It stays among the columns, as in ms-swift's records."""
+        found = self.find([name])
+        return structured(name, self.left[found[0]] or None) if found else None
+
+
+def _chat_and_label(cells: _Cells) -> tuple[list[Message], Any]:
+    for column in cells.find(["", *MEDIA_NAMES]):
+        if cells.left[column]:  # leaving it out would answer another question than the row asks
+            raise InvalidRequestError(f"the column {column} is not supported: requests are text only")
+    system = as_text(cells.take(*SYSTEM_NAMES))
+    chat = cells.take(*CHAT_NAMES)
+    messages = to_messages(structured("messages", chat)) if chat else _question(cells)
+
+    # Rivals, such as `answer` and `solution`, cancel each other. Generating needs neither.
+    label = None
+    if messages[-1]["role"] == "assistant":
+        label = _text_of(messages.pop())
+    if label is None and len(found := cells.find(LABEL_NAMES)) == 1:
+        label = cells.left[found[0]] if chat else cells.left.pop(found[0])
+    if isinstance(label, list) and label and isinstance(label[-1], dict) and "role" in label[-1]:
+        label = _text_of(to_messages(label)[-1])
+
+    if all(message["role"] == "system" for message in messages):
+        raise InvalidRequestError("the chat has no message to answer")
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return messages, None if label in ("", []) else label
+
+
+def _question(cells: _Cells) -> list[Message]:
+    known = ", ".join(cells.left)
+    if cells.find(["instruction"]) and cells.find(["input"]) and not cells.find(["query"]):  # Alpaca
+        parts = [as_text(cells.take(name)) for name in ("instruction", "input")]
+        if not all(isinstance(part, str) for part in parts):
+            raise InvalidRequestError("instruction and input must be text")
+        query = "\n".join(filter(None, parts))
+    elif (query := as_text(cells.take(*QUERY_NAMES))) is None:
+        raise InvalidRequestError(
+            f"it has no prompt in a column such as query or messages. Rename one with --columns: it has {known[:200]}"
+        )
+    history = from_history(structured("history", cells.take("history") or []))
+    if isinstance(query, list):  # TRL's conversational `prompt`
+        return history + to_messages(query)
+    if not (isinstance(query, str) and query.strip()):
+        raise InvalidRequestError("its prompt is empty" if isinstance(query, str) else "its prompt is not text")
+    return [*history, {"role": "user", "content": query}]
+
+
+def _text_of(answer: Message) -> Any:
+    content = answer["content"]
+    if isinstance(content, list):
+        content = "\n".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", [])]
+    return "\n".join(filter(None, [content, *calls])) if calls and isinstance(content, str) else content

@@ -1,0 +1,54 @@
+"""`evaluate`: generate for a dataset and score the answers, or score a result file."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from infer_engines import checks
+from infer_engines.errors import InvalidRequestError
+from infer_engines.protocol import InferEngine
+from infer_engines.requests import AdapterRequest, RequestConfig
+from swiftlite.data.answerer import Answerer
+from swiftlite.data.dataset import Dataset
+from swiftlite.data.results import read_records
+from swiftlite.evaluation.metrics import MetricLike, find_metrics
+from swiftlite.evaluation.tally import Evaluation, check_labelled, score_records
+from swiftlite.ms_swift.prompting import Prompting
+
+
+def evaluate(
+    engine: InferEngine | None,
+    dataset: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    metrics: MetricLike | Iterable[MetricLike],
+    config: RequestConfig | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    split: str | None = None,
+    system: str | None = None,
+    adapter_request: AdapterRequest | None = None,
+) -> Evaluation:
+    """Scores with 95% intervals, and the rows. With no engine, `dataset` is a result file to score as it is."""
+    found = find_metrics(metrics)
+    if engine is None:
+        if not isinstance(dataset, str | os.PathLike):
+            raise checks.refusal("with no engine, dataset", "the path of a result file", dataset)
+        if any(option is not None for option in (config, columns, split, system, adapter_request)):
+            raise InvalidRequestError("with no engine nothing is generated, so there are no options but the metrics")
+        return score_records(read_records(Path(dataset)), found, keep_rows=True)
+
+    if not isinstance(engine, InferEngine):
+        raise checks.refusal("engine", "what load_engine returns, or None", engine)
+    if not isinstance(config := config or RequestConfig(temperature=0), RequestConfig):
+        raise checks.refusal("config", "a RequestConfig", config)
+    if isinstance(dataset, str | os.PathLike):
+        examples = Dataset.open([dataset], columns, split)
+    elif split is None:
+        examples = Dataset.of_rows(dataset, columns)
+    else:
+        raise InvalidRequestError("split chooses among a named dataset's parts, and these are rows")
+    check_labelled(examples, found)
+    answerer = Answerer(engine, config, Prompting(system=system), adapter_request)
+    with contextlib.closing(answerer.records(examples)) as records:
+        return score_records(records, found, keep_rows=True)

@@ -1,0 +1,142 @@
+"""Spellings, files of arguments, mistakes, and the commands that go to ms-swift."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from swiftlite.cli.infer import InferFlags
+from swiftlite.cli.parsing import parse
+from tests.support.files import write
+from tests.support.programs import SWIFT
+
+
+def flags_of(*arguments):
+    return parse(InferFlags, "infer", arguments)
+
+
+def test_spellings():
+    flags = flags_of(
+        "--max-new-tokens=5", "--stop_words", "a", "b c", "--stream", "--logprobs", "False", "--top_k", "-1"
+    )
+    assert flags == InferFlags(max_new_tokens=5, stop_words=("a", "b c"), stream=True, top_k=-1)
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("--infer_backend pt --max_batch_size 4", {"backend": "native", "max_num_seqs": 4}),
+        (
+            "--infer_backend transformers --max_batch_size -1 --torch_dtype float16",
+            {"backend": "native", "dtype": "float16"},
+        ),
+        (
+            "--infer_backend vllm --vllm_max_model_len 99 --vllm-enforce-eager True "
+            '--vllm_engine_kwargs {"swap_space":1}',
+            {"backend": "vllm", "max_model_len": 99, "enforce_eager": True, "swap_space": 1},
+        ),
+        (
+            "--infer_backend lmdeploy --lmdeploy_session_len 99 --lmdeploy_engine pytorch --lmdeploy_devices [1]",
+            {"backend": "lmdeploy", "max_model_len": 99, "engine": "pytorch", "devices": [1]},
+        ),
+    ],
+)
+def test_engine_options(line, options):
+    assert flags_of(*line.split()).engine_options() == {"device": "auto", "trust_remote_code": False} | options
+
+
+YAML = """
+model: m
+max-new-tokens: 5
+stream: true
+system: no
+top_p: null
+stop_words: [007, '---']
+val_dataset: a.jsonl
+columns: {title: query}
+native_pack_weights: false
+ENV: {SWIFTLITE_TEST: 1}
+"""
+AS_JSON = {
+    **{"model": "m", "max-new-tokens": 5, "stream": True, "system": "no", "top_p": None, "stop_words": ["007", "---"]},
+    **{"val_dataset": ["a.jsonl"], "columns": {"title": "query"}, "native_pack_weights": False},
+    "ENV": {"SWIFTLITE_TEST": 1},
+}
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.yaml", YAML), ("a.json", json.dumps(AS_JSON, indent="\t"))])
+def test_file_of_arguments_and_flags_that_win(tmp_path, monkeypatch, name, content):
+    monkeypatch.setattr(os, "environ", {})
+    flags = flags_of(write(tmp_path / name, content.encode("utf-16")), "--val_dataset", "b.jsonl")
+    assert flags == InferFlags(
+        model=("m",),
+        max_new_tokens=5,
+        stream=True,
+        system="no",
+        stop_words=("007", "---"),
+        val_dataset=("b.jsonl",),
+        columns={"title": "query"},
+        backend_options={"native_pack_weights": False},
+    )
+    assert os.environ == {"SWIFTLITE_TEST": "1"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "cause"),
+    [
+        ("--temprature 1", {}, "no flag --temprature: did you mean 'temperature'"),
+        ("--structured_outputs_regex a", {}, "no flag --structured_outputs_regex"),
+        ("--dataset a.jsonl", {}, "use --val_dataset"),
+        ("--temperature nan", {}, "temperature must be"),
+        ("--max_new_tokens 0", {}, "max_new_tokens must be"),
+        ("--n two", {}, "--n: invalid int"),
+        ("--stream maybe", {}, "true or false"),
+        ("--seed 1 2", {}, "'2' belongs to no flag"),
+        ("--columns title", {}, "JSON object"),
+        ("--infer_backend vlm", {}, "did you mean 'vllm'"),
+        ("--vllm_max_model_len 9", {}, "not for the native backend"),
+        ("--max_model_len 8 --native_max_model_len 9", {}, "two lengths"),
+        ("--torch_dtype int4", {}, "--torch_dtype must be"),
+        ("--template mine", {}, "cannot be reproduced"),
+        ("--system absent.txt", {}, "no file absent.txt"),
+        ("--metric rogue", {}, "did you mean 'rouge'"),
+        ("--val_dataset_sample 0", {}, "--val_dataset_sample must be"),
+        ("--adapters a b", {}, "swift eval compares several"),
+        ("--use_hf false", {"model": "owner/name"}, "ModelScope"),
+        ("", {"model": None}, "name a model"),
+        ("", {"model": "./absent"}, "no model folder"),
+        ("", {"model": "."}, "has no config.json"),
+        ("", {"dataset": "absent.jsonl"}, "no dataset file"),
+        ("", {"path": "sums.jsonl"}, "not a result file of swiftlite"),
+        ("", {"path": "."}, "not a plain file"),
+        ("", {"path": "sums.jsonl/out.jsonl"}, "cannot be written"),
+        ("", {"dataset": None}, "stdin has no prompt"),
+        ("--n 2", {"dataset": None}, "--n needs a dataset"),
+        ("--metric acc", {"dataset": None}, "--metric needs a dataset"),
+        ("--load_data_args true", {"dataset": None}, "needs ms-swift's args.json"),
+    ],
+)
+def test_mistake_is_one_line_before_the_model_loads(infer, loads, flags, changes, cause):
+    outcome = infer(*flags.split(), **changes)
+    assert cause in outcome.status
+    assert ("\n" in outcome.status, outcome.err, loads, Path("out.jsonl").exists()) == (False, "", [], False)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("a: [", "not YAML"), ("- a", "names of flags"), ("attn_impl: sdpa", "no flag --attn_impl")]
+)
+def test_bad_file_of_arguments(swift, content, cause):
+    assert cause in swift("infer", write("a.yml", content)).status
+
+
+def test_command_that_nobody_has(swift):
+    assert "did you mean 'infer'" in swift("infre").status
+    assert "install ms-swift" in swift("sft").status
+
+
+@pytest.mark.parametrize("name", ["swiftlite", "swift"])
+def test_both_programs_are_installed(name):
+    finished = subprocess.run([SWIFT.with_name(name), "infer", "--help"], capture_output=True, text=True)
+    assert "--val_dataset" in finished.stdout

@@ -1,0 +1,255 @@
+"""Files as people save them give the same examples, or an error that names the cause."""
+
+import csv
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from swiftlite import InvalidRequestError, SwiftliteError
+from swiftlite.data import json_files
+from swiftlite.data.dataset import Dataset
+from swiftlite.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS
+from tests.support.files import SUMS, jsonl, write
+
+ROWS = [
+    {"question": 'Say "caf\u00e9", twice; then stop', "answer": "007", "id": "NA"},
+    {"question": "\u95eb\u2028?\nSecond line\t\U0001f600", "answer": "1.10", "id": "1e5"},
+]
+EXPECTED = [(row["question"], row["answer"], row["id"]) for row in ROWS]
+
+
+def table(separator=",", header=tuple(ROWS[0]), rows=ROWS, **style):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **style).writerows([header, *map(dict.values, rows)])
+    return text.getvalue()
+
+
+def read(*specs, **options):
+    return list(Dataset.open(specs, **options))
+
+
+def gist(examples):
+    return [(example.messages[0]["content"], example.label, *example.columns.values()) for example in examples]
+
+
+FILES = {
+    "a.jsonl": jsonl(ROWS),
+    "blank lines.JSONL": "\n" + jsonl(ROWS).replace("\n", "\n  \n").rstrip(),
+    "commas.jsonl": jsonl(ROWS).replace("\n", ",\n"),
+    "lines.json": jsonl(ROWS),
+    "array.json": json.dumps(ROWS),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "a.csv": table(),
+    "a.tsv": table("\t"),
+    "tabs.csv": table("\t"),
+    "semicolons.csv": table(";"),
+    "sep.csv": "sep=;\n" + table(";"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "header case.csv": table(header=[" Question", "ANSWER ", "id"]),
+    "title.csv": "Question,,\nMade on 1 May, by hand\n\n" + table(),
+    "blank rows.csv": table() + ",,\n\n \n",
+    "trailing.csv": table(header=[*ROWS[0], ""], rows=[row | {"": ""} for row in ROWS]),
+    "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_to_save_it(name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        for line_end in ("\n", "\r\n", "\r"):
+            path = write(name, FILES[name].replace("\n", line_end).encode(encoding))
+            assert gist(read(path)) == EXPECTED, (encoding, line_end)
+
+
+def test_digest_is_of_the_content():
+    def digest(name, content):
+        return Dataset.open([write(name, content)]).digest
+
+    assert digest("a.csv", table(";")) == digest("b.jsonl", ROWS)
+    changed = [[ROWS[0] | {name: "x"}, ROWS[1]] for name in ROWS[0]]
+    assert len({digest("c.jsonl", rows) for rows in [ROWS, ROWS[::-1], ROWS[:1], *changed]}) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt", 'One, two\r\n\r\n"007"; NA'), ("a.csv", 'prompt\nOne, two\n"""007""; NA"\n')]
+)
+def test_one_prompt_a_line(name, content):
+    assert gist(read(write(name, content))) == [("One, two", None), ('"007"; NA', None)]
+
+
+def test_parquet_and_folders(caplog):
+    test, train = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(SUMS)
+    test.to_parquet("a.parquet")
+    test.save_to_disk("saved")
+    datasets.DatasetDict(train=train, test=test).save_to_disk("splits")
+    Path("files").mkdir()
+    write("files/test.csv", table())
+    write("files/train.csv", table(rows=SUMS))
+    for spec, split in [
+        ("a.parquet", None),
+        ("saved", None),
+        ("splits:test", None),
+        ("splits", "test"),
+        ("files", "test"),
+    ]:
+        assert gist(read(spec, split=split)) == EXPECTED
+    assert len(read("splits")) == len(SUMS)
+    assert "the train split" in caplog.text
+    with pytest.raises(InvalidRequestError, match="no split 'tset': did you mean 'test'"):
+        read("files", split="tset")
+
+
+def test_subsets():
+    Path("hub").mkdir()
+    configs = [{"config_name": name, "data_files": f"{name}.jsonl"} for name in ("odd", "even")]
+    write("hub/README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    write("hub/odd.jsonl", SUMS[1::2])
+    write("hub/even.jsonl", SUMS[::2])
+    assert [example.columns["id"] for example in read("hf::hub:even/odd#4")] == [0, 2, 4, 1]
+
+
+def test_hub_id_goes_to_datasets(monkeypatch):
+    """The hub is a stand-in."""
+    asked = []
+    splits = datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS))
+    monkeypatch.setattr(datasets, "load_dataset", lambda *arguments: asked.append(arguments) or splits)
+    assert gist(read("owner/name:main#1")) == EXPECTED[:1]
+    assert asked == [("owner/name", "main")]
+
+
+def test_arrow_padding_is_dropped():
+    tools = [{"name": "f", "parameters": {"a": "int"}}, {"name": "g", "parameters": {"b": "str"}}]
+    datasets.Dataset.from_list([{"query": "Hi", "tools": tools}]).to_parquet("a.parquet")
+    assert read("a.parquet")[0].tools == tools
+
+
+@pytest.mark.parametrize(
+    ("specs", "options", "ids"),
+    [
+        (["a.jsonl#2"], {}, [0, 1]),
+        (["a.jsonl#8"], {}, [0, 1, 2, 3, 4, 5, 0, 1]),
+        (["a.jsonl#1", "a#2.jsonl"], {}, [0, 5]),
+        (["a.jsonl"], {"sample": 3}, [0, 1, 5]),
+        (["a.jsonl"], {"sample": 7}, [0, 0, 1, 2, 3, 4, 5]),
+        (["a.jsonl"], {"limit": 2}, [0, 1]),
+    ],
+)
+def test_choice_of_rows(specs, options, ids):
+    write("a.jsonl", SUMS)
+    write("a#2.jsonl", SUMS[5:])
+    dataset = Dataset.open(specs, **options)
+    assert ([example.columns["id"] for example in dataset], dataset.size) == (ids, len(ids))
+    assert [example.columns["id"] for example in dataset.starting_at(1)] == ids[1:]
+
+
+def nested(depth):
+    return '{"query": "a", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+
+BAD_ROWS = {
+    "torn.jsonl": ('{"query": "a', "not JSON"),
+    "list.jsonl": ("[1]", "not an object"),
+    "latin.jsonl": (b'{"query": "caf\xe9"}', "not UTF-8"),
+    "deep.jsonl": (nested(MAX_DEPTH + 1), "64 levels"),
+    "deeper.jsonl": (nested(100_000), "64 levels"),
+    "long.jsonl": (json.dumps({"query": "a" * 2 * MAX_ROW_CHARACTERS}), "16,777,216 characters"),
+    "long.csv": ("a" * 2 * MAX_ROW_CHARACTERS, "16,777,216 characters"),
+    "latin.csv": (b"caf\xe9,1", "not UTF-8"),
+    "cells.csv": ("One, two,3", "more cells"),
+    "quote.csv": ('"Hi" she said,1', "quote"),
+    "empty.csv": (",1", "empty"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_ROWS)
+def test_bad_row_fails_alone(name):
+    bad, cause = BAD_ROWS[name]
+    head, good = (b"query,answer\n", b"ok,1\n") if name.endswith("csv") else (b"\n", nested(MAX_DEPTH).encode() + b"\n")
+    first, second, third = read(
+        write(name, head + good + (bad if isinstance(bad, bytes) else bad.encode()) + b"\n" + good)
+    )
+    assert (first.problem, second.place, third.problem, third.place) == (None, "line 3", None, "line 4")
+    assert cause in second.problem
+
+
+BAD_FILES = {
+    "empty.jsonl": ("", "no rows"),
+    "empty.json": ("[]", "no rows"),
+    "empty.csv": ("\n", "no rows"),
+    "header.csv": ("query,answer\n", "no rows"),
+    "headless.csv": ("Hi,1\n", "no header"),
+    "twice.csv": ("query,id,id\nHi,1,2\n", "two columns are called 'id'"),
+    "quote.csv": ('query,id\n"Hi,1\nHo,2\n', "line 2: a quote"),
+    "table.jsonl": ("a,b\n1,2\n", "not JSON"),
+    "wrapped.json": (json.dumps({"data": ROWS}), "it has data"),
+    "cut.json": (json.dumps(ROWS)[:-1], "not closed"),
+    "fault.json": ('[{"query": "a"},\n\n{"query": oops, "and": "some more text"}]', "line 3: it is not JSON"),
+    "deep.json": ("[" + nested(100_000) + "]", "64 levels"),
+    "long.json": (json.dumps([{"query": "a" * 3 * MAX_ROW_CHARACTERS}]), "16,777,216 characters"),
+    "odd.jsonl": (jsonl(ROWS).encode("utf-16")[:-1], "not valid UTF-16"),
+    "a.parquet": ("query\nHi\n", "cannot read the dataset"),
+    "a.xlsx": ("PK", "use .jsonl"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_bad_file_is_refused(name):
+    with pytest.raises(SwiftliteError, match=BAD_FILES[name][1]):
+        read(write(name, BAD_FILES[name][0]) + "#5")  # which must not loop over an empty file
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("absent.jsonl", "no dataset file"),
+        ("./absent", "no dataset file"),
+        ("a.jsonl#0", "N above 0"),
+        ("a.jsonl:main", "no subsets"),
+        ("ms::owner/name", "ModelScope"),
+        ("/dev/null", "a pipe or a device"),
+    ],
+)
+def test_bad_name_is_refused(spec, cause):
+    write("a.jsonl", SUMS)
+    with pytest.raises(SwiftliteError, match=cause):
+        read(spec)
+
+
+def test_file_that_changes_under_a_job():
+    dataset = Dataset.open([write("a.jsonl", SUMS)])
+    write("a.jsonl", SUMS[1:])
+    with pytest.raises(InvalidRequestError, match="changed while"):
+        next(iter(dataset))
+
+
+VALUES = st.recursive(st.none() | st.booleans() | st.floats(-1e30, 1e30) | st.text(), st.lists, max_leaves=5)
+
+
+@settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.dictionaries(st.text(), VALUES, max_size=3), max_size=4), st.sampled_from([None, 1]), st.integers(1, 9)
+)
+def test_array_reads_the_same_wherever_the_buffer_ends(monkeypatch, rows, indent, chunk):
+    monkeypatch.setattr(json_files, "_CHUNK", chunk)
+    path = Path(write("a.json", json.dumps(rows, indent=indent)))
+    assert [row.cells for row in json_files.read_json(path)] == rows
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_rows_are_not_held(name):
+    rows = [{"question": f"{n:01000}", "answer": "1", "id": n} for n in range(3000)]
+    path = write(name, {"a.jsonl": jsonl, "a.json": json.dumps, "a.csv": lambda rows: table(rows=rows)}[name](rows))
+    tracemalloc.start()
+    try:
+        assert Dataset.open([path]).size == len(rows)
+        assert tracemalloc.get_traced_memory()[1] < Path(path).stat().st_size / 2
+    finally:
+        tracemalloc.stop()

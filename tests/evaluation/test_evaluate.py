@@ -1,0 +1,159 @@
+"""Metrics, their intervals, pass@k and the vote, against values that are worked out another way."""
+
+import itertools
+import random
+from statistics import fmean
+
+import pytest
+from scipy import stats
+
+from swiftlite import InvalidRequestError, RequestConfig, evaluate
+from tests.support import models
+from tests.support.files import SUMS, write
+
+
+@pytest.fixture
+def score(tmp_path):
+    """Each row is a label and its answers, or a whole record."""
+
+    def score(metrics, *rows):
+        records = [
+            row if isinstance(row, dict) else {"labels": row[0], "samples": [{"response": text} for text in row[1:]]}
+            for row in rows
+        ]
+        return evaluate(None, write(tmp_path / "results.jsonl", records), metrics)
+
+    return score
+
+
+def values(evaluation):
+    return {name: score.value for name, score in evaluation.scores.items()}
+
+
+@pytest.mark.parametrize(
+    ("metric", "label", "response", "expected"),
+    [
+        ("acc", "Paris", "Paris", 1),
+        ("acc", "Paris", " paris", 0),
+        ("acc", "007", "7", 0),
+        ("acc", 0, "0", 1),
+        ("acc", ["NYC", "New York"], "New York", 1),
+        ("exact_match", "New York", " new  york\n", 1),
+        ("exact_match", "New York", "New York City", 0),
+        ("math", "9 * 2 = $<<9*2=18>>18 and 3 left.\n#### 18", "She makes $18 a day.", 1),
+        ("math", "9 * 2 = $<<9*2=18>>18 and 3 left.\n#### 18", "She makes $3.", 0),
+        ("math", "#### 1,000", "So the answer is 1000.", 1),
+        ("math", "#### -3", "The answer is 3", 0),
+        ("math", 0.5, r"It is $\boxed{\frac{1}{2}}$, not 2.", 1),
+        ("math", r"2\pi", r"$\boxed{2 \pi}$", 1),
+        ("math", r"2\pi", "The answer is 2", 0),
+        ("math", r"\dfrac{\sqrt{2}}{2}", r"\frac{1}{\sqrt{2}}", 1),
+        ("math", r"\left( 3, \frac{\pi}{2} \right)", r"\boxed{(3,\pi/2)}", 1),
+        ("math", r"\text{Evelyn}", r"\boxed{\text{Evelyn}}", 1),
+        ("math", r"So $x = \boxed{4}$, as 2 + 2 shows.", "4.0", 1),
+        ("math", "The answer is 5", "5", 1),
+        ("math", "even", r"\boxed{even}", 1),
+        ("math", "5", "I do not know.", 0),
+        ("math", "5", "", 0),
+    ],
+)
+def test_one_answer(score, metric, label, response, expected):
+    assert values(score(metric, (label, response))) == {metric: expected}
+
+
+@pytest.mark.parametrize(
+    ("label", "response"),
+    [
+        ("a b c d", "A b, d!"),
+        ("\u6211\u7231\u5317\u4eac", "\u6211\u7231\u4eac"),
+        ("\u0915\u093f\u0915 \u044f \u00e9 \u00fc", "\u0915\u093f\u0915 \u044f \u00fc"),
+    ],
+)
+def test_rouge_in_any_script(score, label, response):
+    expected = {"rouge-1": 6 / 7, "rouge-2": 2 / 5, "rouge-l": 6 / 7}
+    assert values(score("rouge", (label, response))) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("right", [0, 7, 20])
+def test_interval_of_a_share_is_wilsons(score, right):
+    found = score("acc", *[("a", "a")] * right, *[("a", "b")] * (20 - right)).scores["acc"]
+    assert (found.low, found.high) == pytest.approx(tuple(stats.binomtest(right, 20).proportion_ci(method="wilson")))
+
+
+def test_interval_of_other_scores(score):
+    numbers = [random.Random(row).gauss(5, 2) for row in range(400)]
+    found = score(lambda response, label: float(response), *[("a", str(number)) for number in numbers])
+    [found], margin = found.scores.values(), 1.96 * stats.sem(numbers)
+    assert (found.value - found.low, found.high - found.value) == pytest.approx((margin, margin), rel=0.1)
+
+
+def test_pass_at_k_is_the_mean_over_all_draws(score):
+    rows = ["abbbb", "bbbbb", "aabab"]
+    found = values(score("acc", *[("a", *row) for row in rows]))
+    for name, k in {"acc": 1, "acc pass@2": 2, "acc pass@4": 4, "acc pass@5": 5}.items():
+        assert found.pop(name) == pytest.approx(
+            fmean("a" in draw for row in rows for draw in itertools.combinations(row, k))
+        )
+    assert found == {"acc maj@5": pytest.approx(1 / 3)}
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        (["It is 0.5", r"$\frac12$", "3", "4"], 1),
+        (["It is 0.5", "3", "It is 3.", "4"], 0),
+        (["0.5", "3", "Who knows?", "Who knows?"], 0.5),
+        (["Who knows?"] * 4, 0),
+    ],
+)
+def test_vote_is_among_equal_answers(score, answers, expected):
+    assert values(score("math", ("1/2", *answers)))["math maj@4"] == expected
+
+
+def test_every_row_is_accounted_for(score):
+    failed, cut = {"response": None, "error": "line 2"}, {"response": "a", "labels": "a", "finish_reason": "length"}
+    found = score("acc", ("a", "a"), failed, cut, (None, "a"))
+    assert (values(found), found.total, found.failed, found.truncated, found.unlabelled) == ({"acc": 2 / 3}, 4, 1, 1, 1)
+    assert [row["scores"] for row in found.rows] == [{"acc": [1]}, {}, {"acc": [1]}, {}]
+
+
+def test_function_with_the_row_needs_no_label(score):
+    def lengths(response, label, row):
+        return {"fits": len(response) <= row["limit"], "length": len(response)}
+
+    assert values(score(lengths, {"response": "abc", "limit": 3})) == {"fits": 1, "length": 3}
+
+
+@pytest.mark.parametrize(
+    ("metrics", "cause"),
+    [
+        ([], "one or more"),
+        (["acc", "acc"], "different names"),
+        ("absent.py:f", "cannot load absent.py"),
+        ("json:absent", "no function 'absent'"),
+        (lambda response: 1, r"must take \(response, label\)"),
+        (lambda response, label: 1 / 0, "row 0: the metric <lambda> raised ZeroDivisionError"),
+        (lambda response, label: None, "a finite number"),
+        (lambda response, label: float("nan"), "a finite number"),
+        (lambda response, label: {response: 1}, "the same names"),
+        (lambda response, label: {"failed": 1}, "'failed' is taken"),
+    ],
+)
+def test_bad_metrics(score, metrics, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        score(metrics, ("a", "a"), ("a", "b"))
+
+
+def test_engine_on_rows_and_after_an_update(load, threads):
+    def says(digit):
+        return models.scripted([*models.encode(f"\n{digit}"), models.EOS])
+
+    engine = load(says(4))
+    found = threads.submit(
+        evaluate, engine, SUMS, ["math", "acc"]
+    ).result()  # math-verify's alarm needs the main thread
+    assert values(found) == {"math": 1 / 6, "acc": 1 / 6}
+    assert [(row["id"], row["response"]) for row in found.rows if row["scores"]["math"] == [1]] == [(2, "4")]
+    engine.update_weights(says(5))
+    found = evaluate(engine, SUMS, "acc", RequestConfig(n=2, temperature=0.5), columns={"id": "response"})
+    assert values(found) == {"acc": 1 / 6, "acc pass@2": 1 / 6, "acc maj@2": 1 / 6}
