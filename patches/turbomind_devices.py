@@ -58,9 +58,13 @@ def _check_devices(devices: Sequence[int], count: int, *, has_nccl_params: bool)
 
 def _taking_options(construct: Function) -> Function:
     @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, devices: Any = None, reloadable: bool = False, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: Any, devices: Any = None, reloadable: bool | None = None, **kwargs: Any) -> None:
         import torch
 
+        # The other way to say both, for a model that LMDeploy's `pipeline` makes.
+        devices = devices or getattr(kwargs.get("engine_config"), "devices", None)
+        if reloadable is None:
+            reloadable = getattr(self, "reloadable_by_default", False)
         self._chosen_devices, self._is_reloadable, self._converter = devices and list(devices), reloadable, None
         with torch.cuda.device(devices[0] if devices else None):  # the converter works on the current one
             construct(self, *args, **kwargs)
