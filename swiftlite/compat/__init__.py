@@ -1,0 +1,36 @@
+"""ms-swift's inference names, so that a script changes only its import line. Importing this does not load torch."""
+
+from infer_engines.requests import AdapterRequest
+from swiftlite.compat.backends import LmdeployEngine, PtEngine, TransformersEngine, VllmEngine
+from swiftlite.compat.engine import InferEngine
+from swiftlite.compat.patching import (
+    patch_lmdeploy,
+    patch_npu_vllm,
+    patch_vllm_memory_leak,
+    patch_vllm_triton_device_guard,
+)
+from swiftlite.compat.requests import InferRequest, RequestConfig, prepare_generation_config
+from swiftlite.compat.stats import InferStats
+from swiftlite.compat.streamers import InferStreamer, LogitsStreamer, TokensIteratorStreamer
+from swiftlite.compat.template import get_template
+
+__all__ = [
+    "AdapterRequest",
+    "InferEngine",
+    "InferRequest",
+    "InferStats",
+    "InferStreamer",
+    "LmdeployEngine",
+    "LogitsStreamer",
+    "PtEngine",
+    "RequestConfig",
+    "TokensIteratorStreamer",
+    "TransformersEngine",
+    "VllmEngine",
+    "get_template",
+    "patch_lmdeploy",
+    "patch_npu_vllm",
+    "patch_vllm_memory_leak",
+    "patch_vllm_triton_device_guard",
+    "prepare_generation_config",
+]

@@ -1,0 +1,90 @@
+"""Each of ms-swift's engines, as the keywords that it has beyond those in `loading`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from infer_engines import checks
+from infer_engines.errors import InvalidRequestError
+from swiftlite.compat.engine import InferEngine
+from swiftlite.compat.refusals import refusal, without
+
+_NATIVE_LACKS = {
+    "attn_impl": "the native engine has its own attention",
+    **dict.fromkeys(("experts_impl", "quantization_config", "model_kwargs"), "load the module yourself and pass that"),
+}
+
+
+class TransformersEngine(InferEngine):
+    """The native engine."""
+
+    def __init__(self, model: Any, *, max_batch_size: int = 0, device_map: Any = None, **options: Any) -> None:
+        options = without(options, _NATIVE_LACKS)
+        batch = max(checks.integer("max_batch_size", max_batch_size, low=-1), 0) or None
+        super().__init__(model, "native", _merged(options, {"max_num_seqs": batch, "device": _device(device_map)}))
+
+
+PtEngine = TransformersEngine
+
+
+class VllmEngine(InferEngine):
+    """Blocking, streaming and async calls all work, whatever `use_async_engine` is."""
+
+    def __init__(
+        self,
+        model_id_or_path: Any,
+        *,
+        use_async_engine: bool = False,
+        engine_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        from infer_engines.backends.vllm.loading import LEGACY, RELEASES
+
+        options = without(_merged(options, engine_kwargs), {"reasoning_parser": "the reasoning stays in the text"})
+        if options.get("adapters"):
+            options["enable_lora"] = True
+        if not RELEASES.is_in(LEGACY):  # that release has only the sampled ones
+            options.setdefault("logprobs_mode", "raw_logprobs")
+        is_raw = options.get("logprobs_mode") == "raw_logprobs"
+        seed = options.pop("seed", None)  # vLLM's own would go unused, since each request has one
+        super().__init__(model_id_or_path, "vllm", options, logprobs_mode="raw" if is_raw else "sampled", seed=seed)
+
+
+class LmdeployEngine(InferEngine):
+    def __init__(
+        self,
+        model_id_or_path: Any,
+        *,
+        session_len: int | None = None,
+        vision_batch_size: int = 1,
+        engine_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if vision_batch_size != 1:
+            raise refusal("vision_batch_size", "the engines read only text")
+        options = _merged(options, engine_kwargs, {"max_model_len": session_len})
+        batch = options.pop("max_batch_size", None)
+        options = _merged(options, {"max_num_seqs": batch})
+        if options.get("tp", 1) != 1:
+            options.setdefault("engine", "turbomind")  # the other runs on one device
+        super().__init__(model_id_or_path, "lmdeploy", options, logprobs_mode="sampled")
+
+
+def _merged(*groups: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Without the options that are None, which ms-swift passes for a default."""
+    merged: dict[str, Any] = {}
+    for group in groups:
+        for name, value in (group or {}).items():
+            if value is not None and merged.setdefault(name, value) != value:
+                raise InvalidRequestError(f"{name} is given twice, as {merged[name]!r} and as {value!r}")
+    return merged
+
+
+def _device(device_map: Any) -> Any:
+    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
+    if len(places) != 1 or places & {"balanced", "balanced_low_0", "sequential", "disk"}:
+        raise refusal("this device_map", "the native engine runs on one device")
+    if isinstance(place := places.pop(), int):
+        from infer_engines.devices import resolve_device
+
+        return f"{resolve_device('auto').type}:{place}"
+    return place

@@ -1,0 +1,157 @@
+"""ms-swift's calls, on one of our engines."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from infer_engines import checks, protocol, requests
+from infer_engines.progress import Progress
+from infer_engines.protocol import Stream, SyncReport, WeightSource
+from infer_engines.requests import AdapterRequest, LogprobsMode
+from infer_engines.seeds import hashed_seed, seed_for
+from swiftlite.compat.loading import start
+from swiftlite.compat.refusals import refusal
+from swiftlite.compat.requests import InferRequest, RequestConfig, checked_request, own_config
+from swiftlite.compat.responses import ChatCompletionResponse, ChatCompletionStreamResponse, Reshaper
+from swiftlite.compat.stats import Metric
+from swiftlite.compat.template import checked_template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class InferEngine:
+    """The base of the engines. A subclass turns its own keywords into the options of a backend."""
+
+    def __init__(
+        self,
+        model: Any,
+        backend: str,
+        options: Mapping[str, Any],
+        *,
+        logprobs_mode: LogprobsMode = "raw",
+        seed: int | None = None,
+    ) -> None:
+        self._seed = requests.RequestConfig(seed=seed).seed
+        self._unseeded_calls = itertools.count()
+        self._logprobs_mode = logprobs_mode
+        self._engine, self.template, self._adapter = start(model, backend, options)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Scripts set an engine's attributes to change what it does, and here most would do nothing."""
+        if name == "template":
+            value = checked_template(value, self.tokenizer)
+        elif not name.startswith("_") and type(self).__module__.startswith(f"{__package__}."):  # not a user's class
+            raise refusal(f"setting engine.{name}", "only engine.template can be set")
+        super().__setattr__(name, value)
+
+    @property
+    def engine(self) -> protocol.InferEngine:
+        return self._engine
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._engine.tokenizer
+
+    processor = tokenizer
+
+    def load_weights(self, state_dict: WeightSource) -> SyncReport:
+        return self._engine.update_weights(state_dict)
+
+    def infer(
+        self,
+        infer_requests: Iterable[InferRequest | Mapping[str, Any]],
+        request_config: RequestConfig | None = None,
+        metrics: Sequence[Metric] | None = None,
+        *,
+        use_tqdm: bool | None = None,
+        adapter_request: AdapterRequest | None = None,
+    ) -> list[Any]:
+        """A response for each request, or with `stream=True` an iterator of chunks. All run at once either way."""
+        given = RequestConfig() if request_config is None else request_config
+        calls = self._calls(checks.many("infer_requests", infer_requests), given)
+        adapter = adapter_request or self._adapter
+        if given.stream:
+            return self._streams(calls, adapter, metrics or (), bool(use_tqdm))
+        prompts, configs = [call.request for call in calls], [call.config for call in calls]
+        answered = self._engine.infer(prompts, configs, adapter_request=adapter, use_tqdm=use_tqdm)
+        responses = [call.reshaper.response(response) for call, response in zip(calls, answered, strict=True)]
+        for metric, response in itertools.product(metrics or (), responses):
+            metric.update(response)
+        return responses
+
+    async def infer_async(
+        self,
+        infer_request: InferRequest | Mapping[str, Any],
+        request_config: RequestConfig | None = None,
+        *,
+        adapter_request: AdapterRequest | None = None,
+        pre_infer_hook: None = None,
+    ) -> ChatCompletionResponse | AsyncIterator[ChatCompletionStreamResponse]:
+        if pre_infer_hook is not None:
+            raise refusal("pre_infer_hook", "it works on arguments that only ms-swift's engines have")
+        given = RequestConfig() if request_config is None else request_config
+        [(request, config, reshaper)] = self._calls([infer_request], given)
+        adapter = adapter_request or self._adapter
+        if given.stream:
+            return _chunks_async(self._engine.stream_async(request, config, adapter_request=adapter), reshaper)
+        return reshaper.response(await self._engine.infer_async(request, config, adapter_request=adapter))
+
+    def _calls(self, infer_requests: Iterable[object], given: RequestConfig) -> list[_Call]:
+        config = replace(
+            self.template.prompting.config(own_config(given)),
+            max_tokens=given.max_tokens or sys.maxsize,  # ms-swift fills the context, whatever the checkpoint says
+            skip_special_tokens=False,  # so that a stop string may have one in it
+            logprobs_mode=self._logprobs_mode,
+        )
+        seed = config.seed
+        if seed is None and self._seed is not None:
+            seed = hashed_seed(f"call {next(self._unseeded_calls)} of {self._seed}")
+        return [
+            _Call(
+                self.template.own_request(request),
+                config if seed is None else replace(config, seed=seed_for(seed, position)),  # streamed or not
+                Reshaper(self.template, request, given),
+            )
+            for position, request in enumerate(map(checked_request, infer_requests))
+        ]
+
+    def _streams(
+        self, calls: Sequence[_Call], adapter: AdapterRequest | None, metrics: Sequence[Metric], use_tqdm: bool
+    ) -> list[Iterator[ChatCompletionStreamResponse]]:
+        with ExitStack() as on_error:
+            streams = [
+                on_error.enter_context(closing(self._engine.stream(request, config, adapter_request=adapter)))
+                for request, config, _ in calls
+            ]
+            on_error.pop_all()
+        progress, totals = Progress(use_tqdm, len(calls)), list[int]()
+
+        def chunks(stream: Stream, reshaper: Reshaper) -> Iterator[ChatCompletionStreamResponse]:
+            with closing(stream):
+                for chunk in map(reshaper.chunk, stream):
+                    if chunk.usage is not None:
+                        totals.append(chunk.usage.completion_tokens)
+                        progress.advance(1, lambda: sum(totals))
+                        for metric in metrics:
+                            metric.update(chunk)
+                    yield chunk
+
+        return [chunks(stream, call.reshaper) for stream, call in zip(streams, calls, strict=True)]
+
+
+class _Call(NamedTuple):
+    request: requests.InferRequest
+    config: requests.RequestConfig
+    reshaper: Reshaper
+
+
+async def _chunks_async(stream: Stream, reshaper: Reshaper) -> AsyncIterator[ChatCompletionStreamResponse]:
+    with closing(stream):
+        async for chunk in stream:
+            yield reshaper.chunk(chunk)
