@@ -5,6 +5,7 @@ from tests.backends.suite import Suite
 LATEST = Environment("lmdeploy", {"TORCHDYNAMO_DISABLE": "1"})
 # The project's own huggingface_hub declares a pytest plugin that this older one does not have.
 OLD = Environment("turbomind", {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+_ON_TURBOMIND = ("devices_patch", "reloads_patch", "backend", "compat")
 
 
 def _files(*names):
@@ -12,13 +13,13 @@ def _files(*names):
 
 
 def _pytorch(target):
-    own = _files("pytorch_backend", "pytorch_patches")
+    own = _files("pytorch_backend", "pytorch_patches", "pytorch_compat")
     return ["tests/conformance", *own, f"--target=tests.backends.lmdeploy.{target}"]
 
 
 SUITES = [
     Suite("lmdeploy", LATEST, _pytorch("target")),
     Suite("lmdeploy-0.14", LATEST, _pytorch("target_oldest")),
-    Suite("turbomind", OLD, _files("turbomind_devices_patch", "turbomind_reloads_patch", "turbomind_backend")),
+    Suite("turbomind", OLD, _files(*(f"turbomind_{name}" for name in _ON_TURBOMIND))),
     Suite("lmdeploy-releases", LATEST, _files("contracts", "latest_releases")),
 ]

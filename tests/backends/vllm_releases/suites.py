@@ -15,7 +15,7 @@ _CONFORMANCE = ["tests/conformance", "--target=tests.backends.vllm_releases.lega
 
 SUITES = [
     Suite("vllm-contracts", None, [f"{_HERE}/contracts"]),
-    Suite("vllm-current-device", VLLM, [f"{_HERE}/test_current_device.py"]),
+    Suite("vllm-current-device", VLLM, [f"{_HERE}/test_current_device.py", f"{_HERE}/test_compat.py"]),
     Suite("vllm-0.7.3", LEGACY, [f"{_HERE}/legacy"]),
     Suite("vllm-0.7.3-conformance", LEGACY, _CONFORMANCE),
 ]
