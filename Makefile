@@ -33,3 +33,4 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/sync.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/trl_generation.py
+	$(BIN)/python benchmarks/jobs.py
