@@ -74,7 +74,7 @@ def _chat_and_label(cells: _Cells) -> tuple[list[Message], Any]:
     if isinstance(label, list) and label and isinstance(label[-1], dict) and "role" in label[-1]:
         label = _text_of(to_messages(label)[-1])
 
-    if all(message["role"] == "system" for message in messages):
+    if not any(message["content"] for message in messages if message["role"] != "system"):
         raise InvalidRequestError("the chat has no message to answer")
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})

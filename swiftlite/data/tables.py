@@ -16,6 +16,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # a spreadsheet leaves the commas of a single column unquoted
 _HEADER_LINES = 30  # the header is among the first so many
 _HEADER_CHARACTERS = 2**16
+_CODE_FENCE = ["```"]  # it ends a table that was copied from a chat
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Table:
                     continue
                 if cells is None:
                     return
-                if any(map(str.strip, cells)) and list(map(str.strip, cells)) != header.names:
+                texts = [cell.strip() for cell in cells]
+                if any(texts) and texts not in (header.names, _CODE_FENCE):
                     yield self._row(f"line {first}", cells)
 
     def _row(self, place: str, cells: list[str]) -> Row:

@@ -105,6 +105,7 @@ def test_renamed_columns():
         ({"messages": [{"text": "Hi"}]}, None, "a role and a content"),
         ({"messages": [{"role": "narrator", "content": "Hi"}]}, None, "unknown role 'narrator'"),
         ({"messages": chat("", "A")[1:]}, None, "no message to answer"),
+        ({"messages": chat("", system="S")}, None, "no message to answer"),
         ({"messages": [{"role": "tool_call", "content": "1"}]}, None, "a tool call must be"),
         ({"query": "Q"}, {"anwser": "response"}, "anwser, which no row has"),
         ({"query": "Q", "title": "R"}, {"title": "query"}, "two columns the name query"),

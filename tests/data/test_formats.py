@@ -55,6 +55,7 @@ FILES = {
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "header case.csv": table(header=[" Question", "ANSWER ", "id"]),
     "title.csv": "Question,,\nMade on 1 May, by hand\n\n" + table(),
+    "fenced.csv": f"```csv\n{table()}```\n",
     "blank rows.csv": table() + ",,\n\n \n",
     "trailing.csv": table(header=[*ROWS[0], ""], rows=[row | {"": ""} for row in ROWS]),
     "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
