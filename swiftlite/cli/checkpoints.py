@@ -8,6 +8,7 @@ import xxhash
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.cli.flags import ModelFlags
+from swiftlite.data.text import expanded
 from swiftlite.ms_swift.prompting import Prompting
 from swiftlite.ms_swift.saved import SavedArguments, read_object
 
@@ -111,7 +112,7 @@ def _base_of(adapter: Place, saved: SavedArguments | None, flags: ModelFlags) ->
 
 
 def _find(name: str, flags: ModelFlags) -> Place:
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     if name and folder.is_dir():
         if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             inner = sorted(path.name for path in folder.glob("checkpoint-*"))

@@ -19,6 +19,7 @@ from swiftlite.cli.parsing import flag, parse
 from swiftlite.cli.table import Column, column_of, print_table
 from swiftlite.data.results import ResultFile, read_records
 from swiftlite.data.rows import plain
+from swiftlite.data.text import expanded
 from swiftlite.evaluation.metrics import find_metrics
 from swiftlite.evaluation.scores import Score
 from swiftlite.evaluation.tally import check_labelled, score_records
@@ -60,7 +61,7 @@ def _score_files(flags: EvalFlags) -> dict[str, Column]:
     others = [spec.name for spec in fields(flags) if spec.name not in ("result_path", "metric", "json")]
     flags.refuse("needs a model: result files are scored as they are", *others)
     metrics = find_metrics(flags.metric)
-    return {path: column_of(score_records(read_records(Path(path)), metrics)) for path in flags.result_path}
+    return {path: column_of(score_records(read_records(expanded(path)), metrics)) for path in flags.result_path}
 
 
 def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
@@ -75,9 +76,14 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
     if (dataset := flags.open_dataset(checkpoints[0], flags.eval_limit)) is None:
         raise InvalidRequestError("name the data with --val_dataset, or tasks with --eval_dataset")
     check_labelled(dataset, metrics)
+    for other in checkpoints[1:] if not flags.val_dataset else ():
+        if (theirs := flags.open_dataset(other, flags.eval_limit)) is None or theirs.digest != dataset.digest:
+            raise InvalidRequestError(
+                f"{checkpoints[0].name} and {other.name} name different validation data: choose with --val_dataset"
+            )
 
     stamps = [stamp_of(flags, options, checkpoint, dataset) for checkpoint in checkpoints]
-    paths = [Path(path).expanduser() for path in flags.result_path] or [
+    paths = [expanded(path) for path in flags.result_path] or [
         default_path(flags.eval_output_dir / checkpoint.short_name, stamp)
         for checkpoint, stamp in zip(checkpoints, stamps, strict=True)
     ]

@@ -53,11 +53,12 @@ class ModelFlags:
         if "NPROC_PER_NODE" in os.environ:
             logger.warning("NPROC_PER_NODE is set, and has no effect: the command runs one engine.")
         options = self._own_options()
-        lengths = {options.pop(name, None) for name in _CONTEXT_OPTIONS} | {self.max_model_len}
-        if len(lengths := lengths - {None}) > 1:
+        given = [*(options.pop(name, None) for name in _CONTEXT_OPTIONS), self.max_model_len]
+        lengths = {checks.integer("--max_model_len", length, low=1) for length in given if length is not None}
+        if len(lengths) > 1:
             raise InvalidRequestError(f"the flags give the context two lengths: {' and '.join(map(str, lengths))}")
         if lengths:
-            options["max_model_len"] = checks.integer("--max_model_len", lengths.pop(), low=1)
+            options["max_model_len"] = lengths.pop()
         if self.max_batch_size not in (None, -1):
             options.setdefault("max_num_seqs", checks.integer("--max_batch_size", self.max_batch_size, low=1))
         if self.torch_dtype != "auto":
@@ -96,6 +97,8 @@ class ModelFlags:
             options[name.removeprefix(prefix)] = value
         if not isinstance(more := options.pop("engine_kwargs", {}), dict):
             raise checks.refusal(f"--{self.backend}_engine_kwargs", "a JSON object", more)
+        if taken := {"model", "tokenizer", "backend"}.intersection(options | more):
+            raise InvalidRequestError(f"{min(taken)} is not an option of the {self.backend} backend")
         return options | more
 
 

@@ -54,7 +54,7 @@ def _run_job(
     check_labelled(dataset, metrics)
     stamp = stamp_of(flags, options, checkpoint, dataset)
     path = flags.result_path or default_path(_result_folder(checkpoint), stamp)
-    with ResultFile(path.expanduser(), stamp) as results, Engines(options, [checkpoint]) as engines:
+    with ResultFile(path, stamp) as results, Engines(options, [checkpoint]) as engines:
         job = Job(checkpoint, dataset, flags.config(), results)
         job.run(engines, partial(_show, stdout) if flags.stream else None)
     if metrics:
@@ -86,9 +86,7 @@ def _chat(flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, st
     for_datasets = ("n", "logprobs", "split", "columns", "val_dataset_sample", "data_seed", "metric")
     flags.refuse("needs a dataset: pass --val_dataset", *for_datasets)
     piped = None if sys.stdin.isatty() else _read_prompt()
-    saving = (
-        ResultFile(flags.result_path.expanduser(), {"chat": True}) if flags.result_path else contextlib.nullcontext()
-    )
+    saving = ResultFile(flags.result_path, {"chat": True}) if flags.result_path else contextlib.nullcontext()
     with saving as results, Engines(options, [checkpoint]) as engines:
         chat = Chat(engines.answerer(checkpoint, flags.config()), stdout, results, streams=flags.stream is not False)
         if piped is None:

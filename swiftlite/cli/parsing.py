@@ -14,12 +14,13 @@ from typing import Any, NoReturn, TypeVar
 from infer_engines.errors import InvalidRequestError, name_choices
 from infer_engines.notices import logger
 from infer_engines.registry import backend_names
-from swiftlite.data.text import read_text
+from swiftlite.data.text import expanded, read_text
 from swiftlite.ms_swift.saved import read_object
 
 Flags = TypeVar("Flags")
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(=.*)?", re.DOTALL)
+_VARIABLE = re.compile("[^=\0]+\0[^\0]*")  # a name and a value that the environment can hold
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0"), False),
@@ -111,7 +112,10 @@ def _syntax(annotation: Any) -> dict[str, Any]:
         return {"type": _object, "metavar": "JSON"}
     if kind is bool:
         return {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
-    return {"type": kind, "metavar": {int: "N", float: "X", Path: "PATH", str: "TEXT"}[kind]}
+    return {
+        "type": expanded if kind is Path else kind,
+        "metavar": {int: "N", float: "X", Path: "PATH", str: "TEXT"}[kind],
+    }
 
 
 def _boolean(text: str) -> bool:
@@ -137,7 +141,8 @@ def _file_arguments(path: Path) -> list[str]:
     if not path.is_file():
         raise InvalidRequestError(f"there is no file of arguments {path}")
     values = read_object(path) if path.suffix.lower() == ".json" else _read_yaml(path)
-    if not isinstance(variables := values.pop("ENV", None) or {}, dict):
+    variables = values.pop("ENV", None) or {}
+    if not (isinstance(variables, dict) and all(_VARIABLE.fullmatch(f"{k}\0{v}") for k, v in variables.items())):
         raise InvalidRequestError(f"in {path}, ENV must be names and values")
     for name, value in variables.items():
         if os.environ.setdefault(str(name), str(value)) != str(value):

@@ -15,6 +15,7 @@ LABEL_NAMES = (
     *("response", "answer", "output", "targets", "target", "answer_key", "answers", "solution"),
     *("text", "completion", "content"),
 )
+PLURAL_LABEL_NAMES = ("targets", "answers")
 SYSTEM_NAMES = ("system", "system_prompt")
 MEDIA_NAMES = ("images", "image", "audios", "audio", "videos", "video")
 
@@ -37,6 +38,7 @@ class Columns:
             raise checks.refusal("columns", 'old and new names, such as {"title": "query"}', renames)
         self._renames = {canonical(old): new for old, new in renames.items()}
         self.unseen = set(self._renames)
+        self.chooses_label = LABEL_NAMES[0] in map(canonical, renames.values())
 
     def name_of(self, column: str) -> str:
         return canonical(self._renames.get(canonical(column), column))

@@ -1,5 +1,6 @@
 """Finds the chat and the reference answer in a row."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,16 @@ from typing import Any
 
 from infer_engines.errors import InvalidRequestError
 from swiftlite.data.chats import Message, as_text, from_history, structured, to_messages
-from swiftlite.data.columns import CHAT_NAMES, LABEL_NAMES, MEDIA_NAMES, QUERY_NAMES, SYSTEM_NAMES, Columns, canonical
+from swiftlite.data.columns import (
+    CHAT_NAMES,
+    LABEL_NAMES,
+    MEDIA_NAMES,
+    PLURAL_LABEL_NAMES,
+    QUERY_NAMES,
+    SYSTEM_NAMES,
+    Columns,
+    canonical,
+)
 from swiftlite.data.rows import Row
 
 
@@ -28,7 +38,7 @@ def to_example(dataset: str | None, row: Row, columns: Columns) -> Example:
         return Example(dataset, row.place, problem=row.problem)
     try:
         cells = _Cells(columns.rename(row.cells))
-        messages, label = _chat_and_label(cells)
+        messages, label = _chat_and_label(cells, label_is_chosen=columns.chooses_label)
         tools = cells.structured("tools")
         tools = [tools] if isinstance(tools, dict) else tools
         return Example(dataset, row.place, messages, label, tools, cells.structured("chat_template_kwargs"), cells.left)
@@ -57,22 +67,19 @@ class _Cells:
         return structured(name, self.left[found[0]] or None) if found else None
 
 
-def _chat_and_label(cells: _Cells) -> tuple[list[Message], Any]:
+def _chat_and_label(cells: _Cells, *, label_is_chosen: bool) -> tuple[list[Message], Any]:
     for column in cells.find(["", *MEDIA_NAMES]):
         if cells.left[column]:  # leaving it out would answer another question than the row asks
             raise InvalidRequestError(f"the column {column} is not supported: requests are text only")
     system = as_text(cells.take(*SYSTEM_NAMES))
     chat = cells.take(*CHAT_NAMES)
+    is_alpaca = cells.find(["instruction"]) and cells.find(["output"]) and not cells.find(["response"])
     messages = to_messages(structured("messages", chat)) if chat else _question(cells)
 
+    label = _text_of(messages.pop()) if messages[-1]["role"] == "assistant" else None
     # Rivals, such as `answer` and `solution`, cancel each other. Generating needs neither.
-    label = None
-    if messages[-1]["role"] == "assistant":
-        label = _text_of(messages.pop())
-    if label is None and len(found := cells.find(LABEL_NAMES)) == 1:
-        label = cells.left[found[0]] if chat else cells.left.pop(found[0])
-    if isinstance(label, list) and label and isinstance(label[-1], dict) and "role" in label[-1]:
-        label = _text_of(to_messages(label)[-1])
+    if (label is None or label_is_chosen) and len(found := cells.find(["output"] if is_alpaca else LABEL_NAMES)) == 1:
+        label = _label_in(found[0], cells.left[found[0]] if chat else cells.left.pop(found[0]))
 
     if not any(message["content"] for message in messages if message["role"] != "system"):
         raise InvalidRequestError("the chat has no message to answer")
@@ -93,11 +100,32 @@ def _question(cells: _Cells) -> list[Message]:
             f"it has no prompt in a column such as query or messages. Rename one with --columns: it has {known[:200]}"
         )
     history = from_history(structured("history", cells.take("history") or []))
-    if isinstance(query, list):  # TRL's conversational `prompt`
-        return history + to_messages(query)
+    if chat := query if isinstance(query, list) else _chat_in(query):  # TRL's conversational `prompt`
+        return history + to_messages(chat)
     if not (isinstance(query, str) and query.strip()):
         raise InvalidRequestError("its prompt is empty" if isinstance(query, str) else "its prompt is not text")
     return [*history, {"role": "user", "content": query}]
+
+
+def _label_in(column: str, cell: Any) -> Any:
+    if chat := _chat_in(cell):
+        return _text_of(to_messages(chat)[-1])
+    if canonical(column) in PLURAL_LABEL_NAMES:
+        cell = _collection_in(cell)
+    return cell["text"] if isinstance(cell, dict) and isinstance(cell.get("text"), list) else cell  # as SQuAD has them
+
+
+def _chat_in(cell: Any) -> list[Any] | None:
+    turns = _collection_in(cell)
+    is_chat = isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)
+    return turns if is_chat else None
+
+
+def _collection_in(cell: Any) -> Any:
+    """The list or object that a cell spells, or else the cell."""
+    with contextlib.suppress(InvalidRequestError):
+        return structured("a cell", cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
+    return cell
 
 
 def _text_of(answer: Message) -> Any:

@@ -14,7 +14,7 @@ from swiftlite.data.columns import Columns
 from swiftlite.data.json_files import read_json
 from swiftlite.data.rows import Row
 from swiftlite.data.tables import Table
-from swiftlite.data.text import read_txt
+from swiftlite.data.text import expanded, read_txt
 
 Reader = Callable[[], Iterator[Row]]
 
@@ -47,7 +47,7 @@ class Source:
 
 def open_source(spec: str, columns: Columns, split: str | None) -> Source:
     name, subsets, wanted = _parse(spec)
-    path = Path(name).expanduser()
+    path = expanded(name)
     if path.is_file():
         if any(subsets) or split:
             raise InvalidRequestError(f"{name} is a single file, with no subsets or splits")
@@ -72,7 +72,7 @@ def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
 
     def cut(text: str, mark: str) -> tuple[str, str]:
         head, found, tail = text.rpartition(mark)
-        return (head, tail) if found and not Path(text).expanduser().exists() else (text, "")
+        return (head, tail) if found and not expanded(text).exists() else (text, "")
 
     if spec.lower().startswith("ms::"):
         raise UnsupportedError(f"{spec} is on ModelScope, and only the Hugging Face hub is read: download it first")

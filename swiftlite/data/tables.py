@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class _Header:
 
 
 class Table:
-    """The header is the line that names the most known columns, which also settles the separator."""
+    """The header is the first line that names a prompt column and is no title. It also settles the separator."""
 
     def __init__(self, path: Path, columns: Columns) -> None:
         self._path = path
@@ -59,9 +60,18 @@ class Table:
                     continue
                 if cells is None:
                     return
+                if self._has_swallowed_rows(cells):
+                    raise InvalidRequestError(f"{self._path}, line {first}: a quote in it runs over whole rows")
                 texts = [cell.strip() for cell in cells]
                 if any(texts) and texts not in (header.names, _CODE_FENCE):
                     yield self._row(f"line {first}", cells)
+
+    def _has_swallowed_rows(self, cells: list[str]) -> bool:
+        """TSV is often written with no quoting, and then two stray quotes make one cell of all between them."""
+        if self._header.separator != "\t":
+            return False
+        tabs = [line.count("\t") for line in "\t".join(cells).split("\n")]
+        return len(tabs) > 1 and set(tabs) == {len(self._header.names) - 1}
 
     def _row(self, place: str, cells: list[str]) -> Row:
         names = self._header.names
@@ -90,7 +100,16 @@ def _find_header(path: Path, columns: Columns) -> _Header:
             f"{path} has no header that names a prompt column, such as query or messages: name yours with --columns. "
             f"It starts with {first[:80]!r}"
         )
-    return max(usable, key=lambda header: (sum(map(columns.is_known, header.names)), -header.line, len(header.names)))
+
+    def counts(header: _Header) -> tuple[int, int]:
+        return sum(map(columns.is_known, header.names)), sum(map(bool, header.names))
+
+    best = max((header for header in usable if header.line == usable[0].line), key=counts)
+    for later in usable:  # a title such as "Question" has fewer names than the header, and fewer that are known
+        is_in_a_cell = "".join(lines[best.line : later.line - 1]).count('"') % 2 or lines[later.line - 1].count('"') % 2
+        if not is_in_a_cell and all(map(operator.gt, counts(later), counts(best))):
+            best = later
+    return best
 
 
 def _as_header(number: int, line: str, separator: str) -> _Header:

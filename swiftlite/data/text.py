@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,11 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+def expanded(name: str | Path) -> Path:
+    """As in a shell, `~nobody` stays as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 @contextlib.contextmanager

@@ -7,12 +7,14 @@ import math
 import runpy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
 from swiftlite.data.records import Record
+from swiftlite.data.text import expanded
 from swiftlite.evaluation.numeric import MathJudge
 
 MetricLike = str | Callable[..., Any]
@@ -51,7 +53,9 @@ def _find(given: object) -> Metric:
             f"there is no metric {name!r}: {name_choices(name, [*_BUILT_IN, 'FILE.py:FUNCTION'])}"
         )
     try:
-        names = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
+        file = expanded(f"{place.removesuffix('.py')}.py")
+        is_file = place.endswith(".py") or file.is_file()
+        names = runpy.run_path(str(file)) if is_file else vars(importlib.import_module(place))
     except Exception as error:  # it is the user's code
         raise InvalidRequestError(f"cannot load {place}: {type(error).__name__}: {error}") from error
     if not callable(names.get(function)):
@@ -73,7 +77,7 @@ def _of_function(name: str, function: Callable[..., Any]) -> Metric:
         except Exception as error:
             raise InvalidRequestError(f"the metric {name} raised {type(error).__name__}: {error}") from error
         named = result if isinstance(result, Mapping) else {name: result}
-        values = {str(key): value.item() if hasattr(value, "item") else value for key, value in named.items()}
+        values = {str(key): value.tolist() if hasattr(value, "tolist") else value for key, value in named.items()}
         if not (values and all(isinstance(value, Real) and math.isfinite(value) for value in values.values())):
             raise checks.refusal(f"what the metric {name} returns", "a finite number or a dict of them", result)
         return {key: float(value) for key, value in values.items()}
@@ -84,7 +88,13 @@ def _of_function(name: str, function: Callable[..., Any]) -> Metric:
 def _references(record: Record) -> list[str]:
     """A list of labels is several right answers."""
     labels = record["labels"] if isinstance(record["labels"], list) else [record["labels"]]
-    return [label if isinstance(label, str) else json.dumps(label, ensure_ascii=False) for label in labels]
+    return list(map(_spelled, labels))
+
+
+def _spelled(label: object) -> str:
+    if isinstance(label, float):
+        return format(Decimal(repr(label)), "f")  # not 1e-05, in which e would be Euler's number
+    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
 def _matching(name: str, tidy: Callable[[str], str]) -> Metric:

@@ -47,11 +47,13 @@ def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_
     total = failed = truncated = unlabelled = 0
     for record in records:
         scores: dict[str, list[float]] = {}
+        has_label = record.get("labels") not in (None, "", [])
         if samples_of(record)[0].get("response") is None:
             failed += 1
+            for tally in tallies:  # a row that could not be read may well have had a reference
+                tally.failures += has_label or not (tally.metric.needs_label and record.get("messages"))
         else:
             truncated += is_truncated(record)
-            has_label = record.get("labels") not in (None, "", [])
             unlabelled += not has_label
             try:
                 for tally in tallies:
@@ -66,8 +68,8 @@ def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_
         raise InvalidRequestError(f"all {total} rows failed, so there is nothing to score: {record.get('error')}")
     if not all(tally.values for tally in tallies):
         raise InvalidRequestError(_NO_LABELS)
-    columns = [column for tally in tallies for column in tally.columns()]
-    means = {name: mean_score(values + [0.0] * failed) for name, values in columns}
+    columns = [(name, values + [0.0] * tally.failures) for tally in tallies for name, values in tally.columns()]
+    means = {name: mean_score(values) for name, values in columns}
     for name, uses in Counter([*COUNTS, *(name for name, _ in columns)]).items():
         if uses > 1:
             raise InvalidRequestError(f"the name {name!r} is taken: give that score another")
@@ -78,6 +80,7 @@ class _Tally:
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
         self.values: dict[str, list[list[float]]] = defaultdict(list)  # by name, row and sample
+        self.failures = 0
         self._votes: list[float] = []
 
     def add(self, record: Record) -> dict[str, list[float]]:

@@ -1,13 +1,14 @@
 """`swift eval`: several checkpoints on one engine, and files that are already there."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.cli.checks import assert_written_by
 from tests.support import models
-from tests.support.files import records, write
+from tests.support.files import SUMS, records, write
 
 JOB = ["--val_dataset", "sums.jsonl", "--eval_limit", 2, "--max_new_tokens", 3, "--logprobs", "true"]
 
@@ -85,6 +86,18 @@ def test_failed_rows_show_in_the_table_and_the_status(swift, checkpoint):
     outcome = swift("eval", "--model", checkpoint, "--val_dataset", rows, *flags)
     assert "failed (score 0) | 1" in " ".join(outcome.out.split())
     assert (outcome.status, "exact_match maj@2" in outcome.out, len(records())) == (3, True, 2)
+
+
+def test_checkpoints_that_name_different_data(swift, checkpoint, loads):
+    for name, rows in {"a": SUMS[:2], "b": SUMS[2:]}.items():
+        shutil.copytree(checkpoint, name)
+        write(
+            f"{name}/args.json", json.dumps({"swift_version": "4.6.0", "val_dataset": [write(f"{name}.jsonl", rows)]})
+        )
+    assert (
+        "different validation data" in swift("eval", "--model", "a", "b", "--load_data_args", "--metric", "acc").status
+    )
+    assert not loads
 
 
 def test_harness_task_on_two_checkpoints(swift, checkpoint, loads):

@@ -98,6 +98,10 @@ def test_file_of_arguments_and_flags_that_win(tmp_path, monkeypatch, name, conte
         ("--infer_backend vlm", {}, "did you mean 'vllm'"),
         ("--vllm_max_model_len 9", {}, "not for the native backend"),
         ("--max_model_len 8 --native_max_model_len 9", {}, "two lengths"),
+        ("--native_max_model_len [1]", {}, "--max_model_len must be"),
+        ("--native_tokenizer x", {}, "tokenizer is not an option"),
+        ("", {"model": "~no_such_user/x"}, "no model folder"),
+        ("", {"dataset": "~no_such_user/x.jsonl"}, "no dataset file"),
         ("--torch_dtype int4", {}, "--torch_dtype must be"),
         ("--template mine", {}, "cannot be reproduced"),
         ("--system absent.txt", {}, "no file absent.txt"),
@@ -125,7 +129,13 @@ def test_mistake_is_one_line_before_the_model_loads(infer, loads, flags, changes
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("a: [", "not YAML"), ("- a", "names of flags"), ("attn_impl: sdpa", "no flag --attn_impl")]
+    ("content", "cause"),
+    [
+        ("a: [", "not YAML"),
+        ("- a", "names of flags"),
+        ("ENV: {A=B: 1}", "ENV must be"),
+        ("attn_impl: sdpa", "no flag --attn_impl"),
+    ],
 )
 def test_bad_file_of_arguments(swift, content, cause):
     assert cause in swift("infer", write("a.yml", content)).status

@@ -47,6 +47,11 @@ def example(row, renames=None):
         ({"problem": "Q", "answer": "A", "solution": "B"}, chat("Q"), None),
         ({"question": "Q", "answers": ["A", "B"]}, chat("Q"), ["A", "B"]),
         ({"prompt": chat("Q"), "completion": chat("", "A")[1:]}, chat("Q"), "A"),
+        ({"prompt": json.dumps(chat("Q")), "completion": repr(chat("", "A")[1:])}, chat("Q"), "A"),
+        ({"prompt": '[{"a": 1}]', "answer": "[1, 2]"}, chat('[{"a": 1}]'), "[1, 2]"),
+        ({"question": "[Q]", "answers": '["A", "B"]'}, chat("[Q]"), ["A", "B"]),
+        ({"question": "Q", "answers": {"text": ["A"], "answer_start": [4]}}, chat("Q"), ["A"]),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "Q A"}, chat("Q"), "A"),
         ({"messages": WITH_TOOL[:2]}, chat("Q"), json.dumps(CALL)),
         (
             {
@@ -89,6 +94,8 @@ def test_tools_and_template_options_as_text():
 def test_renamed_columns():
     found = example({"Title": "Q", "answer": "A", "solution": "B"}, {"title": "query", "answer": "response"})
     assert (found.messages, found.label, found.columns) == (chat("Q"), "A", {"solution": "B"})
+    found = example({"messages": chat("Q", "Reasoning"), "answer": "A"}, {"answer": "response"})
+    assert (found.messages, found.label) == (chat("Q"), "A")
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,18 @@ def test_one_prompt_a_line(name, content):
     assert gist(read(write(name, content))) == [("One, two", None), ('"007"; NA', None)]
 
 
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ("prompt,task,format\nOne,math,number\nTwo,question,text\n", ["One", "Two"]),
+        ('id,prompt\n1,"See\n| input | output | id |\n"\n', ["See\n| input | output | id |\n"]),
+        ('id,prompt\n1,"| input | output | id |\nSee"\n', ["| input | output | id |\nSee"]),
+    ],
+)
+def test_row_that_looks_like_a_header(content, prompts):
+    assert [example.messages[0]["content"] for example in read(write("a.csv", content))] == prompts
+
+
 def test_parquet_and_folders(caplog):
     test, train = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(SUMS)
     test.to_parquet("a.parquet")
@@ -189,6 +201,7 @@ BAD_FILES = {
     "headless.csv": ("Hi,1\n", "no header"),
     "twice.csv": ("query,id,id\nHi,1,2\n", "two columns are called 'id'"),
     "quote.csv": ('query,id\n"Hi,1\nHo,2\n', "line 2: a quote"),
+    "stray.tsv": ('query\tid\n"Twelve inch\t1\nplain\t2\nsize 12"\t3\n', "line 2: a quote"),
     "table.jsonl": ("a,b\n1,2\n", "not JSON"),
     "wrapped.json": (json.dumps({"data": ROWS}), "it has data"),
     "cut.json": (json.dumps(ROWS)[:-1], "not closed"),

@@ -4,12 +4,13 @@ import itertools
 import random
 from statistics import fmean
 
+import numpy
 import pytest
 from scipy import stats
 
 from swiftlite import InvalidRequestError, RequestConfig, evaluate
 from tests.support import models
-from tests.support.files import SUMS, write
+from tests.support.files import SUMS, chat, write
 
 
 @pytest.fixture
@@ -53,6 +54,18 @@ def values(evaluation):
         ("math", r"So $x = \boxed{4}$, as 2 + 2 shows.", "4.0", 1),
         ("math", "The answer is 5", "5", 1),
         ("math", "even", r"\boxed{even}", 1),
+        ("math", "2xy", r"\boxed{2yx}", 1),
+        ("math", "4mn", r"\boxed{4}", 0),
+        ("math", r"2\pi rh", r"\boxed{2rh\pi}", 1),
+        ("math", "xy - 1", "-1 + xy", 1),
+        ("math", "5!", "120", 1),
+        ("math", "5 apples", "5", 1),
+        ("math", "5", "\u7b54\u6848\u662f 5", 1),
+        ("math", 0.00001, r"\boxed{0.00001}", 1),
+        ("math", "yes", "yes", 1),
+        ("math", "yes", "no", 0),
+        *[("math", "18", response, 1) for response in ("**18**", "A: 18", "18!", "- 18", "It is 18")],
+        ("math", "5", "2 3", 0),
         ("math", "5", "I do not know.", 0),
         ("math", "5", "", 0),
     ],
@@ -117,6 +130,11 @@ def test_every_row_is_accounted_for(score):
     assert [row["scores"] for row in found.rows] == [{"acc": [1]}, {}, {"acc": [1]}, {}]
 
 
+def test_failed_row_that_is_known_to_have_no_reference_is_left_out(score):
+    found = score("acc", ("a", "a"), {"response": None, "error": "too long", "messages": chat("Q")})
+    assert (values(found), found.failed) == ({"acc": 1}, 1)
+
+
 def test_function_with_the_row_needs_no_label(score):
     def lengths(response, label, row):
         return {"fits": len(response) <= row["limit"], "length": len(response)}
@@ -133,6 +151,7 @@ def test_function_with_the_row_needs_no_label(score):
         ("json:absent", "no function 'absent'"),
         (lambda response: 1, r"must take \(response, label\)"),
         (lambda response, label: 1 / 0, "row 0: the metric <lambda> raised ZeroDivisionError"),
+        (lambda response, label: numpy.array([1, 0]), "a finite number"),
         (lambda response, label: None, "a finite number"),
         (lambda response, label: float("nan"), "a finite number"),
         (lambda response, label: {response: 1}, "the same names"),
