@@ -102,6 +102,15 @@ def generators_kept(device: torch.device) -> Iterator[None]:
         yield
 
 
+def is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Numbers or a tensor from the host. A plain copy to a GPU would first wait for all the work in its queue."""
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=is_cuda(device))
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         _runtime(device.type).synchronize(device)
@@ -136,12 +145,6 @@ def can_pack_weights(device: torch.device, dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
     return dtype == torch.float32
-
-
-def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether oneDNN beats torch's own matmul even on weights that are not packed. With only AVX2 it does not."""
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return dtype == torch.float32 and has_avx512 and can_pack_weights(device, dtype)
 
 
 def has_fused_attention(device: torch.device) -> bool:

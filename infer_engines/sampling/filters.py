@@ -1,10 +1,12 @@
 """Tensor functions on float32 logits, [rows, vocab], with a setting for each row."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from infer_engines import devices
 from infer_engines.generation_config import Decoding
 
 _SHORTLIST = 1024  # top-p nearly always ends within this many tokens, and sorting a vocabulary is slow
@@ -12,7 +14,12 @@ _MIN_TEMPERATURE = 1e-30  # float32 would round a smaller one to zero
 
 
 def column(values: Sequence[float], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=like.device)[:, None]
+    return devices.send(values, like.device, torch.float32)[:, None]
+
+
+def indices(values: Sequence[int], like: Tensor) -> Tensor:
+    """Indexing a GPU's tensor with a list would wait for the GPU."""
+    return devices.send(values, like.device, torch.long)
 
 
 def scaled(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
@@ -25,13 +32,13 @@ def scaled(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
 def penalize_(logits: Tensor, decoding: Decoding, token_ids: list[int], generated: int) -> None:
     """On one row. As in transformers, repetition counts the prompt; as at OpenAI, the other two do not."""
     if (penalty := decoding.repetition_penalty) != 1:
-        seen = torch.tensor(token_ids, device=logits.device)
+        seen = indices(token_ids, logits)
         before = logits[seen]
         logits[seen] = torch.where(before < 0, before * penalty, before / penalty)
     if generated and (decoding.presence_penalty or decoding.frequency_penalty):
-        seen, counts = torch.tensor(token_ids[-generated:]).unique(return_counts=True)
-        amounts = decoding.presence_penalty + decoding.frequency_penalty * counts
-        logits[seen.to(logits.device)] -= amounts.to(logits)
+        counts = Counter(token_ids[-generated:])
+        amounts = [decoding.presence_penalty + decoding.frequency_penalty * count for count in counts.values()]
+        logits[indices([*counts], logits)] -= column(amounts, logits)[:, 0]
 
 
 def truncates(decoding: Decoding) -> bool:
@@ -44,13 +51,15 @@ def truncated(logits: Tensor, decodings: Sequence[Decoding]) -> Tensor:
     floor = logits.amax(-1, keepdim=True) + column([decoding.min_p for decoding in decodings], logits).log()
     if rows := [row for row, decoding in enumerate(decodings) if 0 < decoding.top_k < vocab]:
         ranks = [decodings[row].top_k - 1 for row in rows]
-        best = logits[rows].topk(max(ranks) + 1).values
+        best = logits[at := indices(rows, logits)].topk(max(ranks) + 1).values
         top_k_floor = torch.full_like(floor, -torch.inf)
-        top_k_floor[rows, 0] = best[range(len(rows)), ranks]
+        top_k_floor[at] = best.gather(1, indices(ranks, logits)[:, None])
         logits = logits.masked_fill(logits < top_k_floor, -torch.inf)
     if rows := [row for row, decoding in enumerate(decodings) if decoding.top_p < 1]:
         top_p = column([decodings[row].top_p for row in rows], logits)
-        floor[rows] = floor[rows].maximum(_nucleus_floor(logits[rows], top_p, min(_SHORTLIST, vocab)))
+        at = indices(rows, logits)
+        shortlist = min(_SHORTLIST, vocab) if logits.is_cpu else vocab  # a GPU sorts faster than it reports back
+        floor[at] = floor[at].maximum(_nucleus_floor(logits[at], top_p, shortlist))
     return logits.masked_fill(logits < floor, -torch.inf)
 
 

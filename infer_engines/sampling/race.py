@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from infer_engines import devices
+
 _BLOCK = 256
 
 NoiseKey = tuple[int, int, int]  # seed, sample index, position
@@ -22,7 +24,7 @@ def draw(logprobs: Tensor, keys: Sequence[NoiseKey]) -> Tensor:
     if spare := -logprobs.shape[1] % _BLOCK:
         logprobs = functional.pad(logprobs, (0, spare), value=-torch.inf)
     blocks = logprobs.view(len(keys), -1, _BLOCK)
-    noise = torch.from_numpy(_gumbel(keys, _BLOCK + blocks.shape[1])).to(logprobs.device)
+    noise = devices.send(_gumbel(keys, _BLOCK + blocks.shape[1]), logprobs.device)
     block = (blocks.exp().sum(-1).log() + noise[:, _BLOCK:]).argmax(-1)
     finalists = blocks[torch.arange(len(keys), device=block.device), block]  # [rows, _BLOCK]
     return block * _BLOCK + (finalists + noise[:, :_BLOCK]).argmax(-1)

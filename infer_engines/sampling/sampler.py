@@ -1,5 +1,7 @@
 """From a batch of logits to each sample's next token, every row by its own request's settings."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from infer_engines.responses import FinishReason
 from infer_engines.sampling import filters, race
 from infer_engines.sampling.extras import Processor, processors_for
 
+_NO_TOKEN = -1
 _NOT_FINITE = "the model gave NaN or infinite logits: its weights have diverged, or it overflows in this dtype"
 
 
@@ -37,7 +40,8 @@ class Sample:
 class Sampler:
     def __init__(self, info: ModelInfo, device: torch.device) -> None:
         self._vocab_size = info.vocab_size
-        self._unsampleable = torch.tensor(info.unsampleable_ids, dtype=torch.long, device=device)
+        self._unsampleable_ids = sorted(info.unsampleable_ids)
+        self._unsampleable = torch.tensor(self._unsampleable_ids, dtype=torch.long, device=device)
 
     def advance(self, logits: Tensor, samples: Sequence[Sample]) -> list[Token | Failure]:
         """Append a token to each sample. logits: [samples, vocab], left as they are."""
@@ -51,10 +55,10 @@ class Sampler:
 
         chosen = self._choose(sampled, samples)
         reported = sampled if shaped is logits else _reported(logits, sampled, decodings)
-        usable = (sampled[:, 0].isnan() | reported[:, 0].isnan()).logical_not().tolist()  # a NaN fills its whole row
+        chosen.masked_fill_(sampled[:, 0].isnan() | reported[:, 0].isnan(), _NO_TOKEN)  # a NaN fills its whole row
         outputs: list[Token | Failure] = []
         for row, (sample, pick) in enumerate(zip(samples, report(reported, chosen, decodings), strict=True)):
-            if usable[row]:
+            if pick[0] != _NO_TOKEN:
                 outputs.append(Token(sample.job.id, sample.index, *pick, finish_reason=sample.append(pick[0])))
             else:
                 finite = bool(logits[row].logsumexp(-1).isfinite())
@@ -64,7 +68,9 @@ class Sampler:
 
     def ban_unsampleable_(self, logits: Tensor) -> Tensor:
         logits[:, self._vocab_size :] = -torch.inf
-        return logits.index_fill_(1, self._unsampleable[self._unsampleable < logits.shape[1]], -torch.inf)
+        return logits.index_fill_(
+            1, self._unsampleable[: bisect_left(self._unsampleable_ids, logits.shape[1])], -torch.inf
+        )
 
     def _restricted(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
         """After penalties and bans. The very same tensor when there are none."""
@@ -81,7 +87,7 @@ class Sampler:
                 logits[row] = process(torch.tensor([sample.token_ids], device=logits.device), logits[row, None])[0]
             # An EOS that the checkpoint forces stands.
             if sample.generated < job.min_tokens and not (sample.extras and logits[row].isfinite().sum() == 1):
-                logits[row, list(job.decoding.stop_token_ids)] = -torch.inf
+                logits[row].index_fill_(0, filters.indices([*job.decoding.stop_token_ids], logits), -torch.inf)
         return self.ban_unsampleable_(logits)
 
     @staticmethod
@@ -91,7 +97,8 @@ class Sampler:
             return logprobs.argmax(-1)
         chosen = race.draw(logprobs, [(sample.job.seed, sample.index, len(sample.token_ids)) for sample in samples])
         if greedy:
-            chosen[greedy] = logprobs[greedy].argmax(-1)
+            at = filters.indices(greedy, logprobs)
+            chosen[at] = logprobs[at].argmax(-1)
         return chosen.clamp_(max=logprobs.shape[1] - 1)  # a row of NaN may pick the race's padding
 
 
@@ -109,7 +116,8 @@ def _reported(logits: Tensor, sampled: Tensor, decodings: Sequence[Decoding]) ->
     temperatures = [d.temperature if d.logprobs_mode == "temperature" and not d.greedy else 1.0 for d in decodings]
     reported = filters.scaled(logits, temperatures).log_softmax(-1)
     if rows := [row for row, mode in enumerate(modes) if mode == "sampled"]:
-        reported[rows] = sampled[rows]
+        at = filters.indices(rows, logits)
+        reported[at] = sampled[at]
     return reported
 
 
@@ -117,24 +125,27 @@ def report(
     logprobs: Tensor, chosen: Tensor, decodings: Sequence[Decoding]
 ) -> list[tuple[int, float | None, list[tuple[int, float]]]]:
     """For each row, the chosen id, its logprob and the likeliest ids that had any chance, as far as asked for."""
-    values = logprobs.gather(1, chosen[:, None])[:, 0].tolist()
-    rivals: list[list[tuple[int, float]]] = [[] for _ in decodings]
+    ids = chosen[:, None]
     if most := min(max(decoding.top_logprobs for decoding in decodings), logprobs.shape[1]):
-        best = logprobs.topk(most)
-        for row, (ids, scores) in enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True)):
-            pairs = list(zip(ids, scores, strict=True))[: decodings[row].top_logprobs]
-            rivals[row] = [(token_id, score) for token_id, score in pairs if score > -torch.inf]
+        ids = torch.cat([ids, logprobs.topk(most).indices], 1)
+    # One read, since each waits for the device. float32 holds ids up to 16 million exactly.
+    table = torch.stack([ids.float(), logprobs.gather(1, ids.clamp(min=0)).float()], -1).tolist()
     return [
-        (token_id, value if decoding.logprobs_mode else None, top)
-        for token_id, value, top, decoding in zip(chosen.tolist(), values, rivals, decodings, strict=True)
+        (
+            int(token_id),
+            value if decoding.logprobs_mode else None,
+            [(int(rival), score) for rival, score in rivals[: decoding.top_logprobs] if score > -torch.inf],
+        )
+        for ((token_id, value), *rivals), decoding in zip(table, decodings, strict=True)
     ]
 
 
 def score(logits: Tensor, job: ScoreJob, first: int) -> Scores | Failure:
     """logits: [rows, vocab], those that predict the job's tokens from position `first` on."""
-    targets = torch.tensor(job.token_ids[first : first + len(logits)], device=logits.device)
+    targets = filters.indices(job.token_ids[first : first + len(logits)], logits)
     logprobs = filters.scaled(logits.float(), [job.temperature]).log_softmax(-1).gather(1, targets[:, None])[:, 0]
-    return not_finite(job.id) if logprobs.isnan().any() else Scores(job.id, logprobs.tolist())
+    values = logprobs.tolist()
+    return not_finite(job.id) if any(map(math.isnan, values)) else Scores(job.id, values)
 
 
 def not_finite(job_id: int) -> Failure:

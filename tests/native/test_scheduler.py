@@ -4,10 +4,10 @@ import random
 from collections import Counter
 
 import pytest
+from infer_engines.backends.native.segments import bucketed, find_segments
 
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.scheduler import Scheduler, Sequence
-from infer_engines.backends.native.segments import bucketed, find_segments
 
 BLOCK = 4
 

@@ -1,4 +1,4 @@
-"""Attention over the paged cache, registered with transformers so that its own model classes call it."""
+"""The paged cache, and the attention function through which transformers' own model classes reach it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from infer_engines import devices
-from infer_engines.backends.native.plan import Bucket, LayerKind, Plan, build_plan
-from infer_engines.backends.native.scheduler import Span
-from infer_engines.backends.native.segments import find_segments
 
 IMPLEMENTATION = "swiftlite"
+BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True)
 class LayerShape:
+    heads: int
     kv_heads: int
     key_dim: int
     value_dim: int
     dtype: torch.dtype
+    softcap: float | None = None
 
     @property
     def bytes_per_token(self) -> int:
@@ -28,32 +28,43 @@ class LayerShape:
 
 
 class KVCache:
-    """For each layer, [slots, kv_heads, key_dim + value_dim]. Block b is `block_size` slots from b * block_size."""
+    """For each layer, [slots, kv_heads, key_dim + value_dim]. Block b is `block_size` slots from b * block_size.
 
-    def __init__(self, shapes: Sequence[LayerShape], num_blocks: int, block_size: int, device: torch.device) -> None:
-        self.block_size = block_size
+    A kernel may order the inside of a block as it likes, so one cache serves one kind of attention.
+    """
+
+    block_size = BLOCK_SIZE
+
+    def __init__(self, shapes: Sequence[LayerShape], num_blocks: int, device: torch.device) -> None:
+        self.shapes = shapes
+        self.num_blocks = num_blocks
+        self.device = device
         self.layers: list[Tensor] = []
-        self._sizes = [
-            ((num_blocks * block_size, shape.kv_heads, shape.key_dim + shape.value_dim), shape.dtype)
-            for shape in shapes
-        ]
-        self._device = device
-        self.allocate()
+        # A CUDA graph finds the layers through this, and so outlives their being freed and allocated again.
+        self.addresses = torch.zeros(len(shapes), dtype=torch.int64, device=device)
 
     def allocate(self) -> None:
-        self.layers = [torch.empty(size, dtype=dtype, device=self._device) for size, dtype in self._sizes]
+        slots = self.num_blocks * self.block_size
+        self.layers = [
+            torch.empty(slots, shape.kv_heads, shape.key_dim + shape.value_dim, dtype=shape.dtype, device=self.device)
+            for shape in self.shapes
+        ]
+        with torch.inference_mode():
+            self.addresses.copy_(torch.tensor([layer.data_ptr() for layer in self.layers]))
 
     def free(self) -> None:
         self.layers = []
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(copies, device=self._device).T
+        sources, targets = devices.send(copies, self.device).T
         for layer in self.layers:
             blocks = layer.unflatten(0, (-1, self.block_size))
             blocks[targets] = blocks[sources]
 
 
 class Attender(Protocol):
+    """The state of one forward pass, whose tokens are packed into one row. It travels as a keyword argument."""
+
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """query: [1, heads, tokens, dim]; key, value: [1, kv_heads, tokens, dim] -> [1, tokens, heads, dim]"""
 
@@ -62,75 +73,13 @@ def attention_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     attender: Attender = options.pop("attender")
-    return attender.attend(module, query, key, value, options | {"attention_mask": attention_mask}), None
+    options["attention_mask"] = attention_mask
+    return attender.attend(module, query, key, value, options), None
 
 
-class PagedBatch:
-    """The state of one forward pass, whose tokens are packed into one row. It travels as a keyword argument."""
+def use_paged_attention_(view: Any) -> Any:
+    from transformers import AttentionInterface
 
-    def __init__(self, spans: Sequence[Span], cache: KVCache) -> None:
-        self._spans = spans
-        self._block_size = size = cache.block_size
-        self._layers = iter(cache.layers)  # by order of call, which holds even where a model reuses a layer
-        self._plans: dict[LayerKind, Plan] = {}
-        self.positions = [position for span in spans for position in range(span.start, span.end)]
-        slots = [
-            span.sequence.blocks[position // size] * size + position % size
-            for span in spans
-            for position in range(span.start, span.end)
-        ]
-        self._slots = torch.tensor(slots, device=cache.layers[0].device)
-
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        _, heads, tokens, key_dim = query.shape
-        cache = next(self._layers)
-        cache.index_copy_(0, self._slots, torch.cat([key[0], value[0]], -1).transpose(0, 1).to(cache.dtype))
-        plan = self._plan(LayerKind(heads, key.shape[1], options.get("sliding_window"), cache.dtype))
-        queries = query[0].transpose(0, 1).reshape(-1, key_dim).to(cache.dtype)  # [tokens * heads, dim]
-        scale = options.get("scaling") or key_dim**-0.5
-        results = [_attend_bucket(bucket, queries, cache, scale, options.get("softcap")) for bucket in plan.buckets]
-        return _merge(plan, *zip(*results, strict=True)).view(1, tokens, heads, -1).to(value.dtype)
-
-    def _plan(self, kind: LayerKind) -> Plan:
-        if kind not in self._plans:
-            segments = find_segments(self._spans, self.positions, self._block_size, kind.window)
-            self._plans[kind] = build_plan(segments, self.positions, self._block_size, kind, self._slots.device)
-        return self._plans[kind]
-
-
-def _attend_bucket(
-    bucket: Bucket, queries: Tensor, cache: Tensor, scale: float, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """Outputs, [len(bucket.queries), dim], and the log of each one's softmax denominator."""
-    kv_heads, key_dim = cache.shape[1], queries.shape[1]
-    query = queries.index_select(0, bucket.queries).view(bucket.segments, -1, kv_heads, key_dim).transpose(1, 2)
-    stored = cache.index_select(0, bucket.slots).view(bucket.segments, -1, *cache.shape[1:]).transpose(1, 2)
-    key, value = stored[..., :key_dim], stored[..., key_dim:]  # [segments, kv_heads, keys, dim]
-    if softcap is None and devices.has_fused_attention(cache.device) and key.shape == value.shape:
-        output, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            query, key, value, attn_mask=bucket.mask, scale=scale
-        )
-    else:
-        output, log_mass = _plain_attention(query, key, value, bucket.mask, scale, softcap)
-    return output.transpose(1, 2).reshape(-1, value.shape[-1]), log_mass.transpose(1, 2).reshape(-1)
-
-
-def _plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    scores = (query.float() * scale) @ key.float().mT
-    if softcap is not None:
-        scores = (scores / softcap).tanh_() * softcap
-    if mask is not None:
-        scores += mask
-    return scores.softmax(-1) @ value.float(), scores.logsumexp(-1)
-
-
-def _merge(plan: Plan, outputs: Sequence[Tensor], log_masses: Sequence[Tensor]) -> Tensor:
-    """Weights each query's partial outputs by their share of its whole softmax: [tokens * heads, dim]."""
-    output = torch.cat(list(outputs)) if len(outputs) > 1 else outputs[0]
-    parts = output.index_select(0, plan.parts.view(-1))
-    if plan.parts.shape[1] == 1:
-        return parts
-    shares = (torch.cat(list(log_masses)).take(plan.parts) + plan.absent).softmax(-1)
-    return (parts.view(*shares.shape, -1) * shares[..., None]).sum(1)
+    AttentionInterface.register(IMPLEMENTATION, attention_forward)
+    view.config._attn_implementation = IMPLEMENTATION
+    return view

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,10 +25,10 @@ from infer_engines.backends.base import (
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.local import probe as probe
 from infer_engines.backends.native import memory
-from infer_engines.backends.native.attention import KVCache
+from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.linears import Linears, unpacked
-from infer_engines.backends.native.runner import run_spans, use_paged_attention_
+from infer_engines.backends.native.cpu.linears import unpacked
+from infer_engines.backends.native.paths import Path, Wishes, choose_path
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
 from infer_engines.backends.native.support import NotNativeError, inspect_model
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
@@ -45,7 +44,6 @@ from infer_engines.weights.lora import Weight
 
 logger = logging.getLogger("swiftlite")
 
-BLOCK_SIZE = 16
 DEFAULT_NUM_SEQS = 256
 DEFAULT_BATCH_TOKENS = 1024
 
@@ -56,50 +54,53 @@ def load(
     max_num_seqs: int | None = None,
     max_batch_tokens: int | None = None,
     kv_cache_bytes: int | None = None,
+    kernels: bool | None = None,
+    cuda_graphs: bool | None = None,
     pack_weights: bool | None = None,
 ) -> Backend:
     native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
     for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
         if value is not None:
             checks.integer(name, value, low=1)
-    if pack_weights is not None:
-        checks.flag("pack_weights", pack_weights)
+    switches = {"kernels": kernels, "cuda_graphs": cuda_graphs, "pack_weights": pack_weights}
+    for name, value in switches.items():
+        if value is not None:
+            checks.flag(name, value)
     model, info = load_model(request)
     try:
         shapes = inspect_model(model, info)
     except NotNativeError as reason:
-        for name, value in {**native_only, "pack_weights": pack_weights}.items():
+        for name, value in (native_only | switches).items():
             if value:
                 raise UnsupportedError(f"the native backend cannot use {name}, because {info.name} {reason}") from None
         logger.warning("%s %s, so it runs through model.generate, which is slower.", info.name, str(reason))
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
-    bytes_per_token = sum(shape.bytes_per_token for shape in shapes)
-    num_blocks = memory.count_blocks(model, info, BLOCK_SIZE, bytes_per_token, max_num_seqs, kv_cache_bytes)
+    path = choose_path(model, info, shapes, Wishes(kernels, cuda_graphs, memory.may_pack(model, pack_weights)))
+    block_bytes = BLOCK_SIZE * sum(shape.bytes_per_token for shape in shapes)
+    num_blocks = memory.count_blocks(request, model.device, info, block_bytes, max_num_seqs, kv_cache_bytes)
     info = memory.fit_context(info, num_blocks * BLOCK_SIZE, was_asked_for=request.max_model_len is not None)
     scheduler = Scheduler(
         BlockAllocator(num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens or DEFAULT_BATCH_TOKENS
     )
-    cache = KVCache(shapes, num_blocks, BLOCK_SIZE, model.device)
-    return NativeBackend(model, info, scheduler, cache, packs=memory.should_pack(model, pack_weights))
+    return NativeBackend(model, info, scheduler, KVCache(shapes, num_blocks, model.device), path)
 
 
 class NativeBackend(LocalBackend):
     name = "native"
 
-    def __init__(
-        self, model: LocalModel, info: ModelInfo, scheduler: Scheduler, cache: KVCache, *, packs: bool
-    ) -> None:
-        self._linears = Linears(model, packs=packs)
-        super().__init__(model, info, Views(model, partial(_prepare_, self._linears)), scheduler.max_num_seqs)
+    def __init__(self, model: LocalModel, info: ModelInfo, scheduler: Scheduler, cache: KVCache, path: Path) -> None:
+        super().__init__(model, info, Views(model, path.prepare_), scheduler.max_num_seqs)
+        self._linears = path.linears
+        self._runner = path.runner(cache, scheduler.max_num_seqs, info.max_model_len)
         self._scheduler = scheduler
         self._cache = cache
         self._sequences: dict[int, list[Sequence]] = {}  # by job id
         self._owners: dict[Sequence, Sample | ScoreJob] = {}
         self._beams = TransformersBackend(model, info, max_num_seqs=1)
         self._notices = Notices()
-        self._pack()
+        self.wake_up()
 
     def check(self, job: Job) -> None:
         if _is_beam_search(job):
@@ -145,13 +146,15 @@ class NativeBackend(LocalBackend):
         self._scheduler.flush()
         self._beams.refresh(adapter)
         self._views.drop(adapter)
-        if adapter is None:
+        if adapter is None and self._linears:
             self._linears.drop()  # before the new are made
             self._pack()
 
     def sleep(self, *, discard: bool) -> None:
         self._cache.free()
         self.refresh()
+        if not self._model.shared:
+            self._runner.release_weights()
         self._model.offload(discard=discard)
 
     def wake_up(self) -> None:
@@ -175,11 +178,12 @@ class NativeBackend(LocalBackend):
     def close(self) -> None:
         self._cache.free()
         self.refresh()
+        self._runner.release_weights()
         self._beams.close()
 
     def _pack(self) -> None:
         is_awake = bool(self._cache.layers)
-        if is_awake and self._model.is_on_device:
+        if self._linears and is_awake and self._model.is_on_device:
             self._linears.pack()
 
     def _read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
@@ -201,7 +205,8 @@ class NativeBackend(LocalBackend):
                     if step.copies:
                         self._cache.copy_blocks(step.copies)
                         step.copies.clear()
-                    outputs += [*self._read_logits(spans, run_spans(self._views.get(adapter), self._cache, spans))]
+                    logits = self._runner.run(self._views.get(adapter), spans, is_adapted=adapter is not None)
+                    outputs += [*self._read_logits(spans, logits)]
             except BaseException as error:  # the requests that were not in this pass go on
                 outputs += [Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids]
         return outputs
@@ -222,7 +227,7 @@ class NativeBackend(LocalBackend):
         if not sampled:
             return
         rows, sequences, samples = zip(*sampled, strict=True)
-        logits = logits if rows == tuple(range(len(logits))) else logits[list(rows)]
+        logits = logits if rows == tuple(range(len(logits))) else logits[devices.send(rows, logits.device)]
         for sequence, output in zip(sequences, self._sampler.advance(logits, samples), strict=True):
             if isinstance(output, Token):
                 output.cached_tokens = sequence.cached_tokens or 0
@@ -245,7 +250,3 @@ def _is_beam_search(job: Job) -> bool:
 
 def _job_of(owner: Sample | ScoreJob) -> Job:
     return owner.job if isinstance(owner, Sample) else owner
-
-
-def _prepare_(linears: Linears, view: Any) -> None:
-    linears.use_in_(use_paged_attention_(view))

@@ -3,8 +3,12 @@
 import logging
 from dataclasses import replace
 
+import torch
+from torch import nn
+
 from infer_engines import devices
-from infer_engines.backends.base import ModelInfo
+from infer_engines.backends.base import ModelInfo, ModelRequest
+from infer_engines.backends.native.attention import BLOCK_SIZE
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models.local import LocalModel
 
@@ -14,18 +18,37 @@ _CPU_CACHE_BYTES = 1 << 30
 
 
 def count_blocks(
-    model: LocalModel, info: ModelInfo, block_size: int, bytes_per_token: int, max_num_seqs: int, budget: int | None
+    request: ModelRequest,
+    device: torch.device,
+    info: ModelInfo,
+    block_bytes: int,
+    max_num_seqs: int,
+    budget: int | None,
 ) -> int:
-    block_bytes = block_size * bytes_per_token
-    blocks_per_context = -(-info.max_model_len // block_size)
+    blocks_per_context = -(-info.max_model_len // BLOCK_SIZE)
     if budget is None:
-        budget = devices.free_bytes(model.device) // 2
-        if model.device.type == "cpu":
-            # The prefix cache fills whatever it is given, and a CPU cannot decode enough sequences to use more.
-            budget = min(budget // 2, max(_CPU_CACHE_BYTES, blocks_per_context * block_bytes))
+        budget = default_budget(device, blocks_per_context * block_bytes, _bytes_to_train(request.model, device))
     if budget < 2 * block_bytes:
         raise InvalidRequestError(f"kv_cache_bytes={budget} is too small: this model needs {block_bytes} bytes a block")
     return min(budget // block_bytes, max_num_seqs * blocks_per_context)
+
+
+def default_budget(device: torch.device, context_bytes: int, training_bytes: int) -> int:
+    free = devices.free_bytes(device)
+    if device.type == "cpu":
+        # The prefix cache fills whatever it is given, and a CPU cannot decode enough sequences to use more.
+        return min(free // 4, max(_CPU_CACHE_BYTES, context_bytes))
+    if not training_bytes:
+        return free // 2
+    # Most of what is left goes to the trainer's activations. The floor is for an optimiser that already has its state.
+    return max((free - training_bytes) // 4, min(context_bytes, free // 4))
+
+
+def _bytes_to_train(model: object, device: torch.device) -> int:
+    """What a trainer on this device may yet allocate: gradients, and Adam's two moments in float32."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    local = (getattr(p, "_local_tensor", p) for p in parameters if p.requires_grad and p.device == device)
+    return sum(shard.numel() * (shard.itemsize + 8) for shard in local)
 
 
 def fit_context(info: ModelInfo, cache_tokens: int, *, was_asked_for: bool) -> ModelInfo:
@@ -43,7 +66,8 @@ def fit_context(info: ModelInfo, cache_tokens: int, *, was_asked_for: bool) -> M
     return replace(info, max_model_len=cache_tokens)
 
 
-def should_pack(model: LocalModel, wanted: bool | None) -> bool:
+def may_pack(model: LocalModel, wanted: bool | None) -> bool | None:
+    """None leaves it to whether packing is faster."""
     possible = not model.shared and devices.can_pack_weights(model.device, model.dtype)
     if wanted and not possible:
         raise UnsupportedError(
@@ -52,4 +76,4 @@ def should_pack(model: LocalModel, wanted: bool | None) -> bool:
     if wanted is not None or not possible:
         return bool(wanted)
     weight_bytes = sum(parameter.nbytes for parameter in model.view().parameters())
-    return bool(weight_bytes < devices.free_bytes(model.device) // 3)
+    return None if weight_bytes < devices.free_bytes(model.device) // 3 else False

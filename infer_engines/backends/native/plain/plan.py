@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer_engines.backends.native.segments import Segment, bucketed
+from infer_engines import devices
+from infer_engines.backends.native.plain.segments import Segment, bucketed
 
 Indices = NDArray[np.int64]
 
@@ -100,4 +101,4 @@ def _parts(owners: Indices, tokens: int) -> tuple[Indices, NDArray[np.bool_]]:
 
 
 def _on(device: torch.device, array: NDArray[np.generic]) -> Tensor:
-    return torch.from_numpy(array).to(device)
+    return devices.send(array, device)

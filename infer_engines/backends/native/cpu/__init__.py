@@ -1,0 +1,1 @@
+"""What makes the native engine fast on a CPU."""

@@ -1,0 +1,184 @@
+"""Puts a kernel in the place of each RMS norm, gated MLP and rotary embedding.
+
+No architecture is named. Each kind of module is tried on random numbers, and replaced only if it computes what the
+kernel does.
+"""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Callable, Hashable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, size_class
+
+_ROTARY = "apply_rotary_pos_emb"  # the function that transformers' attention modules look up among their globals
+_HARMLESS_DECORATORS = {"transformers.utils.deprecation"}  # they rename keywords that the model itself never uses
+
+
+class Fusions:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._findings: dict[Hashable, Any] = {}
+
+    def use_in_(self, view: Any) -> None:
+        """After the linear layers have theirs."""
+        for module in view.modules():
+            if "forward" not in vars(module) and (
+                fused := self._norm(module) or self._mlp(module) or self._rotary(module)
+            ):
+                vars(module)["forward"] = fused
+
+    def _norm(self, module: Any) -> Callable[[Tensor], Tensor] | None:
+        weight = module._parameters.get("weight")
+        if weight is None or weight.ndim != 1 or module._modules or module._buffers or not self._kernels.takes(weight):
+            return None
+        if not (found := self._find(_as_rms_norm, module, weight.shape)):
+            return None
+        rms_norm, own, (offset, epsilon) = self._kernels.rms_norm, module.forward, found
+        width, dtype = len(weight), weight.dtype
+
+        def norm(x: Tensor) -> Tensor:
+            fits = x.dtype is dtype and x.shape[-1] == width
+            return rms_norm(x, weight, offset, epsilon) if fits else own(x)  # type: ignore[no-any-return]
+
+        return norm
+
+    def _mlp(self, module: Any) -> Callable[[Tensor], Tensor] | None:
+        children = list(module._modules.values())
+        if len(children) != 4 or any(
+            child is None or child._forward_hooks or child._forward_pre_hooks for child in children
+        ):
+            return None
+        if not (names := self._find(_as_gated_mlp, module, tuple(map(type, children)))):
+            return None
+        gate, up, down = (module._modules[name] for name in names)
+        if not (isinstance(gate.forward, FastLinear) and isinstance(up.forward, FastLinear)):
+            return None
+        fuses = [
+            gate.weight.shape == up.weight.shape and a == b == KERNEL
+            for a, b in zip(gate.forward.names, up.forward.names, strict=True)
+        ]
+        linear, own, weights = self._kernels.linear, module.forward, (up.weight, up.bias, gate.weight, gate.bias)
+        return lambda x: down.forward(linear(x, *weights)) if fuses[size_class(x)] else own(x)
+
+    def _rotary(self, module: Any) -> Callable[..., Any] | None:
+        if (kind := type(module)) not in self._findings:
+            self._findings[kind] = _with_rotary_kernel(kind.forward, self._kernels)
+        return self._findings[kind] and MethodType(self._findings[kind], module)  # type: ignore[no-any-return]
+
+    def _find(self, trial: Callable[[Any], Any], module: Any, more: Hashable) -> Any:
+        settings = tuple(item for item in vars(module).items() if isinstance(item[1], int | float | str))
+        if (key := (type(module), settings, tuple(module._parameters), more)) not in self._findings:
+            takes_one = len(inspect.signature(module.forward).parameters) == 1
+            self._findings[key] = trial(module) if takes_one else None
+        return self._findings[key]
+
+
+def _as_rms_norm(module: Any) -> tuple[float, float] | None:
+    """What it adds to its weight, and to the mean square."""
+    if any(parameter is not None for name, parameter in module._parameters.items() if name != "weight"):
+        return None
+    twin, x = copy.copy(module), _spread(len(module.weight))
+    twin._parameters = module._parameters | {"weight": (weight := _noise(len(module.weight)))}
+    for offset, epsilon in itertools.product((0.0, 1.0), (v for v in vars(module).values() if type(v) is float)):
+        if _gives(
+            partial(twin.forward, x), x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight + offset)
+        ):
+            return offset, epsilon
+    return None
+
+
+def _as_gated_mlp(module: Any) -> tuple[str, ...] | None:
+    """The names of its gate, up and down layers."""
+    names = [name for name, child in module._modules.items() if type(child) is nn.Linear]
+    if len(names) != 3 or len(list(module.parameters())) != sum(
+        len(list(module._modules[n].parameters())) for n in names
+    ):
+        return None
+    twin, x = copy.copy(module), _spread(8)
+    layers = {
+        name: partial(functional.linear, weight=weight) for name, weight in zip(names, _noise(3, 8, 8), strict=True)
+    }
+    twin._modules = module._modules | layers
+    for gate, up, down in itertools.permutations(names):
+        if _gives(partial(twin.forward, x), layers[down](functional.silu(layers[gate](x)) * layers[up](x))):
+            return gate, up, down
+    return None
+
+
+def _with_rotary_kernel(forward: Any, kernels: Kernels) -> FunctionType | None:
+    """The same code over a copy of its globals, so that the trainer's class is not touched."""
+    while (
+        hasattr(forward, "__wrapped__") and getattr(forward, "__globals__", {}).get("__name__") in _HARMLESS_DECORATORS
+    ):
+        forward = forward.__wrapped__
+    if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
+        return None
+    if (own := forward.__globals__.get(_ROTARY)) is None:
+        return None
+    verdicts: dict[tuple[int, int], bool] = {}  # by the width of a head, and of the part that turns
+
+    def rotary(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) == 4 and not options and _can_rotate(kernels, *arguments):
+            query, key, cos, sin = arguments
+            if (widths := (query.shape[3], cos.shape[2])) not in verdicts:
+                verdicts[widths] = _turns_halves(own, *widths)
+            if verdicts[widths]:
+                return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+        return own(*arguments, **options)
+
+    scope = forward.__globals__ | {_ROTARY: rotary}
+    twin = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
+    twin.__kwdefaults__ = forward.__kwdefaults__
+    return twin
+
+
+def _can_rotate(kernels: Kernels, query: Any, key: Any, cos: Any, sin: Any) -> bool:
+    if not (
+        type(query) is type(key) is type(cos) is type(sin) is Tensor and query.ndim == key.ndim == 4 and cos.ndim == 3
+    ):
+        return False
+    (batch, _, tokens, dim), (key_batch, _, key_tokens, key_dim), turned = query.shape, key.shape, cos.shape[2]
+    return bool(
+        (batch, key_batch, key_tokens, key_dim) == (1, 1, tokens, dim)
+        and cos.shape == sin.shape == (1, tokens, turned)
+        and turned <= dim
+        and turned % 2 == 0
+        and query.dtype is key.dtype is cos.dtype is sin.dtype is kernels.dtype
+        and cos.is_contiguous()
+        and sin.is_contiguous()
+    )
+
+
+def _turns_halves(rotary: Callable[..., Any], dim: int, turned: int) -> bool:
+    both, (cos, sin) = _noise(2, 1, 2, 3, dim), _noise(2, 1, 3, turned)
+    first, second, rest = both.split([turned // 2, turned // 2, dim - turned], -1)
+    expected = torch.cat([torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin, rest], -1)
+    return _gives(lambda: torch.stack(rotary(*both, cos, sin)), expected)
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=torch.float32, device="cpu")
+
+
+def _spread(width: int) -> Tensor:
+    """Rows from tiny to huge, so that an epsilon or a clamp shows."""
+    return _noise(1, 3, 10, width) * torch.logspace(-5, 4, 10, dtype=torch.float32, device="cpu")[:, None]
+
+
+def _gives(compute: Callable[[], Any], expected: Tensor) -> bool:
+    try:
+        with torch.no_grad():
+            found = compute()
+        gaps = (found - expected).abs().amax(-1)
+        return bool(found.shape == expected.shape and (gaps <= 1e-5 * expected.abs().amax(-1)).all())
+    except Exception:  # it is some other kind of module
+        return False

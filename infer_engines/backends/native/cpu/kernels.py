@@ -1,0 +1,108 @@
+"""The C kernels as functions of tensors. They take bare addresses, so each says what its caller must ensure."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infer_engines.backends.native.attention import KVCache, LayerShape
+from infer_engines.backends.native.cpu.library import load_library
+from infer_engines.backends.native.packing import PackedSpans
+
+_LANES = 16  # of the widest vector
+_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
+
+
+class Kernels:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        library = load_library(dtype)
+
+        def function(name: str, arguments: str) -> Any:
+            return ctypes.CFUNCTYPE(None, *(_TYPES[letter] for letter in arguments.replace(" ", "")))((name, library))
+
+        self._linear = function("linear", "pp iii pppp i")
+        self._attend = function("attend", "pii pii pii pp pppp iiiiii ff i")
+        self._rms_norm = function("rms_norm", "pp ii p ff i")
+        self._rotate = function("rotate", "pp iii pp i i")
+
+    def takes(self, weight: Tensor) -> bool:
+        """As a matrix of `linear`, or a vector of `rms_norm`."""
+        return self.can_read(weight) and weight.shape[-1] * weight.itemsize % (4 * _LANES) == 0
+
+    def can_read(self, tensor: Tensor) -> bool:
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_mkldnn
+        return is_plain and tensor.dtype is self.dtype and tensor.is_contiguous()
+
+    def takes_layer(self, shape: LayerShape) -> bool:
+        return shape.dtype is self.dtype and shape.key_dim == shape.value_dim and shape.key_dim % _LANES == 0
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gate: Tensor | None = None,
+        gate_bias: Tensor | None = None,
+    ) -> Tensor:
+        """With a `gate` of the weight's shape, the result is multiplied by silu(x @ gate.T + gate_bias)."""
+        columns, depth = weight.shape
+        *leading, width = x.shape
+        if width != depth or x.dtype is not self.dtype or weight.dtype is not self.dtype:
+            raise ValueError(f"cannot multiply {x.dtype} of width {width} by {weight.dtype} of width {depth}")
+        x = x.contiguous()
+        out = x.new_empty(*leading, columns)
+        self._linear(
+            *(x.data_ptr(), out.data_ptr(), x.numel() // depth, depth, columns),
+            *(weight.data_ptr(), _address(bias), _address(gate), _address(gate_bias), torch.get_num_threads()),
+        )
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+        """x: [..., len(weight)], of the kernels' dtype."""
+        x, width = x.contiguous(), x.shape[-1]
+        out = torch.empty_like(x)
+        sizes = x.numel() // width, width
+        self._rms_norm(
+            x.data_ptr(), out.data_ptr(), *sizes, weight.data_ptr(), offset, epsilon, torch.get_num_threads()
+        )
+        return out
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """x: [1, heads, tokens, dim]; cos, sin: [1, tokens, up to dim], contiguous. All are of the kernels' dtype."""
+        _, heads, tokens, dim = x.shape
+        if x.stride()[1:] != (dim, heads * dim, 1):
+            x = x.transpose(1, 2).contiguous().transpose(1, 2)
+        out = torch.empty_like(x)
+        angles = cos.data_ptr(), sin.data_ptr(), cos.shape[2]
+        self._rotate(x.data_ptr(), out.data_ptr(), tokens, heads, dim, *angles, torch.get_num_threads())
+        return out
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KVCache,
+        layer: int,
+        packed: PackedSpans,
+        window: int,
+        scale: float,
+        softcap: float,
+    ) -> Tensor:
+        """An `AttentionKernel`."""
+        _, heads, tokens, dim = query.shape
+        out = query.new_empty(1, tokens, heads, dim)
+        self._attend(
+            *(query.data_ptr(), *query.stride()[1:3], key.data_ptr(), *key.stride()[1:3]),
+            *(value.data_ptr(), *value.stride()[1:3], out.data_ptr(), cache.layers[layer].data_ptr()),
+            *(packed.slots.data_ptr(), packed.positions.data_ptr(), packed.tiles.data_ptr(), packed.tables.data_ptr()),
+            *(tokens, packed.tiles.shape[0] // 3, heads, key.shape[1], dim, window),
+            *(scale, softcap, torch.get_num_threads()),
+        )
+        return out
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

@@ -1,0 +1,146 @@
+"""Gives each linear layer of a model on a CPU the fastest matmul for the number of rows at hand."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from infer_engines import devices
+from infer_engines.backends.native.cpu import matmuls
+from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.matmuls import PACKED, ROW_LIMITS, ROWS, Matmul
+from infer_engines.models.local import LocalModel
+
+KERNEL = "kernel"
+
+# A way must be this much faster to displace an earlier one, so that noise decides nothing. Packing costs memory too.
+_MARGIN = 1.15
+_WORTH_A_RACE = 1 << 17  # elements of a weight. Below that, the call costs more than the arithmetic
+# The head's rounding goes straight into the logprobs, and grows with the logits. With some as large as GPT-2's, only
+# the trainer's own kernel stays within 1e-4 of the trainer.
+_LARGE_LOGIT = 50
+
+
+class Linears:
+    """`packs` is True to pack the weights, and None to pack them if that is faster."""
+
+    def __init__(self, model: LocalModel, kernels: Kernels | None, *, packs: bool | None) -> None:
+        self._model = model
+        self._kernels = kernels
+        self._matmuls: dict[str, Matmul] = {KERNEL: kernels.linear} if kernels else {}
+        self._matmuls |= {"torch": functional.linear, "transposed": matmuls.transposed}
+        if devices.can_pack_weights(model.device, model.dtype):
+            self._matmuls |= {"oneDNN": matmuls.onednn, **({} if packs is False else {PACKED: matmuls.onednn})}
+        view = model.view()
+        self._takes_head = _head_is_safe(view)
+        self._rankings = self._rank(self._layers(view), must_pack=bool(packs))
+        self._packed: dict[Tensor, Tensor] = {}  # by the parameter that each was made from
+
+    def pack(self) -> None:
+        """The packed copies do not follow the parameters: `drop` and pack again after each update."""
+        for layer in self._layers(self._model.view()) if PACKED in self._matmuls else ():
+            if PACKED in self._choices(layer, can_pack=True):
+                weight = layer.weight.detach()
+                self._packed[layer.weight] = matmuls.pack_weight(
+                    weight.T.contiguous() if type(layer) is Conv1D else weight
+                )
+
+    def drop(self) -> None:
+        self._packed.clear()
+
+    def use_in_(self, view: Any) -> None:
+        for layer in self._layers(view):
+            packed = self._packed.get(layer.weight)
+            names = self._choices(layer, can_pack=packed is not None)
+            weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+            ways = [(self._matmuls[name], packed if name == PACKED else weight) for name in names]
+            vars(layer)["forward"] = FastLinear(names, ways, layer.bias)
+
+    def _choices(self, layer: Any, *, can_pack: bool) -> list[str]:
+        """The best way that can take this layer, for each of `ROWS`."""
+        unfit = set() if can_pack else {PACKED}
+        if type(layer) is Conv1D or not layer.weight.is_contiguous():
+            unfit |= {KERNEL, "oneDNN"}
+        elif not (self._kernels and self._kernels.takes(layer.weight) and _can_read(self._kernels, layer.bias)):
+            unfit.add(KERNEL)
+        return [next(name for name in ranking if name not in unfit) for ranking in self._rankings]
+
+    def _rank(self, layers: Sequence[Any], *, must_pack: bool) -> list[list[str]]:
+        shapes = Counter(layer.weight.shape[:: -1 if type(layer) is Conv1D else 1] for layer in layers)
+        repeated = [shape for shape, count in shapes.items() if count > 1]  # which leaves out the head
+        shape = max(repeated, key=lambda shape: (shape.numel() * shapes[shape], shape), default=torch.Size([1, 1]))
+        if shape.numel() < _WORTH_A_RACE:
+            timings = {name: [1.0] * len(ROWS) for name in self._matmuls}
+        else:  # the kernel needs whole vectors
+            timings = matmuls.timings_of(
+                self._matmuls, torch.Size([shape[0], -(-shape[1] // 32) * 32]), self._model.dtype
+            )
+        rankings = [_ranked({name: times[index] for name, times in timings.items()}) for index in range(len(ROWS))]
+        return [[PACKED, *ranking] for ranking in rankings] if must_pack else rankings
+
+    def _layers(self, view: Any) -> list[Any]:
+        head = view.get_output_embeddings()
+        left_out = () if self._takes_head or head is None else set(head.modules())
+        return [
+            module
+            for module in view.modules()
+            if type(module) in (nn.Linear, Conv1D)
+            and type(module.weight) is nn.Parameter
+            and module.weight.dtype is self._model.dtype
+            and module not in left_out
+        ]
+
+
+@dataclass(eq=False, slots=True)
+class FastLinear:
+    names: list[str]  # for each of `ROWS`
+    ways: list[tuple[Matmul, Any]]  # with the form of the weight that each takes
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        matmul, weight = self.ways[size_class(x)]
+        return matmul(x, weight, self.bias)
+
+
+def size_class(x: Tensor) -> int:
+    return bisect_left(ROW_LIMITS, x.numel() // x.shape[-1])
+
+
+def unpacked(view: Any, name: str) -> Tensor | None:
+    """The values that a layer really computes with, if this tensor has a packed copy."""
+    path, _, leaf = name.rpartition(".")
+    layer = view.get_submodule(path)
+    if leaf != "weight" or not isinstance(fast := layer.forward, FastLinear) or PACKED not in fast.names:
+        return None
+    weight: Tensor = fast.ways[fast.names.index(PACKED)][1].to_dense()
+    return weight.T if type(layer) is Conv1D else weight
+
+
+def _ranked(seconds: dict[str, float]) -> list[str]:
+    ranking = []
+    while seconds:
+        fastest = min(seconds.values())
+        ranking.append(next(name for name, time in seconds.items() if time <= fastest * _MARGIN))
+        del seconds[ranking[-1]]
+    return ranking
+
+
+def _can_read(kernels: Kernels, bias: Tensor | None) -> bool:
+    return bias is None or kernels.can_read(bias)
+
+
+def _head_is_safe(view: Any) -> bool:
+    if (head := view.get_output_embeddings()) is None or head.weight.dtype != torch.float32:
+        return True
+    largest = []
+    head.register_forward_hook(lambda layer, inputs, logits: largest.append(logits.abs().max().item()))
+    input_ids = torch.arange(min(len(head.weight), 8))[None]
+    with torch.inference_mode():
+        view(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+    return all(logit < _LARGE_LOGIT for logit in largest)

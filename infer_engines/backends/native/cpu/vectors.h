@@ -1,0 +1,100 @@
+// The compiler's own vector types, at the width of the CPU that it builds for. Arithmetic is in float32.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// A tile of TILE_ROWS by TILE_COLUMNS running sums fits in the registers, beside its operands.
+#define TILE_COLUMNS 4
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#define LANES 16
+#define TILE_ROWS 4
+#define EVERY_SECOND(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, \
+                        i + 16, i + 18, i + 20, i + 22, i + 24, i + 26, i + 28, i + 30
+#elif defined(__AVX__)
+#define LANES 8
+#define TILE_ROWS 3
+#define EVERY_SECOND(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
+#else
+#define LANES 4
+#define TILE_ROWS 4
+#define EVERY_SECOND(i) i, i + 2, i + 4, i + 6
+#endif
+
+// Calls `f(count, ...)` with a constant count of up to TILE_ROWS, so that its loops unroll.
+#define WITH_ROWS(count, f, ...)                           \
+    switch (MIN(count, TILE_ROWS)) {                       \
+        case 1: f(1, __VA_ARGS__); break;                  \
+        case 2: f(2, __VA_ARGS__); break;                  \
+        case 3: f(3, __VA_ARGS__); break;                  \
+        default: f(TILE_ROWS, __VA_ARGS__);                \
+    }
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+#ifdef BFLOAT16
+typedef uint16_t element;
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+INLINE vec load(const element *from) { return (vec)(__builtin_convertvector(*(const halves *)from, uvec) << 16); }
+
+INLINE float widen(element value) {
+    union { uint32_t bits; float value; } wide = {(uint32_t)value << 16};
+    return wide.value;
+}
+
+INLINE element narrow(float value) {  // to the nearest, and a tie to the even one
+    union { float value; uint32_t bits; } wide = {value};
+    return value != value ? 0x7fc0 : (wide.bits + 0x7fff + (wide.bits >> 16 & 1)) >> 16;
+}
+#else
+typedef float element;
+
+INLINE vec load(const element *from) { return *(const vec *)from; }
+INLINE float widen(element value) { return value; }
+INLINE element narrow(float value) { return value; }
+#endif
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec where(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+// The sums of neighbouring lanes: a's in the first half, and b's in the second.
+INLINE vec fold(vec a, vec b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, EVERY_SECOND(0)) + __builtin_shufflevector(a, b, EVERY_SECOND(1));
+#else
+    return __builtin_shuffle(a, b, (ivec){EVERY_SECOND(0)}) + __builtin_shuffle(a, b, (ivec){EVERY_SECOND(1)});
+#endif
+}
+
+INLINE float total(vec v) {
+    UNROLLED for (int width = LANES; width > 1; width /= 2) v = fold(v, v);
+    return v[0];
+}
+
+INLINE float largest(vec v) {
+    float most = v[0];
+    UNROLLED for (int lane = 1; lane < LANES; lane++) most = MAX(most, v[lane]);
+    return most;
+}
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2, where eight terms of the series reach float32's precision. NaN stays NaN.
+INLINE vec exponential(vec x) {
+    const float rounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
+    x = where(x > 88.0f, splat(88.0f), x);
+    vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first of which multiplies exactly
+    vec series = splat(1.0f / 5040);
+    const float factors[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLLED for (int term = 0; term < 7; term++) series = series * r + factors[term];
+    return where(x < -87.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}

@@ -1,0 +1,57 @@
+"""A step's spans as one array of integers, which goes to the device in one copy."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from infer_engines import devices
+from infer_engines.backends.native.attention import BLOCK_SIZE
+from infer_engines.backends.native.scheduler import Span
+
+_ALIGNMENT = 4  # integers. Triton compiles a kernel again for each way in which its pointers are aligned
+
+
+@dataclass(frozen=True, slots=True)
+class PackedSpans:
+    """All are int32. A tile is a few neighbouring tokens of one span, which a kernel takes together."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens], into the cache
+    logit_rows: Tensor  # the tokens whose logits are wanted
+    tiles: Tensor  # [tiles * 3]: where its table starts in `tables`, its first token, and its number of tokens
+    tables: Tensor  # each span's blocks, laid end to end
+    tile_tokens: int  # at most
+
+
+def pack(spans: Sequence[Span], tile_tokens: int, device: torch.device, buffer: Tensor | None = None) -> PackedSpans:
+    """In a `buffer`, the same numbers of tokens, logits and tiles always lie at the same addresses."""
+    sections = token_ids, positions, slots, logit_rows, tiles, tables = [array("i") for _ in range(6)]
+    for span in spans:
+        blocks, first, length = span.sequence.blocks, len(token_ids), span.end - span.start
+        token_ids.fromlist(span.sequence.token_ids[span.start : span.end])
+        positions.extend(range(span.start, span.end))
+        slots.fromlist([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(span.start, span.end)])
+        logit_rows.extend(range(first + span.logits_from - span.start, first + length))
+        for offset in range(0, length, tile_tokens):
+            tiles.extend((len(tables), first + offset, min(tile_tokens, length - offset)))
+        tables.fromlist(blocks)
+
+    whole, places = array("i"), []
+    for section in sections:
+        places.append(slice(len(whole), len(whole) + len(section)))
+        whole += section + array("i", [0] * (-len(section) % _ALIGNMENT))
+    sent = devices.send(torch.frombuffer(whole, dtype=torch.int32), device)
+    if buffer is not None:
+        buffer[: len(sent)] = sent
+        sent, places[-1] = buffer, slice(places[-1].start, None)
+    ids_at, positions_at, slots_at, rows_at, tiles_at, tables_at = (sent[place] for place in places)
+    widest = 1 if len(token_ids) == len(spans) else tile_tokens
+    return PackedSpans(ids_at, positions_at, slots_at, rows_at, tiles_at, tables_at, widest)
+
+
+def buffer_for_decoding(sequences: int, blocks_each: int, device: torch.device) -> Tensor:
+    return torch.zeros(sequences * (7 + blocks_each) + 6 * _ALIGNMENT, dtype=torch.int32, device=device)

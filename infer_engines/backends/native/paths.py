@@ -1,0 +1,106 @@
+"""Chooses the fastest way to run the model on its device that also passes a trial against the plain way."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from infer_engines import devices
+from infer_engines.backends.base import ModelInfo
+from infer_engines.backends.native import trials
+from infer_engines.backends.native.attention import KVCache, LayerShape, use_paged_attention_
+from infer_engines.backends.native.cpu.fusions import Fusions
+from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.library import NoKernelsError
+from infer_engines.backends.native.cpu.linears import Linears
+from infer_engines.backends.native.cuda.graphs import GraphRunner
+from infer_engines.backends.native.runner import AttentionKernel, Runner
+from infer_engines.errors import UnsupportedError
+from infer_engines.models.local import LocalModel
+
+logger = logging.getLogger("swiftlite")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """Each is True if it must be used, False if it must not, and None where it helps."""
+
+    kernels: bool | None
+    cuda_graphs: bool | None
+    pack_weights: bool | None
+
+
+@dataclass(frozen=True)
+class Path:
+    attention: AttentionKernel | None = None
+    linears: Linears | None = None
+    fusions: Fusions | None = None
+    has_graphs: bool = False
+
+    def prepare_(self, view: Any) -> Any:
+        for part in filter(None, (self.linears, self.fusions)):
+            part.use_in_(view)
+        return use_paged_attention_(view)
+
+    def runner(self, cache: KVCache, max_num_seqs: int, max_model_len: int) -> Runner:
+        if self.attention and self.has_graphs:
+            return GraphRunner(cache, self.attention, max_num_seqs, max_model_len)
+        return Runner(cache, self.attention)
+
+
+def choose_path(model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], wishes: Wishes) -> Path:
+    def first_sound(option: str, wish: bool | None, make: Callable[[], Path]) -> Path | None:
+        if wish is False:
+            return None
+        try:
+            path = make()
+            _try(path, model, info, shapes)
+            return path
+        except Exception as error:  # a compiler and a driver each have errors of their own
+            is_expected = isinstance(error, NoKernelsError)
+            reason = str(error).strip() or type(error).__name__
+            if wish:
+                raise UnsupportedError(f"the native backend cannot use {option}=True: {reason}") from error
+            level = logging.INFO if is_expected else logging.WARNING
+            logger.log(level, "The native engine runs as with %s=False, which is slower: %s.", option, reason)
+            return None
+
+    on_gpu = devices.is_cuda(model.device)
+    make = _triton_path if on_gpu else partial(_c_path, model, shapes, wishes.pack_weights)
+    path = first_sound("kernels", wishes.kernels, make)
+    if path and on_gpu:
+        return first_sound("cuda_graphs", wishes.cuda_graphs, partial(replace, path, has_graphs=True)) or path
+    if wishes.cuda_graphs:
+        raise UnsupportedError("the native backend takes cuda_graphs=True only on CUDA, with its kernels")
+    return path or Path(linears=Linears(model, None, packs=wishes.pack_weights) if model.device.type == "cpu" else None)
+
+
+def _c_path(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | None) -> Path:
+    if model.device.type != "cpu":
+        raise NoKernelsError(f"there are none for {model.device.type}")
+    kernels = Kernels(model.dtype)
+    attention = kernels.attend if all(map(kernels.takes_layer, shapes)) else None
+    return Path(attention, Linears(model, kernels, packs=packs), Fusions(kernels))
+
+
+def _triton_path() -> Path:
+    if find_spec("triton") is None:
+        raise NoKernelsError("Triton is not installed")
+    from infer_engines.backends.native.cuda.attention import attend
+
+    return Path(attend)
+
+
+def _try(path: Path, model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape]) -> None:
+    with torch.inference_mode(), devices.activate(model.device):
+        if path.attention and not path.has_graphs:
+            for shape in set(shapes):
+                trials.compare_attention(path.attention, shape, model.device)
+        runner = path.runner(trials.small_cache(shapes, model.device), max_num_seqs=2, max_model_len=trials.LENGTH)
+        if isinstance(runner, GraphRunner):
+            runner.is_on_trial = True
+        trials.compare_logits(runner, path.prepare_(model.view()), model, info)

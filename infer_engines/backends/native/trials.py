@@ -1,0 +1,93 @@
+"""Short runs at load, which show whether a way to run the model gives the model's own numbers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from infer_engines.backends.base import ModelInfo
+from infer_engines.backends.native import scheduler
+from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache, LayerShape
+from infer_engines.backends.native.blocks import BlockAllocator
+from infer_engines.backends.native.packing import pack
+from infer_engines.backends.native.runner import AttentionKernel, Runner
+from infer_engines.backends.native.scheduler import Scheduler, Span
+from infer_engines.models.local import LocalModel
+
+LENGTH = BLOCK_SIZE + 4
+
+_BLOCKS = 10
+# Of the spread of the values. Rounding stays far below these; a wrong position or a leak between sequences does not.
+_LOGIT_TOLERANCES = (1e-3, 0.15)  # in 32 bits, and in 16
+_ATTENTION_TOLERANCES = (1e-4, 0.05)
+
+
+class MismatchError(Exception):
+    pass
+
+
+def small_cache(shapes: Sequence[LayerShape], device: torch.device) -> KVCache:
+    cache = KVCache(shapes, _BLOCKS, device)
+    cache.allocate()
+    return cache
+
+
+def compare_logits(runner: Runner, view: Any, model: LocalModel, info: ModelInfo) -> None:
+    """A short sequence must give the logits that it gives alone: behind another, in two chunks, and then decoding."""
+    length = min(LENGTH, info.max_model_len)
+    spread = [step * (info.vocab_size // 2) // (2 * length) for step in range(2 * length)]
+    token_ids, neighbour = spread[1::2], spread[::2]
+    queue = Scheduler(BlockAllocator(runner.cache.num_blocks, BLOCK_SIZE), 2, max_batch_tokens=length + length // 2)
+    queue.add(first := scheduler.Sequence(neighbour, logits_from=length - 1))
+    queue.add(second := scheduler.Sequence(token_ids[: max(length - 2, 1)], logits_from=0))
+    steps = [runner.run(view, queue.schedule().spans)[1:].clone()]
+    queue.remove(first)
+    while second.computed < length:
+        if second.computed == len(second.token_ids):
+            second.token_ids.append(token_ids[second.computed])
+        steps.append(runner.run(view, queue.schedule().spans).clone())
+
+    input_ids = torch.tensor([token_ids], device=model.device)
+    plain = model.view()(
+        input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, return_dict=True
+    )
+    steps[2:] = [torch.cat(steps[2:])] if steps[2:] else []
+    for ours, theirs in zip(steps, plain.logits[0].float().split(list(map(len, steps))), strict=True):
+        # The median, because in 16 bits a tie between experts can send one token another way.
+        gap = ((ours - theirs).nan_to_num().std(-1) / theirs.nan_to_num().std(-1)).median()
+        if gap > _LOGIT_TOLERANCES[model.dtype != torch.float32] or (ours.isnan().any() and not theirs.isnan().any()):
+            raise MismatchError("its logits are not the model's own")
+
+
+def compare_attention(kernel: AttentionKernel, shape: LayerShape, device: torch.device) -> None:
+    """On random numbers, which reach what a short sequence does not: many pages, a window's edge and the cap."""
+    outputs = [
+        torch.cat([*_attend_to_noise(Runner(small_cache([shape], device), way), shape)], 1).float()
+        for way in (kernel, None)
+    ]
+    gaps = (outputs[0] - outputs[1]).std(-1) / outputs[1].std(-1)
+    if not gaps.max() < _ATTENTION_TOLERANCES[shape.dtype != torch.float32]:
+        raise MismatchError("its attention differs from plain PyTorch's")
+
+
+def _attend_to_noise(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
+    generator, device = torch.Generator().manual_seed(0), runner.cache.device
+    sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
+    leader = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 5, 1, 9, 2])
+    follower = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 4])  # on the leader's first two blocks
+    for window, pieces in [
+        (None, [(leader, 0, 70), (follower, 32, 37)]),
+        (21, [(follower, 37, 38), (leader, 70, 89)]),
+        (None, [(leader, 89, 90), (follower, 38, 39)]),
+    ]:
+        spans = [Span(sequence, start, end, end, []) for sequence, start, end in pieces]
+        packed = pack(spans, runner.tile_tokens, device)
+        query, key, value = (
+            torch.randn(1, len(packed.slots), *size, generator=generator, device="cpu")
+            .to(device, shape.dtype)
+            .transpose(1, 2)
+            for size in sizes
+        )
+        options = {"sliding_window": window, "softcap": shape.softcap and 2.0}
+        yield runner.attender(spans, packed).attend(nn.Identity(), query, key, value, options)
