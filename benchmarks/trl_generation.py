@@ -13,7 +13,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from rollout import SAMPLES, read_chats
+from workloads import SAMPLES, read_chats
 
 CONTENDERS = ("TRL's default", "trl_rollout()", "trl_rollout(private engine)")
 

@@ -9,15 +9,16 @@ import statistics
 import time
 from pathlib import Path
 
-from rollout import Prompts, Rollout, read_prompts, vllm, vllm_directly
+from contenders import Run, vllm, vllm_backend
+from workloads import SAMPLES, Prompts, Workload, rollout
 
 PROMPT_TOKENS = 32
 ANSWER_TOKENS = 16
 
 
-def seconds_for(rollout: Rollout, prompts: Prompts) -> float:
+def seconds_for(run: Run, prompts: Prompts) -> float:
     started = time.perf_counter()
-    rollout(prompts, [ANSWER_TOKENS] * len(prompts))
+    run(Workload(prompts, [ANSWER_TOKENS] * len(prompts), SAMPLES))
     return time.perf_counter() - started
 
 
@@ -30,12 +31,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
 
-    prompts = [prompt[-PROMPT_TOKENS:] for prompt in read_prompts(arguments.model, arguments.dataset)]
-    direct, ours = (load(arguments.model, arguments.device, arguments.dtype) for load in (vllm_directly, vllm))
+    prompts = [prompt[-PROMPT_TOKENS:] for prompt in rollout(arguments.model, arguments.dataset).prompts]
+    direct, ours = (load(arguments.model, arguments.device, arguments.dtype) for load in (vllm, vllm_backend))
     costs = []
     for turn in range(arguments.rounds + 1):
         order = (direct, ours) if turn % 2 else (ours, direct)
-        seconds = {rollout: seconds_for(rollout, prompts) for rollout in order}
+        seconds = {run: seconds_for(run, prompts) for run in order}
         if turn:  # the first warms up
             costs.append(seconds[ours] / seconds[direct] - 1)
     margin = 2 * statistics.stdev(costs) / len(costs) ** 0.5

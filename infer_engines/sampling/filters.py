@@ -58,7 +58,7 @@ def truncated(logits: Tensor, decodings: Sequence[Decoding]) -> Tensor:
     if rows := [row for row, decoding in enumerate(decodings) if decoding.top_p < 1]:
         top_p = column([decodings[row].top_p for row in rows], logits)
         at = indices(rows, logits)
-        shortlist = min(_SHORTLIST, vocab) if logits.is_cpu else vocab  # a GPU sorts faster than it reports back
+        shortlist = vocab if devices.is_cuda(logits.device) else min(_SHORTLIST, vocab)  # which needs a host read
         floor[at] = floor[at].maximum(_nucleus_floor(logits[at], top_p, shortlist))
     return logits.masked_fill(logits < floor, -torch.inf)
 

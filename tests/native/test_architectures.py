@@ -24,6 +24,9 @@ ARCHITECTURES = {
     },
     "gemma3_text": {"query_pre_attn_scalar": 20, **MIXED_WINDOWS},
     "phi3": {"sliding_window": 12, "partial_rotary_factor": 0.5},
+    "cohere": {},  # its rotary embedding turns neighbours, and its norm is centred
+    "glm4": {},
+    "olmo2": {},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 
@@ -42,22 +45,22 @@ def load_native(load, model, **options):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-@pytest.mark.parametrize("path", ["shared, fused kernel", "private, plain kernel"])
+@pytest.mark.parametrize("path", ["shared, C kernels", "private, torch's kernel", "private, plain"])
 def test_tiny_models(load, monkeypatch, model_type, path):
-    if "plain" in path:  # what CUDA and the NPU run
+    if "plain" in path:  # what an NPU runs
         monkeypatch.setattr(devices, "has_fused_attention", lambda device: False)
-    monkeypatch.setattr(devices, "prefers_onednn", devices.can_pack_weights)  # whether or not it is faster here
     model = models.tiny(model_type, vocab_size=1024, **ARCHITECTURES[model_type])
-    engine = load_native(load, model, share_weights="shared" in path, max_batch_tokens=29)
+    engine = load_native(load, model, share_weights="shared" in path, kernels="C" in path, max_batch_tokens=29)
     oracle.assert_matches(model, engine.infer(family(), rollout(n=2, max_tokens=20)))
     ids = models.random_ids(70)
     assert engine.score([ids])[0] == pytest.approx(oracle.logprobs(model, ids[:1], ids[1:]).tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("window", [None, 2100])
-def test_prompt_of_several_attention_segments(load, window):
+def test_prompt_of_several_attention_segments(load, window, kernels):
     model = models.tiny("mistral", vocab_size=1024, sliding_window=window)
-    oracle.assert_matches(model, load_native(load, model).infer([request(2500)], rollout(n=2)))
+    oracle.assert_matches(model, load_native(load, model, kernels=kernels).infer([request(2500)], rollout(n=2)))
 
 
 def test_rotary_embedding_that_changes_with_length_is_kept_to_its_fixed_range(load):

@@ -35,10 +35,11 @@ def test_float32_trainer_matches_its_bf16_engine(load):
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_packed_copy_that_was_not_refreshed_is_caught(load, monkeypatch, model_type):
-    engine, trained = load(models.small(model_type), share_weights=False), models.small(model_type, seed=1)
+    packs = devices.can_pack_weights(torch.device("cpu"), torch.float32)
+    engine = load(models.small(model_type), share_weights=False, pack_weights=packs)
+    trained = models.small(model_type, seed=1)
     monkeypatch.setattr(NativeBackend, "refresh", lambda self, adapter=None: self.flush_cache())
     engine.update_weights(trained)
-    packs = devices.can_pack_weights(torch.device("cpu"), torch.float32)
     assert any("mlp" in name for name in check_parity(engine, trained).mismatched) == packs
 
 

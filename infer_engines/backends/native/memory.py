@@ -27,7 +27,7 @@ def count_blocks(
 ) -> int:
     blocks_per_context = -(-info.max_model_len // BLOCK_SIZE)
     if budget is None:
-        budget = default_budget(device, blocks_per_context * block_bytes, _bytes_to_train(request.model, device))
+        budget = default_budget(device, blocks_per_context * block_bytes, bytes_to_train(request.model, device))
     if budget < 2 * block_bytes:
         raise InvalidRequestError(f"kv_cache_bytes={budget} is too small: this model needs {block_bytes} bytes a block")
     return min(budget // block_bytes, max_num_seqs * blocks_per_context)
@@ -44,7 +44,7 @@ def default_budget(device: torch.device, context_bytes: int, training_bytes: int
     return max((free - training_bytes) // 4, min(context_bytes, free // 4))
 
 
-def _bytes_to_train(model: object, device: torch.device) -> int:
+def bytes_to_train(model: object, device: torch.device) -> int:
     """What a trainer on this device may yet allocate: gradients, and Adam's two moments in float32."""
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
     local = (getattr(p, "_local_tensor", p) for p in parameters if p.requires_grad and p.device == device)

@@ -42,8 +42,10 @@ class Path:
     has_graphs: bool = False
 
     def prepare_(self, view: Any) -> Any:
-        for part in filter(None, (self.linears, self.fusions)):
-            part.use_in_(view)
+        if self.linears:
+            self.linears.use_in_(view)
+        if self.fusions:
+            self.fusions.use_in_(view)
         return use_paged_attention_(view)
 
     def runner(self, cache: KVCache, max_num_seqs: int, max_model_len: int) -> Runner:

@@ -18,6 +18,7 @@ from infer_engines.models.local import LocalModel
 LENGTH = BLOCK_SIZE + 4
 
 _BLOCKS = 10
+_DECODED = 4
 # Of the spread of the values. Rounding stays far below these; a wrong position or a leak between sequences does not.
 _LOGIT_TOLERANCES = (1e-3, 0.15)  # in 32 bits, and in 16
 _ATTENTION_TOLERANCES = (1e-4, 0.05)
@@ -40,7 +41,7 @@ def compare_logits(runner: Runner, view: Any, model: LocalModel, info: ModelInfo
     token_ids, neighbour = spread[1::2], spread[::2]
     queue = Scheduler(BlockAllocator(runner.cache.num_blocks, BLOCK_SIZE), 2, max_batch_tokens=length + length // 2)
     queue.add(first := scheduler.Sequence(neighbour, logits_from=length - 1))
-    queue.add(second := scheduler.Sequence(token_ids[: max(length - 2, 1)], logits_from=0))
+    queue.add(second := scheduler.Sequence(token_ids[: max(length - _DECODED, length // 2 + 1)], logits_from=0))
     steps = [runner.run(view, queue.schedule().spans)[1:].clone()]
     queue.remove(first)
     while second.computed < length:

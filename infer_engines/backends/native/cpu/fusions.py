@@ -20,13 +20,14 @@ from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, size_class
 
 _ROTARY = "apply_rotary_pos_emb"  # the function that transformers' attention modules look up among their globals
-_HARMLESS_DECORATORS = {"transformers.utils.deprecation"}  # they rename keywords that the model itself never uses
+# One renames keywords that the model itself never uses. The other sends that function to a kernel from the hub.
+_HARMLESS_DECORATORS = ("transformers.utils.deprecation", "kernels.")
 
 
 class Fusions:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._findings: dict[Hashable, Any] = {}
+        self._findings: dict[object, Any] = {}
 
     def use_in_(self, view: Any) -> None:
         """After the linear layers have theirs."""
@@ -47,7 +48,7 @@ class Fusions:
 
         def norm(x: Tensor) -> Tensor:
             fits = x.dtype is dtype and x.shape[-1] == width
-            return rms_norm(x, weight, offset, epsilon) if fits else own(x)  # type: ignore[no-any-return]
+            return rms_norm(x, weight, offset, epsilon) if fits else own(x)
 
         return norm
 
@@ -72,7 +73,7 @@ class Fusions:
     def _rotary(self, module: Any) -> Callable[..., Any] | None:
         if (kind := type(module)) not in self._findings:
             self._findings[kind] = _with_rotary_kernel(kind.forward, self._kernels)
-        return self._findings[kind] and MethodType(self._findings[kind], module)  # type: ignore[no-any-return]
+        return self._findings[kind] and MethodType(self._findings[kind], module)
 
     def _find(self, trial: Callable[[Any], Any], module: Any, more: Hashable) -> Any:
         settings = tuple(item for item in vars(module).items() if isinstance(item[1], int | float | str))
@@ -116,9 +117,7 @@ def _as_gated_mlp(module: Any) -> tuple[str, ...] | None:
 
 def _with_rotary_kernel(forward: Any, kernels: Kernels) -> FunctionType | None:
     """The same code over a copy of its globals, so that the trainer's class is not touched."""
-    while (
-        hasattr(forward, "__wrapped__") and getattr(forward, "__globals__", {}).get("__name__") in _HARMLESS_DECORATORS
-    ):
+    while hasattr(forward, "__wrapped__") and _home_of(forward).startswith(_HARMLESS_DECORATORS):
         forward = forward.__wrapped__
     if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
         return None
@@ -139,6 +138,10 @@ def _with_rotary_kernel(forward: Any, kernels: Kernels) -> FunctionType | None:
     twin = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
     twin.__kwdefaults__ = forward.__kwdefaults__
     return twin
+
+
+def _home_of(function: object) -> str:
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
 def _can_rotate(kernels: Kernels, query: Any, key: Any, cos: Any, sin: Any) -> bool:

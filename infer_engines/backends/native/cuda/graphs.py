@@ -106,7 +106,8 @@ class GraphRunner(Runner):
         view = self._view
         if hook := next((hook for hook in _hooks(view) if not _is_known(hook)), None):
             raise NotCapturableError(f"the model has the hook {getattr(hook, '__name__', type(hook).__name__)}")
-        with _HostReadsRefused():  # a capture that fails half way can leave CUDA's state broken
+        # A capture that fails half way can leave CUDA's state broken.
+        with _HostReadsRefused():  # type: ignore[no-untyped-call]
             logits = self.forward(view, (), packed)
         if self._logits is None:
             self._logits = logits.new_empty(self._largest, logits.shape[1])

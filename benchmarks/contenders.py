@@ -1,0 +1,90 @@
+"""The ways to run a workload. Each takes a model, a device and a dtype, and loads what it needs."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from transformers import AutoModelForCausalLM
+from workloads import Workload
+
+from infer_engines.patching import patches
+from swiftlite import InferEngine, InferRequest, RequestConfig, load_engine
+
+Run = Callable[[Workload], int]  # returns the number of tokens that were asked for and written
+
+
+def native(model: str, device: str, dtype: str, *, shared: bool = False, **options: object) -> Run:
+    source = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device) if shared else model
+    return partial(run_on, load_engine(source, device=device, dtype=dtype, share_weights=shared, **options))
+
+
+def vllm_backend(model: str, device: str, dtype: str) -> Run:
+    return partial(run_on, load_engine(model, "vllm", device=device, dtype=dtype))
+
+
+def run_on(engine: InferEngine, workload: Workload) -> int:
+    engine.flush_cache()
+    configs = [
+        RequestConfig.for_rollout(n=workload.samples, max_tokens=length, ignore_eos=True, seed=seed)
+        for seed, length in enumerate(workload.lengths)
+    ]
+    responses = engine.infer([InferRequest(token_ids=prompt) for prompt in workload.prompts], configs, use_tqdm=False)
+    return sum(response.usage.completion_tokens for response in responses)
+
+
+def generate_padded(model: str, device: str, dtype: str) -> Run:
+    module = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+
+    def run(workload: Workload) -> int:
+        prompts, samples, longest = workload.prompts, workload.samples, max(workload.lengths)
+        width = max(map(len, prompts))
+        input_ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": samples}
+        output = module.generate(
+            input_ids, attention_mask=mask, min_new_tokens=longest, max_new_tokens=longest, **sampling
+        ).cpu()
+        return sum(samples * min(length, output.shape[1] - width) for length in workload.lengths)
+
+    return run
+
+
+def generate_by_prompt(model: str, device: str, dtype: str) -> Run:
+    padded = generate_padded(model, device, dtype)
+    return lambda whole: sum(
+        padded(Workload([prompt], [length], whole.samples))
+        for prompt, length in zip(whole.prompts, whole.lengths, strict=True)
+    )
+
+
+def vllm(model: str, device: str, dtype: str) -> Run:
+    """Called directly, with the arguments that our backend passes, and text and logprobs as ours has."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM, SamplingParams
+
+    patches.apply("vllm-cpu-seeded-chunks")  # or it crashes on these prompts
+    on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30} if device == "cpu" else {}
+    llm = LLM(model, dtype=dtype, logprobs_mode="processed_logprobs", generation_config="vllm", **on_cpu)
+
+    def run(workload: Workload) -> int:
+        llm.reset_prefix_cache()
+        settings = [
+            SamplingParams(n=workload.samples, max_tokens=length, ignore_eos=True, seed=seed, logprobs=0)
+            for seed, length in enumerate(workload.lengths)
+        ]
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt in workload.prompts], settings, use_tqdm=False)
+        return sum(len(output.token_ids) for result in results for output in result.outputs)
+
+    return run
+
+
+CONTENDERS: dict[str, Callable[[str, str, str], Run]] = {
+    "generate, one padded batch": generate_padded,
+    "generate, one call a prompt": generate_by_prompt,
+    "vLLM": vllm,
+    "native": native,
+    "native, shared tensors": partial(native, shared=True),
+    "native, kernels=False": partial(native, kernels=False),
+    "native, shared, kernels=False": partial(native, shared=True, kernels=False),
+}

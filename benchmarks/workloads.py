@@ -1,0 +1,80 @@
+"""What the speed benchmarks ask for. Answer lengths are fixed, so that every contender writes as many tokens."""
+
+import itertools
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+
+SAMPLES = 8
+LENGTHS = [32, 48, 64, 64, 80, 96, 128, 192]
+SHOTS = 2
+PROBLEMS = Path(__file__).with_name("problems.jsonl")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANDOM_MODEL = "random-qwen3-0.6b"
+
+Prompts = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: Prompts
+    lengths: list[int]  # of each prompt's answers
+    samples: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths) * self.samples
+
+
+def read_chats(dataset: Path) -> list[list[dict[str, str]]]:
+    """The first rows are worked examples in the system prompt, and the next eight are the questions."""
+    with dataset.open(encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in itertools.islice(lines, SHOTS + len(LENGTHS))]
+    if len(rows) < SHOTS + len(LENGTHS):
+        raise SystemExit(f"{dataset} needs {SHOTS + len(LENGTHS)} rows, each with a question and an answer")
+    shots = [f"Q: {row['question']}\nA: {row['answer']}" for row in rows[:SHOTS]]
+    system = "\n\n".join(["Solve the problem step by step, then give the final answer after ####.", *shots])
+    return [
+        [{"role": "system", "content": system}, {"role": "user", "content": row["question"]}] for row in rows[SHOTS:]
+    ]
+
+
+def rollout(model: str, dataset: Path) -> Workload:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    if tokenizer.chat_template:
+        prompts = tokenizer.apply_chat_template(read_chats(dataset), add_generation_prompt=True, return_dict=False)
+    else:  # of the lengths that SmolLM2 gets
+        prompts = [random_ids(238, seed=0) + random_ids(41 + 10 * seed, seed) for seed in range(1, 9)]
+    return Workload(prompts, LENGTHS, SAMPLES)
+
+
+def one_stream() -> Workload:
+    return Workload([random_ids(32, seed=0)], [256])
+
+
+def unrelated(count: int = 64) -> Workload:
+    dice = random.Random(0)
+    prompts = [random_ids(dice.randint(16, 256), seed) for seed in range(count)]
+    return Workload(prompts, [dice.randint(16, 128) for _ in prompts])
+
+
+def random_ids(length: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(100, 1000), k=length)
+
+
+def save_random_model(folder: str, **sizes: int) -> None:
+    """Of Qwen3-0.6B's shape but for `sizes`, with a tokenizer of numbers, so that nothing is downloaded."""
+    import tokenizers
+
+    shape = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+    shape |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
+    config = transformers.Qwen3Config(**shape | sizes, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = tokenizers.models.WordLevel({str(number): number for number in range(config.vocab_size)}, unk_token="1")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), eos_token="0")
+    tokenizer.save_pretrained(folder)

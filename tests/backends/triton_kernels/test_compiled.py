@@ -1,0 +1,60 @@
+"""Each launch that the engine makes is compiled for real GPUs, and never run. The driver is a stand-in."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from infer_engines.backends.native.attention import KVCache, LayerShape
+from infer_engines.backends.native.cuda.attention import attend
+from infer_engines.backends.native.packing import pack
+from infer_engines.backends.native.runner import Runner
+from infer_engines.backends.native.scheduler import Sequence, Span
+
+SHARED_BYTES = 99 << 10  # the least that a block gets on any GPU from sm_80 on
+SHAPES = [
+    LayerShape(16, 8, 128, 128, torch.bfloat16),
+    LayerShape(9, 3, 64, 64, torch.float32),
+    LayerShape(8, 4, 256, 256, torch.bfloat16, softcap=50.0),
+    LayerShape(4, 4, 192, 128, torch.float16),
+]
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def compiled(request, monkeypatch, tmp_path):
+    driver = SimpleNamespace(
+        get_current_device=lambda: request.param,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    kernels, run = [], JITFunction.run
+    monkeypatch.setattr(JITFunction, "run", lambda *a, **k: kernels.append(run(*a, **k | {"warmup": True})))
+    yield kernels
+    assert {kernel.metadata.target.arch for kernel in kernels} == {request.param}
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape.key_dim}-{shape.dtype}")
+def test_prefill_and_decode(compiled, shape):
+    runner = Runner(KVCache([shape, shape], 4, torch.device("cpu")), attend)
+    sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
+    for tokens in (40, 33, 1):
+        spans = [Span(Sequence([0] * tokens, 0, blocks=[0, 1, 2]), 0, tokens, 0, [])]
+        attender = runner.attender(spans, pack(spans, runner.tile_tokens, runner.cache.device))
+        for window in (None, 21):
+            heads = [torch.empty(1, tokens, *size, dtype=shape.dtype).transpose(1, 2) for size in sizes]
+            attender.attend(None, *heads, {"softcap": shape.softcap, "sliding_window": window})
+
+    # Neither the layer, the window nor the number of tokens costs another compilation.
+    kernels = list({kernel.hash: kernel for kernel in compiled}.values())
+    assert [kernel.name for kernel in kernels] == ["store_kernel", "attend_kernel", "attend_kernel"]
+    for kernel in kernels:
+        assert kernel.asm["cubin"].startswith(b"\x7fELF")
+        assert kernel.metadata.shared <= SHARED_BYTES
+    for kernel in kernels[1:] if shape.dtype.itemsize == 2 else ():
+        assert "mma" in kernel.asm["ptx"], "the tensor cores are not used"
+        assert "cp.async" in kernel.asm["ptx"], "the cache is not read in whole vectors"

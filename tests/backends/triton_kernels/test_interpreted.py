@@ -1,0 +1,35 @@
+"""The Triton kernels under Triton's interpreter, which runs their own source on a CPU. It has no bfloat16."""
+
+import pytest
+import torch
+
+from infer_engines.backends.native.attention import LayerShape
+from infer_engines.backends.native.cuda.attention import attend
+from tests.support import fake_cuda, models, oracle
+from tests.support.attention import assert_attends
+from tests.support.engines import request, rollout
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("window", [None, 1, 23])
+@pytest.mark.parametrize(
+    ("sizes", "softcap"),
+    [((6, 2, 64, 64), None), ((2, 2, 80, 80), 1.5), ((20, 1, 24, 8), None), ((2, 1, 256, 256), 50.0)],
+)
+def test_attention(sizes, softcap, window, dtype):
+    assert_attends(attend, LayerShape(*sizes, dtype, softcap), window)
+
+
+def test_engine_decodes_from_graphs_before_and_after_sleep(load, monkeypatch):
+    tapes = fake_cuda.install(monkeypatch, attend)
+    windows = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+    model = models.small("gemma2", attn_logit_softcapping=2.0, **windows)
+    engine = load(model, kernels=True, cuda_graphs=True)
+    tapes.clear()
+    for _ in range(2):
+        oracle.assert_matches(model, engine.infer([request(40)], rollout(n=3, max_tokens=4)))
+        engine.sleep()
+        occupied = [torch.full((2**24,), torch.nan) for _ in range(4)]  # so that the cache comes back elsewhere
+        engine.wake_up()
+        del occupied
+    assert [tape.replays for tape in tapes] == [6]

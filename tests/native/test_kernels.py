@@ -1,0 +1,187 @@
+"""The C kernels against float64, for each vector width that this CPU can run, and what happens without them."""
+
+import itertools
+import os
+import platform
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from infer_engines.backends.native.attention import LayerShape
+from infer_engines.backends.native.cpu import library, matmuls
+from infer_engines.backends.native.cpu.fusions import Fusions
+from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.linears import Linears
+from infer_engines.models.local import LocalModel
+from swiftlite import UnsupportedError
+from tests.support import models, oracle
+from tests.support.attention import assert_attends
+from tests.support.engines import probe
+
+NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+CLOSE = {torch.float32: {"atol": 2e-5, "rtol": 2e-6}, torch.bfloat16: {"atol": 1e-4, "rtol": 2**-8}}
+
+
+@pytest.fixture(scope="module", params=itertools.product(["-g0", *NARROWER], CLOSE), ids=str)
+def kernels(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "_FLAGS", (*library._FLAGS, request.param[0], "-Wall", "-Werror"))
+        return Kernels(request.param[1])
+
+
+def noise(kernels, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(kernels.dtype)
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found.double(), expected, **CLOSE[found.dtype])
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(1, 32), (37, 96), (64, 1600)])
+def test_linear(kernels, columns, depth):
+    (weight, gate), (bias, gate_bias) = noise(kernels, 2, columns, depth) / depth**0.5, noise(kernels, 2, columns)
+    x = noise(kernels, 1, 133, depth)
+    whole, expected = kernels.linear(x, weight, bias), functional.linear(x.double(), weight.double(), bias.double())
+    assert_close(whole, expected)
+    for rows in range(1, 10):
+        assert torch.equal(kernels.linear(x[:, -rows:], weight, bias), whole[:, -rows:]), "the batch changes a row"
+    gates = functional.silu(functional.linear(x.double(), gate.double(), gate_bias.double()))
+    assert_close(kernels.linear(x, weight, bias, gate, gate_bias), gates * expected)
+    with pytest.raises(ValueError, match="cannot multiply"):
+        kernels.linear(x[..., 1:], weight, None)
+
+
+def test_gate_over_the_whole_range(kernels):
+    x = torch.zeros(9, 32, dtype=kernels.dtype)
+    x[:, 0], x[:, 1] = torch.tensor([-1e30, -200, -87.5, -3, 0, 3, 200, 1e30, torch.nan]), 1
+    gate, weight = torch.eye(2, 32, dtype=kernels.dtype).split(1)
+    found = kernels.linear(x, weight, None, gate)[:, 0].double()
+    torch.testing.assert_close(found, functional.silu(x[:, 0].double()), equal_nan=True, **CLOSE[kernels.dtype])
+
+
+@pytest.mark.parametrize("window", [None, 1, 270])
+@pytest.mark.parametrize(("sizes", "softcap"), [((6, 2, 64, 64), None), ((2, 2, 80, 80), 1.5), ((70, 1, 16, 16), 50.0)])
+def test_attention(kernels, sizes, softcap, window):
+    assert_attends(kernels.attend, LayerShape(*sizes, kernels.dtype, softcap), window, length=301)
+
+
+def test_plain_attention():
+    assert_attends(None, LayerShape(6, 2, 24, 8, torch.float32, 1.5), window=23)
+
+
+def fused_in(model):
+    """The kinds of module that get a kernel."""
+    local, kernels = LocalModel(model, torch.device("cpu"), torch.float32, shared=True), Kernels(torch.float32)
+    Linears(local, kernels, packs=False).use_in_(view := local.view())
+    Fusions(kernels).use_in_(view)
+    assert not any("forward" in vars(module) for module in model.modules())
+    fused = {type(module).__name__ for module in view.modules() if "forward" in vars(module)}
+    return {part for part in ("Norm", "MLP", "Attention") if any(name.endswith(part) for name in fused)}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "parts"),
+    [
+        ("llama", {"Norm", "MLP", "Attention"}),
+        ("qwen3", {"Norm", "MLP", "Attention"}),
+        ("gemma3_text", {"Norm", "Attention"}),  # its gate is a GELU
+        ("gpt2", set()),
+    ],
+)
+def test_what_is_fused(model_type, parts):
+    assert fused_in(models.small(model_type)) == parts
+
+
+def test_lookalikes_keep_their_own_forward(load):
+    model = models.small()
+    mlp, norm = type(model.model.layers[0].mlp), type(model.model.norm)
+
+    class ClampedMLP(mlp):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(max=50))
+
+    class CentredNorm(norm):
+        def forward(self, x):
+            return super().forward(x - x.mean(-1, keepdim=True))
+
+    for module in model.modules():
+        module.__class__ = {mlp: ClampedMLP, norm: CentredNorm}.get(type(module), type(module))
+    assert fused_in(model) == {"Attention"}
+    oracle.assert_matches(model, probe(load(model, kernels=True)))
+
+
+@pytest.mark.parametrize("way", ["kernel", "torch", "transposed", "oneDNN", "packed"])
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt2"])
+def test_whichever_matmul_wins_the_race(load, monkeypatch, way, model_type):
+    """It wins only at some numbers of rows."""
+    monkeypatch.setattr("infer_engines.backends.native.cpu.linears._WORTH_A_RACE", 0)
+    timings = {
+        name: [1, 9, 1, 1, 9] if name == way else [5] * 5
+        for name in ("kernel", "torch", "transposed", "oneDNN", "packed")
+    }
+    monkeypatch.setattr(matmuls, "timings_of", lambda ways, *_: {name: timings[name] for name in ways})
+    model = models.small(model_type)
+    with torch.no_grad():
+        for name, bias in model.named_parameters():
+            bias += torch.linspace(-1, 1, bias.shape[-1]) * name.endswith("bias")
+    engine = load(model, share_weights=False, kernels=True)
+    oracle.assert_matches(model, probe(engine))
+    engine.update_weights(model := models.small(model_type, seed=1))
+    oracle.assert_matches(model, probe(engine))
+
+
+def test_race_is_run_once_for_a_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(matmuls, "_RACE_BYTES", 2**16)
+    calls = []
+
+    def timings():
+        monkeypatch.setattr(matmuls, "_timings", {})
+        calls.clear()
+        return matmuls.timings_of({"way": lambda *_: calls.append(1)}, torch.Size([32, 32]), torch.float32)
+
+    assert timings() == timings()
+    assert not calls
+    [path] = (tmp_path / "swiftlite").iterdir()
+    for damaged in ("", "[]", '{"way": {"1": null}}'):
+        path.write_text(damaged)
+        assert len(timings()["way"]) == len(matmuls.ROWS)
+        assert calls
+
+
+@pytest.mark.parametrize(("compiler", "reason"), [("no-such-cc", "no C compiler"), ("false", "does not build")])
+def test_without_a_compiler(load, monkeypatch, compiler, reason):
+    monkeypatch.setenv("CC", compiler)
+    oracle.assert_matches(model := models.small(), probe(load(model)))
+    with pytest.raises(UnsupportedError, match=f"kernels=True.*{reason}"):
+        load(model, kernels=True)
+
+
+def test_without_a_cache_folder(load, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    oracle.assert_matches(model := models.small(), probe(load(model, kernels=True)))
+
+
+FAULTS = {
+    "attend": lambda attend: (
+        lambda self, *arguments: attend(self, *arguments[:-3], 2**30, *arguments[-2:])
+    ),  # no window
+    "rotate": lambda rotate: lambda self, x, cos, sin: rotate(self, x, cos, -sin),
+    "rms_norm": lambda norm: lambda *arguments: norm(*arguments) * torch.nan,
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_wrong_kernel_is_caught_at_load(load, monkeypatch, caplog, name):
+    monkeypatch.setattr(Kernels, name, FAULTS[name](getattr(Kernels, name)))
+    oracle.assert_matches(model := models.small("mistral", sliding_window=30), probe(load(model)))
+    assert "runs as with kernels=False" in caplog.text
+
+
+def test_parameter_that_a_kernel_cannot_read(load):
+    model = models.small(intermediate_size=40)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.T.contiguous().T)
+    oracle.assert_matches(model, probe(load(model, kernels=True)))

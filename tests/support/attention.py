@@ -1,0 +1,55 @@
+"""An attention kernel against the textbook formula in float64."""
+
+import torch
+from torch import nn
+
+from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache
+from infer_engines.backends.native.packing import pack
+from infer_engines.backends.native.runner import Runner
+from infer_engines.backends.native.scheduler import Sequence, Span
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+SCALE = 0.2
+SHARED = 2 * BLOCK_SIZE
+
+
+def textbook(query, key, value, window, softcap):
+    """Each is [heads, tokens, dim]."""
+    key, value = (each.double().repeat_interleave(len(query) // len(key), 0) for each in (key, value))
+    scores = SCALE * query.double() @ key.mT
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    distance = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
+    return scores.masked_fill((distance < 0) | (distance >= (window or 10**6)), -torch.inf).softmax(-1) @ value
+
+
+def assert_attends(kernel, shape, window=None, length=100, device="cpu"):
+    """Two sequences with a shared prefix, on scattered pages among NaN: chunks, then a mixed step, then decoding."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
+    tensors = [torch.randn(2, heads, length, dim, generator=generator).to(shape.dtype) for heads, dim in sizes]
+    for tensor in tensors:
+        tensor[1, :, :SHARED] = tensor[0, :, :SHARED]
+    expected = [textbook(*(tensor[which] for tensor in tensors), window, shape.softcap) for which in range(2)]
+
+    tables = torch.randperm(2 * (length // BLOCK_SIZE + 1), generator=generator).view(2, -1)
+    tables[1, : SHARED // BLOCK_SIZE] = tables[0, : SHARED // BLOCK_SIZE]
+    sequences = [Sequence([0] * length, 0, blocks=table) for table in tables.tolist()]
+    cache = KVCache([shape], tables.numel(), torch.device(device))
+    cache.allocate()
+    cache.layers[0].fill_(torch.nan)
+    runner, options = Runner(cache, kernel), {"scaling": SCALE, "sliding_window": window, "softcap": shape.softcap}
+    for step in [
+        [(0, 0, 1)],
+        [(0, 1, 41), (1, SHARED, SHARED + 3)],
+        [(1, SHARED + 3, SHARED + 4), (0, 41, length - 1)],
+        [(0, length - 1, length), (1, SHARED + 4, SHARED + 5)],
+    ]:
+        spans = [Span(sequences[which], start, end, end, []) for which, start, end in step]
+        *inputs, wanted = (
+            torch.cat([each[which][:, start:end] for which, start, end in step], 1) for each in (*tensors, expected)
+        )
+        attender = runner.attender(spans, pack(spans, runner.tile_tokens, cache.device))
+        found = attender.attend(nn.Identity(), *(each[None].to(device) for each in inputs), options)
+        torch.testing.assert_close(
+            found[0].transpose(0, 1).cpu().double(), wanted, atol=TOLERANCES[shape.dtype], rtol=0
+        )
