@@ -38,9 +38,9 @@ INLINE void add_outer_products(int rows, vec sums[][TILE_COLUMNS], const float *
                                const element *const *columns, int64_t stride, int64_t count, int64_t ahead) {
     for (int64_t i = 0; i < count; i++) {
         vec splats[TILE_ROWS];
-        UNROLLED for (int row = 0; row < rows; row++) splats[row] = splat(factors[row * factor_stride + i]);
+        UNROLLED for (int row = 0; row < rows; row++) splats[row] = in_register(splat(factors[row * factor_stride + i]));
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
-            vec loaded = load(columns[column] + i * stride);
+            vec loaded = in_register(load(columns[column] + i * stride));
             __builtin_prefetch(columns[column] + i * stride + ahead, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) sums[row][column] += splats[row] * loaded;
         }

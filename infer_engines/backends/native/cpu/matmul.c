@@ -29,9 +29,9 @@ INLINE void multiply_tile(int rows, const element *x, const element *const *weig
     vec sums[16] = {0};  // [rows][TILE_COLUMNS]
     for (int64_t k = 0; k < depth; k += STEP) {
         vec inputs[TILE_ROWS];
-        UNROLLED for (int row = 0; row < rows; row++) inputs[row] = *(const vec *)(x + row * depth + k);
+        UNROLLED for (int row = 0; row < rows; row++) inputs[row] = in_register(*(const vec *)(x + row * depth + k));
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
-            vec weight = *(const vec *)(weights[column] + k);
+            vec weight = in_register(*(const vec *)(weights[column] + k));
             __builtin_prefetch(ahead, 0, 2);
             ahead += pace;
             UNROLLED for (int row = 0; row < rows; row++) {

@@ -64,6 +64,14 @@ INLINE float widen(element value) { return value; }
 INLINE element narrow(float value) { return value; }
 #endif
 
+// Or GCC loads an operand again for each use, which halves the rate.
+INLINE vec in_register(vec v) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec where(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
