@@ -1,4 +1,4 @@
-"""The CUDA path's static buffers, graphs and host reads, on a CPU. The C kernel stands in for Triton's."""
+"""Decoding from static buffers and graphs. All but the recorder and the attention kernel is as on CUDA."""
 
 import gc
 import weakref
@@ -8,54 +8,54 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from infer_engines import devices
-from infer_engines.backends.native import memory
+from infer_engines.backends.native import host_reads, memory
 from infer_engines.backends.native.backend import NativeBackend
-from infer_engines.backends.native.cpu.kernels import Kernels
-from infer_engines.backends.native.cuda import graphs
+from infer_engines.backends.native.cpu import recorder
 from swiftlite import InferRequest, RequestConfig, UnsupportedError
-from tests.support import fake_cuda, models, oracle
+from tests.support import graphs, models, oracle
 from tests.support.engines import probe, request, rollout
 
 
 @pytest.fixture
-def tapes(monkeypatch):
-    return fake_cuda.install(monkeypatch, Kernels(torch.float32).attend)
+def captured(monkeypatch, caplog):
+    caplog.set_level("INFO", "swiftlite")
+    return graphs.watch(monkeypatch)
 
 
 @pytest.fixture
-def start(load, tapes):
+def start(load, captured):
     def start(model, **options):
-        engine = load(model, cuda_graphs=True, **options)
-        tapes.clear()  # of the trial
+        engine = load(model, graphs=True, **options)
+        captured.clear()  # of the trial
         return engine
 
     return start
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt2"])
-def test_shrinking_batch_takes_one_graph_a_bucket(start, tapes, model_type):
+def test_shrinking_batch_takes_one_graph_a_bucket(start, captured, model_type):
     model = models.small(model_type)
     requests, configs = [request(5 + 9 * n, n) for n in range(10)], [rollout(max_tokens=2 * n + 2) for n in range(10)]
     oracle.assert_matches(model, start(model).infer(requests, configs))
-    assert [tape.replays for tape in tapes] == [3, 8, 4, 2, 2]  # for 12, 8, 4, 2 and 1 sequences
+    assert [graph.replays for graph in captured] == [3, 8, 4, 2, 2]  # for 12, 8, 4, 2 and 1 sequences
 
 
-def test_full_batch_fills_the_context(start, tapes):
+def test_full_batch_fills_the_context(start, captured):
     model = models.small()
     engine = start(model, max_num_seqs=3, max_model_len=40)
     oracle.assert_matches(model, engine.infer([InferRequest(token_ids=[7])] * 3, rollout(max_tokens=None)))
-    assert sum(tape.replays for tape in tapes) == 39
+    assert sum(graph.replays for graph in captured) == 39
 
 
-def test_graph_outlives_updates_of_a_private_copy(start, tapes):
+def test_graph_outlives_updates_of_a_private_copy(start, captured):
     engine = start(models.small(), share_weights=False)
     for seed in (1, 2):
         engine.update_weights(model := models.small(seed=seed))
         oracle.assert_matches(model, probe(engine))
-    assert len(tapes) == 1
+    assert len(captured) == 1
 
 
-def test_graph_outlives_a_trainers_steps_and_sleep(start, tapes):
+def test_graph_outlives_a_trainers_steps_and_sleep(start, captured):
     engine = start(model := models.small())
     for level in (1, 2):
         oracle.assert_matches(model, probe(engine))
@@ -64,20 +64,20 @@ def test_graph_outlives_a_trainers_steps_and_sleep(start, tapes):
         engine.update_weights(model)
         engine.wake_up()
     oracle.assert_matches(model, probe(engine))
-    assert len(tapes) == 1
+    assert len(captured) == 1
 
 
-def test_sleep_frees_private_weights_that_a_graph_read(start, tapes):
+def test_sleep_frees_private_weights_that_a_graph_read(start, captured):
     engine = start(models.small(), share_weights=False)
     probe(engine)
-    tape = weakref.ref(tapes.pop())
+    graph = weakref.ref(captured.pop())
     engine.sleep(2)
     gc.collect()
-    assert tape() is None
+    assert graph() is None
     engine.update_weights(model := models.small(seed=1))
     engine.wake_up()
     oracle.assert_matches(model, probe(engine))
-    assert len(tapes) == 1
+    assert len(captured) == 1
 
 
 CHANGES = {
@@ -89,13 +89,13 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_graph_is_captured_again_when(start, tapes, change):
+def test_graph_is_captured_again_when(start, captured, change):
     engine = start(model := models.with_lora(models.small()))
     before = probe(engine)
     CHANGES[change](model)
     oracle.assert_differs(model, before)
     oracle.assert_matches(model, probe(engine))
-    assert len(tapes) == 2
+    assert len(captured) == 2
 
 
 def test_adapter_of_a_call_does_not_take_the_bases_graph(start):
@@ -112,22 +112,42 @@ def test_hook_is_not_skipped(start, caplog):
     model.lm_head.register_forward_hook(lambda *_: calls.append(1))
     probe(engine)
     assert len(calls) == 4
-    assert "without CUDA graphs" in caplog.text
+    assert "without graphs" in caplog.text
 
 
-def test_model_that_reads_its_tensors_gets_no_graphs(load, tapes, caplog):
+def test_model_that_reads_its_tensors_gets_no_graphs(load, captured, caplog):
     model = models.small("qwen3_moe")
     model.set_experts_implementation("eager")
     oracle.assert_matches(model, probe(load(model)))
-    assert ("cuda_graphs=False" in caplog.text, "on the host" in caplog.text, tapes) == (True, True, [])
-    with pytest.raises(UnsupportedError, match="cuda_graphs=True"):
-        load(model, cuda_graphs=True)
+    assert ("graphs=False" in caplog.text, "on the host" in caplog.text, captured) == (True, True, [])
+    with pytest.raises(UnsupportedError, match="graphs=True"):
+        load(model, graphs=True)
 
 
-def test_graph_that_replays_wrongly_is_not_used(load, tapes, monkeypatch, caplog):
-    monkeypatch.setattr(fake_cuda.Tape, "replay", lambda self: None)
+@pytest.mark.parametrize("read", [lambda x: x.sum().tolist(), lambda x: x[x > 0], lambda x: bool(x.sum() > 0)])
+def test_each_way_to_read_a_tensor_is_seen(read):
+    with torch.inference_mode(), host_reads.host_reads_refused(), pytest.raises(host_reads.HostReadError):
+        read(torch.ones(3))
+
+
+def test_replay_repeats_constants_and_writes_in_place():
+    def step():
+        total = torch.tensor([1.0, 2.0]).add_(x.unsqueeze(0).clone().squeeze_(0))
+        out.copy_(total.sort(descending=True).values * 2)
+
+    with torch.inference_mode():
+        x, out = torch.zeros(2), torch.zeros(2)
+        replay = recorder.CpuRecorder().capture(step)
+        for value in (5, 7):
+            x[0] = value
+            replay()
+            assert out.tolist() == [2 * (1 + value), 4]
+
+
+def test_graph_that_replays_wrongly_is_not_used(load, captured, monkeypatch, caplog):
+    monkeypatch.setattr(recorder._Tape, "replay", lambda self: None)
     oracle.assert_matches(model := models.small(), probe(load(model)))
-    assert "cuda_graphs=False, which is slower: its logits are not the model's own" in caplog.text
+    assert "graphs=False, which is slower: its logits are not the model's own" in caplog.text
 
 
 class HostWaits(TorchFunctionMode):
@@ -146,15 +166,16 @@ class HostWaits(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def test_a_step_waits_for_the_device_once(load, tapes, monkeypatch):
-    engine, waits, step = load(models.tiny(vocab_size=49200), cuda_graphs=False), [], NativeBackend.step
+def test_a_step_waits_for_a_gpu_once(load, monkeypatch):
+    engine, waits, step = load(models.tiny(vocab_size=49200), graphs=False), [], NativeBackend.step
 
     def watched(self):
-        with HostWaits() as watch, graphs._HostReadsRefused():
+        with HostWaits() as watch, host_reads._Operators():
             outputs = step(self)
         waits.append(watch.seen)
         return outputs
 
+    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(NativeBackend, "step", watched)
     configs = [
         rollout(n=3, max_tokens=3, temperature=0.7, top_k=50, top_p=0.9, min_p=0.01, logprobs_mode="sampled"),

@@ -40,7 +40,7 @@ class KVCache:
         self.num_blocks = num_blocks
         self.device = device
         self.layers: list[Tensor] = []
-        # A CUDA graph finds the layers through this, and so outlives their being freed and allocated again.
+        # A graph finds the layers through this, and so outlives their being freed and allocated again.
         self.addresses = torch.zeros(len(shapes), dtype=torch.int64, device=device)
 
     def allocate(self) -> None:

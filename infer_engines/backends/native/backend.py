@@ -55,14 +55,14 @@ def load(
     max_batch_tokens: int | None = None,
     kv_cache_bytes: int | None = None,
     kernels: bool | None = None,
-    cuda_graphs: bool | None = None,
+    graphs: bool | None = None,
     pack_weights: bool | None = None,
 ) -> Backend:
     native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
     for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
         if value is not None:
             checks.integer(name, value, low=1)
-    switches = {"kernels": kernels, "cuda_graphs": cuda_graphs, "pack_weights": pack_weights}
+    switches = {"kernels": kernels, "graphs": graphs, "pack_weights": pack_weights}
     for name, value in switches.items():
         if value is not None:
             checks.flag(name, value)
@@ -77,7 +77,7 @@ def load(
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
-    path = choose_path(model, info, shapes, Wishes(kernels, cuda_graphs, memory.may_pack(model, pack_weights)))
+    path = choose_path(model, info, shapes, Wishes(kernels, graphs, memory.may_pack(model, pack_weights)))
     block_bytes = BLOCK_SIZE * sum(shape.bytes_per_token for shape in shapes)
     num_blocks = memory.count_blocks(request, model.device, info, block_bytes, max_num_seqs, kv_cache_bytes)
     info = memory.fit_context(info, num_blocks * BLOCK_SIZE, was_asked_for=request.max_model_len is not None)
@@ -147,7 +147,8 @@ class NativeBackend(LocalBackend):
         self._beams.refresh(adapter)
         self._views.drop(adapter)
         if adapter is None and self._linears:
-            self._linears.drop()  # before the new are made
+            if self._linears.drop():  # before the new are made
+                self._runner.release_weights()
             self._pack()
 
     def sleep(self, *, discard: bool) -> None:
@@ -201,6 +202,7 @@ class NativeBackend(LocalBackend):
         for adapter, spans in by_adapter.items():
             job_ids = {_job_of(self._owners[member]).id for span in spans for member in (span.sequence, *span.forks)}
             try:
+                assert self._cache.layers, "a kernel would write to the freed cache"
                 with torch.inference_mode(), devices.activate(self._model.device):
                     if step.copies:
                         self._cache.copy_blocks(step.copies)

@@ -15,9 +15,11 @@ from infer_engines.backends.native import trials
 from infer_engines.backends.native.attention import KVCache, LayerShape, use_paged_attention_
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import Kernels
-from infer_engines.backends.native.cpu.library import NoKernelsError
+from infer_engines.backends.native.cpu.library import NotHereError
 from infer_engines.backends.native.cpu.linears import Linears
-from infer_engines.backends.native.cuda.graphs import GraphRunner
+from infer_engines.backends.native.cpu.recorder import CpuRecorder
+from infer_engines.backends.native.cuda.recorder import CudaRecorder
+from infer_engines.backends.native.graphs import GraphRunner, Recorder
 from infer_engines.backends.native.runner import AttentionKernel, Runner
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.local import LocalModel
@@ -30,7 +32,7 @@ class Wishes:
     """Each is True if it must be used, False if it must not, and None where it helps."""
 
     kernels: bool | None
-    cuda_graphs: bool | None
+    graphs: bool | None
     pack_weights: bool | None
 
 
@@ -39,7 +41,7 @@ class Path:
     attention: AttentionKernel | None = None
     linears: Linears | None = None
     fusions: Fusions | None = None
-    has_graphs: bool = False
+    recorder: type[Recorder] | None = None
 
     def prepare_(self, view: Any) -> Any:
         if self.linears:
@@ -49,41 +51,35 @@ class Path:
         return use_paged_attention_(view)
 
     def runner(self, cache: KVCache, max_num_seqs: int, max_model_len: int) -> Runner:
-        if self.attention and self.has_graphs:
-            return GraphRunner(cache, self.attention, max_num_seqs, max_model_len)
+        if self.attention and self.recorder:
+            return GraphRunner(cache, self.attention, self.recorder, max_num_seqs, max_model_len)
         return Runner(cache, self.attention)
 
 
 def choose_path(model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], wishes: Wishes) -> Path:
-    def first_sound(option: str, wish: bool | None, make: Callable[[], Path]) -> Path | None:
+    def if_sound(option: str, wish: bool | None, make: Callable[[], Path]) -> Path | None:
         if wish is False:
             return None
         try:
-            path = make()
-            _try(path, model, info, shapes)
-            return path
+            return _tried(make(), model, info, shapes)
         except Exception as error:  # a compiler and a driver each have errors of their own
-            is_expected = isinstance(error, NoKernelsError)
             reason = str(error).strip() or type(error).__name__
             if wish:
                 raise UnsupportedError(f"the native backend cannot use {option}=True: {reason}") from error
-            level = logging.INFO if is_expected else logging.WARNING
+            level = logging.INFO if isinstance(error, NotHereError) else logging.WARNING
             logger.log(level, "The native engine runs as with %s=False, which is slower: %s.", option, reason)
             return None
 
-    on_gpu = devices.is_cuda(model.device)
-    make = _triton_path if on_gpu else partial(_c_path, model, shapes, wishes.pack_weights)
-    path = first_sound("kernels", wishes.kernels, make)
-    if path and on_gpu:
-        return first_sound("cuda_graphs", wishes.cuda_graphs, partial(replace, path, has_graphs=True)) or path
-    if wishes.cuda_graphs:
-        raise UnsupportedError("the native backend takes cuda_graphs=True only on CUDA, with its kernels")
-    return path or Path(linears=Linears(model, None, packs=wishes.pack_weights) if model.device.type == "cpu" else None)
+    packs = wishes.pack_weights
+    make = _triton_path if devices.is_cuda(model.device) else partial(_c_path, model, shapes, packs)
+    path = if_sound("kernels", wishes.kernels, make)
+    path = path or Path(linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None)
+    return if_sound("graphs", wishes.graphs, partial(_with_graphs, path, model)) or path
 
 
 def _c_path(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | None) -> Path:
     if model.device.type != "cpu":
-        raise NoKernelsError(f"there are none for {model.device.type}")
+        raise NotHereError(f"there are none for {model.device.type}")
     kernels = Kernels(model.dtype)
     attention = kernels.attend if all(map(kernels.takes_layer, shapes)) else None
     return Path(attention, Linears(model, kernels, packs=packs), Fusions(kernels))
@@ -91,18 +87,29 @@ def _c_path(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | None)
 
 def _triton_path() -> Path:
     if find_spec("triton") is None:
-        raise NoKernelsError("Triton is not installed")
+        raise NotHereError("Triton is not installed")
     from infer_engines.backends.native.cuda.attention import attend
 
     return Path(attend)
 
 
-def _try(path: Path, model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape]) -> None:
+def _with_graphs(path: Path, model: LocalModel) -> Path:
+    if path.attention is None:
+        raise NotHereError("they need the attention kernel")
+    if devices.is_cuda(model.device):
+        return replace(path, recorder=CudaRecorder)
+    if model.quantised:
+        raise NotHereError("a quantised layer may compute where torch does not see it")
+    return replace(path, recorder=CpuRecorder)
+
+
+def _tried(path: Path, model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape]) -> Path:
     with torch.inference_mode(), devices.activate(model.device):
-        if path.attention and not path.has_graphs:
+        if path.attention and not path.recorder:
             for shape in set(shapes):
                 trials.compare_attention(path.attention, shape, model.device)
         runner = path.runner(trials.small_cache(shapes, model.device), max_num_seqs=2, max_model_len=trials.LENGTH)
-        if isinstance(runner, GraphRunner):
-            runner.is_on_trial = True
         trials.compare_logits(runner, path.prepare_(model.view()), model, info)
+    if isinstance(runner, GraphRunner) and runner.obstacle:
+        raise NotHereError(runner.obstacle)  # of which the runner has already warned
+    return path

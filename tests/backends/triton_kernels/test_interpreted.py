@@ -2,10 +2,15 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime.interpreter import InterpretedFunction
 
+from infer_engines import devices
+from infer_engines.backends.native import paths
 from infer_engines.backends.native.attention import LayerShape
+from infer_engines.backends.native.cpu.recorder import CpuRecorder, launch
 from infer_engines.backends.native.cuda.attention import attend
-from tests.support import fake_cuda, models, oracle
+from tests.support import graphs, models, oracle
 from tests.support.attention import assert_attends
 from tests.support.engines import request, rollout
 
@@ -21,15 +26,24 @@ def test_attention(sizes, softcap, window, dtype):
 
 
 def test_engine_decodes_from_graphs_before_and_after_sleep(load, monkeypatch):
-    tapes = fake_cuda.install(monkeypatch, attend)
+    """The CPU's recorder stands in for CUDA's."""
+
+    def unseen(kernel, arguments, options):
+        with _disable_current_modes():
+            run_kernel(kernel, *arguments, **options)
+
+    run_kernel, captured = InterpretedFunction.run, graphs.watch(monkeypatch)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *a, **k: launch(unseen, kernel, a, k))
+    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
+    monkeypatch.setattr(paths, "CudaRecorder", CpuRecorder)
     windows = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
     model = models.small("gemma2", attn_logit_softcapping=2.0, **windows)
-    engine = load(model, kernels=True, cuda_graphs=True)
-    tapes.clear()
+    engine = load(model, kernels=True, graphs=True)
+    captured.clear()
     for _ in range(2):
         oracle.assert_matches(model, engine.infer([request(40)], rollout(n=3, max_tokens=4)))
         engine.sleep()
         occupied = [torch.full((2**24,), torch.nan) for _ in range(4)]  # so that the cache comes back elsewhere
         engine.wake_up()
         del occupied
-    assert [tape.replays for tape in tapes] == [6]
+    assert [graph.replays for graph in captured] == [6]

@@ -41,7 +41,7 @@ INLINE void add_outer_products(int rows, vec sums[][TILE_COLUMNS], const float *
         UNROLLED for (int row = 0; row < rows; row++) splats[row] = in_register(splat(factors[row * factor_stride + i]));
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
             vec loaded = in_register(load(columns[column] + i * stride));
-            __builtin_prefetch(columns[column] + i * stride + ahead, 0, 2);
+            if (ahead) __builtin_prefetch(columns[column] + i * stride + ahead, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) sums[row][column] += splats[row] * loaded;
         }
     }
@@ -134,9 +134,10 @@ static void attend_tile(const Keys *keys, Heads query, Tile tile, const int32_t 
 // Stores the step's keys and values in their slots, and then attends. out: [tokens, heads, dim]
 void attend(const element *query, int64_t query_head_stride, int64_t query_token_stride, const element *key,
             int64_t key_head_stride, int64_t key_token_stride, const element *value, int64_t value_head_stride,
-            int64_t value_token_stride, element *out, element *pages, const int32_t *slots, const int32_t *positions,
-            const Tile *tiles, const int32_t *tables, int64_t tokens, int64_t tile_count, int64_t heads,
-            int64_t kv_heads, int64_t dim, int64_t window, float scale, float softcap, int64_t threads) {
+            int64_t value_token_stride, element *out, element *const *layers, int64_t layer, const int32_t *slots,
+            const int32_t *positions, const Tile *tiles, const int32_t *tables, int64_t tokens, int64_t tile_count,
+            int64_t heads, int64_t kv_heads, int64_t dim, int64_t window, float scale, float softcap, int64_t threads) {
+    element *pages = layers[layer];
     int64_t part = 2 * PAGE * dim, group = heads / kv_heads;
 #pragma omp parallel num_threads(threads)
     {

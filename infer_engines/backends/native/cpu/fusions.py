@@ -47,7 +47,7 @@ class Fusions:
         width, dtype = len(weight), weight.dtype
 
         def norm(x: Tensor) -> Tensor:
-            fits = x.dtype is dtype and x.shape[-1] == width
+            fits = x.dtype is weight.dtype is dtype and x.shape[-1] == width
             return rms_norm(x, weight, offset, epsilon) if fits else own(x)
 
         return norm

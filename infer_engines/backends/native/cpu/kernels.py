@@ -1,6 +1,7 @@
 """The C kernels as functions of tensors. They take bare addresses, so each says what its caller must ensure."""
 
 import ctypes
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from infer_engines.backends.native.attention import KVCache, LayerShape
 from infer_engines.backends.native.cpu.library import load_library
+from infer_engines.backends.native.cpu.recorder import launch
 from infer_engines.backends.native.packing import PackedSpans
 
 _LANES = 16  # of the widest vector
@@ -20,10 +22,11 @@ class Kernels:
         library = load_library(dtype)
 
         def function(name: str, arguments: str) -> Any:
-            return ctypes.CFUNCTYPE(None, *(_TYPES[letter] for letter in arguments.replace(" ", "")))((name, library))
+            prototype = ctypes.CFUNCTYPE(None, *(_TYPES[letter] for letter in arguments.replace(" ", "")))
+            return partial(launch, prototype((name, library)))
 
         self._linear = function("linear", "pp iii pppp i")
-        self._attend = function("attend", "pii pii pii pp pppp iiiiii ff i")
+        self._attend = function("attend", "pii pii pii ppi pppp iiiiii ff i")
         self._rms_norm = function("rms_norm", "pp ii p ff i")
         self._rotate = function("rotate", "pp iii pp i i")
 
@@ -96,7 +99,7 @@ class Kernels:
         out = query.new_empty(1, tokens, heads, dim)
         self._attend(
             *(query.data_ptr(), *query.stride()[1:3], key.data_ptr(), *key.stride()[1:3]),
-            *(value.data_ptr(), *value.stride()[1:3], out.data_ptr(), cache.layers[layer].data_ptr()),
+            *(value.data_ptr(), *value.stride()[1:3], out.data_ptr(), cache.addresses.data_ptr(), layer),
             *(packed.slots.data_ptr(), packed.positions.data_ptr(), packed.tiles.data_ptr(), packed.tables.data_ptr()),
             *(tokens, packed.tiles.shape[0] // 3, heads, key.shape[1], dim, window),
             *(scale, softcap, torch.get_num_threads()),

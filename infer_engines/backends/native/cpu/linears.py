@@ -51,8 +51,10 @@ class Linears:
                     weight.T.contiguous() if type(layer) is Conv1D else weight
                 )
 
-    def drop(self) -> None:
-        self._packed.clear()
+    def drop(self) -> bool:
+        """Whether there were any."""
+        had_some, self._packed = bool(self._packed), {}
+        return had_some
 
     def use_in_(self, view: Any) -> None:
         for layer in self._layers(view):

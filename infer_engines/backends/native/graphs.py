@@ -1,4 +1,4 @@
-"""Decoding steps replayed from CUDA graphs, one for each bucket of batch sizes, captured at its first use.
+"""Decoding steps replayed from graphs, one for each bucket of batch sizes, captured at its first use.
 
 A graph reads fixed addresses: the step's integers from one buffer, the cache through `KVCache.addresses`, and the
 weights where they lie. So it outlives updates in place and a freed cache, and is captured again if a weight moves.
@@ -7,13 +7,14 @@ weights where they lie. So it outlives updates in place and a freed cache, and i
 import logging
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from infer_engines import devices
 from infer_engines.backends.native.attention import KVCache
+from infer_engines.backends.native.host_reads import host_reads_refused
 from infer_engines.backends.native.packing import PackedSpans, buffer_for_decoding, pack
 from infer_engines.backends.native.runner import AttentionKernel, Runner
 from infer_engines.backends.native.scheduler import Span
@@ -22,49 +23,34 @@ logger = logging.getLogger("swiftlite")
 
 Replay = Callable[[], object]
 
-_LARGEST_BUCKET = 512  # past it, a step keeps a GPU busy for longer than its launches take
 # Their hooks only cast, or serve training. Anybody else's may count or print, which a replay would skip.
 _KNOWN_HOOKS = ("infer_engines.", "transformers.", "peft.")
 
 
-class Recorder:
-    """Captures graphs into one pool of memory, which they can share since they never run at once."""
+class Recorder(Protocol):
+    largest_batch: int
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
-
-    def capture(self, step: Callable[[], None]) -> Replay:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            step()  # cuBLAS sets a stream up at its first use
-        graph = torch.cuda.CUDAGraph()
-        # By default a capture forbids some CUDA calls to every thread, the trainer's included.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            step()
-        return graph.replay
-
-
-class NotCapturableError(Exception):
-    pass
+    def capture(self, step: Callable[[], None]) -> Replay: ...
 
 
 class GraphRunner(Runner):
-    is_on_trial = False  # then a capture that fails is an error, and otherwise a warning
-
-    def __init__(self, cache: KVCache, kernel: AttentionKernel, max_num_seqs: int, max_model_len: int) -> None:
+    def __init__(
+        self, cache: KVCache, kernel: AttentionKernel, recorder: type[Recorder], max_num_seqs: int, max_model_len: int
+    ) -> None:
         super().__init__(cache, kernel)
-        self._largest = min(bucket_of(max_num_seqs), _LARGEST_BUCKET)
+        self._new_recorder = recorder
+        self._largest = min(bucket_of(max_num_seqs), recorder.largest_batch)
         self._buffer = buffer_for_decoding(self._largest, -(-max_model_len // cache.block_size), cache.device)
         self.release_weights()
 
     def release_weights(self) -> None:
-        self._has_failed = False
+        self.obstacle: str | None = None
         self._replays: dict[int, Replay] = {}
         self._recorder: Recorder | None = None
         self._logits: Tensor | None = None
         self._view: Any = None  # the graphs read its buffers
         self._signature: object = None
+        self._pinned: list[Tensor] = []
         self._latest: Callable[[], Any] = lambda: None
 
     def run(self, view: Any, spans: Sequence[Span], *, is_adapted: bool = False) -> Tensor:
@@ -81,10 +67,12 @@ class GraphRunner(Runner):
             if (signature := _signature(view)) != self._signature or not _same_buffers(view, self._view):
                 self.release_weights()
                 self._view, self._signature = view, signature
+                # Or a trainer that replaces a tensor under a running request would crash the process.
+                self._pinned = [tensor.detach() for tensor in view.parameters() if tensor.is_cpu]
             self._latest = weakref.ref(view)
 
     def _replay(self, spans: Sequence[Span]) -> Tensor | None:
-        if self._has_failed:
+        if self.obstacle is not None:
             return None
         size = bucket_of(len(spans))
         padded = [*spans, *[spans[0]] * (size - len(spans))]  # a spare row stores the same keys in the same slot again
@@ -92,11 +80,10 @@ class GraphRunner(Runner):
         if size not in self._replays:
             try:
                 self._replays[size] = self._capture(packed)
-            except (NotCapturableError, RuntimeError) as error:
-                if self.is_on_trial:
-                    raise
-                self._has_failed = True
-                logger.warning("The native engine now decodes without CUDA graphs, which is slower: %s.", str(error))
+            except RuntimeError as error:
+                self.obstacle = str(error)
+                level = logging.WARNING if devices.is_cuda(self.cache.device) else logging.INFO  # a CPU loses little
+                logger.log(level, "The native engine decodes without graphs, which is slower: %s.", self.obstacle)
                 return None
         self._replays[size]()
         assert self._logits is not None
@@ -105,9 +92,8 @@ class GraphRunner(Runner):
     def _capture(self, packed: PackedSpans) -> Replay:
         view = self._view
         if hook := next((hook for hook in _hooks(view) if not _is_known(hook)), None):
-            raise NotCapturableError(f"the model has the hook {getattr(hook, '__name__', type(hook).__name__)}")
-        # A capture that fails half way can leave CUDA's state broken.
-        with _HostReadsRefused():  # type: ignore[no-untyped-call]
+            raise RuntimeError(f"the model has the hook {getattr(hook, '__name__', type(hook).__name__)}")
+        with host_reads_refused():  # first, as a capture that fails half way can leave CUDA's state broken
             logits = self.forward(view, (), packed)
         if self._logits is None:
             self._logits = logits.new_empty(self._largest, logits.shape[1])
@@ -116,7 +102,7 @@ class GraphRunner(Runner):
         def step() -> None:
             target.copy_(self.forward(view, (), packed))
 
-        self._recorder = self._recorder or Recorder()
+        self._recorder = self._recorder or self._new_recorder()
         return self._recorder.capture(step)
 
 
@@ -124,25 +110,6 @@ def bucket_of(sequences: int) -> int:
     """1, 2, 4, 8, then two sizes to a doubling."""
     power = 1 << (sequences - 1).bit_length()
     return power * 3 // 4 if 8 < sequences <= power * 3 // 4 else power
-
-
-class _HostReadsRefused(TorchDispatchMode):
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operator.overloadpacket.__name__
-        is_masking = name.startswith("index") and any(_is_mask(each) for each in args if isinstance(each, list | tuple))
-        if is_masking or name in _HOST_READS:
-            raise NotCapturableError(f"the model reads its tensors on the host (in {name}), as experts' routing does")
-        return operator(*args, **kwargs or {})
-
-
-_HOST_READS = {
-    *("item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "nonzero_numpy", "argwhere", "masked_select"),
-    *("bincount", "_unique2", "unique_consecutive"),
-}
-
-
-def _is_mask(indices: Sequence[Any]) -> bool:
-    return any(isinstance(index, Tensor) and index.dtype is torch.bool for index in indices)
 
 
 def _hooks(view: Any) -> list[Any]:

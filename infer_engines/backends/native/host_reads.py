@@ -1,0 +1,45 @@
+"""Finds out whether a step's Python depends on the values in its tensors, which a replay could not follow."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_READS = {"tolist", "numpy", "__array__", "item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+_SHAPED_BY_VALUES = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "bincount", "_unique2"}
+
+
+class HostReadError(RuntimeError):
+    def __init__(self, operator: str) -> None:
+        super().__init__(f"the model reads its tensors on the host (in {operator})")
+
+
+@contextlib.contextmanager
+def host_reads_refused() -> Iterator[None]:
+    with _Methods(), _Operators():  # type: ignore[no-untyped-call]
+        yield
+
+
+class _Methods(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(function, "__name__", "")) in _READS:
+            raise HostReadError(name)
+        return function(*args, **kwargs or {})
+
+
+class _Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator.overloadpacket.__name__
+        finds = (name == "where" and len(args) == 1) or (name == "index" and any(map(_is_mask, tree_leaves(args[1]))))
+        if finds or name in _READS or name in _SHAPED_BY_VALUES:
+            raise HostReadError(name)
+        return operator(*args, **kwargs or {})
+
+
+def _is_mask(index: object) -> bool:
+    return isinstance(index, Tensor) and index.dtype is torch.bool
