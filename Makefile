@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-backends lint bench
+.PHONY: install demo test test-backends test-gpu lint bench
 
 install: $(INSTALLED)
 
@@ -22,6 +22,10 @@ test: $(INSTALLED)
 test-backends: $(INSTALLED)
 	$(BIN)/python -m tests.backends
 
+# In the caller's own environment, which has the CUDA build of torch.
+test-gpu:
+	$(PYTHON) -m tests.gpu
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,7 +33,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/rollout.py
+	$(BIN)/python -m tests.backends vllm -- benchmarks/rollout.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/sync.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/trl_generation.py

@@ -45,23 +45,30 @@ def measure(name: str, arguments: argparse.Namespace, workload: Workload) -> tup
     seconds = time.perf_counter() - started
     if tokens != workload.tokens:
         raise SystemExit(f"{name} wrote {tokens} tokens of {workload.tokens}")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return tokens / seconds, peak / 1e9
+    return tokens / seconds, peak_gb()
 
 
-def compare(case: str, workload: Workload, machine: Machine, arguments: argparse.Namespace) -> None:
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def compare(case: str, workload: Workload, arguments: argparse.Namespace) -> None:
     patterns = [LEFT_OUT.get(case), arguments.skip, None if find_spec("vllm") else "vLLM"]
     names = [name for name in CONTENDERS if not any(re.search(pattern, name) for pattern in patterns if pattern)]
     runs = defaultdict(list)
+    before = apart(Machine.measure, arguments.device, arguments.dtype)
     for turn in range(arguments.rounds):
         for name in reversed(names) if turn % 2 else names:
             runs[name].append(apart(measure, name, arguments, workload))
+    after = apart(Machine.measure, arguments.device, arguments.dtype)
+    machine = Machine(max(before.flops, after.flops), max(before.bytes, after.bytes))
     rates = {name: statistics.median(rate for rate, _ in runs[name]) for name in names}
     peers = [max((rates[name] for name in names if name.startswith(peer)), default=0) for peer in ("generate", "vLLM")]
     limit = workload.tokens / least_seconds(machine, arguments.model, arguments.dtype, workload)
 
     prompt_tokens = sum(map(len, workload.prompts))
-    print(f"\n{case}: {prompt_tokens} tokens in, {workload.tokens} out, and a limit of {limit:.0f} tokens/s")
+    print(f"\n{case}: {prompt_tokens} tokens in, {workload.tokens} out")
+    print(f"The limit is {limit:.0f} tokens/s, at {machine.flops / 1e9:.0f} GFLOP/s and {machine.bytes / 1e9:.0f} GB/s")
     print(f"{'':32}{'tokens/s':>9}{'vs generate':>13}{'vs vLLM':>9}{'of limit':>10}{'peak GB':>9}  each round")
     for name, rate in rates.items():
         ratios = [f"{rate / peer:.1f}x" if peer and name.startswith("native") else "" for peer in peers]
@@ -80,9 +87,7 @@ def main() -> None:
     parser.add_argument("--skip", metavar="REGEX", help="leave out the contenders whose names match")
     arguments = parser.parse_args()
 
-    machine = apart(Machine.measure, arguments.device, arguments.dtype)
     print(f"{arguments.model} in {arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads")
-    print(f"The machine multiplies at {machine.flops / 1e9:.0f} GFLOP/s and reads {machine.bytes / 1e9:.0f} GB/s")
     with tempfile.TemporaryDirectory() as folder:
         if arguments.model == workloads.RANDOM_MODEL:
             apart(workloads.save_random_model, folder)
@@ -94,7 +99,7 @@ def main() -> None:
         }
         for case, workload in cases.items():
             if re.search(arguments.cases, case):
-                compare(case, workload, machine, arguments)
+                compare(case, workload, arguments)
 
 
 if __name__ == "__main__":

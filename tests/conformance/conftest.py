@@ -13,6 +13,8 @@ from swiftlite import Capability, load_engine
 from tests.support import models
 from tests.support.engines import assert_idle
 
+ON_CPU = {"dtype": "float32", "device": "cpu"}
+
 
 def pytest_generate_tests(metafunc):
     """A test marked `needs(capability)` is for the targets that must have it. Another checks the others' refusal."""
@@ -41,14 +43,14 @@ def backend(target):
 
 @pytest.fixture(scope="package")
 def running_engine(target, checkpoint):
-    with load_engine(checkpoint, target.backend, dtype="float32", device="cpu", **target.options) as engine:
+    with load_engine(checkpoint, target.backend, **ON_CPU | target.options) as engine:
         yield engine
 
 
 @pytest.fixture(scope="package")
 def running_raw_engine(target, checkpoint):
     options = target.options | target.raw_options
-    with load_engine(checkpoint, target.backend, dtype="float32", device="cpu", **options) as engine:
+    with load_engine(checkpoint, target.backend, **ON_CPU | options) as engine:
         yield engine
 
 

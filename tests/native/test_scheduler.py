@@ -4,9 +4,9 @@ import random
 from collections import Counter
 
 import pytest
-from infer_engines.backends.native.segments import bucketed, find_segments
 
 from infer_engines.backends.native.blocks import BlockAllocator
+from infer_engines.backends.native.plain.segments import bucketed, find_segments
 from infer_engines.backends.native.scheduler import Scheduler, Sequence
 
 BLOCK = 4
@@ -139,3 +139,14 @@ def test_decoding_reads_a_shared_prefix_once():
     spans = engine.scheduler.schedule().spans
     segments = find_segments(spans, [span.start for span in spans], BLOCK, window=None)
     assert Counter((len(segment.rows), segment.keys) for segment in segments) == {(16, 20): 1, (8, 8): 2, (1, 1): 16}
+
+
+def test_quarter_of_the_wanted_cache_does_not_thrash():
+    """The worst case: short prompts, so that all are let in, and answers that never end early."""
+    sequences, prompt, answer = 32, 4, 60
+    engine = PretendEngine(sequences * (prompt + answer) // BLOCK // 4, max_num_seqs=64, max_batch_tokens=256)
+    for number in range(sequences):
+        engine.add((number,) * prompt, answer)
+    engine.drain(lambda: 0)
+    assert 0 < engine.scheduler.preemptions <= 2 * sequences
+    assert engine.computed < 1.5 * sequences * (prompt + answer)

@@ -1,11 +1,14 @@
 """Tiny random models, and a model whose weights spell out a script."""
 
 import itertools
+import os
 from functools import cache
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.tokenizer import stand_in
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -17,7 +20,7 @@ CONTEXT = 4096
 
 @cache
 def smol_tokenizer():
-    return AutoTokenizer.from_pretrained(SMOL)
+    return stand_in() if "SWIFTLITE_TEST_DEVICE" in os.environ else AutoTokenizer.from_pretrained(SMOL)
 
 
 def encode(text):

@@ -1,0 +1,88 @@
+"""How the native engine's costs grow: with ten times the requests, ten times the length, and a quarter of the cache.
+
+Bookkeeping is all the time outside the model and the sampler: scheduling, page tables, detokenising and responses.
+"""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import workloads
+from contenders import run_on
+from rollout import apart, peak_gb
+from transformers.utils.logging import disable_progress_bar
+from workloads import Workload
+
+from infer_engines.backends.native import graphs, runner
+from infer_engines.backends.native.backend import NativeBackend
+from infer_engines.sampling.sampler import Sampler
+from swiftlite import load_engine
+
+REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS = 32, 32, 48
+
+
+def measure(model: str, workload: Workload, cache_bytes: int | None) -> dict[str, float]:
+    disable_progress_bar()
+    longest = max(map(len, workload.prompts)) + max(workload.lengths)
+    engine = load_engine(model, device="cpu", dtype="float32", max_model_len=longest, kv_cache_bytes=cache_bytes)
+    totals: Counter[str] = Counter()
+
+    def timed(owner: object, name: str) -> None:
+        function: Callable[..., Any] = getattr(owner, name)
+
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*arguments, **options)
+            totals[name] += time.perf_counter() - started
+            return result
+
+        setattr(owner, name, wrapper)
+
+    def counted(backend: NativeBackend, step: Any) -> Any:
+        blocks = sum(layer.nbytes for layer in backend._cache.layers) // backend._cache.num_blocks
+        totals["cache"] = max(totals["cache"], backend.stats().kv_blocks_used * blocks)
+        totals["computed"] += step.tokens
+        return run_step(backend, step)
+
+    run_step, NativeBackend._run = NativeBackend._run, counted
+    for owner, name in [(engine._backend._runner, "run"), (Sampler, "advance"), (runner, "pack"), (graphs, "pack")]:
+        timed(owner, name)
+    started = time.perf_counter()
+    tokens = run_on(engine, workload)
+    seconds = time.perf_counter() - started
+    return {
+        "tokens/s": tokens / seconds,
+        "bookkeeping us/token": 1e6 * (seconds - totals["run"] - totals["advance"] + totals["pack"]) / tokens,
+        "computed tokens": totals["computed"],
+        "preemptions": engine.stats().preemptions,
+        "peak cache MB": totals["cache"] / 1e6,
+        "peak process MB": 1e3 * peak_gb(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=workloads.MODEL)
+    model = parser.parse_args().model
+
+    def even(requests: int, length: int) -> Workload:
+        return Workload([workloads.random_ids(PROMPT_TOKENS, seed) for seed in range(requests)], [length] * requests)
+
+    def report(name: str, workload: Workload, *, also_squeezed: bool = False) -> None:
+        found = apart(measure, model, workload, None)
+        print(f"{name}: {', '.join(f'{value:.0f} {unit}' for unit, value in found.items())}", flush=True)
+        if also_squeezed:
+            budget = found["peak cache MB"] / 4
+            found = apart(measure, model, workload, int(budget * 1e6))
+            print(f"  in {budget:.0f} MB: {', '.join(f'{value:.0f} {unit}' for unit, value in found.items())}")
+
+    report(f"{REQUESTS} requests of {ANSWER_TOKENS} tokens", even(REQUESTS, ANSWER_TOKENS))
+    report("ten times the requests", even(10 * REQUESTS, ANSWER_TOKENS))
+    report("ten times the length", even(REQUESTS, 10 * ANSWER_TOKENS), also_squeezed=True)
+    report("the rollout", workloads.rollout(model, workloads.PROBLEMS), also_squeezed=True)
+
+
+if __name__ == "__main__":
+    main()

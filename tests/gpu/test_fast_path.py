@@ -1,0 +1,66 @@
+"""The compiled kernels and real graphs, on the device. The oracle runs on the CPU."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.workloads import save_random_model
+from infer_engines.backends.native.attention import LayerShape
+from infer_engines.backends.native.cpu.kernels import Kernels
+from tests.gpu.target import DEVICE, FAST
+from tests.native.test_architectures import ARCHITECTURES, family
+from tests.support import models, oracle
+from tests.support.attention import assert_attends
+from tests.support.engines import probe, request, rollout
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("window", [None, 23])
+@pytest.mark.parametrize(("sizes", "softcap"), [((16, 8, 128, 128), None), ((7, 1, 80, 80), 1.5)])
+def test_attention(sizes, softcap, window, dtype):
+    if DEVICE == "cpu":
+        attend = Kernels(dtype).attend
+    else:
+        from infer_engines.backends.native.cuda.attention import attend
+    assert_attends(attend, LayerShape(*sizes, dtype, softcap), window, length=700, device=DEVICE)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt2"])
+def test_trainers_tensors_through_steps_and_sleep(load, model_type):
+    model = models.small(model_type, **ARCHITECTURES[model_type])
+    engine = load(trainer := copy.deepcopy(model).to(DEVICE), share_weights=True, **FAST)
+    for seed in (1, 2):
+        oracle.assert_matches(model, engine.infer(family(), rollout(n=3, max_tokens=20)))
+        engine.sleep()
+        model = models.small(model_type, seed, **ARCHITECTURES[model_type])
+        trainer.load_state_dict(model.state_dict())
+        engine.wake_up()
+    oracle.assert_matches(model, probe(engine))
+
+
+def test_model_of_a_real_size(load, tmp_path):
+    save_random_model(str(tmp_path))
+    responses = load(str(tmp_path), max_model_len=512, **FAST).infer([request(300)], rollout(n=3))
+    oracle.assert_matches(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), responses)
+
+
+if DEVICE != "cpu":
+
+    def test_one_wait_a_step(load):
+        engine = load(models.small(), **FAST)
+
+        def waits(steps):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                engine.infer([request()], rollout(n=4, max_tokens=steps, temperature=0.7, top_p=0.9))
+            return sum("synchronizing" in str(warning.message) for warning in caught)
+
+        waits(2)  # the capture
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            assert waits(15) - waits(5) == 10
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
