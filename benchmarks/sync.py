@@ -16,6 +16,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from infer_engines import devices
 from swiftlite import InferRequest, RequestConfig, load_engine
 
 ROUNDS = 15
@@ -36,15 +37,16 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
         targets[-1].sum().item()  # waits for the device
 
     options = {"share_weights": False, "kv_cache_bytes": 1 << 29}
-    private, folding = (load_engine(model, pack_weights=False, **options) for _ in range(2))
-    packing, shared = load_engine(model, **options), load_engine(model, share_weights=True, kv_cache_bytes=1 << 29)
+    private, folding = (load_engine(model, **options) for _ in range(2))
+    packing = load_engine(model, pack_weights=devices.can_pack_weights(model.device, model.dtype), **options)
+    shared = load_engine(model, share_weights=True, kv_cache_bytes=1 << 29)
     cases: dict[str, Callable[[], object]] = {
         BASELINE: plain_copy,
         "private copy": lambda: private.update_weights(model),
         "private copy, with repacking": lambda: packing.update_weights(model),
         "from a checkpoint folder": lambda: private.update_weights(folder),
         "LoRA, folded": lambda: folding.update_weights(policy),
-        "LoRA, adapter alone": lambda: packing.update_weights(policy, adapter="policy"),
+        "LoRA, adapter alone": lambda: private.update_weights(policy, adapter="policy"),
         "shared tensors": lambda: shared.update_weights(model),
     }
     seconds: dict[str, list[float]] = {name: [] for name in cases}

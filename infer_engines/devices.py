@@ -92,6 +92,13 @@ def activate(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
+def inference_on(device: torch.device) -> Iterator[None]:
+    """For a forward pass that must be the same on any thread, whatever gradients or autocast its caller has on."""
+    with torch.inference_mode(), activate(device), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextlib.contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
     """Whatever the block seeds or draws, torch's generators for the CPU and for `device` go on as before."""
     with contextlib.ExitStack() as restore:

@@ -1,11 +1,10 @@
 """The GRPO example on a tiny model, and the benchmark's prompts."""
 
 import itertools
-from pathlib import Path
 
 import pytest
 
-from benchmarks import rollout
+from benchmarks import workloads
 from examples import grpo
 from swiftlite import SyncReport
 from tests.support import models
@@ -24,6 +23,6 @@ def test_grpo_gap_tells_whether_the_weights_arrived(load, monkeypatch, syncs):
 
 
 def test_benchmark_prompts_have_the_stated_shape():
-    prompts = rollout.read_prompts(models.SMOL, Path(rollout.__file__).with_name("problems.jsonl"))
+    prompts = workloads.rollout(models.SMOL, workloads.PROBLEMS).prompts
     common = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False)))
     assert (len(prompts), min(map(len, prompts)), max(map(len, prompts)), common) == (8, 279, 354, 238)

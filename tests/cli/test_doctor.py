@@ -30,6 +30,7 @@ def test_names_every_device_backend_and_patch():
     assert f"torch {importlib.metadata.version('torch')}" in text
     assert "Devices cpu " in text
     assert f"native swiftlite {importlib.metadata.version('swiftlite')}: streaming, abort" in text
+    assert "CPU kernels: built" in text
     for backend in ("vllm", "lmdeploy"):
         assert f"{backend} is not installed. Install it with `pip install '{backend}" in text
     for status in patches.status():

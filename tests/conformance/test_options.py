@@ -45,8 +45,8 @@ def test_raw_text_gets_no_template(engine):
 
 
 def test_given_ids_are_never_encoded_again(engine, reference):
-    split_hello = [255, 31394]
-    assert models.encode(engine.tokenizer.decode(split_hello)) == [28120]
+    split_hello = models.encode("hel") + models.encode("lo")
+    assert models.encode(engine.tokenizer.decode(split_hello)) != split_hello
     [response] = engine.infer([InferRequest(token_ids=split_hello)], rollout())
     assert response.prompt_token_ids == split_hello
     oracle.assert_matches(reference, [response])

@@ -9,8 +9,6 @@ from tests.support import models
 from tests.support.engines import request, rollout
 from tests.support.models import EOS, encode
 
-FLAMINGO, CJK, REPLACEMENT = [10813, 116, 119], [33331, 121], 24211
-
 
 def added_up(chunks, index=0):
     parts = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
@@ -87,7 +85,9 @@ def test_stop_string_that_spells_a_special_token(engine, script):
 
 
 def test_characters_that_span_tokens(engine, script):
-    prompt = script([*encode(" so"), *FLAMINGO, *CJK, REPLACEMENT, *encode("!"), EOS])
+    flamingo, cjk = encode("\U0001f9a9"), encode("\u95eb")
+    assert (len(flamingo) > 2, len(cjk) > 1) == (True, True)
+    prompt = script([*encode(" so"), *flamingo, *cjk, *encode("\ufffd"), *encode("!"), EOS])
     assert answer(engine, prompt)[0] == " so\U0001f9a9\u95eb\ufffd!"
     assert answer(engine, prompt, max_tokens=3)[0] == " so\ufffd"
     assert answer(engine, prompt, stop="\u95eb")[0] == " so\U0001f9a9"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from infer_engines import checks, devices
+from infer_engines.backends import local
 from infer_engines.backends.base import (
     Adapter,
     Backend,
@@ -23,12 +23,12 @@ from infer_engines.backends.base import (
     Token,
 )
 from infer_engines.backends.local import LocalBackend
-from infer_engines.backends.local import probe as probe
 from infer_engines.backends.native import memory
 from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.cpu.linears import unpacked
-from infer_engines.backends.native.paths import Path, Wishes, choose_path
+from infer_engines.backends.native.graphs import GraphRunner
+from infer_engines.backends.native.paths import Path, Wishes, choose_path, describe_kernels
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
 from infer_engines.backends.native.support import NotNativeError, inspect_model
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
@@ -85,6 +85,10 @@ def load(
         BlockAllocator(num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens or DEFAULT_BATCH_TOKENS
     )
     return NativeBackend(model, info, scheduler, KVCache(shapes, num_blocks, model.device), path)
+
+
+def probe() -> str:
+    return f"{local.probe()}. {describe_kernels()}"
 
 
 class NativeBackend(LocalBackend):
@@ -150,6 +154,8 @@ class NativeBackend(LocalBackend):
             if self._linears.drop():  # before the new are made
                 self._runner.release_weights()
             self._pack()
+        if adapter is None:
+            self._capture_ahead()
 
     def sleep(self, *, discard: bool) -> None:
         self._cache.free()
@@ -162,6 +168,7 @@ class NativeBackend(LocalBackend):
         self._model.restore()
         self._cache.allocate()
         self._pack()
+        self._capture_ahead()
 
     def flush_cache(self) -> None:
         self._scheduler.flush()
@@ -187,6 +194,16 @@ class NativeBackend(LocalBackend):
         if self._linears and is_awake and self._model.is_on_device:
             self._linears.pack()
 
+    def _capture_ahead(self) -> None:
+        """Now, while the caller waits: CUDA lets no thread synchronise a device on which a capture is under way."""
+        model = self._model
+        is_idle = self._cache.layers and not self._scheduler.running
+        if not (is_idle and devices.is_cuda(model.device) and not model.shared and model.is_on_device):
+            return  # a trainer that shares its tensors waits for each request anyway
+        if isinstance(self._runner, GraphRunner):
+            with devices.inference_on(model.device):
+                self._runner.capture_all(self._views.get(None))
+
     def _read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
         view = self._views.get(adapter)
         for weight in self._views.read_back(adapter):
@@ -203,7 +220,7 @@ class NativeBackend(LocalBackend):
             job_ids = {_job_of(self._owners[member]).id for span in spans for member in (span.sequence, *span.forks)}
             try:
                 assert self._cache.layers, "a kernel would write to the freed cache"
-                with torch.inference_mode(), devices.activate(self._model.device):
+                with devices.inference_on(self._model.device):
                     if step.copies:
                         self._cache.copy_blocks(step.copies)
                         step.copies.clear()

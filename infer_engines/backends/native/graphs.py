@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from infer_engines import devices
+from infer_engines.backends.native import scheduler
 from infer_engines.backends.native.attention import KVCache
 from infer_engines.backends.native.host_reads import host_reads_refused
 from infer_engines.backends.native.packing import PackedSpans, buffer_for_decoding, pack
 from infer_engines.backends.native.runner import AttentionKernel, Runner
 from infer_engines.backends.native.scheduler import Span
+from infer_engines.backends.native.traits import hooks_of, traits_of
 
 logger = logging.getLogger("swiftlite")
 
@@ -40,13 +42,14 @@ class GraphRunner(Runner):
         super().__init__(cache, kernel)
         self._new_recorder = recorder
         self._largest = min(bucket_of(max_num_seqs), recorder.largest_batch)
-        self._buffer = buffer_for_decoding(self._largest, -(-max_model_len // cache.block_size), cache.device)
+        self._blocks_each = -(-max_model_len // cache.block_size)
         self.release_weights()
 
     def release_weights(self) -> None:
         self.obstacle: str | None = None
         self._replays: dict[int, Replay] = {}
         self._recorder: Recorder | None = None
+        self._buffer: Tensor | None = None
         self._logits: Tensor | None = None
         self._view: Any = None  # the graphs read its buffers
         self._signature: object = None
@@ -61,6 +64,15 @@ class GraphRunner(Runner):
                 return logits
         return super().run(view, spans)
 
+    def capture_all(self, view: Any) -> None:
+        """It writes to block 0, so the cache must be empty."""
+        self._follow(view)
+        span = Span(scheduler.Sequence([0], 0, blocks=[0]), 0, 1, 0, [])
+        for size in sorted(
+            {bucket_of(count + 1) for count in range(self._largest)} - self._replays.keys(), reverse=True
+        ):
+            self._replay([span] * size)
+
     def _follow(self, view: Any) -> None:
         """There is a new view after each update, and whenever a sharing engine has been idle."""
         if view is not self._latest():
@@ -74,6 +86,8 @@ class GraphRunner(Runner):
     def _replay(self, spans: Sequence[Span]) -> Tensor | None:
         if self.obstacle is not None:
             return None
+        if self._buffer is None:
+            self._buffer = buffer_for_decoding(self._largest, self._blocks_each, self.cache.device)
         size = bucket_of(len(spans))
         padded = [*spans, *[spans[0]] * (size - len(spans))]  # a spare row stores the same keys in the same slot again
         packed = pack(padded, self.tile_tokens, self.cache.device, self._buffer)
@@ -113,11 +127,7 @@ def bucket_of(sequences: int) -> int:
 
 
 def _hooks(view: Any) -> list[Any]:
-    return [
-        hook
-        for module in view.modules()
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    ]
+    return [hook for module in view.modules() for hook in hooks_of(module)]
 
 
 def _is_known(hook: Any) -> bool:
@@ -125,7 +135,7 @@ def _is_known(hook: Any) -> bool:
 
 
 def _signature(view: Any) -> object:
-    """What a graph has baked in: where the tensors lie, and settings such as a LoRA's scale and whether it is on."""
+    """All that a graph has baked in."""
     modules = []
     for module in view.modules():
         stored = [t for name, t in module._buffers.items() if name not in module._non_persistent_buffers_set]
@@ -134,15 +144,8 @@ def _signature(view: Any) -> object:
             for t in (*module._parameters.values(), *stored)
             if t is not None
         ]
-        settings = {name: repr(value) for name, value in vars(module).items() if _is_setting(value)}
-        modules.append((type(module), tensors, settings))
-    return modules, [id(hook) for hook in _hooks(view)]
-
-
-def _is_setting(value: object) -> bool:
-    if isinstance(value, dict | list | tuple | set):
-        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, int | float | str)
+        modules.append((traits_of(module), tensors))
+    return modules, _hooks(view)
 
 
 def _same_buffers(view: Any, other: Any) -> bool:

@@ -11,7 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _READS = {"tolist", "numpy", "__array__", "item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
-_SHAPED_BY_VALUES = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "bincount", "_unique2"}
+_SHAPED_BY_VALUES = {
+    "nonzero",
+    "nonzero_numpy",
+    "argwhere",
+    "masked_select",
+    "bincount",
+    "_unique2",
+    "unique_consecutive",
+}
 
 
 class HostReadError(RuntimeError):
@@ -35,10 +43,22 @@ class _Methods(TorchFunctionMode):
 class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator.overloadpacket.__name__
-        finds = (name == "where" and len(args) == 1) or (name == "index" and any(map(_is_mask, tree_leaves(args[1]))))
-        if finds or name in _READS or name in _SHAPED_BY_VALUES:
+        if name in _READS or name in _SHAPED_BY_VALUES or _reads_with(name, args, kwargs or {}):
             raise HostReadError(name)
         return operator(*args, **kwargs or {})
+
+
+def _reads_with(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    match name:
+        case "where" | "one_hot":
+            return len(args) == 1
+        case "index" | "index_put" | "index_put_":
+            return any(map(_is_mask, tree_leaves(args[1])))
+        case "repeat_interleave":
+            return isinstance(args[:2][-1], Tensor) and kwargs.get("output_size") is None
+        case "_grouped_mm":  # for most dtypes and GPUs, torch loops over the groups on the host
+            return bool(args[0].is_cuda)
+    return False
 
 
 def _is_mask(index: object) -> bool:

@@ -77,6 +77,15 @@ def choose_path(model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape]
     return if_sound("graphs", wishes.graphs, partial(_with_graphs, path, model)) or path
 
 
+def describe_kernels() -> str:
+    try:
+        Kernels(torch.float32)
+        on_cpu = "built"
+    except NotHereError as error:
+        on_cpu = f"none, since {error}"
+    return f"CPU kernels: {on_cpu}. CUDA kernels: Triton is {'' if find_spec('triton') else 'not '}installed"
+
+
 def _c_path(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | None) -> Path:
     if model.device.type != "cpu":
         raise NotHereError(f"there are none for {model.device.type}")
@@ -104,7 +113,7 @@ def _with_graphs(path: Path, model: LocalModel) -> Path:
 
 
 def _tried(path: Path, model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape]) -> Path:
-    with torch.inference_mode(), devices.activate(model.device):
+    with devices.inference_on(model.device):
         if path.attention and not path.recorder:
             for shape in set(shapes):
                 trials.compare_attention(path.attention, shape, model.device)

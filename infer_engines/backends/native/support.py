@@ -26,7 +26,7 @@ def inspect_model(model: LocalModel, info: ModelInfo) -> list[LayerShape]:
     view = model.view()
     _check_declarations(view, info)
     recorder = _Recorder(view.config.get_text_config())
-    with torch.inference_mode(), devices.activate(model.device):
+    with devices.inference_on(model.device):
         try:
             positions = torch.arange(2, device=model.device)
             forward(use_paged_attention_(view), recorder, torch.zeros_like(positions), positions, positions[1:])

@@ -7,7 +7,7 @@ kernel does.
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, size_class
+from infer_engines.backends.native.traits import hooks_of, traits_of
 
 _ROTARY = "apply_rotary_pos_emb"  # the function that transformers' attention modules look up among their globals
 # One renames keywords that the model itself never uses. The other sends that function to a kernel from the hub.
@@ -41,7 +42,7 @@ class Fusions:
         weight = module._parameters.get("weight")
         if weight is None or weight.ndim != 1 or module._modules or module._buffers or not self._kernels.takes(weight):
             return None
-        if not (found := self._find(_as_rms_norm, module, weight.shape)):
+        if not (found := self._find(_as_rms_norm, module)):
             return None
         rms_norm, own, (offset, epsilon) = self._kernels.rms_norm, module.forward, found
         width, dtype = len(weight), weight.dtype
@@ -54,11 +55,9 @@ class Fusions:
 
     def _mlp(self, module: Any) -> Callable[[Tensor], Tensor] | None:
         children = list(module._modules.values())
-        if len(children) != 4 or any(
-            child is None or child._forward_hooks or child._forward_pre_hooks for child in children
-        ):
+        if len(children) != 4 or any(child is None or hooks_of(child) for child in children):
             return None
-        if not (names := self._find(_as_gated_mlp, module, tuple(map(type, children)))):
+        if not (names := self._find(_as_gated_mlp, module)):
             return None
         gate, up, down = (module._modules[name] for name in names)
         if not (isinstance(gate.forward, FastLinear) and isinstance(up.forward, FastLinear)):
@@ -71,13 +70,20 @@ class Fusions:
         return lambda x: down.forward(linear(x, *weights)) if fuses[size_class(x)] else own(x)
 
     def _rotary(self, module: Any) -> Callable[..., Any] | None:
-        if (kind := type(module)) not in self._findings:
-            self._findings[kind] = _with_rotary_kernel(kind.forward, self._kernels)
-        return self._findings[kind] and MethodType(self._findings[kind], module)
+        forward = type(module).forward
+        while hasattr(forward, "__wrapped__") and _home_of(forward).startswith(_HARMLESS_DECORATORS):
+            forward = forward.__wrapped__
+        if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
+            return None
+        if (own := forward.__globals__.get(_ROTARY)) is None:
+            return None
+        if (forward, own) not in self._findings:
+            self._findings[forward, own] = _with_rotary_kernel(forward, own, self._kernels)
+        return MethodType(self._findings[forward, own], module)
 
-    def _find(self, trial: Callable[[Any], Any], module: Any, more: Hashable) -> Any:
-        settings = tuple(item for item in vars(module).items() if isinstance(item[1], int | float | str))
-        if (key := (type(module), settings, tuple(module._parameters), more)) not in self._findings:
+    def _find(self, trial: Callable[[Any], Any], module: Any) -> Any:
+        shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
+        if (key := (*map(traits_of, module.modules()), *shapes)) not in self._findings:
             takes_one = len(inspect.signature(module.forward).parameters) == 1
             self._findings[key] = trial(module) if takes_one else None
         return self._findings[key]
@@ -115,14 +121,8 @@ def _as_gated_mlp(module: Any) -> tuple[str, ...] | None:
     return None
 
 
-def _with_rotary_kernel(forward: Any, kernels: Kernels) -> FunctionType | None:
+def _with_rotary_kernel(forward: FunctionType, own: Callable[..., Any], kernels: Kernels) -> FunctionType:
     """The same code over a copy of its globals, so that the trainer's class is not touched."""
-    while hasattr(forward, "__wrapped__") and _home_of(forward).startswith(_HARMLESS_DECORATORS):
-        forward = forward.__wrapped__
-    if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
-        return None
-    if (own := forward.__globals__.get(_ROTARY)) is None:
-        return None
     verdicts: dict[tuple[int, int], bool] = {}  # by the width of a head, and of the part that turns
 
     def rotary(*arguments: Any, **options: Any) -> Any:

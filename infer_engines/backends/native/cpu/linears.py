@@ -143,6 +143,6 @@ def _head_is_safe(view: Any) -> bool:
     largest = []
     head.register_forward_hook(lambda layer, inputs, logits: largest.append(logits.abs().max().item()))
     input_ids = torch.arange(min(len(head.weight), 8))[None]
-    with torch.inference_mode():
+    with devices.inference_on(input_ids.device):
         view(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
     return all(logit < _LARGE_LOGIT for logit in largest)

@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional
 
+from infer_engines import devices
 from infer_engines.backends.native.cpu.library import cache_folder
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the input, the weight and the bias
@@ -67,7 +68,8 @@ def timings_of(matmuls: Mapping[str, Matmul], shape: torch.Size, dtype: torch.dt
             saved = json.loads(path.read_text()) if path else {}
             _timings[key] = {name: [float(saved[name][str(rows)]) for rows in ROWS] for name in matmuls}
             return _timings[key]
-        _timings[key] = timings = _race(matmuls, shape, dtype)
+        with devices.inference_on(torch.device("cpu")):
+            _timings[key] = timings = _race(matmuls, shape, dtype)
         with contextlib.suppress(OSError):
             if path:
                 draft = path.with_suffix(f".{os.getpid()}")

@@ -16,10 +16,10 @@ class CudaRecorder:
 
     def capture(self, step: Callable[[], None]) -> Callable[[], object]:
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream):  # around the capture too, which keeps its stream if it fails
             step()  # cuBLAS sets a stream up at its first use
-        graph = torch.cuda.CUDAGraph()
-        # By default a capture forbids some CUDA calls to every thread, the trainer's included.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            step()
+            graph = torch.cuda.CUDAGraph()
+            # By default a capture forbids some CUDA calls to every thread, the trainer's included.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                step()
         return graph.replay
