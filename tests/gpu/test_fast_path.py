@@ -41,6 +41,11 @@ def test_trainers_tensors_through_steps_and_sleep(load, model_type):
     oracle.assert_matches(model, probe(engine))
 
 
+def test_experts_run_with_or_without_graphs(load):
+    engine = load(model := models.small("qwen3_moe"), **FAST | {"graphs": None})
+    oracle.assert_matches(model, probe(engine))
+
+
 def test_model_of_a_real_size(load, tmp_path):
     save_random_model(str(tmp_path))
     responses = load(str(tmp_path), max_model_len=512, **FAST).infer([request(300)], rollout(n=3))

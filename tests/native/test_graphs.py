@@ -8,9 +8,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from infer_engines import devices
-from infer_engines.backends.native import host_reads, memory
+from infer_engines.backends.native import host_reads, memory, paths
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.cpu import recorder
+from infer_engines.backends.native.cpu.kernels import Kernels
 from swiftlite import InferRequest, RequestConfig, UnsupportedError
 from tests.support import graphs, models, oracle
 from tests.support.engines import probe, request, rollout
@@ -98,6 +99,28 @@ def test_graph_is_captured_again_when(start, captured, change):
     assert len(captured) == 2
 
 
+def test_graph_follows_the_config(start):
+    engine = start(model := models.small("gemma2"))
+    probe(engine)
+    model.config.final_logit_softcapping = 1.0
+    oracle.assert_matches(model, probe(engine))
+
+
+def test_private_engine_on_a_gpu_captures_only_while_its_caller_waits(load, captured, monkeypatch):
+    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
+    monkeypatch.setattr(paths, "_triton_path", lambda: paths.Path(Kernels(torch.float32).attend))
+    monkeypatch.setattr(paths, "CudaRecorder", recorder.CpuRecorder)
+    engine = load(model := models.small(), share_weights=False, graphs=True, max_num_seqs=4)
+    for level in (1, 2):
+        captured.clear()
+        oracle.assert_matches(model, engine.infer([request()], rollout(n=3)))
+        engine.sleep(level)
+        assert not captured
+        engine.wake_up()
+        engine.update_weights(model := models.small(seed=level))
+        assert len(captured) == 3
+
+
 def test_adapter_of_a_call_does_not_take_the_bases_graph(start):
     engine, tuned = start(base := models.small(), share_weights=False), models.with_lora(models.small())
     engine.update_weights(tuned, adapter="a")
@@ -124,7 +147,17 @@ def test_model_that_reads_its_tensors_gets_no_graphs(load, captured, caplog):
         load(model, graphs=True)
 
 
-@pytest.mark.parametrize("read", [lambda x: x.sum().tolist(), lambda x: x[x > 0], lambda x: bool(x.sum() > 0)])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.sum().tolist(),
+        lambda x: x[x > 0],
+        lambda x: bool(x.sum() > 0),
+        lambda x: x.repeat_interleave(x.long()),
+        lambda x: torch.nn.functional.one_hot(x.long()),
+        lambda x: x.index_put_((x > 0,), x),
+    ],
+)
 def test_each_way_to_read_a_tensor_is_seen(read):
     with torch.inference_mode(), host_reads.host_reads_refused(), pytest.raises(host_reads.HostReadError):
         read(torch.ones(3))

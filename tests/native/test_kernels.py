@@ -112,6 +112,33 @@ def test_lookalikes_keep_their_own_forward(load):
     oracle.assert_matches(model, probe(load(model, kernels=True)))
 
 
+def test_fusion_follows_later_changes(load, monkeypatch):
+    class Swish(nn.Module):
+        slope = 1.0
+
+        def forward(self, x):
+            return x * (self.slope * x).sigmoid()
+
+    model = models.small()
+    mlp = model.model.layers[1].mlp
+    mlp.act_fn = Swish()
+    engine = load(model, kernels=True)
+    probe(engine)
+    with nn.modules.module.register_module_forward_hook(lambda layer, _, out: 2 * out if type(layer) is Swish else out):
+        oracle.assert_matches(model, probe(engine))
+    mlp.act_fn.slope = 1.7
+    oracle.assert_matches(model, probe(engine))
+    monkeypatch.setattr(type(mlp), "forward", lambda self, x: self.down_proj(self.gate_proj(x) * self.up_proj(x)))
+    oracle.assert_matches(model, probe(engine))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_callers_autocast_does_not_reach_the_engine(load, kernels):
+    with torch.autocast("cpu", torch.bfloat16):
+        responses = probe(load(model := models.small(), kernels=kernels))
+    oracle.assert_matches(model, responses)
+
+
 @pytest.mark.parametrize("way", ["kernel", "torch", "transposed", "oneDNN", "packed"])
 @pytest.mark.parametrize("model_type", ["qwen2", "gpt2"])
 def test_whichever_matmul_wins_the_race(load, monkeypatch, way, model_type):
