@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
+from tests.backends.distributed.conftest import torchrun  # noqa: F401
 from tests.backends.vllm.target import OPTIONS
-from tests.distributed.conftest import torchrun  # noqa: F401
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import torch
 from torch import distributed
 
 from swiftlite import AdapterRequest, InvalidRequestError, UnsupportedError, check_parity, load_engine, rollout
+from tests.backends.distributed.scenarios import fsdp2
 from tests.backends.vllm.checks import assert_reloads
 from tests.backends.vllm.target import OPTIONS
-from tests.distributed.scenarios import fsdp2
 from tests.support import engines, models, oracle
 from tests.support.engines import probe, request
 

@@ -9,9 +9,9 @@ import torch
 
 from infer_engines.backends.vllm import legacy_worker
 from swiftlite import AdapterRequest, Capability, RequestConfig, UnsupportedError, load_engine
+from tests.backends.distributed.conftest import torchrun  # noqa: F401
 from tests.backends.vllm.checks import assert_follows
 from tests.backends.vllm_releases.legacy.target import OPTIONS, WORKER
-from tests.distributed.conftest import torchrun  # noqa: F401
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, assert_idle, ids_of, probe, request, rollout
 

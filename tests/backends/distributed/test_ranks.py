@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.distributed import scenarios
+from tests.backends.distributed import scenarios
 
 
 @pytest.fixture(scope="module")

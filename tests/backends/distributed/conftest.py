@@ -4,13 +4,11 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.backends.environments import ROOT
 from tests.support.engines import PATIENCE
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="package")
