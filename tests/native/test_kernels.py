@@ -1,8 +1,10 @@
 """The C kernels against float64, for each vector width that this CPU can run, and what happens without them."""
 
+import gc
 import itertools
 import os
 import platform
+import weakref
 
 import pytest
 import torch
@@ -110,6 +112,18 @@ def test_lookalikes_keep_their_own_forward(load):
         module.__class__ = {mlp: ClampedMLP, norm: CentredNorm}.get(type(module), type(module))
     assert fused_in(model) == {"Attention"}
     oracle.assert_matches(model, probe(load(model, kernels=True)))
+
+
+def test_dropped_weights_do_not_wait_for_the_garbage_collector(load):
+    gc.disable()
+    try:
+        engine = load(models.small(), share_weights=False, kernels=True, graphs=True)
+        probe(engine)
+        weights = [weakref.ref(weight) for weight in engine._backend._model.view().parameters()]
+        engine.sleep(2)
+        assert not [weight().shape for weight in weights if weight() is not None]
+    finally:
+        gc.enable()
 
 
 def test_fusion_follows_later_changes(load, monkeypatch):

@@ -44,7 +44,7 @@ class Fusions:
             return None
         if not (found := self._find(_as_rms_norm, module)):
             return None
-        rms_norm, own, (offset, epsilon) = self._kernels.rms_norm, module.forward, found
+        rms_norm, own, (offset, epsilon) = self._kernels.rms_norm, _twin(module).forward, found
         width, dtype = len(weight), weight.dtype
 
         def norm(x: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class Fusions:
             gate.weight.shape == up.weight.shape and a == b == KERNEL
             for a, b in zip(gate.forward.names, up.forward.names, strict=True)
         ]
-        linear, own, weights = self._kernels.linear, module.forward, (up.weight, up.bias, gate.weight, gate.bias)
+        linear, own, weights = self._kernels.linear, _twin(module).forward, (up.weight, up.bias, gate.weight, gate.bias)
         return lambda x: down.forward(linear(x, *weights)) if fuses[size_class(x)] else own(x)
 
     def _rotary(self, module: Any) -> Callable[..., Any] | None:
@@ -79,7 +79,7 @@ class Fusions:
             return None
         if (forward, own) not in self._findings:
             self._findings[forward, own] = _with_rotary_kernel(forward, own, self._kernels)
-        return MethodType(self._findings[forward, own], module)
+        return MethodType(self._findings[forward, own], _twin(module))
 
     def _find(self, trial: Callable[[Any], Any], module: Any) -> Any:
         shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
@@ -87,6 +87,11 @@ class Fusions:
             takes_one = len(inspect.signature(module.forward).parameters) == 1
             self._findings[key] = trial(module) if takes_one else None
         return self._findings[key]
+
+
+def _twin(module: Any) -> Any:
+    """A `forward` that referred to its own module would be a cycle, and keep the weights after they are dropped."""
+    return copy.copy(module)
 
 
 def _as_rms_norm(module: Any) -> tuple[float, float] | None:
