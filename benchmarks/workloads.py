@@ -47,7 +47,7 @@ def rollout(model: str, dataset: Path) -> Workload:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     if tokenizer.chat_template:
         prompts = tokenizer.apply_chat_template(read_chats(dataset), add_generation_prompt=True, return_dict=False)
-    else:  # of the lengths that SmolLM2 gets
+    else:  # of about the lengths that SmolLM2 gets
         prompts = [random_ids(238, seed=0) + random_ids(41 + 10 * seed, seed) for seed in range(1, 9)]
     return Workload(prompts, LENGTHS, SAMPLES)
 
