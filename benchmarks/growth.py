@@ -11,7 +11,8 @@ from typing import Any
 
 import workloads
 from contenders import run_on
-from rollout import apart, peak_gb
+from processes import apart
+from rollout import peak_gb
 from transformers.utils.logging import disable_progress_bar
 from workloads import Workload
 

@@ -5,7 +5,6 @@ Every measurement has a process of its own. Loading the model is not timed.
 
 import argparse
 import json
-import multiprocessing
 import os
 import re
 import statistics
@@ -13,22 +12,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+
+from processes import apart
 
 SWIFT = Path(sys.executable).with_name("swift")
 ROWS = 200
 ANSWER_TOKENS = 64
 SIZES = (10_000, 100_000)
 FORMATS = ("jsonl", "json", "csv", "parquet")
-
-
-def apart(function: Callable[..., Any], *arguments: object) -> Any:
-    """This process stays small, since a child's peak memory starts from its parent's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def run_command(*flags: object) -> tuple[float, float]:

@@ -4,7 +4,6 @@ Prefill is timed and loading is not. Each measurement has a process of its own, 
 """
 
 import argparse
-import multiprocessing
 import re
 import resource
 import statistics
@@ -12,26 +11,19 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 import workloads
 from contenders import CONTENDERS
 from limit import Machine, least_seconds
+from processes import apart
 from transformers.utils.logging import disable_progress_bar
 from workloads import Workload
 
 # `generate` cannot batch answers of different lengths, and with one prompt its two set-ups are the same.
 LEFT_OUT = {"one stream": "padded|shared", "unrelated prompts": "generate|shared"}
-
-
-def apart(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def measure(name: str, arguments: argparse.Namespace, workload: Workload) -> tuple[float, float]:

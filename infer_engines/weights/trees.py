@@ -27,7 +27,7 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
     def copy_module(wrapped: nn.Module) -> nn.Module:
         original = see_through(wrapped)
         state = vars(original)
-        patcher = _package_of(state["forward"]) if "forward" in state else None
+        patcher = home_of(state["forward"]).partition(".")[0] if "forward" in state else None
         if patcher not in (None, "trl") and state.keys().isdisjoint(_ACCELERATE_FORWARDS):
             _warn_of_patch(type(original).__name__)
         twin = object.__new__(type(original))
@@ -76,8 +76,9 @@ def install_(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _package_of(function: object) -> str:
-    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
+def home_of(function: object) -> str:
+    """The module in which it was written, which `functools.wraps` hides from `__module__`."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
 def _cast_to_weight(layer: Any, inputs: tuple[Tensor]) -> Tensor:

@@ -19,6 +19,7 @@ from torch.nn import functional
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, size_class
 from infer_engines.backends.native.traits import hooks_of, traits_of
+from infer_engines.weights.trees import home_of
 
 _ROTARY = "apply_rotary_pos_emb"  # the function that transformers' attention modules look up among their globals
 # One renames keywords that the model itself never uses. The other sends that function to a kernel from the hub.
@@ -71,7 +72,7 @@ class Fusions:
 
     def _rotary(self, module: Any) -> Callable[..., Any] | None:
         forward = type(module).forward
-        while hasattr(forward, "__wrapped__") and _home_of(forward).startswith(_HARMLESS_DECORATORS):
+        while hasattr(forward, "__wrapped__") and home_of(forward).startswith(_HARMLESS_DECORATORS):
             forward = forward.__wrapped__
         if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
             return None
@@ -143,10 +144,6 @@ def _with_rotary_kernel(forward: FunctionType, own: Callable[..., Any], kernels:
     twin = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
     twin.__kwdefaults__ = forward.__kwdefaults__
     return twin
-
-
-def _home_of(function: object) -> str:
-    return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
 def _can_rotate(kernels: Kernels, query: Any, key: Any, cos: Any, sin: Any) -> bool:
