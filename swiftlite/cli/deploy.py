@@ -1,0 +1,117 @@
+"""`swift deploy`: serve a model over OpenAI's HTTP API."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+from infer_engines import checks
+from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.requests import RequestConfig
+from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
+from swiftlite.cli.engines import Engines
+from swiftlite.cli.flags import ModelFlags, SamplingFlags
+from swiftlite.cli.output import own_stdout
+from swiftlite.cli.parsing import flag, parse
+from swiftlite.server.images import ImagePolicy
+from swiftlite.server.settings import Settings
+
+_SERVE_EXTRA = ("fastapi", "prometheus_client", "uvicorn")
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_words")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeployFlags(ModelFlags):
+    """Serve a model over OpenAI's HTTP API. The sampling flags are for requests that leave them out."""
+
+    adapters: tuple[str, ...] = flag("LoRA checkpoints to serve beside their base, each as PATH or NAME=PATH.", ())
+    served_model_name: str | None = flag("The model's name in requests. Default: the last part of --model.")
+    host: str = flag("The address to listen on (default: 127.0.0.1).", "127.0.0.1")
+    port: int = flag("Default: 8000. 0 takes a free one.", 8000)
+    api_key: str | None = flag("The key that clients must send. Default: $SWIFTLITE_API_KEY.")
+    admin_key: str | None = flag("Turns on weight updates, sleep and abort. Default: $SWIFTLITE_ADMIN_KEY.")
+    max_requests: int = flag("The most that run or wait. More get 429 (default: 1024).", Settings.max_requests)
+    max_body_bytes: int = flag("The largest request (default: 32 MiB).", Settings.max_body_bytes)
+    shutdown_timeout: float = flag("Seconds to finish in after SIGTERM (default: 25).", Settings.shutdown_timeout)
+    allowed_media_domains: tuple[str, ...] = flag("Hosts that image URLs may name, each as HOST or HOST:PORT.", ())
+    allowed_local_media_path: Path | None = flag("The folder that image paths may name.")
+
+    max_new_tokens: int | None = flag("The longest answer. Sampling defaults are the checkpoint's.")
+    temperature: float | None = flag("0 is greedy.")
+    top_k: int | None = flag("Sample among the likeliest N tokens.")
+    top_p: float | None = flag("Sample among the likeliest tokens that make up this share.")
+    min_p: float | None = flag("Leave out tokens under this share of the likeliest one's probability.")
+    repetition_penalty: float | None = flag("1 is off.")
+    stop_words: tuple[str, ...] | None = flag("Texts that end an answer.")
+
+    def settings(self) -> Settings:
+        return Settings(
+            api_key=os.environ.get("SWIFTLITE_API_KEY") if self.api_key is None else self.api_key,
+            admin_key=os.environ.get("SWIFTLITE_ADMIN_KEY") if self.admin_key is None else self.admin_key,
+            max_requests=self.max_requests,
+            max_body_bytes=self.max_body_bytes,
+            shutdown_timeout=self.shutdown_timeout,
+            images=ImagePolicy(self.allowed_media_domains, self.allowed_local_media_path),
+        )
+
+    def defaults(self) -> RequestConfig:
+        """With no seed, or every client would get the same sample."""
+        return replace(SamplingFlags(**{name: getattr(self, name) for name in _SAMPLING}).config(), seed=None)
+
+
+def run(arguments: Sequence[str]) -> int:
+    flags = parse(DeployFlags, "deploy", arguments)
+    settings, defaults, options = flags.settings(), flags.defaults(), flags.engine_options()
+    if not all(map(importlib.util.find_spec, _SERVE_EXTRA)):
+        raise UnsupportedError("swift deploy needs FastAPI and uvicorn: pip install 'swiftlite[serve]'")
+
+    from swiftlite.server.models import Model, Models
+    from swiftlite.server.running import Server, listen, url_of
+    from swiftlite.server.service import Service
+
+    with listen(flags.host, flags.port) as listener, own_stdout() as stdout:
+        checkpoints = _named_checkpoints(flags)
+        with Engines(options, list(checkpoints.values())) as engines:
+            models = []
+            for name, checkpoint in checkpoints.items():
+                answerer = engines.answerer(checkpoint, defaults)
+                answerer.engine.infer(
+                    [{"token_ids": [0]}], RequestConfig(max_tokens=1), adapter_request=answerer.adapter, use_tqdm=False
+                )
+                models.append(Model(name, answerer.prompting, answerer.adapter))
+            from infer_engines.engine import Engine
+
+            engine = cast(Engine, answerer.engine)
+            service = Service(engine, Models(engine, *models), settings, defaults)
+            ready = f"Serving {', '.join(checkpoints)} at {url_of(listener)}"
+            Server(service, on_start=lambda: print(ready, file=stdout)).run([listener])
+    return 0
+
+
+def _named_checkpoints(flags: DeployFlags) -> dict[str, Checkpoint]:
+    """The engine's own weights come first, and then each adapter that is not folded into them."""
+    if len(flags.model) > 1:
+        raise InvalidRequestError("swift deploy serves one --model, with any number of --adapters")
+    named = [_name_and_path(adapter) for adapter in flags.adapters]
+    found = find_checkpoints(replace(flags, adapters=tuple(path for _, path in named)))
+    names = [name or checkpoint.short_name for (name, _), checkpoint in zip(named or [("", "")], found, strict=True)]
+    first = found[0]
+    if first.folds and len(found) > 1:
+        raise InvalidRequestError("only one adapter can be folded into the weights, as --merge_lora and lmdeploy do")
+    if len({checkpoint.base.folder.resolve() for checkpoint in found}) > 1:
+        raise InvalidRequestError("the adapters name different base models: choose one with --model")
+    if first.adapter and not first.folds:
+        [base] = find_checkpoints(replace(flags, model=(first.base.name,), adapters=()))
+        names, found = [base.short_name, *names], [base, *(replace(each, base=base.base) for each in found)]
+    if flags.served_model_name is not None:
+        names[0] = checks.label("--served_model_name", flags.served_model_name)
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InvalidRequestError(f"two models would be called {repeated[0]!r}: use --adapters NAME=PATH")
+    return dict(zip(names, found, strict=True))
+
+
+def _name_and_path(adapter: str) -> tuple[str, str]:
+    name, _, path = adapter.partition("=")
+    return (name, path) if path and not os.path.isdir(adapter) else ("", adapter)  # noqa: PTH112, as in flags.py

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API over any engine. `swift deploy` runs it."""

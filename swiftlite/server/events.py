@@ -1,0 +1,45 @@
+"""Server-sent events."""
+
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from infer_engines.errors import SwiftliteError
+from infer_engines.notices import logger
+from swiftlite.server.errors import HttpError, as_http_error
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+class EventStream(Response):
+    """Sends each list of JSON texts in one write. The status waits for the first, so an early error has its own."""
+
+    def __init__(self, batches: AsyncGenerator[list[str], None]) -> None:
+        super().__init__()
+        self._batches = batches
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(events: list[str], *, more: bool = True) -> None:
+            body = "".join(f"data: {event}\n\n" for event in events).encode()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async with contextlib.aclosing(self._batches) as batches:
+            first = await anext(batches, [])
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            await write(first)
+            last = ["[DONE]"]
+            try:
+                async for batch in batches:
+                    await write(batch)
+            except Exception as error:
+                if not isinstance(error, HttpError | SwiftliteError):
+                    logger.exception("A stream failed.")
+                last.insert(0, json.dumps(as_http_error(error).body()))
+        await write(last, more=False)

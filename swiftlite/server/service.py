@@ -1,0 +1,21 @@
+"""What the routes share."""
+
+from dataclasses import dataclass, field
+
+from infer_engines.engine import Engine
+from infer_engines.requests import RequestConfig
+from swiftlite.server.gate import Gate
+from swiftlite.server.models import Models
+from swiftlite.server.settings import Settings
+
+
+@dataclass
+class Service:
+    engine: Engine
+    models: Models
+    settings: Settings
+    defaults: RequestConfig = field(default_factory=RequestConfig)  # for what an OpenAI request leaves out
+    gate: Gate = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.gate = Gate(self.settings)
