@@ -72,6 +72,8 @@ class Checkpoint:
 
 def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
     """With adapters, `--model` is their base and not a checkpoint of its own."""
+    if flags.backend == "remote":
+        return [_served(flags)]
     if not flags.model and not flags.adapters:
         raise InvalidRequestError("name a model with --model, or a LoRA checkpoint with --adapters")
     if flags.adapters and len(flags.model) > 1:
@@ -86,6 +88,14 @@ def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
         if not adapter.is_adapter:
             raise InvalidRequestError(f"{adapter.name} has no {ADAPTER_CONFIG}: pass a full checkpoint as --model")
     return [_checkpoint(models[0] if models else None, adapter, flags) for adapter in adapters]
+
+
+def _served(flags: ModelFlags) -> Checkpoint:
+    if len(flags.model) != 1:
+        raise InvalidRequestError("--infer_backend remote takes one server's URL as --model")
+    if flags.adapters or flags.merge_lora:
+        raise UnsupportedError("--adapters and --merge_lora do not go with --infer_backend remote")
+    return Checkpoint(Place(flags.model[0], Path(), is_local=False), None, False, Prompting(**flags.prompting()), None)
 
 
 def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) -> Checkpoint:

@@ -25,7 +25,7 @@ class ModelFlags:
     adapters: tuple[str, ...] = flag("A LoRA checkpoint. It finds its own base model.", ())
     merge_lora: bool = flag("Fold the adapter into the weights, in memory.", False)
     load_args: bool = flag("Read an ms-swift checkpoint's args.json (default: true).", True)
-    infer_backend: str = flag("native (the default; also pt, transformers), vllm or lmdeploy.", "native")
+    infer_backend: str = flag("native (the default; also pt, transformers), vllm, lmdeploy or remote.", "native")
     torch_dtype: str = flag("float32, bfloat16 or float16.", "auto")
     device_map: str = flag("cpu, cuda:N or npu:N.", "auto", also=["device"])
     max_model_len: int | None = flag("The context: prompt and answer together.")

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from infer_engines import checks
-from infer_engines.errors import InvalidRequestError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.checkpoints import Checkpoint
 from swiftlite.cli.engines import Engines
@@ -65,6 +65,11 @@ class JobFlags(DataFlags, SamplingFlags, ModelFlags):
 
 def stamp_of(flags: SamplingFlags, options: dict[str, Any], checkpoint: Checkpoint, dataset: Dataset) -> dict[str, Any]:
     """All that decides the records. A setting at its default is left out, so a later release can add settings."""
+    if options["backend"] == "remote":
+        raise UnsupportedError(
+            "--infer_backend remote cannot run a job, which must know its weights to resume: "
+            "name the checkpoint itself, or call swiftlite.evaluate"
+        )
     prompting = checkpoint.prompting
     settings = {
         **flags.sampling(),

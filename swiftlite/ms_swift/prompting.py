@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.images.references import has_images
 from infer_engines.requests import InferRequest, RequestConfig
+from swiftlite.ms_swift.images import with_tags
 from swiftlite.ms_swift.rendering import WAY_OUT, Renderer
 from swiftlite.ms_swift.rounds import Message, read_rounds
 from swiftlite.ms_swift.templates import RAW, TEMPLATES, Template
@@ -59,6 +61,7 @@ class Prompting:
         messages: Sequence[Message],
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Options | None = None,
+        images: Sequence[Any] = (),
     ) -> InferRequest:
         if not isinstance(messages, list | tuple):
             raise checks.refusal("messages", "a list", messages)
@@ -68,7 +71,12 @@ class Prompting:
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise checks.refusal("chat_template_kwargs", "a dict of names and values", chat_template_kwargs)
         if self._uses_own_template:
-            return self._own_request(messages, tools, chat_template_kwargs)
+            own = self._own_request(with_tags(messages, len(images)), tools, chat_template_kwargs)
+            return replace(own, images=images)
+        if has_images(InferRequest(messages, images)):
+            if not self.use_chat_template:
+                raise UnsupportedError("images need a chat template, and --use_chat_template is false")
+            raise UnsupportedError(f"ms-swift's template {self.template!r} takes no images: {WAY_OUT}")
         return self._request_for(self._pieces(messages, tools, chat_template_kwargs or {}))
 
     def config(self, config: RequestConfig) -> RequestConfig:

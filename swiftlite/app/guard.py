@@ -1,0 +1,86 @@
+"""Stands in front of Gradio, which by itself fetches the URLs that a client names, and has many more routes."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+MAX_EVENT_BYTES = 16 * 2**20
+
+_EVENT = "/gradio_api/queue/join"
+_FILE = "/gradio_api/file="
+_PAGE = re.compile(r"/(config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+)?")
+_CALLS = re.compile(r"/gradio_api/(queue/data|heartbeat/[^/]+|upload|upload_progress|info|app_id)")
+# Should anything get past the escaping, the browser still asks no other host.
+_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'; object-src 'none'"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, uploads: Path) -> None:
+        self._app = app
+        self._uploads = uploads.resolve()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["Content-Security-Policy"] = _POLICY
+            await send(message)
+
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        path, app = scope["path"], self._app
+        if path == _EVENT:
+            try:
+                app = await self._event(Request(scope, receive))
+            except ClientDisconnect:
+                return None
+        elif path.startswith(_FILE):
+            app = app if self._is_upload(path.removeprefix(_FILE)) else _NOT_UPLOADED
+        elif _PAGE.fullmatch(path):
+            scope = {**scope, "query_string": b""}  # which could name a saved state to read
+        elif not _CALLS.fullmatch(path):
+            app = PlainTextResponse("There is no such page.", 404)
+        return await app(scope, receive, send_with_policy)
+
+    async def _event(self, request: Request) -> ASGIApp:
+        """The app that answers it. Gradio opens each object with a `path` in an event, whatever its component."""
+        body = bytearray()
+        async for piece in request.stream():
+            body += piece
+            if len(body) > MAX_EVENT_BYTES:
+                return PlainTextResponse(f"The message is over the limit of {MAX_EVENT_BYTES // 2**20} MiB.", 413)
+        try:
+            if not all(map(self._is_upload, _paths(json.loads(body)))):
+                return _NOT_UPLOADED
+        except (ValueError, RecursionError):
+            return PlainTextResponse("The event is not JSON.", 400)
+        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await request.receive()
+
+        return lambda scope, receive, send: self._app(scope, replay, send)
+
+    def _is_upload(self, name: object) -> bool:
+        if not isinstance(name, str):
+            return False
+        path = Path(name)
+        return path.is_relative_to(self._uploads) and ".." not in path.parts
+
+
+_NOT_UPLOADED = PlainTextResponse("Only files that were uploaded can be used.", 403)
+
+
+def _paths(value: object) -> Iterator[object]:
+    if isinstance(value, dict):
+        if "path" in value:
+            yield value["path"]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _paths(item)

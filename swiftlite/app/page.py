@@ -1,0 +1,180 @@
+"""The page's layout, and what its buttons do."""
+
+import contextlib
+import html
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from infer_engines.errors import SwiftliteError
+from infer_engines.notices import logger
+from swiftlite.app.controls import Controls
+from swiftlite.app.conversation import Conversation, Question, Turn
+from swiftlite.data.answerer import Answerer
+
+MAX_TABS = 1000  # whose conversations are kept
+
+CSS = """
+#chat .verbatim { white-space: pre-wrap; overflow-wrap: anywhere; }
+#status .error { color: var(--error-text-color); overflow-wrap: anywhere; }
+#chat .icon-button-wrapper.top-panel { display: none; }  /* its bin would empty the page and not the history */
+"""
+
+_CHINESE = {
+    "Message": "消息",
+    "System prompt": "系统提示词",
+    "Stop": "停止",
+    "Retry": "重试",
+    "Clear": "清空",
+    "Stopped.": "已停止。",
+    "Cut at the token limit.": "已达到长度上限。",
+}
+_ENDINGS = {"abort": "Stopped.", "length": "Cut at the token limit."}
+
+Updates = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Look:
+    title: str
+    takes_images: bool
+    streams: bool = True
+    lang: str = "en"
+
+    def words(self, english: str) -> str:
+        return _CHINESE[english] if self.lang == "zh" else english
+
+
+class Page:
+    def __init__(self, answerer: Answerer, look: Look) -> None:
+        self._look = look
+        self._controls = Controls(answerer)
+        # Not dropped when a tab's connection is: a laptop that wakes up carries on.
+        self._conversation = lru_cache(MAX_TABS)(lambda session: Conversation(answerer, streams=look.streams))
+        with gr.Blocks(title=look.title, analytics_enabled=False, fill_height=True) as self.blocks:
+            self._draw(answerer.prompting.system or "")
+            self._connect()
+        self.blocks.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and has its own queue
+
+    def _draw(self, system: str) -> None:
+        words = self._look.words
+        gr.HTML(f"<h2>{_escaped(self._look.title)}</h2>", padding=False)
+        with gr.Row(scale=1):
+            with gr.Column(scale=3):
+                self._chat = gr.Chatbot(
+                    elem_id="chat",
+                    show_label=False,
+                    height="65vh",
+                    render_markdown=False,
+                    latex_delimiters=[],
+                    buttons=[],
+                )
+                self._status = gr.HTML(elem_id="status", padding=False)
+                self._box = gr.MultimodalTextbox(
+                    elem_id="message",
+                    show_label=False,
+                    placeholder=words("Message"),
+                    sources=["upload"] if self._look.takes_images else [],
+                    file_count="multiple",
+                    autofocus=True,
+                    max_plain_text_length=2**31,  # or a long paste becomes a file
+                )
+                with gr.Row():
+                    self._stop_button = gr.Button(words("Stop"), variant="stop", interactive=False, elem_id="stop")
+                    self._retry_button = gr.Button(words("Retry"), interactive=False, elem_id="retry")
+                    self._clear_button = gr.Button(words("Clear"), elem_id="clear")
+            with gr.Column(scale=1, min_width=280):
+                system_box = gr.Textbox(system, label=words("System prompt"), lines=3, elem_id="system")
+                self._settings = [system_box, *self._controls.draw()]
+
+    def _connect(self) -> None:
+        quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
+        shown = [self._chat, self._status, self._stop_button, self._retry_button]
+        sent = self._box.submit(self._send, [self._box, *self._settings], [self._box, *shown], **quiet)
+        sent.then(self._give_back, self._box, self._box, **quiet)
+        self._retry_button.click(self._retry, self._settings, shown, **quiet)
+        self._stop_button.click(self._stop, None, shown, **quiet)
+        self._clear_button.click(self._clear, None, shown, **quiet)
+        self.blocks.unload(self._leave)
+
+    async def _send(self, request: gr.Request, message: Any, *settings: Any) -> AsyncIterator[Updates]:
+        question = Question(message["text"], tuple(map(Path, message["files"]))) if message else Question("")
+        async with contextlib.aclosing(self._frames(request, question, *settings)) as frames:
+            async for frame in frames:
+                yield frame
+
+    async def _retry(self, request: gr.Request, *settings: Any) -> AsyncIterator[Updates]:
+        async with contextlib.aclosing(self._frames(request, None, *settings)) as frames:
+            async for frame in frames:
+                yield frame
+
+    async def _frames(
+        self, request: gr.Request, question: Question | None, system: str | None, *values: Any
+    ) -> AsyncGenerator[Updates, None]:
+        conversation = self._conversation(request.session_hash)
+        once = {self._box: None} if question else {}
+        try:
+            steps = conversation.ask(question, system or "", self._controls.config(values))
+            async with contextlib.aclosing(steps):
+                async for _ in steps:
+                    yield self._view(conversation) | once
+                    once = {}
+        except SwiftliteError as error:  # it was never asked, and the message is still in its box
+            yield {self._status: _error(error)}
+            return
+        if not isinstance(conversation.error, SwiftliteError | None):
+            logger.error("An answer failed.", exc_info=conversation.error)
+
+    async def _give_back(self, request: gr.Request, typed: Any) -> Any:
+        """A message that got no answer returns to its box, ahead of whatever has been typed since."""
+        conversation = self._conversation(request.session_hash)
+        question, conversation.unanswered = conversation.unanswered, None
+        if question is None:
+            return gr.skip()
+        typed = typed or {"text": "", "files": []}
+        text = "\n".join(filter(None, [question.text, typed["text"]]))
+        return {"text": text, "files": [*map(str, question.images), *typed["files"]]}
+
+    async def _stop(self, request: gr.Request) -> Updates:
+        await (conversation := self._conversation(request.session_hash)).stop()
+        return self._view(conversation)
+
+    async def _clear(self, request: gr.Request) -> Updates:
+        await (conversation := self._conversation(request.session_hash)).clear()
+        return self._view(conversation)
+
+    async def _leave(self, request: gr.Request) -> None:
+        await self._conversation(request.session_hash).stop()
+
+    def _view(self, conversation: Conversation) -> Updates:
+        turns, error = conversation.turns, conversation.error
+        ending = _ENDINGS.get(turns[-1].finish_reason or "") if turns else None
+        return {
+            self._chat: [message for turn in turns for message in _messages(turn)],
+            self._status: _error(error) if error else self._look.words(ending) if ending else "",
+            self._stop_button: gr.update(interactive=conversation.is_busy),
+            self._retry_button: gr.update(interactive=bool(turns) and not conversation.is_busy),
+        }
+
+
+def _messages(turn: Turn) -> list[dict[str, Any]]:
+    question = [{"path": str(image)} for image in turn.question.images] + _verbatim(turn.question.text)
+    answer = _verbatim(turn.answer or ("" if turn.finish_reason else "…"))
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _verbatim(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": f'<div class="verbatim">{_escaped(text)}</div>'}]
+
+
+def _error(error: BaseException) -> str:
+    return f'<span class="error" role="alert">Error: {_escaped(str(error))}</span>'
+
+
+def _escaped(text: str) -> str:
+    """Also the marks of the templates that Gradio runs over HTML."""
+    return html.escape(text).replace("{", "&#123;").replace("$", "&#36;").replace("`", "&#96;")

@@ -1,0 +1,98 @@
+"""`swift app`: chat with a model in a browser."""
+
+import importlib.util
+import ipaddress
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from infer_engines import checks
+from infer_engines.engine import Engine
+from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
+from infer_engines.notices import logger
+from infer_engines.protocol import Capability
+from swiftlite.app.environment import private_gradio
+from swiftlite.cli.checkpoints import find_checkpoints
+from swiftlite.cli.engines import Engines
+from swiftlite.cli.flags import ModelFlags, SamplingFlags
+from swiftlite.cli.output import say
+from swiftlite.cli.parsing import flag, parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppFlags(SamplingFlags, ModelFlags):
+    """Chat with a model in a browser. The sampling flags and --system are where the page's controls start."""
+
+    server_name: str = flag("The address to listen on (default: 127.0.0.1).", "127.0.0.1")
+    server_port: int = flag("Default: 7860. 0 takes any free port.", 7860)
+    base_url: str | None = flag("Chat with the model of a running `swift deploy`.")
+    api_key: str | None = flag("That server's key.")
+    studio_title: str | None = flag("The page's title. Default: the model's name.")
+    lang: str = flag("en or zh.", "en")
+    is_multimodal: bool | None = flag("Offer image upload. Default: if the engine takes images.")
+    stream: bool = flag("Show answers as they come (default: true).", True)
+    share: bool = flag("Always false: there is no public link.", False)
+
+
+def run(arguments: Sequence[str]) -> int:
+    given = parse(AppFlags, "app", arguments)
+    flags = _checked(given)
+    config, options = flags.config(), flags.engine_options()
+    if importlib.util.find_spec("gradio") is None:
+        raise BackendUnavailableError("swift app needs Gradio: pip install 'swiftlite[app]'")
+    [checkpoint] = find_checkpoints(flags)
+    with _bound(flags) as listener, Engines(options, [checkpoint]) as engines, private_gradio() as uploads:
+        from swiftlite.app.page import Look, Page
+        from swiftlite.app.serving import Server
+
+        answerer = engines.answerer(checkpoint, config)
+        answerer.check()
+        assert isinstance(engine := answerer.engine, Engine)
+        name = engine._backend.info.name if flags.backend == "remote" else checkpoint.short_name
+        if given.base_url and given.model not in ((), (name,)):
+            raise InvalidRequestError(f"{given.base_url} serves {name}, and --model is {given.model[0]}")
+        sees = Capability.IMAGES in engine.capabilities
+        if flags.is_multimodal and not sees:
+            raise UnsupportedError(f"--is_multimodal is true, and {name} takes no images on this backend")
+        look = Look(flags.studio_title or name, sees and flags.is_multimodal is not False, flags.stream, flags.lang)
+        server = Server(Page(answerer, look), uploads)
+        host, port = listener.getsockname()[:2]
+        say(f"Chat at http://{f'[{host}]' if ':' in host else host}:{port}. Ctrl-C ends it.")
+        server.run([listener])
+    return 0
+
+
+def _checked(flags: AppFlags) -> AppFlags:
+    """With `--base_url` spelt as the remote backend."""
+    checks.integer("--server_port", flags.server_port, low=0, high=65535)
+    checks.one_of("--lang", flags.lang, ("en", "zh"))
+    if flags.share:
+        raise UnsupportedError("--share would open the model to anyone: forward the port with `ssh -L` instead")
+    if unshown := flags.sampling().keys() & {"n", "logprobs", "top_logprobs"}:
+        raise InvalidRequestError(f"--{min(unshown)} does not go with swift app, which shows the text of one answer")
+    if len(flags.model) > 1 or len(flags.adapters) > 1:
+        raise InvalidRequestError("swift app runs one model and one adapter")
+    if flags.base_url:
+        if flags.infer_backend not in (AppFlags.infer_backend, "remote"):
+            raise InvalidRequestError(f"--base_url is a server, so it takes no --infer_backend {flags.infer_backend}")
+        flags = replace(flags, infer_backend="remote", model=(flags.base_url.rstrip("/").removesuffix("/v1"),))
+    if flags.api_key is None:
+        return flags
+    if flags.backend != "remote":
+        raise InvalidRequestError("--api_key is the key of the server at --base_url: the page itself has no login")
+    return replace(flags, backend_options={**flags.backend_options, "remote_api_key": flags.api_key})
+
+
+def _bound(flags: AppFlags) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once."""
+    host = flags.server_name.strip("[]")
+    try:
+        family, *_, address = socket.getaddrinfo(host, flags.server_port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequestError(
+            f"cannot listen on {host}:{flags.server_port} ({error}): change --server_name or --server_port"
+        ) from None
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logger.warning(f"The page has no login, and anyone who can reach {host} can use the model.")
+    return listener

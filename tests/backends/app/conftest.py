@@ -1,0 +1,90 @@
+import contextlib
+import os
+import shutil
+import socket
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from swiftlite import RequestConfig, load_engine
+from swiftlite.app.environment import private_gradio
+from swiftlite.app.page import Look, Page
+from swiftlite.app.serving import Server
+from swiftlite.data.answerer import Answerer
+from swiftlite.ms_swift.prompting import Prompting
+from tests.backends.app.tabs import Tab
+from tests.support import models
+from tests.support.engines import PATIENCE, wait_until
+
+QUIET_BROWSER = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+]
+
+
+@pytest.fixture(scope="session")
+def browser():
+    if not (program := os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.fail("These tests need Chromium: `apt-get install chromium`, or set CHROMIUM to it.", pytrace=False)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET_BROWSER)
+
+
+@pytest.fixture
+def open_tab(browser):
+    """No tab may have asked another host for anything, or tried to."""
+    tabs = []
+
+    def open_tab(url):
+        tabs.append(Tab(browser, url))
+        return tabs[-1]
+
+    yield open_tab
+    for tab in tabs:
+        tab.close()
+    assert [request for tab in tabs for request in tab.foreign] == []
+
+
+@pytest.fixture(scope="session")
+def engine(tmp_path_factory):
+    """Its context is so long that an answer which is not stopped outlasts any test."""
+    folder = models.save(models.tiny(max_position_embeddings=2**18), tmp_path_factory.mktemp("long"))
+    with load_engine(folder, device="cpu", dtype="float32", kv_cache_bytes=2**29) as engine:
+        yield engine
+
+
+@dataclass
+class Site:
+    url: str
+    uploads: Path
+    asked: list = field(default_factory=list)  # each request that reached the engine, with its config
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """The page, from a thread of this process, so that a test can look at its engine."""
+    with contextlib.ExitStack() as stack:
+
+        def serve(engine, *, takes_images=False, system=None, **settings):
+            uploads = stack.enter_context(private_gradio())
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            site = Site(f"http://127.0.0.1:{listener.getsockname()[1]}", uploads)
+
+            def stream_async(request, config, **options):
+                site.asked.append((request, config))
+                return engine.stream(request, config, **options)
+
+            monkeypatch.setattr(engine, "stream_async", stream_async)
+            answerer = Answerer(engine, RequestConfig(**settings), Prompting(system=system))
+            server = Server(Page(answerer, Look("tiny", takes_images)), uploads)
+            thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+            thread.start()
+            stack.callback(thread.join, PATIENCE)
+            stack.callback(setattr, server, "should_exit", True)
+            wait_until(lambda: server.started)
+            return site
+
+        yield serve

@@ -1,0 +1,142 @@
+"""The page in headless Chromium, over real engines."""
+
+import copy
+
+from playwright.sync_api import expect
+
+from swiftlite import RequestConfig
+from tests.support import models
+from tests.support.engines import assert_idle, load_of, wait_until
+from tests.support.files import chat
+
+MARKUP = (
+    '  <img src=x onerror="window.ran=1"><script>window.ran=1</script> <b>&amp;</b> ${window.ran=1} {{1}}\n\n'
+    "\t![a]({url}/a.png) [b]({url}/b) <link rel=stylesheet href={url}/c.css> $$x^2$$ `d` \\n **e**\n"
+    "```mermaid\ngraph TD\n```\n "
+)
+
+
+def wait_for_idle(engine):
+    wait_until(lambda: not load_of(engine))
+    assert_idle(engine)
+
+
+def test_stop_clear_and_closing_the_tab_each_end_the_work(engine, serve, open_tab):
+    site = serve(engine, ignore_eos=True)
+    tab = open_tab(site.url)
+    expect(tab.page.locator("#message [data-testid=upload-button]")).to_have_count(0)
+
+    tab.send("One")
+    tab.see_the_answer_grow()
+    assert load_of(engine) == 1
+    tab.box.fill("Typed meanwhile")
+    tab.press("stop")
+    expect(tab.status).to_have_text("Stopped.")
+    wait_for_idle(engine)
+    stopped = tab.finished_answer()
+    expect(tab.box).to_have_value("Typed meanwhile")
+
+    tab.send("Two")
+    expect(tab.answers).to_have_count(2)
+    tab.see_the_answer_grow()
+    assert site.asked[-1][0].messages == chat("One", stopped, "Two")
+    tab.press("clear")
+    expect(tab.answers).to_have_count(0)
+    wait_for_idle(engine)
+
+    tab.send("Three")
+    tab.see_the_answer_grow()
+    assert site.asked[-1][0].messages == chat("Three")
+    tab.close()
+    wait_for_idle(engine)
+
+
+def test_two_users_generate_at_once_and_apart(engine, serve, open_tab):
+    site = serve(engine, ignore_eos=True)
+    ann, bob = open_tab(site.url), open_tab(site.url)
+    ann.send("I am Ann")
+    ann.see_the_answer_grow()
+    bob.send("I am Bob")
+    bob.see_the_answer_grow()
+    assert load_of(engine) == 2
+    assert [request.messages for request, _ in site.asked] == [chat("I am Ann"), chat("I am Bob")]
+
+    ann.press("clear")
+    wait_until(lambda: load_of(engine) == 1)
+    bob.see_the_answer_grow()
+    assert (ann.questions.all_text_contents(), bob.questions.all_text_contents()) == ([], ["I am Bob"])
+    bob.press("stop")
+    wait_for_idle(engine)
+
+
+def test_markup_is_shown_and_sent_as_it_was_written(load, serve, open_tab):
+    """The model writes its markup as one added token. Any address is that of the test's own server."""
+    tokenizer = copy.deepcopy(models.smol_tokenizer())
+    markup = MARKUP.replace("{url}", "/loaded")
+    tokenizer.add_tokens([markup])
+    opening = tokenizer.encode("assistant\n")[-1]
+    model = models.scripted([opening, 1000, models.EOS])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for table in (model.model.embed_tokens.weight.data, model.lm_head.weight.data):
+        table[[1000, -1]] = table[[-1, 1000]]  # the added token takes that place in the script
+    site = serve(load(model, tokenizer=tokenizer))
+    tab = open_tab(site.url)
+    requested = []
+    tab.page.on("request", lambda request: requested.append(request.url))
+
+    typed = markup.replace("**e**", "**f**")
+    assert tab.ask(typed) == markup
+    assert tab.questions.all_text_contents() == [typed]
+    tab.ask("Again")
+    assert site.asked[-1][0].messages == chat(typed, markup, "Again")
+    expect(tab.page.locator("#chat .verbatim *")).to_have_count(0)
+    assert tab.page.evaluate("window.ran") is None
+    assert not [url for url in requested if "loaded" in url or url.endswith("/x")]
+
+
+def test_controls_retry_and_the_system_prompt(load, tmp_path, serve, open_tab):
+    saved = {"do_sample": True, "temperature": 0.7, "top_k": 500, "top_p": 0.875, "max_new_tokens": 9}
+    engine = load(models.save(models.tiny(), tmp_path, **saved))
+    site = serve(engine, system="Be brief.", top_p=0.955)
+    tab = open_tab(site.url)
+    starts = {"temperature": "0.7", "top_k": "500", "top_p": "0.955", "max_new_tokens": "9", "repetition_penalty": "1"}
+    assert {name: tab.control(name).input_value() for name in starts} == starts
+    expect(tab.page.locator("#system textarea")).to_have_value("Be brief.")
+
+    first = tab.ask("Hello")
+    expect(tab.status).to_have_text("Cut at the token limit.")
+    tab.press("retry")
+    expect(tab.answers).not_to_have_text([first])
+    second = tab.finished_answer()
+    assert second != first
+    for request, config in site.asked:
+        assert request.messages == chat("Hello", system="Be brief.")
+        assert config == RequestConfig(top_p=0.955, seed=config.seed)
+
+    tab.page.locator("#system textarea").fill("Be long.")
+    tab.control("temperature").fill("0")
+    tab.control("max_new_tokens").fill("12")
+    messages = chat("Hello", second, "More", system="Be long.")
+    [expected] = engine.infer([{"messages": messages}], RequestConfig(temperature=0, max_tokens=12))
+    assert tab.ask("More") == expected.choices[0].message.content
+
+
+def test_an_error_shows_and_loses_nothing(load, checkpoint, serve, open_tab):
+    site = serve(load(checkpoint, max_model_len=200), max_tokens=3)
+    tab = open_tab(site.url)
+    first = tab.ask("Hello")
+
+    long = "many words " * 400
+    tab.box.focus()
+    tab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    tab.page.evaluate("text => navigator.clipboard.writeText(text)", long)
+    tab.box.press("ControlOrMeta+v")
+    expect(tab.box).to_have_value(long)
+    tab.box.press("Enter")
+    expect(tab.status).to_contain_text("the context (max_model_len) is 200")
+    expect(tab.box).to_have_value(long)
+    expect(tab.questions).to_have_count(1)
+
+    tab.ask("Short")
+    assert site.asked[-1][0].messages == chat("Hello", first, "Short")
+    expect(tab.box).to_have_value("")
