@@ -61,6 +61,7 @@ class ColocatedEngine(Engine):
     def _run(
         self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool
     ) -> list[Any]:
+        items = [checked(position, _with_images(item), return_exceptions) for position, item in enumerate(items)]
         self._has_joined = True
         rank = distributed.get_rank(self._group)
         outlines = [
@@ -105,3 +106,16 @@ class ColocatedEngine(Engine):
         values: list[Any] = [None] * distributed.get_world_size(self._group)
         distributed.all_gather_object(values, value, self._group)
         return values
+
+
+def _with_images(item: object) -> object:
+    """Now, and not in the pool, where the ranks' tasks would become ready in different orders."""
+    if not isinstance(item, Task) or item.prepare is None:
+        return item
+    results: list[object] = []
+    item.deliver = results.append
+    try:
+        item.adopt(item.prepare())
+    except SwiftliteError as error:
+        item.fail(error)
+    return results[0] if results else item

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Si
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from infer_engines import checks
-from infer_engines.backends.base import Adapter, Backend
+from infer_engines.backends.base import Adapter, Backend, ModelInfo
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.jobs import TaskFactory
 from infer_engines.loop import EngineLoop
@@ -58,6 +58,20 @@ class Engine:
     @property
     def shares_weights(self) -> bool:
         return self._backend.shares_weights
+
+    @property
+    def info(self) -> ModelInfo:
+        """For the rollouts, the server and the app, like the next two, and no part of the protocol."""
+        return self._backend.info
+
+    @property
+    def sent_adapters(self) -> list[str]:
+        return list(self._weights.adapters.sent)
+
+    def check_ready(self) -> None:
+        """Raises what a request would now, without waiting for a step."""
+        self._loop.check_open()
+        self._loop.state.check_ready()
 
     def infer(
         self,
@@ -137,7 +151,7 @@ class Engine:
                 tasks.append(self._tasks.scoring(sequence, start, temperature, adapter))
             except SwiftliteError as error:
                 checked(position, error, return_exceptions=False)
-        return self._run([task if task.wanted else [] for task in tasks], adapter_request, None, False)
+        return self._run([task if task.wanted or task.prepare else [] for task in tasks], adapter_request, None, False)
 
     def abort(self, request_id: str | None = None) -> None:
         self._tasks.require(Capability.ABORT, "abort")
@@ -204,6 +218,8 @@ class Engine:
     def close(self) -> None:
         self._loop.close()
         self._weights.adapters.clear()
+        if vision := self.info.vision:
+            vision.forget()
 
     def _run(
         self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool

@@ -4,17 +4,20 @@ import logging
 import secrets
 import uuid
 from dataclasses import replace
+from functools import partial
 
 from infer_engines import checks
 from infer_engines.backends.base import Adapter, Backend, GenerateJob, Job, ScoreJob
 from infer_engines.errors import ContextFullError, InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.generation_config import Decoding, resolve, taken_from_checkpoint
+from infer_engines.images.references import has_images
 from infer_engines.notices import Notices
-from infer_engines.prompts import PromptEncoder
+from infer_engines.prompts import Prompt, PromptEncoder
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig, as_request
 from infer_engines.seeds import seed_for
 from infer_engines.tasks import GenerateTask, ScoreTask, Task
+from infer_engines.tool_calls import CallFormat, can_parse_calls
 from infer_engines.vocabulary import Vocabulary
 
 
@@ -29,22 +32,40 @@ class TaskFactory:
     def require(self, capability: Capability, option: str) -> None:
         if capability not in self._backend.capabilities:
             refusal = f"the {self._backend.name} backend does not support {option} for {self._info.name}"
-            raise UnsupportedError(": ".join(filter(None, [refusal, self._backend.lacking.get(capability)])))
+            reason = self._backend.lacking.get(capability)
+            if capability is Capability.IMAGES and self._info.vision is None:
+                reason = self._info.why_no_vision
+            raise UnsupportedError(": ".join(filter(None, [refusal, reason])))
 
     def generation(
         self, given: object, config: object, adapter: Adapter | None, position: int = 0, *, streaming: bool = False
     ) -> Task:
         request = as_request(given)
         try:
-            job = self._generate_job(request, RequestConfig() if config is None else config, adapter, position)
-            self._backend.check(job)
+            config = self._checked(RequestConfig() if config is None else config)
+            prompt = self._encode(request)
+            make_job = partial(self._generate_job, config, self._decoding(config), adapter, position)
+            job = make_job(replace(prompt, images=()))
+            tokenizer = self._info.tokenizer
+            calls = CallFormat(tokenizer, request.tools) if request.tools and can_parse_calls(tokenizer) else None
         except SwiftliteError as error:
             error.request_id = request.request_id
             raise
         continues_text = request.messages is None and not self._info.is_encoder_decoder
-        return self.of_job(_id_of(request), job, continues_text=continues_text, streaming=streaming)
+        task = self.of_job(_id_of(request), job, continues_text=continues_text, streaming=streaming, calls=calls)
+        if prompt.images:
+            task.prepare = lambda: make_job(self._prompts.prepare(prompt))
+        return task
 
-    def of_job(self, request_id: str, job: Job, *, continues_text: bool, streaming: bool = False) -> Task:
+    def of_job(
+        self,
+        request_id: str,
+        job: Job,
+        *,
+        continues_text: bool,
+        streaming: bool = False,
+        calls: CallFormat | None = None,
+    ) -> Task:
         """For a job that has been checked."""
         if isinstance(job, ScoreJob):
             return ScoreTask(request_id, job)
@@ -56,32 +77,42 @@ class TaskFactory:
             vocabulary=self._vocabulary,
             continues_text=continues_text,
             streaming=streaming,
+            calls=calls,
         )
 
     def scoring(self, given: object, start: int, temperature: float, adapter: Adapter | None) -> ScoreTask:
         is_ids = not isinstance(given, InferRequest | str | dict)
         request = as_request({"token_ids": given} if is_ids else given)
-        token_ids = self._encode(request, finished=True)
-        if start > len(token_ids):
-            raise InvalidRequestError(f"start={start} is past the end of a sequence of {len(token_ids)} tokens")
-        job = ScoreJob(token_ids, start, temperature, adapter=adapter)
-        self._backend.check(job)
-        return ScoreTask(_id_of(request), job)
+        prompt = self._encode(request, finished=True)
 
-    def _encode(self, request: InferRequest, *, finished: bool = False) -> tuple[int, ...]:
-        if request.images is not None and not (isinstance(request.images, list | tuple) and not request.images):
+        def make_job(prompt: Prompt, start: int) -> ScoreJob:
+            if start > (length := len(prompt.token_ids)):
+                raise InvalidRequestError(f"start={start} is past the end of a sequence of {length} tokens")
+            job = ScoreJob(prompt.token_ids, start, temperature, adapter=adapter, images=prompt.images)
+            self._backend.check(job)
+            return job
+
+        if not prompt.images:
+            return ScoreTask(_id_of(request), make_job(prompt, start))
+        task = ScoreTask(_id_of(request), make_job(replace(prompt, images=()), 1))
+        task.prepare = lambda: make_job(self._prompts.prepare(prompt), start)
+        return task
+
+    def _encode(self, request: InferRequest, *, finished: bool = False) -> Prompt:
+        if has_images(request):
             self.require(Capability.IMAGES, "images")
         return self._prompts.encode(request, finished=finished)
 
-    def _generate_job(
-        self, request: InferRequest, config: object, adapter: Adapter | None, position: int
-    ) -> GenerateJob:
+    def _checked(self, config: object) -> RequestConfig:
         if not isinstance(config, RequestConfig):
             raise checks.refusal("config", "a RequestConfig", config)
         checks.in_vocabulary("stop_token_ids", config.stop_token_ids, self._info.vocab_size)
-        token_ids = self._encode(request)
-        decoding = self._decoding(config)
+        return config
 
+    def _generate_job(
+        self, config: RequestConfig, decoding: Decoding, adapter: Adapter | None, position: int, prompt: Prompt
+    ) -> GenerateJob:
+        token_ids = prompt.token_ids
         used = 1 if self._info.is_encoder_decoder else len(token_ids)  # a decoder starts from one token of its own
         room = self._info.max_model_len - used
         if room < max(config.min_tokens or 0, 1):
@@ -100,7 +131,9 @@ class TaskFactory:
         max_tokens = min(max_tokens, room)
         min_tokens = min(max(decoding.min_tokens, decoding.min_length - used), max_tokens)
         seed = secrets.randbits(64) if config.seed is None else seed_for(config.seed, position)
-        return GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed, adapter=adapter)
+        job = GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed, adapter=adapter, images=prompt.images)
+        self._backend.check(job)
+        return job
 
     def _decoding(self, config: RequestConfig) -> Decoding:
         decoding = resolve(config, self._info.generation_config, self._info.tokenizer)

@@ -1,6 +1,7 @@
 """The engine's one thread. It alone steps the backend; other threads send it commands."""
 
 import contextlib
+import itertools
 import os
 import queue
 import threading
@@ -11,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from infer_engines import devices
-from infer_engines.backends.base import Backend, Failure
+from infer_engines.backends.base import Aborted, Backend, Failure, Job
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, as_swiftlite_error
+from infer_engines.images.pool import ImagePool
 from infer_engines.protocol import EngineStats, InFlight
 from infer_engines.tasks import Task
 from infer_engines.weights.state import WeightState
@@ -39,7 +41,8 @@ class EngineLoop:
         self._commands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._tasks: dict[str, Task] = {}  # every unfinished task, by request id
         self._started: dict[int, Task] = {}  # those that the backend has, by job id
-        self._held: dict[int, Task] = {}  # those that it has not got yet
+        self._held: dict[Task, None] = {}  # those that it has not got yet
+        self._images = ImagePool(lambda task, done: self._post(lambda: self._take_prepared(task, done)))
         self._pause: _Pause | None = None
         self._closed = False
         self._pid = os.getpid()
@@ -76,7 +79,7 @@ class EngineLoop:
     def stats(self) -> EngineStats:
         def read() -> EngineStats:
             stats = self._backend.stats()
-            held = sum(task.sequences for task in self._held.values())
+            held = sum(task.sequences for task in (*self._held, *self._images.tasks))
             return replace(stats, waiting=stats.waiting + held)
 
         return self.call(read)
@@ -137,6 +140,7 @@ class EngineLoop:
             for task in self._tasks.values():
                 task.abort()
             self._tasks, self._started, self._held = {}, {}, {}
+            self._images.close()
             self._backend.close()
 
     def _turn(self) -> None:
@@ -145,8 +149,8 @@ class EngineLoop:
                 self._start_held()
             elif not self._pause.granted.done():
                 self._try_to_grant(self._pause)
-            busy = bool(self._started) and (self._pause is None or not self._pause.granted.done())
-            if busy:
+            self._fill_pool()
+            if busy := bool(self._started) and not self._is_paused():
                 self._step()
         except BaseException as error:  # whatever the backend raises, no caller may be left waiting
             busy = True
@@ -172,18 +176,50 @@ class EngineLoop:
             if task.request_id in self._tasks:
                 task.fail(InvalidRequestError(f"request_id {task.request_id!r} is a duplicate of one in flight"))
             else:
-                self._tasks[task.request_id] = self._held[task.job.id] = task
+                self._tasks[task.request_id], self._held[task] = task, None
 
     def _start_held(self) -> None:
-        for task in [*self._held.values()]:
-            try:
-                self.state.check(task.job, self._backend.folded)
-                if not self._started and self._backend.shares_weights:
-                    self._backend.refresh()  # the trainer may have stepped while we were idle
-                self._started[task.job.id] = self._held.pop(task.job.id)
+        for task in [*self._held]:
+            self._start(task)
+
+    def _start(self, task: Task) -> None:
+        try:
+            self.state.check(task.job, self._backend.folded)
+            if task.prepare is None and not self._started and self._backend.shares_weights:
+                self._backend.refresh()  # the trainer may have stepped while we were idle
+            del self._held[task]
+            if task.prepare is None:
+                self._started[task.job.id] = task
                 self._backend.add(task.job)
-            except Exception as error:
+            else:
+                self._images.add(task)
+        except Exception as error:
+            self._fail(task, error)
+
+    def _fill_pool(self) -> None:
+        try:
+            self._images.fill(itertools.chain(self._started.values(), self._held))
+        except RuntimeError as error:  # no thread can be started
+            for task in [*self._images.tasks]:
                 self._fail(task, error)
+
+    def _take_prepared(self, task: Task, prepared: Future[Job]) -> None:
+        if task.done:
+            return
+        self._images.remove(task)
+        if error := prepared.exception():
+            task.fail(as_swiftlite_error(error))
+        else:
+            task.adopt(prepared.result())
+        if task.done:
+            self._forget(task)
+            return
+        self._held[task] = None
+        if not self._is_paused():  # a pause that waits for it must let it start
+            self._start(task)
+
+    def _is_paused(self) -> bool:
+        return self._pause is not None and self._pause.granted.done()
 
     def _begin_pause(self, pause: _Pause) -> None:
         self._start_held()  # what was submitted before the pause is in flight
@@ -199,8 +235,8 @@ class EngineLoop:
 
     def _try_to_grant(self, pause: _Pause) -> None:
         if pause.in_flight == "abort":
-            self._abort([*self._started.values()])
-        if pause.in_flight == "keep" or not self._started:
+            self._abort([*self._started.values(), *self._images.tasks])
+        if pause.in_flight == "keep" or not (self._started or self._images.tasks):
             pause.granted.set_result(None)
 
     def _step(self) -> None:
@@ -209,6 +245,9 @@ class EngineLoop:
                 continue
             if isinstance(output, Failure):
                 self._fail(task, output.error)
+                continue
+            if isinstance(output, Aborted):
+                self._abort([task])
                 continue
             if (stopped := task.accept(output, self.state.version)) is not None:
                 self._backend.cancel(output.job_id, stopped)
@@ -227,7 +266,8 @@ class EngineLoop:
 
     def _forget(self, task: Task) -> None:
         self._tasks.pop(task.request_id, None)
-        self._held.pop(task.job.id, None)
+        self._held.pop(task, None)
+        self._images.remove(task)
         if self._started.pop(task.job.id, None):
             self._backend.cancel(task.job.id)
 

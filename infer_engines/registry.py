@@ -43,7 +43,7 @@ def load_engine(
     from infer_engines.engine import Engine
 
     loaded = load(request, **backend_options)
-    engine = Engine(loaded) if loaded.colocated_group is None else ColocatedEngine(loaded)
+    engine = (loaded.front or (Engine if loaded.colocated_group is None else ColocatedEngine))(loaded)
     source, loaded.first_update = loaded.first_update, None
     if source is not None:
         try:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from infer_engines import checks
-from infer_engines.errors import InvalidRequestError, name_choices
+from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -69,8 +69,25 @@ def as_request(request: object) -> InferRequest:
     if isinstance(request, str):
         return InferRequest(request)
     if isinstance(request, Mapping):
-        return InferRequest(**{str(name): value for name, value in request.items()})
+        return InferRequest(**_in_our_words({str(name): value for name, value in request.items()}))
     raise checks.refusal("a request", "an InferRequest, a string or a dict of InferRequest's fields", request)
+
+
+def _in_our_words(given: dict[str, Any]) -> dict[str, Any]:
+    """A dict may also be one of vLLM's prompts."""
+    if "prompt_token_ids" in given and "token_ids" not in given:
+        given["token_ids"] = given.pop("prompt_token_ids")
+    if (media := given.pop("multi_modal_data", None)) is None:
+        return given
+    if not isinstance(media, Mapping):
+        raise checks.refusal("multi_modal_data", 'a dict such as {"image": ...}', media)
+    if others := [kind for kind in media if kind != "image"]:
+        raise UnsupportedError(f"multi_modal_data[{others[0]!r}] is not supported, only 'image'")
+    if (images := media.get("image")) is not None:
+        if given.get("images"):
+            raise InvalidRequestError("a request takes images or multi_modal_data, not both")
+        given["images"] = images if isinstance(images, list | tuple) else [images]
+    return given
 
 
 @dataclass(frozen=True)

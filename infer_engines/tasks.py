@@ -20,6 +20,7 @@ from infer_engines.responses import (
     Usage,
 )
 from infer_engines.streamer import TokenStreamer
+from infer_engines.tool_calls import CallFormat, CallReader, ToolCall
 from infer_engines.vocabulary import Vocabulary
 
 
@@ -27,6 +28,7 @@ class Task(ABC):
     """Changed only on the engine's thread. Sends its results, or one error, to `deliver`."""
 
     deliver: Callable[[Any], None]
+    prepare: Callable[[], Job] | None = None  # reads its images, and makes the job that replaces the provisional one
     continues_text = False  # whether the answer follows raw text, rather than starts a message
 
     def __init__(self, request_id: str, job: Job, sequences: int) -> None:
@@ -43,6 +45,9 @@ class Task(ABC):
     @abstractmethod
     def abort(self) -> None: ...
 
+    def adopt(self, prepared: Job) -> None:
+        self.job, self.prepare = prepared, None
+
     def fail(self, error: SwiftliteError) -> None:
         error.request_id = self.request_id
         self._finish(error)
@@ -54,10 +59,20 @@ class Task(ABC):
 
 
 class ScoreTask(Task):
+    job: ScoreJob
+
     def __init__(self, request_id: str, job: ScoreJob) -> None:
         super().__init__(request_id, job, sequences=1)
-        self.wanted = len(job.token_ids) - job.start
         self._logprobs: list[float] = []
+
+    @property
+    def wanted(self) -> int:
+        return len(self.job.token_ids) - self.job.start
+
+    def adopt(self, prepared: Job) -> None:
+        super().adopt(prepared)
+        if not self.wanted:
+            self._finish([])
 
     def accept(self, output: Scores, weight_version: int) -> None:
         self._logprobs += output.logprobs
@@ -72,13 +87,21 @@ class ScoreTask(Task):
 @dataclass
 class _Answer:
     streamer: TokenStreamer
+    reader: CallReader | None
     texts: list[str] = field(default_factory=list)
+    contents: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
+    def message(self) -> Message:
+        return Message("assistant", "".join(self.contents), self.calls or None)
+
 
 class GenerateTask(Task):
+    job: GenerateJob
+
     def __init__(
         self,
         request_id: str,
@@ -88,20 +111,21 @@ class GenerateTask(Task):
         vocabulary: Vocabulary,
         continues_text: bool,
         streaming: bool,
+        calls: CallFormat | None = None,
     ) -> None:
         super().__init__(request_id, job, sequences=job.decoding.n)
         self.continues_text = continues_text
         self._decoding = decoding = job.decoding
-        self._min_tokens = job.min_tokens
         self._model = model
         self._vocabulary = vocabulary
         self._streaming = streaming
         self._unfinished = decoding.n
         self._cached_tokens = 0
         hidden = vocabulary.special_ids.union(decoding.stop_token_ids) if decoding.skip_special_tokens else frozenset()
+        readers = calls.readers(vocabulary, job.token_ids, hidden, decoding.n) if calls else [None] * decoding.n
         self._answers = [
-            _Answer(TokenStreamer(vocabulary, decoding.stop, hidden_ids=hidden, continues_text=continues_text))
-            for _ in range(decoding.n)
+            _Answer(TokenStreamer(vocabulary, decoding.stop, hidden_ids=hidden, continues_text=continues_text), reader)
+            for reader in readers
         ]
 
     def accept(self, output: Token, weight_version: int) -> int | None:
@@ -112,26 +136,32 @@ class GenerateTask(Task):
             self._cached_tokens = output.cached_tokens
         self.tokens += 1
         answer.tokens.append(output)
-        answer.weight_versions.append(weight_version)
-        text = answer.streamer.push(output.token_id, may_stop=len(answer.tokens) > self._min_tokens)
-        self._advance(output.index, text, 1, "stop" if answer.streamer.stopped else output.finish_reason)
+        answer.weight_versions.append(weight_version if output.weight_version is None else output.weight_version)
+        text = answer.streamer.push(output.token_id, may_stop=len(answer.tokens) > self.job.min_tokens)
+        self._advance(output.index, text, output.token_id, "stop" if answer.streamer.stopped else output.finish_reason)
         return output.index if answer.streamer.stopped else None
 
     def abort(self) -> None:
         for index, answer in enumerate(self._answers):
             if answer.finish_reason is None:
-                self._advance(index, "", 0, "abort")
+                self._advance(index, "", None, "abort")
 
-    def _advance(self, index: int, text: str, new_tokens: int, finish_reason: FinishReason | None) -> None:
+    def _advance(self, index: int, text: str, token_id: int | None, finish_reason: FinishReason | None) -> None:
         answer = self._answers[index]
         if finish_reason is not None:
             text += answer.streamer.flush()
             answer.finish_reason = finish_reason
             self._unfinished -= 1
+        content, calls = text, list[ToolCall]()
+        if answer.reader:
+            content, calls = answer.reader.push(token_id, text, finish_reason, is_cut=answer.streamer.stopped)
         answer.texts.append(text)
+        answer.contents.append(content)
+        answer.calls += calls
         if self._streaming:
-            fields = self._token_fields(answer, start=len(answer.tokens) - new_tokens)
-            choices = [ChunkChoice(index, Message("assistant", text), finish_reason, **fields)]
+            fields = self._token_fields(answer, start=len(answer.tokens) - (token_id is not None))
+            delta = Message("assistant", content, calls or None)
+            choices = [ChunkChoice(index, delta, finish_reason, text=text, **fields)]
             if self._unfinished:
                 self.deliver(InferChunk(self.request_id, self._model, choices, usage=None))
             else:
@@ -141,7 +171,7 @@ class GenerateTask(Task):
 
     def _response(self) -> InferResponse:
         choices = [
-            Choice(index, Message("assistant", "".join(answer.texts)), reason, **self._token_fields(answer, start=0))
+            Choice(index, answer.message(), reason, text="".join(answer.texts), **self._token_fields(answer, start=0))
             for index, answer in enumerate(self._answers)
             if (reason := answer.finish_reason)
         ]

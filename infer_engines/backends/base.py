@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     import torch
     from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+    from infer_engines.engine import Engine
     from infer_engines.errors import SwiftliteError
     from infer_engines.generation_config import Decoding
+    from infer_engines.images.vision import PreparedImage, Vision
     from infer_engines.protocol import Capability, EngineStats
     from infer_engines.responses import FinishReason
     from infer_engines.weights.layout import Layout
@@ -55,6 +57,8 @@ class ModelInfo:
     max_model_len: int
     is_encoder_decoder: bool
     unsampleable_ids: tuple[int, ...]  # vocabulary padding and media placeholders
+    vision: Vision | None = None
+    why_no_vision: str = "it has no vision encoder"
 
 
 @dataclass(eq=False)
@@ -69,6 +73,7 @@ class Adapter:
 class Job:
     token_ids: tuple[int, ...]
     adapter: Adapter | None = field(default=None, kw_only=True)
+    images: tuple[PreparedImage, ...] = field(default=(), kw_only=True)  # `token_ids` has the ids of each, in order
     id: int = field(default_factory=itertools.count().__next__, init=False)
 
 
@@ -101,6 +106,7 @@ class Token:
     top_logprobs: list[tuple[int, float]]
     finish_reason: FinishReason | None
     cached_tokens: int = 0
+    weight_version: int | None = None  # from a backend whose weights others can update
 
 
 @dataclass(slots=True)
@@ -119,7 +125,14 @@ class Failure:
     error: SwiftliteError
 
 
-Output = Token | Scores | Failure
+@dataclass(slots=True)
+class Aborted:
+    """Ends a job as `abort` does, for a backend that others can tell to abort."""
+
+    job_id: int
+
+
+Output = Token | Scores | Failure | Aborted
 
 
 class Backend(ABC):
@@ -135,6 +148,7 @@ class Backend(ABC):
     max_num_seqs: int
     folded: set[str]  # tensors that have an adapter folded in. The front keeps it true after loading.
     first_update: torch.nn.Module | str | None = None  # a source that the front must send before the first request
+    front: type[Engine] | None = None  # a subclass to stand in for the usual one
     colocated_group: Any = None  # the process group whose ranks each hold a part of this model, and step together
 
     @property

@@ -50,11 +50,11 @@ class LocalBackend(Backend):
 
 
 def probe() -> str:
-    return "streaming, abort, seeds, score, weight updates, adapters, sleep, beam search"
+    return "streaming, abort, seeds, score, weight updates, adapters, sleep, beam search, images"
 
 
 def _capabilities(model: LocalModel, info: ModelInfo) -> frozenset[Capability]:
-    lacking = {Capability.IMAGES}
+    lacking = set() if info.vision else {Capability.IMAGES}
     if info.is_encoder_decoder:
         lacking.add(Capability.SCORE)  # it takes one list of ids, and such a model would need two
     if model.quantised:  # we do not know how its tensors are packed

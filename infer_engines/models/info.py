@@ -6,13 +6,15 @@ from typing import Any
 from transformers import GenerationConfig
 
 from infer_engines.backends.base import ModelInfo
-from infer_engines.errors import InvalidRequestError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.images.vision import Vision
+from infer_engines.models.processors import NoProcessor, with_template_of
 
 DEFAULT_CONTEXT = 8192  # for a model that states none
 _PLACEHOLDER_FIELDS = [f"{media}_token_{suffix}" for media in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
-def describe(name: str, model: Any, tokenizer: Any, max_model_len: int | None) -> ModelInfo:
+def describe(name: str, model: Any, tokenizer: Any, max_model_len: int | None, processor: Any = None) -> ModelInfo:
     config = model.config
     vocab_size = model.get_input_embeddings().weight.shape[0]
     # A trainer's forward pass fails on a placeholder that has no image behind it.
@@ -20,13 +22,30 @@ def describe(name: str, model: Any, tokenizer: Any, max_model_len: int | None) -
     speakable = set(tokenizer.get_vocab().values()) - placeholders
     return ModelInfo(
         name=name,
-        tokenizer=tokenizer,
+        tokenizer=with_template_of(processor, tokenizer),
         generation_config=copy.deepcopy(getattr(model, "generation_config", None) or GenerationConfig()),
         vocab_size=vocab_size,
         max_model_len=_context_length(config.get_text_config(), tokenizer, max_model_len),
         is_encoder_decoder=bool(getattr(config, "is_encoder_decoder", False)),
         unsampleable_ids=tuple(token_id for token_id in range(vocab_size) if token_id not in speakable),
+        **_vision_of(config, processor),
     )
+
+
+def _vision_of(config: Any, processor: Any) -> dict[str, Any]:
+    if processor is None:
+        return {}
+    if isinstance(processor, NoProcessor):
+        return {"why_no_vision": processor.reason}
+    placeholder_id = getattr(config, "image_token_id", getattr(config, "image_token_index", None))
+    if placeholder_id is None or getattr(config, "is_encoder_decoder", False):
+        return {"why_no_vision": "it does not take images as tokens of its prompt"}
+    try:
+        return {"vision": Vision(processor, placeholder_id)}
+    except UnsupportedError as error:
+        return {"why_no_vision": str(error)}
+    except Exception as error:  # each processor has errors of its own
+        return {"why_no_vision": f"its processor fails a trial ({type(error).__name__}: {error})"}
 
 
 def fixed_rope_length(config: Any) -> int | None:

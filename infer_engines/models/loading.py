@@ -15,6 +15,8 @@ from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError, WeightSyncError
 from infer_engines.models.info import describe
 from infer_engines.models.local import LocalModel, why_unshareable
+from infer_engines.models.processors import has_vision
+from infer_engines.models.processors import load_processor as load_processor
 from infer_engines.weights.checkpoints import adapter_base, attach_adapter
 from infer_engines.weights.modules import main_dtype, slots, unwrap
 from infer_engines.weights.sharding import why_unreadable
@@ -29,11 +31,12 @@ def load_model(request: ModelRequest) -> tuple[LocalModel, ModelInfo]:
             module = language_model(request.model)
             name = module.name_or_path or type(module).__name__
             tokenizer = load_tokenizer(request, [module.name_or_path])
+            processor = load_processor(request, [module.name_or_path], module.config)
             model = _from_module(module, source, request)
     else:
         name = place_of(request.model)
-        model, tokenizer = _from_checkpoint(name, request)
-    return model, describe(name, model.view(), tokenizer, request.max_model_len)
+        model, tokenizer, processor = _from_checkpoint(name, request)
+    return model, describe(name, model.view(), tokenizer, request.max_model_len, processor)
 
 
 def language_model(live: nn.Module) -> Any:
@@ -50,6 +53,13 @@ def place_of(model: object) -> str:
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists() or not name):
         raise InvalidRequestError(f"cannot load the model {name!r}: there is no such folder")
     return name
+
+
+def auto_class_for(config: Any) -> Any:
+    if has_vision(config) and type(config) in transformers.AutoModelForImageTextToText._model_mapping:
+        return transformers.AutoModelForImageTextToText
+    is_seq2seq = getattr(config, "is_encoder_decoder", False)
+    return transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
 
 
 def saved_dtype(config: Any, device: torch.device) -> torch.dtype:
@@ -82,7 +92,7 @@ def _from_module(module: Any, source: Source, request: ModelRequest) -> LocalMod
     return LocalModel.copy_of(source, device, dtype)
 
 
-def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any]:
+def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any, Any]:
     if request.share_weights:
         raise UnsupportedError("share_weights=True needs a live module, not a checkpoint")
     device, dtype = devices.resolve_device(request.device), devices.parse_dtype(request.dtype)
@@ -90,21 +100,20 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any]
         base = adapter_base(name)
         config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=request.trust_remote_code)
         tokenizer = load_tokenizer(request, [name, base])
+        processor = load_processor(request, [name, base], config)
         dtype = dtype or saved_dtype(config, device)
         with torch.random.fork_rng(devices=[]):  # building a layer may draw from the caller's generator
             module = _load_weights(base or name, config, dtype, request.trust_remote_code)
         if base:
             module = attach_adapter(module, name)
     if getattr(module, "is_quantized", False):
-        return LocalModel(module.to(device), device, dtype, shared=False), tokenizer
+        return LocalModel(module.to(device), device, dtype, shared=False), tokenizer, processor
     # What transformers returns maps the checkpoint's files, which a trainer may overwrite while we run.
-    return LocalModel.copy_of(Source(module), device, dtype), tokenizer
+    return LocalModel.copy_of(Source(module), device, dtype), tokenizer, processor
 
 
 def _load_weights(name: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    is_seq2seq = getattr(config, "is_encoder_decoder", False)
-    auto_class = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-    module, report = auto_class.from_pretrained(
+    module, report = auto_class_for(config).from_pretrained(
         name, trust_remote_code=trust_remote_code, output_loading_info=True, **{DTYPE_KEYWORD: dtype}
     )
     if missing := sorted(report["missing_keys"]):
@@ -113,11 +122,13 @@ def _load_weights(name: str, config: Any, dtype: torch.dtype, trust_remote_code:
 
 
 def load_tokenizer(request: ModelRequest, fallbacks: list[str | None]) -> Any:
-    given = request.tokenizer
+    given: Any = request.tokenizer
+    if isinstance(given, transformers.ProcessorMixin):
+        return given.tokenizer
     if isinstance(given, transformers.PreTrainedTokenizerBase):
         return given
     if not isinstance(given, str | os.PathLike | None):
-        raise checks.refusal("tokenizer", "a hub id, a folder or a transformers tokenizer", given)
+        raise checks.refusal("tokenizer", "a hub id, a folder or a transformers tokenizer or processor", given)
     cause = None
     places = [os.fspath(given)] if given else [place for place in fallbacks if place]
     for place in places:

@@ -19,11 +19,14 @@ class WeightState:
     lacking: frozenset[str] = frozenset()  # tensors that must be sent again
     why_lacking: str = ""
 
-    def check(self, job: Job, folded: Set[str]) -> None:
+    def check_ready(self) -> None:
         if self.asleep:
             raise EngineError("the engine is asleep: call wake_up() first")
         if self.lacking:
             raise WeightSyncError(f"{self.why_lacking}: send a complete update before generating")
+
+    def check(self, job: Job, folded: Set[str]) -> None:
+        self.check_ready()
         if job.adapter is not None:
             check_no_adapter_folded(folded - job.adapter.weights.replaced.keys())
 

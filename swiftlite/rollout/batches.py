@@ -7,9 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import LogprobsMode, RequestConfig
 from infer_engines.responses import Choice, FinishReason
+from swiftlite.rollout.images import vision_of
 
 NO_VERSION = -1
 
@@ -30,7 +32,7 @@ class RolloutBatch:
     texts: list[str]  # of an episode, the model's last turn
     finish_reasons: list[FinishReason]
     messages: list[list[dict[str, Any]]] | None  # each episode's whole conversation
-    model_inputs: dict[str, Tensor]  # further arguments of the trainer's forward pass
+    model_inputs: dict[str, Tensor]  # for the trainer's forward pass over prompt + completion, such as `pixel_values`
 
     def to(self, device: str | torch.device) -> Self:
         moved: dict[str, Any] = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}
@@ -41,6 +43,7 @@ class RolloutBatch:
 class Row:
     group: int
     prompt_ids: list[int]
+    images: list[PreparedImage] = field(default_factory=list)  # of the prompt, then of an environment's turns
     completion_ids: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -70,10 +73,13 @@ def collate(
     tokenizer = engine.tokenizer
     pad_id = next(token_id for token_id in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token_id is not None)
     prompt_mask = _padded([[1] * len(row.prompt_ids) for row in rows], 0, left=True)
+    prompt_ids = _padded([row.prompt_ids for row in rows], pad_id, left=True)
+    completion_ids = _padded([row.completion_ids for row in rows], pad_id)
+    vision, input_ids = vision_of(engine), torch.cat([prompt_ids, completion_ids], dim=1)
     return RolloutBatch(
-        prompt_ids=_padded([row.prompt_ids for row in rows], pad_id, left=True),
+        prompt_ids=prompt_ids,
         prompt_mask=prompt_mask,
-        completion_ids=_padded([row.completion_ids for row in rows], pad_id),
+        completion_ids=completion_ids,
         completion_mask=_padded([row.mask for row in rows], 0),
         logprobs=_padded([row.logprobs for row in rows], 0.0),
         logprobs_mode=config.logprobs_mode,
@@ -83,7 +89,7 @@ def collate(
         texts=[row.text for row in rows],
         finish_reasons=[row.finish_reason for row in rows],
         messages=messages,
-        model_inputs={},
+        model_inputs=vision.model_inputs(input_ids, [row.images for row in rows]) if vision else {},
     )
 
 

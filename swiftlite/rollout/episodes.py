@@ -11,15 +11,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 from infer_engines import checks
+from infer_engines.chats import Messages, text_of
 from infer_engines.errors import ContextFullError, InvalidRequestError
+from infer_engines.images.references import has_images
 from infer_engines.loop import result_of
-from infer_engines.prompts import text_of
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig, RequestLike
 from infer_engines.responses import InferResponse
 from swiftlite.rollout.batches import RolloutBatch, Row, collate
+from swiftlite.rollout.images import images_in, with_images_read
 from swiftlite.rollout.settings import as_requests, config_for_step, reseeded
-from swiftlite.rollout.turns import Messages, ids_between
+from swiftlite.rollout.turns import Turns
 
 T = TypeVar("T")
 Ask = Callable[[InferRequest], Awaitable[InferResponse]]
@@ -49,12 +51,14 @@ def run_episodes(
     if not callable(make_env):
         raise checks.refusal("make_env", "a function or class that makes an environment", make_env)
     wants_prompt = _needs_an_argument(make_env)
+    read = with_images_read(engine, requests)
 
     async def play(group: int, index: int) -> tuple[Row, Messages]:
         own = reseeded(replace(config, n=1), group, index)
         ask = partial(engine.infer_async, config=own, adapter_request=adapter_request)
         env = make_env(prompts[group]) if wants_prompt else make_env()
-        return await _play(ask, engine.tokenizer, requests[group], env, group, max_turns)
+        history = [dict(message) for message in requests[group].messages or ()]  # type: ignore[arg-type]
+        return await _play(ask, Turns(engine, read[group]), history, env, group, max_turns)
 
     async def play_all() -> list[tuple[Row, Messages]]:
         return await asyncio.gather(
@@ -66,11 +70,10 @@ def run_episodes(
 
 
 async def _play(
-    ask: Ask, tokenizer: Any, request: InferRequest, env: Any, group: int, max_turns: int
+    ask: Ask, turns: Turns, history: Messages, env: Any, group: int, max_turns: int
 ) -> tuple[Row, Messages]:
-    response = await ask(replace(request, request_id=None))
-    row = Row(group, response.prompt_token_ids)
-    history: Messages = [dict(message) for message in request.messages or ()]  # type: ignore[arg-type]
+    response = await ask(replace(turns.request, request_id=None))
+    row = Row(group, response.prompt_token_ids, images_in(turns.request))
     for turn in range(1, max_turns + 1):
         [choice] = response.choices
         row.add_sampled(choice)
@@ -79,12 +82,15 @@ async def _play(
             return row, messages
         if turn == max_turns:
             break
-        between = ids_between(tokenizer, request, history, choice.token_ids, reply)
+        images = await turns.read_images(reply)
+        between = turns.ids_between(history, choice.token_ids, reply, images)
+        token_ids = [*row.prompt_ids, *row.completion_ids, *between]
         try:
-            response = await ask(InferRequest(token_ids=[*row.prompt_ids, *row.completion_ids, *between]))
+            response = await ask(InferRequest(token_ids=token_ids, images=[*row.images, *images]))
         except ContextFullError:
             break
         row.add_given(between)
+        row.images += images
         history = [*messages, *reply]
     row.finish_reason = "length"
     return row, messages
@@ -103,7 +109,10 @@ async def _step(env: Any, messages: Messages) -> Messages | None:
         reply = reply[len(messages) :]
     if not (reply and isinstance(reply, list | tuple) and all(isinstance(m, Mapping) and "role" in m for m in reply)):
         raise checks.refusal("what env.step returns", "one or more new messages, or None to end", reply)
-    return [{**message, "content": text_of(message)} for message in reply]
+    return [
+        dict(message) if has_images(InferRequest([message])) else {**message, "content": text_of(message)}
+        for message in reply
+    ]
 
 
 def _needs_an_argument(function: Callable[..., Any]) -> bool:

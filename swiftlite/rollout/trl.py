@@ -1,12 +1,14 @@
 """A `rollout_func` for TRL's `GRPOTrainer`."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from infer_engines import checks
+from infer_engines.chats import text_of
 from infer_engines.errors import EngineError, UnsupportedError
-from infer_engines.prompts import text_of
+from infer_engines.images.references import images_of, map_images
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import InferRequest, RequestConfig
 from swiftlite.rollout.follower import Follower
@@ -44,7 +46,7 @@ class _Hook:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt for its group. The engine finds the repeats and reads them once."""
         config = self._with_fresh_noise(_config_of(trainer), trainer)
-        requests = [InferRequest(token_ids=ids) for ids in _prompt_ids(prompts, trainer)]
+        requests = _requests(prompts, trainer)
         with self._follower.current(trainer) as (engine, adapter):
             responses = engine.infer(requests, config, adapter_request=adapter, use_tqdm=False)
         choices = [response.choices[0] for response in responses]
@@ -81,16 +83,33 @@ def _config_of(trainer: Any) -> RequestConfig:
     return RequestConfig.for_rollout(**settings, ignore_eos=True, seed=trainer.args.seed)
 
 
-def _prompt_ids(prompts: list[Any], trainer: Any) -> list[list[int]]:
+def _requests(prompts: list[Any], trainer: Any) -> list[InferRequest]:
     """By the trainer's tokenizer and template, which may not be the engine's."""
     tokenizer = trainer.processing_class
     if trainer.tools or getattr(trainer, "environment_factories", None):
         raise UnsupportedError("trl_rollout does not run the trainer's tools or environments: see run_episodes")
-    if hasattr(tokenizer, "tokenizer"):
-        raise UnsupportedError("trl_rollout takes text only: give the trainer a tokenizer as its processing_class")
     if isinstance(prompts[0], str):
-        return list(tokenizer(prompts)["input_ids"])
+        return [InferRequest(token_ids=ids) for ids in tokenizer(text=prompts, return_tensors=None)["input_ids"]]
+    options = {"chat_template": trainer.chat_template, "add_generation_prompt": True, **trainer.chat_template_kwargs}
+    if hasattr(tokenizer, "image_processor"):
+        groups = [(chat, len([*repeats])) for chat, repeats in itertools.groupby(prompts)]
+        return [request for chat, count in groups for request in [_with_images(tokenizer, chat, options)] * count]
     for message in (message for chat in prompts for message in chat):
         text_of(message)  # refuses an image, which a template could pass over
-    options = {"chat_template": trainer.chat_template, "add_generation_prompt": True, **trainer.chat_template_kwargs}
-    return list(tokenizer.apply_chat_template(prompts, return_dict=True, **options)["input_ids"])
+    encoded = tokenizer.apply_chat_template(prompts, return_dict=True, **options)
+    return [InferRequest(token_ids=ids) for ids in encoded["input_ids"]]
+
+
+def _with_images(processor: Any, chat: list[Any], options: dict[str, Any]) -> InferRequest:
+    from trl.data_utils import prepare_multimodal_messages
+
+    def as_the_trainer_sees(reference: Any) -> Any:
+        """TRL makes its own pixel inputs, and its processor does not turn an image, or put it on white, as we would."""
+        images = processor.image_processor
+        pixels = images.convert_to_rgb(images.fetch_images(reference)).convert("RGB")
+        pixels.info = {}
+        return pixels
+
+    request = map_images(InferRequest(prepare_multimodal_messages(chat)), as_the_trainer_sees)
+    [token_ids] = processor.apply_chat_template([request.messages], tokenize=True, return_tensors=None, **options)
+    return InferRequest(token_ids=token_ids, images=images_of(request))

@@ -11,6 +11,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,18 +30,15 @@ class Environment:
     def build(self) -> dict[str, str]:
         """The variables of a process that runs in it."""
         requirements = Path(__file__).with_name("requirements") / f"{self.name}.txt"
-        recipe = [
-            requirements,
-            ROOT / "constraints.txt",
-            *([Path(inspect.getfile(self.finish))] if self.finish else []),
-        ]
+        files = [requirements, *([Path(inspect.getfile(self.finish))] if self.finish else [])]
+        recipe = b"".join(file.read_bytes() for file in files) + version("torch").encode()  # kernels link to it
 
         def install(folder):
             pip("install", "--no-deps", "--no-compile", "--target", folder, "--requirement", requirements)
             if self.finish:
                 self.finish(folder, self._variables(folder))
 
-        return self._variables(_cached(self.name, b"".join(file.read_bytes() for file in recipe), install))
+        return self._variables(_cached(self.name, recipe, install))
 
     def _variables(self, folder):
         return os.environ | QUIET | self.variables | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}

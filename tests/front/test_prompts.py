@@ -58,7 +58,9 @@ def test_finished_chat_is_scored_without_a_further_turn(engine):
 def test_content_parts_are_joined_for_a_template_that_would_print_the_list(engine):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert prompt_of(engine, [{"role": "user", "content": parts}]) == f"{BOS}user: a\nb\nassistant:"
-    with pytest.raises(UnsupportedError, match="image_url"):
+    with pytest.raises(UnsupportedError, match="input_audio"):
+        prompt_of(engine, [{"role": "user", "content": [{"type": "input_audio"}]}])
+    with pytest.raises(UnsupportedError, match=r"images.*no vision encoder"):
         prompt_of(engine, [{"role": "user", "content": [{"type": "image_url"}]}])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, decoders, pre_tokenizers
@@ -9,7 +10,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from swiftlite import InferRequest, InvalidRequestError, RequestConfig, UnsupportedError, rollout
-from swiftlite.rollout.turns import ids_between
+from swiftlite.rollout.turns import Turns
 from tests.support import models
 from tests.support.engines import assert_idle
 from tests.support.models import EOS, encode
@@ -139,7 +140,8 @@ def test_bad_argument(load, greeter, arguments, cause):
 
 
 def between(tokenizer, sampled):
-    return ids_between(tokenizer, InferRequest("Hi"), [{"role": "user", "content": "Hi"}], sampled, [TOOL])
+    turns = Turns(SimpleNamespace(tokenizer=tokenizer), InferRequest("Hi"))
+    return turns.ids_between([{"role": "user", "content": "Hi"}], sampled, [TOOL], ())
 
 
 def test_sentencepiece_gets_no_space_that_the_template_lacks():

@@ -44,6 +44,8 @@ class Checkpoint:
         config = copy.deepcopy(self.layout.skeleton.config)
         config.architectures = [type(self.layout.skeleton).__name__]
         config.save_pretrained(self.scratch.name)
+        if vision := self.info.vision:
+            vision.processor.save_pretrained(self.scratch.name)
         self.info.tokenizer.save_pretrained(self.scratch.name)
         return self.scratch.name
 
@@ -71,7 +73,8 @@ def _of_module(live: nn.Module, request: ModelRequest, scratch: tempfile.Tempora
     device = devices.resolve_device(module.device if request.device == "auto" else request.device)
     dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
     skeleton = skeleton_of(live, dtype)
-    info = describe(module.name_or_path or type(module).__name__, skeleton, tokenizer, request.max_model_len)
+    processor = loading.load_processor(request, [module.name_or_path], module.config)
+    info = describe(module.name_or_path or type(module).__name__, skeleton, tokenizer, request.max_model_len, processor)
     checkpoint = Checkpoint(scratch.name, False, live, device, dtype, info, Layout(skeleton), scratch)
     checkpoint.save_without_weights()
     return checkpoint
@@ -85,18 +88,19 @@ def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirec
         if getattr(config, "is_encoder_decoder", False):
             raise UnsupportedError(f"the {backend} backend cannot run encoder-decoder models: transformers can")
         tokenizer = loading.load_tokenizer(request, [name, base])
+        processor = loading.load_processor(request, [name, base], config)
         dtype = dtype or loading.saved_dtype(config, device)
         skeleton = _skeleton(config, dtype, request.trust_remote_code)
         with contextlib.suppress(OSError):  # it has none
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(base or name)
         adapter = _local_folder(name) if base else None
-    info = describe(name, skeleton, tokenizer, request.max_model_len)
+    info = describe(name, skeleton, tokenizer, request.max_model_len, processor)
     return Checkpoint(base or name, True, adapter, device, dtype, info, Layout(skeleton), scratch)
 
 
 def _skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = loading.auto_class_for(config).from_config(
             config, trust_remote_code=trust_remote_code, **{loading.DTYPE_KEYWORD: dtype}
         )
     model.tie_weights()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from infer_engines import devices
+from infer_engines.models.processors import has_vision
 
 IMPLEMENTATION = "swiftlite"
 BLOCK_SIZE = 16
@@ -81,5 +82,6 @@ def use_paged_attention_(view: Any) -> Any:
     from transformers import AttentionInterface
 
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
-    view.config._attn_implementation = IMPLEMENTATION
+    config = view.config
+    (config.get_text_config() if has_vision(config) else config)._attn_implementation = IMPLEMENTATION
     return view

@@ -27,9 +27,11 @@ from infer_engines.backends.native import memory
 from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.cpu.linears import unpacked
+from infer_engines.backends.native.encoder import ImageEncoder
 from infer_engines.backends.native.graphs import GraphRunner
 from infer_engines.backends.native.paths import Path, Wishes, choose_path, describe_kernels
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
+from infer_engines.backends.native.sights import Sight
 from infer_engines.backends.native.support import NotNativeError, inspect_model
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
@@ -103,6 +105,8 @@ class NativeBackend(LocalBackend):
         self._sequences: dict[int, list[Sequence]] = {}  # by job id
         self._owners: dict[Sequence, Sample | ScoreJob] = {}
         self._beams = TransformersBackend(model, info, max_num_seqs=1)
+        self._encoder = ImageEncoder(model, info, path.speed_up_)
+        self._sights: dict[int, Sight] = {}  # by job id
         self._notices = Notices()
         self.wake_up()
 
@@ -113,33 +117,28 @@ class NativeBackend(LocalBackend):
             check_extras(job, self.name)
 
     def add(self, job: Job) -> None:
-        owners: dict[Sequence, Sample | ScoreJob] = {}
-        new_sequence = partial(Sequence, adapter_id=job.adapter.id if job.adapter else 0)
         if _is_beam_search(job):
-            self._hand_over(job)
-        elif isinstance(job, ScoreJob):
-            owners[new_sequence(list(job.token_ids[:-1]), logits_from=job.start - 1)] = job
-        elif isinstance(job, GenerateJob):
-            for index in range(job.decoding.n):
-                sample = Sample(job, index, list(job.token_ids))
-                owners[new_sequence(sample.token_ids, len(job.token_ids) - 1, prompt=job.token_ids)] = sample
-        self._sequences[job.id] = [*owners]
-        self._owners |= owners
-        for sequence in owners:
-            self._scheduler.add(sequence)
+            self._hand_over(job, "Beam search")
+        elif job.images:
+            self._encoder.add(job)
+        else:
+            self._schedule(job, None)
 
     def step(self) -> list[Output]:
+        unseen = [*self._look()]
         step = self._scheduler.schedule()
         outputs = self._run(step)
         if failed := {output.job_id for output in outputs if isinstance(output, Failure)}:
             self._scheduler.flush()  # blocks were published that may hold NaN, or nothing at all
             for job_id in failed:
                 self.cancel(job_id)
-        return outputs + self._beams.step()
+        return unseen + outputs + self._beams.step()
 
     def cancel(self, job_id: int, index: int | None = None) -> None:
         self._beams.cancel(job_id, index)
         if index is None:
+            self._encoder.cancel(job_id)
+            self._sights.pop(job_id, None)
             sequences = self._sequences.pop(job_id, [])
         else:
             sequences = self._sequences.get(job_id, [])[index : index + 1]
@@ -149,6 +148,7 @@ class NativeBackend(LocalBackend):
     def refresh(self, adapter: Adapter | None = None) -> None:
         self._scheduler.flush()
         self._beams.refresh(adapter)
+        self._encoder.refresh(adapter)
         self._views.drop(adapter)
         if adapter is None and self._linears:
             if self._linears.drop():  # before the new are made
@@ -172,12 +172,13 @@ class NativeBackend(LocalBackend):
 
     def flush_cache(self) -> None:
         self._scheduler.flush()
+        self._encoder.flush()
 
     def stats(self) -> EngineStats:
         scheduler, allocator, beams = self._scheduler, self._scheduler.allocator, self._beams.stats()
         return EngineStats(
             running=len(scheduler.running) + beams.running,
-            waiting=len(scheduler.waiting) + beams.waiting,
+            waiting=len(scheduler.waiting) + beams.waiting + self._encoder.waiting,
             kv_blocks_used=allocator.num_blocks - allocator.available,
             kv_blocks_total=allocator.num_blocks,
             preemptions=scheduler.preemptions,
@@ -210,6 +211,32 @@ class NativeBackend(LocalBackend):
             packed = unpacked(view, weight.name)
             yield weight if packed is None else replace(weight, tensor=packed)
 
+    def _look(self) -> Iterator[Failure]:
+        for job, seen in self._encoder.step():
+            if isinstance(seen, Sight):
+                self._schedule(job, seen)
+            elif isinstance(seen, NotNativeError):
+                self._hand_over(job, f"{self.info.name} {seen}, so a request with images")
+            else:
+                yield Failure(job.id, as_swiftlite_error(seen))
+
+    def _schedule(self, job: Job, sight: Sight | None) -> None:
+        owners: dict[Sequence, Sample | ScoreJob] = {}
+        new_sequence = partial(Sequence, adapter_id=job.adapter.id if job.adapter else 0)
+        if sight:
+            self._sights[job.id] = sight
+            new_sequence = partial(new_sequence, images=sight.names, rotary_shift=sight.rotary_shift)
+        if isinstance(job, ScoreJob):
+            owners[new_sequence(list(job.token_ids[:-1]), logits_from=job.start - 1)] = job
+        elif isinstance(job, GenerateJob):
+            for index in range(job.decoding.n):
+                sample = Sample(job, index, list(job.token_ids))
+                owners[new_sequence(sample.token_ids, len(job.token_ids) - 1, prompt=job.token_ids)] = sample
+        self._sequences[job.id] = [*owners]
+        self._owners |= owners
+        for sequence in owners:
+            self._scheduler.add(sequence)
+
     def _run(self, step: Step) -> list[Output]:
         """One forward pass for each adapter in the step."""
         by_adapter: defaultdict[Adapter | None, list[Span]] = defaultdict(list)
@@ -224,11 +251,20 @@ class NativeBackend(LocalBackend):
                     if step.copies:
                         self._cache.copy_blocks(step.copies)
                         step.copies.clear()
-                    logits = self._runner.run(self._views.get(adapter), spans, is_adapted=adapter is not None)
-                    outputs += [*self._read_logits(spans, logits)]
+                    outputs += [*self._read_logits(spans, self._forward(adapter, spans))]
             except BaseException as error:  # the requests that were not in this pass go on
                 outputs += [Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids]
         return outputs
+
+    def _forward(self, adapter: Adapter | None, spans: list[Span]) -> Tensor:
+        view = self._views.get(adapter)
+        if self._sights and any(sights := [*map(self._sight_within, spans)]):
+            return self._runner.run_with_images(view, spans, sights)
+        return self._runner.run(view, spans, is_adapted=adapter is not None)
+
+    def _sight_within(self, span: Span) -> Sight | None:
+        sight = self._sights.get(_job_of(self._owners[span.sequence]).id)
+        return sight if sight and span.start < sight.end else None
 
     def _read_logits(self, spans: list[Span], logits: Tensor) -> Iterator[Output]:
         sampled: list[tuple[int, Sequence, Sample]] = []
@@ -258,8 +294,8 @@ class NativeBackend(LocalBackend):
         if self._owners.pop(sequence, None) is not None:
             self._scheduler.remove(sequence)
 
-    def _hand_over(self, job: Job) -> None:
-        self._notices.log("Beam search runs through model.generate, which is slower.")
+    def _hand_over(self, job: Job, what: str) -> None:
+        self._notices.log(f"{what} runs through model.generate, which is slower.")
         self._beams.add(job)
 
 

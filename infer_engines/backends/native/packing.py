@@ -20,6 +20,7 @@ class PackedSpans:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    rotary_positions: Tensor  # [tokens]: what the model is told, which differs after some models' images
     slots: Tensor  # [tokens], into the cache
     logit_rows: Tensor  # the tokens whose logits are wanted
     tiles: Tensor  # [tiles * 3]: where its table starts in `tables`, its first token, and its number of tokens
@@ -29,11 +30,12 @@ class PackedSpans:
 
 def pack(spans: Sequence[Span], tile_tokens: int, device: torch.device, buffer: Tensor | None = None) -> PackedSpans:
     """In a `buffer`, the same numbers of tokens, logits and tiles always lie at the same addresses."""
-    sections = token_ids, positions, slots, logit_rows, tiles, tables = [array("i") for _ in range(6)]
+    sections = token_ids, positions, rotary, slots, logit_rows, tiles, tables = [array("i") for _ in range(7)]
     for span in spans:
         blocks, first, length = span.sequence.blocks, len(token_ids), span.end - span.start
         token_ids.fromlist(span.sequence.token_ids[span.start : span.end])
         positions.extend(range(span.start, span.end))
+        rotary.extend(range(span.start + span.sequence.rotary_shift, span.end + span.sequence.rotary_shift))
         slots.fromlist([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(span.start, span.end)])
         logit_rows.extend(range(first + span.logits_from - span.start, first + length))
         for offset in range(0, length, tile_tokens):
@@ -48,10 +50,10 @@ def pack(spans: Sequence[Span], tile_tokens: int, device: torch.device, buffer: 
     if buffer is not None:
         buffer[: len(sent)] = sent
         sent, places[-1] = buffer, slice(places[-1].start, None)
-    ids_at, positions_at, slots_at, rows_at, tiles_at, tables_at = (sent[place] for place in places)
+    ids_at, positions_at, rotary_at, slots_at, rows_at, tiles_at, tables_at = (sent[place] for place in places)
     widest = 1 if len(token_ids) == len(spans) else tile_tokens
-    return PackedSpans(ids_at, positions_at, slots_at, rows_at, tiles_at, tables_at, widest)
+    return PackedSpans(ids_at, positions_at, rotary_at, slots_at, rows_at, tiles_at, tables_at, widest)
 
 
 def buffer_for_decoding(sequences: int, blocks_each: int, device: torch.device) -> Tensor:
-    return torch.zeros(sequences * (7 + blocks_each) + 6 * _ALIGNMENT, dtype=torch.int32, device=device)
+    return torch.zeros(sequences * (8 + blocks_each) + 7 * _ALIGNMENT, dtype=torch.int32, device=device)

@@ -44,11 +44,14 @@ class Path:
     recorder: type[Recorder] | None = None
 
     def prepare_(self, view: Any) -> Any:
+        return use_paged_attention_(self.speed_up_(view))
+
+    def speed_up_(self, view: Any) -> Any:
         if self.linears:
             self.linears.use_in_(view)
         if self.fusions:
             self.fusions.use_in_(view)
-        return use_paged_attention_(view)
+        return view
 
     def runner(self, cache: KVCache, max_num_seqs: int, max_model_len: int) -> Runner:
         if self.attention and self.recorder:

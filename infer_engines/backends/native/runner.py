@@ -11,6 +11,7 @@ from infer_engines.backends.native.attention import Attender, KVCache
 from infer_engines.backends.native.packing import PackedSpans, pack
 from infer_engines.backends.native.plain.attention import PlainAttender
 from infer_engines.backends.native.scheduler import Span
+from infer_engines.backends.native.sights import Sight
 
 _TILE_QUERIES = 64
 _NO_WINDOW = 2**30
@@ -44,8 +45,23 @@ class Runner:
         """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them."""
         return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device))
 
+    def run_with_images(self, view: Any, spans: Sequence[Span], sights: Sequence[Sight | None]) -> Tensor:
+        """As `run`, for spans of which some reach into their prompts' images."""
+        packed = pack(spans, self.tile_tokens, self.cache.device)
+        embeddings = view.get_input_embeddings()(packed.token_ids[None].long())[0]
+        axes = max(len(sight.positions) for sight in sights if sight)
+        positions = packed.rotary_positions.long().repeat(axes, 1)
+        row = 0
+        for span, sight in zip(spans, sights, strict=True):
+            if sight:
+                sight.write_(embeddings[row:], positions[:, row:], span.start, span.end)
+            row += span.end - span.start
+        inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[:, None] if axes > 1 else positions}
+        return _logits(view, self.attender(spans, packed), inputs, packed.logit_rows)
+
     def forward(self, view: Any, spans: Sequence[Span], packed: PackedSpans) -> Tensor:
-        return forward(view, self.attender(spans, packed), packed.token_ids, packed.positions, packed.logit_rows)
+        attender = self.attender(spans, packed)
+        return forward(view, attender, packed.token_ids, packed.rotary_positions, packed.logit_rows)
 
     def attender(self, spans: Sequence[Span], packed: PackedSpans) -> Attender:
         if self.kernel is None:
@@ -59,10 +75,14 @@ class Runner:
 def forward(view: Any, attender: Attender, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
     """[len(logit_rows), vocab]"""
     input_ids = token_ids[None].long()
+    mask = torch.ones_like(input_ids)  # unused, but some models warn of pad ids without it
+    inputs = {"input_ids": input_ids, "position_ids": positions[None].long(), "attention_mask": mask}
+    return _logits(view, attender, inputs, logit_rows)
+
+
+def _logits(view: Any, attender: Attender, inputs: dict[str, Tensor], logit_rows: Tensor) -> Tensor:
     output = view(
-        input_ids=input_ids,
-        position_ids=positions[None].long(),
-        attention_mask=torch.ones_like(input_ids),  # unused, but some models warn of pad ids without it
+        **inputs,
         use_cache=False,
         return_dict=True,
         logits_to_keep=logit_rows.long() if len(logit_rows) else 1,

@@ -1,6 +1,7 @@
 """Decides which tokens each step computes, and in which blocks. Holds no tensors."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from infer_engines.backends.native.blocks import BlockAllocator, digest_of
@@ -16,7 +17,13 @@ class Sequence:
     cached_tokens: int | None = None  # of the prompt, when it first started
     prompt: tuple[int, ...] | None = None  # set while it can still be forked from an equal prompt
     adapter_id: int = 0  # blocks are shared only among sequences with the same
+    images: tuple[tuple[int, int], ...] = ()  # where each starts, and a number that names its features
+    rotary_shift: int = 0  # from the index of a token after its images to that token's rotary position
     stale: bool = False  # its blocks predate a flush, so nobody else may reuse them
+
+    @property
+    def fork_key(self) -> Hashable:
+        return self.adapter_id, self.images, self.prompt
 
 
 @dataclass(slots=True)
@@ -48,12 +55,12 @@ class Scheduler:
         self._block_size = allocator.block_size
         self.max_num_seqs = max_num_seqs
         self._max_batch_tokens = max_batch_tokens
-        self._waiting_by_prompt: dict[tuple[int, tuple[int, ...]], dict[Sequence, None]] = {}
+        self._waiting_by_prompt: dict[Hashable, dict[Sequence, None]] = {}
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
         if sequence.prompt is not None:
-            self._waiting_by_prompt.setdefault((sequence.adapter_id, sequence.prompt), {})[sequence] = None
+            self._waiting_by_prompt.setdefault(sequence.fork_key, {})[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
@@ -141,10 +148,10 @@ class Scheduler:
 
     def _fork(self, leader: Sequence) -> list[Sequence]:
         """Start the waiting sequences with the same prompt on the leader's blocks."""
+        waiting = self._waiting_by_prompt.get(leader.fork_key, ())
         prompt, leader.prompt = leader.prompt, None
         if prompt is None or leader.stale:
             return []
-        waiting = self._waiting_by_prompt.get((leader.adapter_id, prompt), ())
         twins = [*waiting][: self.max_num_seqs - len(self.running)]
         for twin in twins:
             self._start(twin, leader.blocks, computed=len(prompt))
@@ -155,14 +162,15 @@ class Scheduler:
         if sequence in self.waiting:
             del self.waiting[sequence]
             if sequence.prompt is not None:
-                twins = self._waiting_by_prompt[sequence.adapter_id, sequence.prompt]
+                twins = self._waiting_by_prompt[sequence.fork_key]
                 del twins[sequence]
                 if not twins:
-                    del self._waiting_by_prompt[sequence.adapter_id, sequence.prompt]
+                    del self._waiting_by_prompt[sequence.fork_key]
 
     def _digests(self, sequence: Sequence, count: int) -> list[bytes]:
         digests, size = sequence.digests, self._block_size
         for index in range(len(digests), count):
             tokens = sequence.token_ids[index * size : (index + 1) * size]
+            tokens += [number for image in sequence.images if image[0] // size == index for number in image]
             digests.append(digest_of(digests[-1] if digests else sequence.adapter_id.to_bytes(16), tokens))
         return digests[:count]

@@ -157,9 +157,9 @@ class TransformersBackend(LocalBackend):
             self._start(batch[1:])
             wanted = max(sample.job.max_tokens - sample.generated for sample in batch)
             room = self.info.max_model_len - max(len(sample.token_ids) for sample in batch)
-            work = partial(calls.sample_batch, model, self._sampler, batch, self._running, min(wanted, room))
+            work = partial(calls.sample_batch, model, self._sampler, self.info, batch, self._running, min(wanted, room))
         elif isinstance(first, ScoreJob):
-            work = partial(calls.score_sequence, model, first)
+            work = partial(calls.score_sequence, model, self.info, first)
         else:
             assert isinstance(first, GenerateJob)
             work = partial(calls.search_beams, model, self._sampler, self.info, first)

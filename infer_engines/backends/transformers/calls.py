@@ -12,13 +12,20 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from infer_engines.backends.base import GenerateJob, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.transformers.stepper import Emit
 from infer_engines.generation_config import to_generation_config
+from infer_engines.images.vision import PreparedImage
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite, report, score
 
 _SCORE_ROWS = 512  # at a time through log_softmax, which makes a copy
 
 
 def sample_batch(
-    model: Any, sampler: Sampler, samples: Sequence[Sample], live: Collection[object], steps: int, emit: Emit
+    model: Any,
+    sampler: Sampler,
+    info: ModelInfo,
+    samples: Sequence[Sample],
+    live: Collection[object],
+    steps: int,
+    emit: Emit,
 ) -> list[Output]:
     """Our sampler picks the tokens, so seeds and logprobs are the native backend's, and any settings share a batch."""
 
@@ -35,7 +42,7 @@ def sample_batch(
         inputs = _padded([sample.job.token_ids for sample in samples], pad_id, model.device, left=False)
         inputs["decoder_input_ids"] = decoded["input_ids"]
     else:
-        inputs = decoded
+        inputs = decoded | image_inputs(model, info, decoded["input_ids"], [sample.job.images for sample in samples])
     config = GenerationConfig(
         max_new_tokens=steps,
         do_sample=False,
@@ -74,18 +81,19 @@ def search_beams(model: Any, sampler: Sampler, info: ModelInfo, job: GenerateJob
     inputs = _padded([job.token_ids], decoding.pad_token_id, model.device, left=True)
     found = model.generate(
         **inputs,
+        **image_inputs(model, info, inputs["input_ids"], [job.images]),
         generation_config=config,
         logits_processor=LogitsProcessorList([between_steps]),
         stopping_criteria=StoppingCriteriaList([has_stop_string] if job.decoding.stop else []),
     )
     outputs: list[Output] = []
     for index, (beam, origins) in enumerate(zip(found.sequences, found.beam_indices, strict=True)):
-        outputs += _beam_tokens(model, inputs, job, index, beam[: start + int((origins >= 0).sum())], start)
+        outputs += _beam_tokens(model, info, inputs, job, index, beam[: start + int((origins >= 0).sum())], start)
     return outputs
 
 
 def _beam_tokens(
-    model: Any, inputs: dict[str, Tensor], job: GenerateJob, index: int, beam: Tensor, start: int
+    model: Any, info: ModelInfo, inputs: dict[str, Tensor], job: GenerateJob, index: int, beam: Tensor, start: int
 ) -> list[Token]:
     answer = beam[start:]
     if job.decoding.logprobs_mode is None:
@@ -93,17 +101,26 @@ def _beam_tokens(
     else:
         read = beam[None, :-1]
         inputs = {**inputs, "decoder_input_ids": read} if model.config.is_encoder_decoder else {"input_ids": read}
+        inputs |= image_inputs(model, info, read, [job.images])
         logprobs = model(**inputs, use_cache=False).logits[0, start - 1 :].float().log_softmax(-1)
         tokens = [Token(job.id, index, *pick, None) for pick in report(logprobs, answer, [job.decoding] * len(answer))]
     tokens[-1].finish_reason = "stop" if tokens[-1].token_id in job.decoding.stop_token_ids else "length"
     return tokens
 
 
-def score_sequence(model: Any, job: ScoreJob, emit: Emit) -> list[Output]:
-    input_ids = torch.tensor([job.token_ids[:-1]], device=model.device)
-    logits = model(input_ids=input_ids, use_cache=False).logits[0]
+def score_sequence(model: Any, info: ModelInfo, job: ScoreJob, emit: Emit) -> list[Output]:
+    input_ids = torch.tensor([job.token_ids if job.images else job.token_ids[:-1]], device=model.device)  # no image cut
+    images = image_inputs(model, info, input_ids, [job.images])
+    logits = model(input_ids=input_ids, **images, use_cache=False).logits[0, : len(job.token_ids) - 1]
     firsts = range(job.start, len(job.token_ids), _SCORE_ROWS)
     return [score(logits[first - 1 : first - 1 + _SCORE_ROWS], job, first) for first in firsts]
+
+
+def image_inputs(
+    model: Any, info: ModelInfo, input_ids: Tensor, rows: Sequence[Sequence[PreparedImage]]
+) -> dict[str, Tensor]:
+    inputs = info.vision.model_inputs(input_ids, rows) if info.vision else {}
+    return {name: t.to(model.device, model.dtype if t.is_floating_point() else None) for name, t in inputs.items()}
 
 
 def _padded(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:

@@ -1,0 +1,76 @@
+"""Loads what turns a vision-language model's images into tensors."""
+
+import copy
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from infer_engines.backends.base import ModelRequest
+
+
+@dataclass(frozen=True)
+class NoProcessor:
+    """The model still takes text."""
+
+    reason: str
+
+
+def has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def load_processor(request: ModelRequest, fallbacks: list[str | None], config: Any) -> Any:
+    """None for a text model, and `NoProcessor` if none can be loaded."""
+    given: Any = request.tokenizer
+    if not has_vision(config):
+        return None
+    if isinstance(given, transformers.ProcessorMixin):
+        return given
+    named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    reason = "no processor was found for it: pass its own as tokenizer="
+    for place in filter(None, [named, *fallbacks, getattr(given, "name_or_path", None)]):
+        try:
+            processor = _from_pretrained(place, config, request.trust_remote_code)
+        except ImportError as error:
+            reason = f"its processor cannot be loaded: {str(error).strip().partition('. ')[0]}"
+        except Exception:  # the hub and transformers each have errors of their own for a file that is not there
+            continue
+        else:
+            if hasattr(processor, "image_processor"):
+                if given is not None and place != named:
+                    processor.chat_template = _template_of(given, request) or processor.chat_template
+                return processor
+    return NoProcessor(reason)
+
+
+def with_template_of(processor: Any, tokenizer: Any) -> Any:
+    """A trainer renders chats with the processor's template, which the tokenizer often lacks or has an older one of."""
+    template = getattr(processor, "chat_template", None)
+    if template and template != tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def without_video(kind: Any) -> Any:
+    """The processor class, less its video part, which cannot be made without torchvision."""
+    attributes = [name for name in kind.get_attributes() if "video" not in name]
+    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda cls: attributes)})
+
+
+def _from_pretrained(place: str, config: Any, trust_remote_code: bool) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(place, trust_remote_code=trust_remote_code)
+    except (ImportError, OSError, ValueError):
+        kind = transformers.PROCESSOR_MAPPING.get(type(config), None)
+        if not hasattr(kind, "get_attributes") or "video_processor" not in kind.get_attributes():
+            raise
+        return without_video(kind).from_pretrained(place, trust_remote_code=trust_remote_code)
+
+
+def _template_of(tokenizer: Any, request: ModelRequest) -> Any:
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=request.trust_remote_code)
+    return tokenizer.chat_template
