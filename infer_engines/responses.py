@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length", "abort"]
 class Message:
     role: str
     content: str
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # OpenAI's, whose arguments are JSON text
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,7 @@ class Choice:
     token_logprobs: list[float] | None  # None unless logprobs were asked for
     weight_versions: list[int]
     logprobs: Logprobs | None
+    text: str  # as the model wrote it. `message.content` is this without the tool calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,7 @@ class ChunkChoice:
     token_logprobs: list[float] | None
     weight_versions: list[int]
     logprobs: Logprobs | None
+    text: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,25 +1,42 @@
 """Puts the routes together, each behind its key."""
 
+import contextlib
 import importlib.util
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Response
 
+from swiftlite.server.chat import ChatReply
+from swiftlite.server.completions import CompletionReply
 from swiftlite.server.errors import handle_errors
+from swiftlite.server.generation import Generation
 from swiftlite.server.keys import needs_key
+from swiftlite.server.metrics import CONTENT_TYPE, CountRequests, Metrics
+from swiftlite.server.models import Model
 from swiftlite.server.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    metrics = Metrics(service)
+    app.add_middleware(CountRequests, metrics=metrics)
     handle_errors(app)
-    api_key, admin_key = service.settings.api_key, service.settings.admin_key
-    for_clients = [needs_key("API key", *filter(None, [api_key, admin_key]))] if api_key else []
 
     @app.get("/health")
     async def health() -> dict[str, str]:
         service.gate.check_open()
-        return {"status": "ok"}
+        return {"status": service.state()}
 
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(await metrics.render(), media_type=CONTENT_TYPE)
+
+    api_key, admin_key = service.settings.api_key, service.settings.admin_key
+    for_clients = [needs_key("API key", *filter(None, [api_key, admin_key]))] if api_key else []
+    app.include_router(_openai_routes(service, metrics), dependencies=for_clients)
     if importlib.util.find_spec("swiftlite.server.control"):
         control = importlib.import_module("swiftlite.server.control")
         if hasattr(control, "routers"):
@@ -28,3 +45,37 @@ def create_app(service: Service) -> FastAPI:
             if admin_key:
                 app.include_router(admin, dependencies=[needs_key("admin key", admin_key)])
     return app
+
+
+def _openai_routes(service: Service, metrics: Metrics) -> APIRouter:
+    generation, started = Generation(service, metrics), int(time.time())
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with contextlib.closing(generation):
+            yield
+
+    def card(model: Model) -> dict[str, Any]:
+        parent = service.models.base.name if model.adapter else None
+        described = {"id": model.name, "object": "model", "created": started, "owned_by": "swiftlite"}
+        return described | {"parent": parent, "max_model_len": service.engine.info.max_model_len}
+
+    router = APIRouter(lifespan=lifespan)
+
+    @router.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return service.gate.admit(partial(generation.answer, ChatReply))
+
+    @router.post("/v1/completions")
+    async def complete() -> Response:
+        return service.gate.admit(partial(generation.answer, CompletionReply))
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(model) for model in service.models.all().values()]}
+
+    @router.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> dict[str, Any]:
+        return card(service.models.find(name))
+
+    return router

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from infer_engines.engine import Engine
+from infer_engines.errors import EngineError
 from infer_engines.requests import RequestConfig
+from swiftlite.server.errors import HttpError
 from swiftlite.server.gate import Gate
 from swiftlite.server.models import Models
 from swiftlite.server.settings import Settings
@@ -19,3 +21,12 @@ class Service:
 
     def __post_init__(self) -> None:
         self.gate = Gate(self.settings)
+
+    def state(self) -> str:
+        """Raises if the engine is closed. It does not wait for a step."""
+        loop = self.engine._loop
+        try:
+            loop.check_open()
+        except EngineError as error:
+            raise HttpError(503, "engine_unavailable", str(error)) from None
+        return "asleep" if loop.state.asleep else "awaiting_weights" if loop.state.lacking else "ok"

@@ -1,0 +1,82 @@
+"""The fields that both of OpenAI's generation APIs have. One that cannot be honoured is refused by name."""
+
+import reprlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from infer_engines import checks
+from infer_engines.errors import InvalidRequestError, name_choices
+from infer_engines.requests import MAX_SAMPLES, InferRequest, RequestConfig
+from swiftlite.server.errors import HttpError
+from swiftlite.server.models import Model
+
+Body = Mapping[str, Any]
+
+MAX_ID_CHARACTERS = 128
+
+_CONFIG = tuple(spec.name for spec in fields(RequestConfig) if not spec.name.startswith("_"))
+_SHARED = ("model", "stream", "stream_options", "return_token_ids", "request_id", "user", *_CONFIG)
+_STREAM_NO_OPS = {"include_obfuscation": [False], "continuous_usage_stats": [False]}
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that one HTTP request asks for."""
+
+    model: Model
+    requests: list[InferRequest]
+    config: RequestConfig
+    streams: bool
+    streams_usage: bool
+    returns_ids: bool
+    label: str | None  # the client's `request_id`. It is echoed, and the engine never sees it
+    template_options: Body | None
+
+    @classmethod
+    def of(cls, body: Body, model: Model, requests: list[InferRequest], config: RequestConfig) -> "Order":
+        if len(requests) * config.n > MAX_SAMPLES:
+            raise InvalidRequestError(f"{len(requests)} prompts with n={config.n} are over {MAX_SAMPLES} samples")
+        streams = checks.flag("stream", body.get("stream", False))
+        options = given("stream_options", body.get("stream_options", {}), ["include_usage"], _STREAM_NO_OPS)
+        if options and not streams:
+            raise InvalidRequestError("stream_options needs stream=true")
+        label = body.get("request_id")
+        if label is not None and len(checks.label("request_id", label)) > MAX_ID_CHARACTERS:
+            raise checks.refusal("request_id", f"at most {MAX_ID_CHARACTERS} characters", label)
+        return cls(
+            model,
+            requests,
+            config,
+            streams,
+            checks.flag("include_usage", options.get("include_usage", False)),
+            checks.flag("return_token_ids", body.get("return_token_ids", False)),
+            label,
+            body.get("chat_template_kwargs"),
+        )
+
+
+def checked_body(body: Body, own: Collection[str], no_ops: Mapping[str, list[Any]]) -> dict[str, Any]:
+    return given("the request", body, [*_SHARED, *own], {"logit_bias": [{}], **no_ops})
+
+
+def given(what: str, values: object, known: Collection[str], no_ops: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """The known fields that are not null. `no_ops` are the unsupported ones, with the values that ask for nothing."""
+    if not isinstance(values, Mapping):
+        raise checks.refusal(what, "an object", values)
+    values = {name: value for name, value in values.items() if value is not None}
+    for name, value in values.items():
+        if name in no_ops and value not in no_ops[name]:
+            raise unsupported(name, f"{name}={reprlib.repr(value)} is not supported: leave it out")
+        if name not in no_ops and name not in known:
+            message = f"{what} has no field {name[:100]!r}: {name_choices(name[:100], known)}"
+            raise HttpError(400, "unknown_parameter", message, name[:100])
+    return {name: value for name, value in values.items() if name in known}
+
+
+def unsupported(name: str, message: str) -> HttpError:
+    return HttpError(400, "unsupported_parameter", message, name)
+
+
+def config_of(body: Body, defaults: RequestConfig) -> RequestConfig:
+    return replace(defaults, **{name: body[name] for name in _CONFIG if name in body})
