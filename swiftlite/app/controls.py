@@ -24,7 +24,7 @@ _SLIDERS = {
 class Controls:
     def __init__(self, answerer: Answerer) -> None:
         assert isinstance(answerer.engine, Engine)
-        info, self._config = answerer.engine._backend.info, answerer.config
+        info, self._config = answerer.engine.info, answerer.config
         in_effect = resolve(self._config, info.generation_config, info.tokenizer)
         # Greedy decoding turns the filters off, and these are the ones that a higher temperature would bring.
         sampling = resolve(replace(self._config, temperature=1.0), info.generation_config, info.tokenizer)

@@ -13,7 +13,7 @@ from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.seeds import seed_for
 from swiftlite.data.answerer import Answerer
 from swiftlite.data.chats import Message
-from swiftlite.ms_swift.images import with_tags
+from swiftlite.ms_swift.images import placed
 
 _FRAME_SECONDS = 0.05  # a frame for each token would leave the page far behind a fast engine
 
@@ -96,7 +96,7 @@ class Conversation:
     def _request(self, turns: list[Turn], system: str) -> InferRequest:
         messages: list[Message] = []
         for turn in turns:
-            messages += with_tags([{"role": "user", "content": turn.question.text}], len(turn.question.images))
+            messages += placed([{"role": "user", "content": turn.question.text}], len(turn.question.images))
             messages.append({"role": "assistant", "content": turn.answer})
         prompting = self._answerer.prompting
         # The box starts with the operator's system prompt, and an empty one is the template's default.

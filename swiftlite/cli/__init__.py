@@ -14,6 +14,8 @@ from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choic
 COMMANDS = {
     "infer": "Chat with a model, or answer every row of a dataset",
     "eval": "Score checkpoints or result files",
+    "deploy": "Serve a model over OpenAI's HTTP API",
+    "app": "Chat with a model in a browser",
     "doctor": "Show what can run on this machine",
 }
 

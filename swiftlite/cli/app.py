@@ -47,8 +47,9 @@ def run(arguments: Sequence[str]) -> int:
 
         answerer = engines.answerer(checkpoint, config)
         answerer.check()
-        assert isinstance(engine := answerer.engine, Engine)
-        name = engine._backend.info.name if flags.backend == "remote" else checkpoint.short_name
+        engine = answerer.engine
+        assert isinstance(engine, Engine)
+        name = engine.info.name if flags.backend == "remote" else checkpoint.short_name
         if given.base_url and given.model not in ((), (name,)):
             raise InvalidRequestError(f"{given.base_url} serves {name}, and --model is {given.model[0]}")
         sees = Capability.IMAGES in engine.capabilities
@@ -75,7 +76,7 @@ def _checked(flags: AppFlags) -> AppFlags:
     if flags.base_url:
         if flags.infer_backend not in (AppFlags.infer_backend, "remote"):
             raise InvalidRequestError(f"--base_url is a server, so it takes no --infer_backend {flags.infer_backend}")
-        flags = replace(flags, infer_backend="remote", model=(flags.base_url.rstrip("/").removesuffix("/v1"),))
+        flags = replace(flags, infer_backend="remote", model=(flags.base_url,))
     if flags.api_key is None:
         return flags
     if flags.backend != "remote":

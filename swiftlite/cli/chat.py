@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TextIO
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.images.references import TAG
+from infer_engines.images.sources import file_bytes
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.seeds import seed_for
@@ -14,8 +16,12 @@ from swiftlite.cli.output import say
 from swiftlite.data.answerer import Answerer
 from swiftlite.data.chats import Message
 from swiftlite.data.results import ResultFile
+from swiftlite.ms_swift.images import find_image
 
 _HELP = "Commands: clear, reset-system, multi-line, single-line, exit. Ctrl-C stops an answer."
+_IMAGE_HELP = f"Write {TAG} where an image goes, and you are asked for it."
+
+_Image = tuple[str, bytes]  # what was typed, and the file as it was then
 
 
 class Chat:
@@ -26,6 +32,8 @@ class Chat:
         self._streams = streams and Capability.STREAMING in answerer.engine.capabilities
         self._system: list[Message] = []  # in place of the default
         self._history: list[Message] = []
+        self._images: list[_Image] = []  # of the history
+        self._sees = Capability.IMAGES in answerer.engine.capabilities
         self._turns = itertools.count()
         self._multi_line = False
 
@@ -35,7 +43,7 @@ class Chat:
 
         self._session: PromptSession[str] = PromptSession(output=create_output(self._stdout))
         self._answerer.check()
-        say(_HELP)
+        say(f"{_HELP}\n{_IMAGE_HELP}" if self._sees else _HELP)
         while True:
             try:
                 if (text := self._read()).strip().lower() in ("exit", "quit"):
@@ -48,10 +56,11 @@ class Chat:
             except (InvalidRequestError, UnsupportedError) as error:
                 say(f"error: {error}")
 
-    def answer(self, text: str, role: str = "user") -> None:
+    def answer(self, text: str, role: str = "user", attached: Sequence[_Image] = ()) -> None:
         """An answer that was stopped stays in the history as far as it was shown."""
         messages = [*self._system, *self._history, {"role": role, "content": text}]
-        request = self._answerer.prompting.request(messages)
+        images = [*self._images, *attached]
+        request = self._answerer.prompting.request(messages, images=[content for _, content in images])
         config = self._answerer.prompting.config(self._answerer.config)
         # A seed for each turn, so that asking again gives another sample.
         config = replace(config, seed=seed_for(config.seed or 0, next(self._turns)))
@@ -65,7 +74,7 @@ class Chat:
                 print(fresh, end="", file=self._stdout, flush=True)
         finally:
             if shown or reason != "abort":
-                self._keep([*messages, {"role": "assistant", "content": shown}], reason)
+                self._keep([*messages, {"role": "assistant", "content": shown}], images, reason)
                 print(file=self._stdout)
         if reason == "length":
             say("[cut at the token limit]")
@@ -79,31 +88,42 @@ class Chat:
         with contextlib.closing(engine.stream(request, config, adapter_request=adapter)) as stream:
             yield from ((choice.delta.content, choice.finish_reason) for chunk in stream for choice in chunk.choices)
 
-    def _keep(self, messages: list[Message], reason: str) -> None:
-        self._history = messages[len(self._system) :]
+    def _keep(self, messages: list[Message], images: list[_Image], reason: str) -> None:
+        self._history, self._images = messages[len(self._system) :], images
         if self._results:
             record = {"response": messages[-1]["content"], "messages": messages, "finish_reason": reason}
-            self._results.append({"row": self._results.rows, **record})
+            named = {"images": [name for name, _ in images]} if images else {}
+            self._results.append({"row": self._results.rows, **record, **named})
 
     def _obey(self, text: str) -> None:
         match text.strip().lower():
             case "":
                 pass
             case "clear":
-                self._history = []
+                self._history, self._images = [], []
             case "reset-system":
                 say("Type the system prompt, or default-system. The history is cleared.")
                 system = self._read("S")
                 self._system = [] if system.strip() == "default-system" else [{"role": "system", "content": system}]
-                self._history = []
+                self._history, self._images = [], []
             case "multi-line" | "single-line" as mode:
                 self._multi_line = mode == "multi-line"
                 if self._multi_line:
                     say("End each message, and each command, with #.")
             case _ if text.startswith("tool:"):
-                self.answer(text.removeprefix("tool:"), "tool")
+                self.answer(text.removeprefix("tool:"), "tool", self._images_for(text))
             case _:
-                self.answer(text)
+                self.answer(text, "user", self._images_for(text))
+
+    def _images_for(self, text: str) -> list[_Image]:
+        images: list[_Image] = []
+        while self._sees and len(images) < text.count(TAG):
+            name = self._session.prompt("Input an image path or URL <<< ").strip().strip("'\"")  # as a dropped file has
+            try:
+                images.append((name, file_bytes(find_image(name))))
+            except InvalidRequestError as error:
+                say(f"error: {error}. Try again, or drop the message with Ctrl-C.")
+        return images
 
     def _read(self, mark: str = "") -> str:
         mark = "M" * self._multi_line + mark

@@ -17,6 +17,7 @@ TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
 )
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Not the optimiser's state, nor anything else that a trainer or a user leaves in the folder.
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_*"),
@@ -37,10 +38,13 @@ class Place:
     @cached_property
     def digest(self) -> str:
         """By content, since a job may resume from a copy on another machine, and a trainer may save over a folder."""
+        return self.digest_of(_MODEL_FILES)
+
+    def digest_of(self, patterns: tuple[str, ...]) -> str:
         if not self.is_local:
             return self.folder.name
         digest = xxhash.xxh3_64()
-        for path in sorted({path for pattern in _MODEL_FILES for path in self.folder.glob(pattern) if path.is_file()}):
+        for path in sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}):
             digest.update(path.name.encode())
             with path.open("rb") as file:
                 while block := file.read(2**20):
@@ -69,6 +73,12 @@ class Checkpoint:
         parts = [self.base.digest, *([self.adapter.digest] if self.adapter else [])]
         return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
 
+    @property
+    def processor_digest(self) -> str:
+        """Apart from the model's, since it decides only the answers about images."""
+        parts = [place.digest_of(_PROCESSOR_FILES) for place in (self.base, self.adapter) if place]
+        return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
+
 
 def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
     """With adapters, `--model` is their base and not a checkpoint of its own."""
@@ -95,7 +105,8 @@ def _served(flags: ModelFlags) -> Checkpoint:
         raise InvalidRequestError("--infer_backend remote takes one server's URL as --model")
     if flags.adapters or flags.merge_lora:
         raise UnsupportedError("--adapters and --merge_lora do not go with --infer_backend remote")
-    return Checkpoint(Place(flags.model[0], Path(), is_local=False), None, False, Prompting(**flags.prompting()), None)
+    server = Place(flags.model[0].rstrip("/").removesuffix("/v1"), Path(), is_local=False)
+    return Checkpoint(server, None, False, Prompting(**flags.prompting()), None)
 
 
 def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) -> Checkpoint:

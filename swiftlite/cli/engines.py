@@ -14,6 +14,7 @@ from infer_engines.requests import AdapterRequest, RequestConfig
 from swiftlite.cli.checkpoints import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoint, Place
 from swiftlite.cli.output import say
 from swiftlite.data.answerer import Answerer
+from swiftlite.ms_swift.images import warn_of_resizing
 from swiftlite.ms_swift.saved import read_object
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -23,9 +24,11 @@ _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "_from_mode
 
 class Engines:
     def __init__(self, options: dict[str, Any], checkpoints: list[Checkpoint]) -> None:
+        self.options = options  # as the user gave them
         self._options = dict(options)
         self._engine: InferEngine | None = None
         self._loaded: Checkpoint | None = None
+        self._served_version: int | None = None  # of a server's weights, as the command found them
         self._exits = contextlib.ExitStack()
         adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.folds]
         if adapters and options["backend"] == "vllm":
@@ -40,17 +43,33 @@ class Engines:
         self._exits.close()
 
     def answerer(self, checkpoint: Checkpoint, config: RequestConfig) -> Answerer:
+        engine, adapter = self._load(checkpoint), None if checkpoint.folds else checkpoint.adapter
+        request = AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
+        prompting = checkpoint.prompting.with_tokenizer(engine.tokenizer)
+        return Answerer(engine, config, prompting, request, self._served_version)
+
+    def identity(self, checkpoint: Checkpoint, *, with_images: bool) -> dict[str, object]:
+        """What tells its answers from another model's. A server's files cannot be read, so its process stands in."""
+        if self._options["backend"] == "remote":
+            server: Any = self._load(checkpoint)
+            return {"server": server.instance, "weight_version": self._served_version}
+        return {"model": checkpoint.digest, **({"processor": checkpoint.processor_digest} if with_images else {})}
+
+    def _load(self, checkpoint: Checkpoint) -> InferEngine:
         if self._engine is None or not self._reload(self._engine, checkpoint):
             self._exits.close()
             engine = load_engine(self._weights(checkpoint), tokenizer=_tokenizer(checkpoint), **self._options)
             self._engine = self._exits.enter_context(engine)
+            self._served_version = engine.weight_version if self._options["backend"] == "remote" else None
+            if Capability.IMAGES in engine.capabilities:
+                warn_of_resizing(checkpoint.saved.values if checkpoint.saved else {})
         self._loaded = checkpoint
-        adapter = None if checkpoint.folds else checkpoint.adapter
-        request = AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
-        return Answerer(self._engine, config, checkpoint.prompting.with_tokenizer(self._engine.tokenizer), request)
+        return self._engine
 
     def _reload(self, engine: InferEngine, checkpoint: Checkpoint) -> bool:
         assert self._loaded is not None
+        if checkpoint is self._loaded:
+            return True
         theirs, ours = self._traits(checkpoint), self._traits(self._loaded)
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             say(f"{checkpoint.name} has another {' and '.join(differing)}, so it gets a new engine.")
@@ -85,6 +104,7 @@ class Engines:
         import transformers
 
         from infer_engines.models.loading import load_tokenizer, reading_model
+        from infer_engines.models.processors import load_processor
 
         base, trusted = _location(checkpoint.base), self._options["trust_remote_code"]
         with reading_model(base):
@@ -93,9 +113,8 @@ class Engines:
                 generation = transformers.GenerationConfig.from_pretrained(base)
             except OSError:
                 generation = transformers.GenerationConfig.from_model_config(config)
-            tokenizer = load_tokenizer(
-                ModelRequest(base, _tokenizer(checkpoint), "auto", "auto", None, None, trusted), [base]
-            )
+            request = ModelRequest(base, _tokenizer(checkpoint), "auto", "auto", None, None, trusted)
+            tokenizer, processor = load_tokenizer(request, [base]), load_processor(request, [base], config)
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else "{}"
         return {
             "config": _without(config.to_dict(), *(["dtype", "torch_dtype"] if "dtype" in self._options else [])),
@@ -105,6 +124,8 @@ class Engines:
                 tokenizer.special_tokens_map,
                 tokenizer.chat_template,
             ),
+            "processor": isinstance(processor, transformers.ProcessorMixin)
+            and (processor.to_dict(), processor.image_processor.to_dict(), processor.chat_template),
         }
 
 

@@ -82,17 +82,16 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
                 f"{checkpoints[0].name} and {other.name} name different validation data: choose with --val_dataset"
             )
 
-    stamps = [stamp_of(flags, options, checkpoint, dataset) for checkpoint in checkpoints]
-    paths = [expanded(path) for path in flags.result_path] or [
-        default_path(flags.eval_output_dir / checkpoint.short_name, stamp)
-        for checkpoint, stamp in zip(checkpoints, stamps, strict=True)
-    ]
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise InvalidRequestError("two checkpoints would write the same file: give each its own --result_path")
     columns = {}
-    with contextlib.ExitStack() as stack:
+    with Engines(options, checkpoints) as engines, contextlib.ExitStack() as stack:
+        stamps = [stamp_of(flags, engines, checkpoint, dataset) for checkpoint in checkpoints]
+        paths = [expanded(path) for path in flags.result_path] or [
+            default_path(flags.eval_output_dir / checkpoint.short_name, stamp)
+            for checkpoint, stamp in zip(checkpoints, stamps, strict=True)
+        ]
+        if len({path.resolve() for path in paths}) < len(paths):
+            raise InvalidRequestError("two checkpoints would write the same file: give each its own --result_path")
         files = [stack.enter_context(ResultFile(*pair)) for pair in zip(paths, stamps, strict=True)]
-        engines = stack.enter_context(Engines(options, checkpoints))
         for checkpoint, results in zip(checkpoints, files, strict=True):
             Job(checkpoint, dataset, config, results).run(engines)
             columns[checkpoint.name] = column_of(score_records(read_records(results.path), metrics))
@@ -127,6 +126,7 @@ def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
                 adapter_request=answerer.adapter,
                 output=output,
             )
+            answerer.check_versions([answerer.engine.weight_version])
             say(f"Wrote {output}. The prompts and scores are lm-evaluation-harness's, not EvalScope's.")
     return columns
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from infer_engines.errors import InvalidRequestError
+from infer_engines.images.references import TAG, is_image_part
 from swiftlite.cli.chat import Chat
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
@@ -52,11 +53,11 @@ def _run_job(
 ) -> int:
     metrics = find_metrics(flags.metric) if flags.metric else []
     check_labelled(dataset, metrics)
-    stamp = stamp_of(flags, options, checkpoint, dataset)
-    path = flags.result_path or default_path(_result_folder(checkpoint), stamp)
-    with ResultFile(path, stamp) as results, Engines(options, [checkpoint]) as engines:
-        job = Job(checkpoint, dataset, flags.config(), results)
-        job.run(engines, partial(_show, stdout) if flags.stream else None)
+    with Engines(options, [checkpoint]) as engines:
+        stamp = stamp_of(flags, engines, checkpoint, dataset)
+        with ResultFile(flags.result_path or default_path(_result_folder(checkpoint), stamp), stamp) as results:
+            job = Job(checkpoint, dataset, flags.config(), results)
+            job.run(engines, partial(_show, stdout) if flags.stream else None)
     if metrics:
         print_table({checkpoint.name: column_of(score_records(read_records(results.path), metrics))}, stdout)
     return ROWS_FAILED if results.totals["failed"] else 0
@@ -77,9 +78,16 @@ def _show(stdout: TextIO, record: Record) -> None:
     else:
         labels = [] if record["labels"] is None else [f"[LABELS] {record['labels']}"]
         answers = [f"[RESPONSE] {sample['response']}" for sample in samples_of(record)]
-        lines = [f"[QUERY] {record['messages'][-2]['content']}", *labels, *answers]
+        lines = [f"[QUERY] {_text(record['messages'][-2]['content'])}", *labels, *answers]
     with tqdm.external_write_mode(sys.stderr):  # which lifts the progress bar out of the way
         print(*lines, "-" * 50, sep="\n", file=stdout)
+
+
+def _text(content: Any) -> str:
+    """An image may be megabytes of base64."""
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(TAG if is_image_part(part) else part["text"] for part in content)
 
 
 def _chat(flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, stdout: TextIO) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from infer_engines import checks
-from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.errors import InvalidRequestError
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.checkpoints import Checkpoint
 from swiftlite.cli.engines import Engines
@@ -33,6 +33,7 @@ _CAPACITY_OPTIONS = {
     *("pack_weights", "gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "enforce_eager"),
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_prefix_caching", "disable_custom_all_reduce"),
     *("kernels", "graphs", "max_lora_rank", "tp", "cache_max_entry_count"),
+    *("api_key", "admin_key", "timeout"),
 }
 
 
@@ -63,13 +64,8 @@ class JobFlags(DataFlags, SamplingFlags, ModelFlags):
                 raise InvalidRequestError(f"--{name} {reason}")
 
 
-def stamp_of(flags: SamplingFlags, options: dict[str, Any], checkpoint: Checkpoint, dataset: Dataset) -> dict[str, Any]:
+def stamp_of(flags: SamplingFlags, engines: Engines, checkpoint: Checkpoint, dataset: Dataset) -> dict[str, Any]:
     """All that decides the records. A setting at its default is left out, so a later release can add settings."""
-    if options["backend"] == "remote":
-        raise UnsupportedError(
-            "--infer_backend remote cannot run a job, which must know its weights to resume: "
-            "name the checkpoint itself, or call swiftlite.evaluate"
-        )
     prompting = checkpoint.prompting
     settings = {
         **flags.sampling(),
@@ -78,11 +74,12 @@ def stamp_of(flags: SamplingFlags, options: dict[str, Any], checkpoint: Checkpoi
             for spec in fields(prompting)
             if spec.compare and (value := getattr(prompting, spec.name)) != spec.default
         },
-        **{name: value for name, value in options.items() if name not in _CAPACITY_OPTIONS},
+        **{name: value for name, value in engines.options.items() if name not in _CAPACITY_OPTIONS},
         **({"merge_lora": True} if checkpoint.folds else {}),
     }
     short = {name: value if len(str(value)) <= _MAX_STAMP_TEXT else _digest(value) for name, value in settings.items()}
-    return {"rows": dataset.size, "model": checkpoint.digest, "data": dataset.digest, **short}
+    identity = engines.identity(checkpoint, with_images=dataset.has_images)
+    return {"rows": dataset.size, **identity, "data": dataset.digest, **short}
 
 
 def default_path(folder: Path, stamp: dict[str, Any]) -> Path:

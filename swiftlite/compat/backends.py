@@ -60,7 +60,7 @@ class LmdeployEngine(InferEngine):
         **options: Any,
     ) -> None:
         if vision_batch_size != 1:
-            raise refusal("vision_batch_size", "the engines read only text")
+            raise refusal("vision_batch_size", "swiftlite prepares the images, and not LMDeploy")
         options = _merged(options, engine_kwargs, {"max_model_len": session_len})
         batch = options.pop("max_batch_size", None)
         options = _merged(options, {"max_num_seqs": batch})

@@ -40,12 +40,14 @@ class InferEngine:
         self._seed = requests.RequestConfig(seed=seed).seed
         self._unseeded_calls = itertools.count()
         self._logprobs_mode = logprobs_mode
-        self._engine, self.template, self._adapter = start(model, backend, options)
+        self._engine, template, self._adapter = start(model, backend, options)
+        self._processor = template.processor
+        self.template = template
 
     def __setattr__(self, name: str, value: object) -> None:
         """Scripts set an engine's attributes to change what it does, and here most would do nothing."""
         if name == "template":
-            value = checked_template(value, self.tokenizer)
+            value = checked_template(value, self.processor, self.tokenizer)
         elif not name.startswith("_") and type(self).__module__.startswith(f"{__package__}."):  # not a user's class
             raise refusal(f"setting engine.{name}", "only engine.template can be set")
         super().__setattr__(name, value)
@@ -58,7 +60,9 @@ class InferEngine:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._engine.tokenizer
 
-    processor = tokenizer
+    @property
+    def processor(self) -> Any:
+        return self._processor
 
     def load_weights(self, state_dict: WeightSource) -> SyncReport:
         return self._engine.update_weights(state_dict)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import InferEngine
@@ -11,8 +11,12 @@ from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest
 from swiftlite.compat.refusals import refusal, refuse_if_set, without
 from swiftlite.compat.template import Template, checked_template
+from swiftlite.ms_swift.images import warn_of_resizing
 from swiftlite.ms_swift.prompting import Prompting
 from swiftlite.ms_swift.saved import SavedArguments
+
+if TYPE_CHECKING:
+    from infer_engines.engine import Engine
 
 _ONLY_TEXT = "the engines only generate text"
 _LACKING = {
@@ -32,7 +36,7 @@ def start(model: Any, backend: str, given: Mapping[str, Any]) -> tuple[InferEngi
         prompting = _saved_prompting([adapter and adapter.path, model], template_type)
     else:
         refuse_if_set(given, dict.fromkeys(("template_type", "tokenizer"), "template= has its own"))
-        options["tokenizer"] = checked_template(template).tokenizer
+        options["tokenizer"] = checked_template(template).processor
     if "torch_dtype" in options:
         refuse_if_set(given, {"dtype": "torch_dtype is given too"})
         options["dtype"] = options.pop("torch_dtype")
@@ -41,7 +45,9 @@ def start(model: Any, backend: str, given: Mapping[str, Any]) -> tuple[InferEngi
     try:
         if adapter:
             engine.infer([], adapter_request=adapter)  # reads it, so that a wrong one fails here
-        return engine, template or Template(engine.tokenizer, prompting.with_tokenizer(engine.tokenizer)), adapter
+        if vision := cast("Engine", engine).info.vision:
+            warn_of_resizing({})
+        return engine, template or Template.of(vision.processor if vision else engine.tokenizer, prompting), adapter
     except BaseException:
         engine.close()
         raise

@@ -12,7 +12,7 @@ from swiftlite.compat.refusals import refusal, refuse_if_set, without
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-_MEDIA = dict.fromkeys(("images", "audios", "videos", "objects"), "the engines read only text")
+_OTHER_MEDIA = dict.fromkeys(("audios", "videos", "objects"), "the engines read only text and images")
 _LACKING_SETTINGS = {
     "prompt_logprobs": "engine.engine.score gives the logprobs of a prompt",
     "structured_outputs_regex": "no engine constrains its output",
@@ -68,7 +68,7 @@ def checked_request(given: object) -> InferRequest:
         given = InferRequest(**without(given, dict.fromkeys(given.keys() - known, "an InferRequest has no such field")))
     if not isinstance(given, InferRequest):
         raise checks.refusal("a request", "swiftlite.compat's InferRequest, or a dict with messages", given)
-    refuse_if_set(vars(given), _MEDIA)
+    refuse_if_set(vars(given), _OTHER_MEDIA)
     return given
 
 

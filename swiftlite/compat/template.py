@@ -1,15 +1,17 @@
-"""What a script passes as `template`: a tokenizer, and the way that messages become a prompt."""
+"""What a script passes as `template`: a tokenizer or a processor, and the way that messages become a prompt."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from infer_engines import requests
+from infer_engines.images.references import listed_images, map_images
 from infer_engines.vocabulary import Vocabulary
 from swiftlite.compat.refusals import refusal, refuse_if_set
 from swiftlite.compat.requests import InferRequest
+from swiftlite.ms_swift.images import find_image, places_in, with_tags
 from swiftlite.ms_swift.prompting import Prompting
 
 if TYPE_CHECKING:
@@ -18,8 +20,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Template:
-    tokenizer: PreTrainedTokenizerBase
+    processor: Any  # as in ms-swift, a text model's is its tokenizer
     prompting: Prompting
+
+    @classmethod
+    def of(cls, processor: Any, prompting: Prompting) -> Template:
+        return cls(processor, prompting.with_tokenizer(_tokenizer_of(processor)))
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return _tokenizer_of(self.processor)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -41,11 +51,21 @@ class Template:
             and not messages[-1].get("tool_calls")
         ):
             messages = messages[:-1]
-        own = self.prompting.request(messages, request.tools, request.chat_template_kwargs)
+        images = [request.images] if isinstance(request.images, str) else request.images
+        images = listed_images(requests.InferRequest([], images))
+        if images and isinstance(messages, list | tuple):
+            messages = with_tags(messages, len(images) - places_in(messages))
+        own = self.prompting.request(messages, request.tools, request.chat_template_kwargs, images)
+        own = map_images(own, find_image)
         if not _ends_with_assistant(own.messages):
             return own
         options = {"continue_final_message": True, **(own.chat_template_kwargs or {})}
-        return requests.InferRequest(own.messages, tools=own.tools, chat_template_kwargs=options)
+        return replace(own, chat_template_kwargs=options)
+
+
+def _tokenizer_of(processor: Any) -> PreTrainedTokenizerBase:
+    tokenizer: PreTrainedTokenizerBase = processor.tokenizer if hasattr(processor, "image_processor") else processor
+    return tokenizer
 
 
 def _ends_with_assistant(messages: object) -> bool:
@@ -54,7 +74,7 @@ def _ends_with_assistant(messages: object) -> bool:
 
 
 def get_template(
-    processor: PreTrainedTokenizerBase,
+    processor: Any,
     default_system: str | None = None,
     max_length: int | None = None,
     *,
@@ -78,12 +98,12 @@ def get_template(
         response_prefix=response_prefix,
         agent_template=agent_template,
     )
-    return Template(processor, prompting.with_tokenizer(processor))
+    return Template.of(processor, prompting)
 
 
-def checked_template(template: object, engines_tokenizer: PreTrainedTokenizerBase | None = None) -> Template:
+def checked_template(template: object, *engines_own: object) -> Template:
     if not isinstance(template, Template):
         raise refusal("this template", "make it with swiftlite.compat's get_template")
-    if engines_tokenizer is not None and template.tokenizer is not engines_tokenizer:
+    if engines_own and not any(template.processor is own for own in engines_own):
         raise refusal("this template", "it has another tokenizer than the engine, so make it from engine.processor")
     return template

@@ -1,6 +1,8 @@
 """Parquet files, and what the `datasets` library opens: hub ids and folders."""
 
 import contextlib
+import copy
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from infer_engines.notices import logger
 from swiftlite.data.rows import Row
 
 _BATCH_ROWS = 256
+_BATCH_ROWS_WITH_FILES = 4
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
@@ -17,7 +20,8 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
     # With a buffer, a row group is read a page at a time.
     with _reading(str(path)), parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-        batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+        has_files = any((leaf.physical_type, leaf.logical_type.type) == ("BYTE_ARRAY", "NONE") for leaf in file.schema)
+        batches = file.iter_batches(_BATCH_ROWS_WITH_FILES if has_files else _BATCH_ROWS, use_threads=False)
         yield from read_arrow(str(path), (cells for batch in batches for cells in batch.to_pylist()))
 
 
@@ -49,8 +53,29 @@ def open_dataset(name: str, subset: str | None, split: str | None) -> Iterable[d
             split = subset or split  # a saved folder has splits, and no subsets
         elif subset or split:
             raise InvalidRequestError(f"{name} is a single table, with no part {subset or split!r}")
-    rows: Iterable[dict[str, Any]] = found[_choose_split(name, found, split)] if isinstance(found, dict) else found
-    return rows
+    return with_images_encoded(found[_choose_split(name, found, split)] if isinstance(found, dict) else found)
+
+
+def with_images_encoded(rows: Any) -> Iterable[Any]:
+    """`datasets` would decode each as its row is read, and stop at the first that is corrupt or missing."""
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":  # which may need pixels
+        rows = copy.deepcopy(rows)  # it shares the table
+        _leave_images_encoded(rows.info.features)
+    encoded: Iterable[Any] = rows
+    return encoded
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    import datasets
+
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
 
 
 def _is_saved(name: str) -> bool:

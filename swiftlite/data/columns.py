@@ -17,10 +17,11 @@ LABEL_NAMES = (
 )
 PLURAL_LABEL_NAMES = ("targets", "answers")
 SYSTEM_NAMES = ("system", "system_prompt")
-MEDIA_NAMES = ("images", "image", "audios", "audio", "videos", "video")
+IMAGE_NAMES = ("images", "image")
+OTHER_MEDIA_NAMES = ("audios", "audio", "videos", "video")
 
 PROMPT_NAMES = (*CHAT_NAMES, *QUERY_NAMES)
-_KNOWN = {*PROMPT_NAMES, *LABEL_NAMES, *SYSTEM_NAMES, "history", "tools"}
+_KNOWN = {*PROMPT_NAMES, *LABEL_NAMES, *SYSTEM_NAMES, *IMAGE_NAMES, "history", "tools"}
 
 
 @lru_cache(maxsize=1024)

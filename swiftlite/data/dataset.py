@@ -11,10 +11,13 @@ import xxhash
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.notices import logger
+from swiftlite.data.arrow import with_images_encoded
 from swiftlite.data.columns import Columns
 from swiftlite.data.examples import Example, to_example
 from swiftlite.data.rows import Row
 from swiftlite.data.sources import Source, open_source
+
+_STRETCH_BYTES = 128 * 2**20
 
 
 class Dataset:
@@ -32,6 +35,9 @@ class Dataset:
         self._limit = limit
         self._copies = None if sample is None else _draw(sum(1 for _ in self._rows()), sample, seed)
         self.size = self.labelled = 0
+        self.has_images = False
+        self.has_text_rows = False  # any that can be asked and has no image
+        self.pauses: list[int] = []  # a job finishes the rows before each, so that it holds few of their images
         self.digest = self._check()
 
     @classmethod
@@ -47,6 +53,7 @@ class Dataset:
 
     @classmethod
     def of_rows(cls, rows: Iterable[Mapping[str, Any]], renames: Mapping[str, str] | None = None) -> Self:
+        rows = with_images_encoded(rows)
         held = [Row.of(f"row {index}", cells) for index, cells in enumerate(checks.many("dataset", rows))]
         return cls([Source(None, [held.__iter__])], Columns(renames))
 
@@ -57,18 +64,25 @@ class Dataset:
         rows = self._rows()
         if self._copies is not None:
             rows = (row for row, copies in zip(rows, self._copies, strict=True) for _ in range(copies))
-        for name, row in itertools.islice(rows, start, self._limit):
-            yield to_example(name, row, self._columns)
+        for source, row in itertools.islice(rows, start, self._limit):
+            yield to_example(source.name, row, self._columns, source.folder)
 
-    def _rows(self) -> Iterator[tuple[str | None, Row]]:
-        return ((source.name, row) for source in self._sources for row in source)
+    def _rows(self) -> Iterator[tuple[Source, Row]]:
+        return ((source, row) for source in self._sources for row in source)
 
     def _check(self) -> str:
         """Counts the rows, and digests what they say, so that saving the file another way is no change."""
-        digest, bad, first_fault = xxhash.xxh3_64(), 0, ""
+        digest, bad, first_fault, held = xxhash.xxh3_64(), 0, "", 0
         for example in self:
             content = [example.messages, example.label, example.columns, example.problem is None]
             digest.update(json.dumps(content).encode())
+            if example.images:
+                self.has_images = True
+                digest.update(example.images.digest_of_files())
+                if (held := held + example.images.inline_bytes) > _STRETCH_BYTES:
+                    self.pauses.append(self.size)
+                    held = example.images.inline_bytes
+            self.has_text_rows |= not (example.images or example.problem)
             self.size += 1
             self.labelled += example.label is not None
             if example.problem:

@@ -2,23 +2,29 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from infer_engines.errors import InvalidRequestError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.data.chats import Message, as_text, from_history, structured, to_messages
 from swiftlite.data.columns import (
     CHAT_NAMES,
+    IMAGE_NAMES,
     LABEL_NAMES,
-    MEDIA_NAMES,
+    OTHER_MEDIA_NAMES,
     PLURAL_LABEL_NAMES,
     QUERY_NAMES,
     SYSTEM_NAMES,
     Columns,
     canonical,
 )
+from swiftlite.data.images import Images, is_blank
 from swiftlite.data.rows import Row
+
+_GROUNDING = re.compile("<ref-object>|<bbox>")
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,11 @@ class Example:
     template_options: Any = None
     columns: dict[str, Any] = field(default_factory=dict)  # the row's others, which pass through to its record
     problem: str | None = None  # why it cannot be asked
+    images: Images | None = None
 
 
-def to_example(dataset: str | None, row: Row, columns: Columns) -> Example:
+def to_example(dataset: str | None, row: Row, columns: Columns, folder: Path | None = None) -> Example:
+    """`folder` is the dataset's, where its images may be."""
     if row.problem:
         return Example(dataset, row.place, problem=row.problem)
     try:
@@ -41,9 +49,17 @@ def to_example(dataset: str | None, row: Row, columns: Columns) -> Example:
         messages, label = _chat_and_label(cells, label_is_chosen=columns.chooses_label)
         tools = cells.structured("tools")
         tools = [tools] if isinstance(tools, dict) else tools
-        return Example(dataset, row.place, messages, label, tools, cells.structured("chat_template_kwargs"), cells.left)
+        options = cells.structured("chat_template_kwargs")
     except InvalidRequestError as error:
         return Example(dataset, row.place, columns=row.cells, problem=str(error))
+    example = Example(dataset, row.place, messages, label, tools, options, cells.left)
+    try:
+        images = Images.of(messages, cells.images(), folder)
+    except (InvalidRequestError, UnsupportedError) as error:
+        return replace(example, problem=str(error))
+    if images and cells.find(["objects"]) and _GROUNDING.search(json.dumps(messages)):
+        return replace(example, problem="<ref-object> and <bbox> are not filled in from objects: write them out")
+    return replace(example, images=images) if images else example
 
 
 class _Cells:
@@ -66,11 +82,18 @@ class _Cells:
         found = self.find([name])
         return structured(name, self.left[found[0]] or None) if found else None
 
+    def images(self) -> Any:
+        """They stay among the columns too."""
+        found = [name for name, cell in self.left.items() if canonical(name) in IMAGE_NAMES and not is_blank(cell)]
+        if len(found) > 1:
+            raise InvalidRequestError(f"the columns {' and '.join(found)} both have images: rename one with --columns")
+        return _collection_in(self.left[found[0]]) if found else None
+
 
 def _chat_and_label(cells: _Cells, *, label_is_chosen: bool) -> tuple[list[Message], Any]:
-    for column in cells.find(["", *MEDIA_NAMES]):
+    for column in cells.find(["", *OTHER_MEDIA_NAMES]):
         if cells.left[column]:  # leaving it out would answer another question than the row asks
-            raise InvalidRequestError(f"the column {column} is not supported: requests are text only")
+            raise InvalidRequestError(f"the column {column} is not supported: requests have only text and images")
     system = as_text(cells.take(*SYSTEM_NAMES))
     chat = cells.take(*CHAT_NAMES)
     is_alpaca = cells.find(["instruction"]) and cells.find(["output"]) and not cells.find(["response"])

@@ -106,7 +106,7 @@ class ResultFile:
                 values = [json.dumps(value)[:40] if value is not None else "unset" for value in (old, new)]
                 changes.append(
                     f"the {name} differs"
-                    if name in ("model", "data")
+                    if name in ("model", "processor", "server", "data")
                     else f"{name} was {values[0]} and is now {values[1]}"
                 )
         if changes:

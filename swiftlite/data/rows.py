@@ -1,6 +1,7 @@
 """A dataset's row as a reader finds it, and the limits that hold in every format."""
 
 import base64
+import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -45,4 +46,17 @@ def plain(value: Any, depth: int = 0) -> Any:
         return {str(name): plain(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
+    if hasattr(value, "getbands"):
+        return {"bytes": plain(_as_png(value))}
     return plain(value.tolist(), depth) if hasattr(value, "tolist") else str(value)
+
+
+def _as_png(image: Any) -> bytes:
+    """The pixels that the engine would take from a PIL image."""
+    from infer_engines.images.decoding import read_image
+
+    try:
+        read_image(image).save(file := io.BytesIO(), "PNG", compress_level=1)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"an image in it cannot be read: {error}") from None
+    return file.getvalue()

@@ -33,6 +33,7 @@ class Source:
     name: str | None
     readers: list[Reader]
     wanted: int | None = None  # the first so many rows, starting over if there are fewer
+    folder: Path | None = None  # that it is, or is in
 
     def __iter__(self) -> Iterator[Row]:
         rows = self._once() if self.wanted is None else itertools.chain.from_iterable(iter(self._once, None))
@@ -51,7 +52,7 @@ def open_source(spec: str, columns: Columns, split: str | None) -> Source:
     if path.is_file():
         if any(subsets) or split:
             raise InvalidRequestError(f"{name} is a single file, with no subsets or splits")
-        return Source(name, [_file_reader(path, columns)], wanted)
+        return Source(name, [_file_reader(path, columns)], wanted, path.parent)
     if path.exists() and not path.is_dir():
         raise InvalidRequestError(f"{name} is a pipe or a device, and a job reads its dataset twice: save it as a file")
     if not path.exists() and (path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name)):
@@ -64,7 +65,7 @@ def open_source(spec: str, columns: Columns, split: str | None) -> Source:
             readers += [_file_reader(file, columns) for file in files]
         else:
             readers.append(partial(arrow.read_arrow, name, arrow.open_dataset(str(path), subset, split)))
-    return Source(name, readers, wanted)
+    return Source(name, readers, wanted, path if path.is_dir() else None)
 
 
 def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:

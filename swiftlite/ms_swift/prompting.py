@@ -11,7 +11,7 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images
 from infer_engines.requests import InferRequest, RequestConfig
-from swiftlite.ms_swift.images import with_tags
+from swiftlite.ms_swift.images import placed
 from swiftlite.ms_swift.rendering import WAY_OUT, Renderer
 from swiftlite.ms_swift.rounds import Message, read_rounds
 from swiftlite.ms_swift.templates import RAW, TEMPLATES, Template
@@ -71,7 +71,7 @@ class Prompting:
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise checks.refusal("chat_template_kwargs", "a dict of names and values", chat_template_kwargs)
         if self._uses_own_template:
-            own = self._own_request(with_tags(messages, len(images)), tools, chat_template_kwargs)
+            own = self._own_request(placed(messages, len(images)), tools, chat_template_kwargs)
             return replace(own, images=images)
         if has_images(InferRequest(messages, images)):
             if not self.use_chat_template:

@@ -130,7 +130,7 @@ def test_settings_that_we_lack_are_named(engine, name, value):
         engine.infer([ask()], RequestConfig(1, **{name: value}))
 
 
-@pytest.mark.parametrize("name", ["images", "audios", "videos", "objects", "solution"])
+@pytest.mark.parametrize("name", ["audios", "videos", "objects", "solution"])
 def test_fields_that_we_lack_are_named(engine, name):
     with pytest.raises(UnsupportedError, match=name):
         engine.infer([vars(ask()) | {name: ["a"]}], RequestConfig(1))

@@ -103,7 +103,7 @@ def test_renamed_columns():
     [
         ({"title": "Q"}, None, "--columns: it has title"),
         ({"prompt": "Q", "question": "R"}, None, "prompt and question mean the same"),
-        ({"query": "Q", "image": "a.png"}, None, "text only"),
+        ({"query": "Q", "video": "a.mp4"}, None, "only text and images"),
         ({"query": {"a": 1}}, None, "not text"),
         ({"query": "Q", "history": ["1"]}, None, "pairs"),
         ({"query": "Q", "tools": "{oops"}, None, "tools must be JSON"),

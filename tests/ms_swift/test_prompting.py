@@ -127,7 +127,7 @@ def test_flags_that_would_do_nothing_are_refused(flags, error, message):
         ({"template": "qwen"}, ([RESULT],), "tool results must"),
         ({"template": "qwen"}, ([HI, said("Wait"), RESULT, HI],), "tool results must"),
         ({"template": "qwen"}, ([{"role": "user", "content": "{{ROUND0}}"}],), "ROUND0"),
-        ({"template": "qwen"}, ([{"role": "user", "content": [{"type": "image"}]}],), "other than text"),
+        ({"template": "qwen"}, ([{"role": "user", "content": [{"type": "image"}]}],), "takes no images"),
         ({"template": "qwen"}, ([HI], None, {"style": "terse"}), "style"),
     ],
 )

@@ -126,7 +126,7 @@ def test_every_keyword_is_taken_at_its_default(name, monkeypatch):
 
     def load_engine(model, backend, **options):
         passed.update(options)
-        return SimpleNamespace(tokenizer=models.smol_tokenizer())
+        return SimpleNamespace(tokenizer=models.smol_tokenizer(), info=SimpleNamespace(vision=None))
 
     monkeypatch.setattr(loading, "load_engine", load_engine)
     getattr(compat, name)(**{arguments.args[1].arg: models.SMOL}, **defaults)

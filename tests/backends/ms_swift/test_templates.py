@@ -95,7 +95,8 @@ class Pair:
 
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        info = SimpleNamespace(name="model", tokenizer=tokenizer, max_model_len=8192, vocab_size=len(tokenizer))
+        limits = {"max_model_len": 8192, "vocab_size": len(tokenizer)}
+        info = SimpleNamespace(name="model", tokenizer=tokenizer, vision=None, **limits)
         self.encoder = PromptEncoder(info)
 
     def template(self, **flags):
@@ -112,7 +113,7 @@ class Pair:
         for messages in chats:
             row = {"messages": messages, "tools": tools, "chat_template_kwargs": options}
             untouched = copy.deepcopy(row)
-            ours = list(self.encoder.encode(prompting.request(**row)))
+            ours = list(self.encoder.encode(prompting.request(**row)).token_ids)
             assert row == untouched
             theirs = template.encode(row, return_template_inputs=True)
             assert self.tokenizer.decode(ours) == self.tokenizer.decode(theirs["input_ids"])  # for a readable failure
