@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from infer_engines import checks
@@ -103,13 +104,19 @@ def _requests(prompts: list[Any], trainer: Any) -> list[InferRequest]:
 def _with_images(processor: Any, chat: list[Any], options: dict[str, Any]) -> InferRequest:
     from trl.data_utils import prepare_multimodal_messages
 
-    def as_the_trainer_sees(reference: Any) -> Any:
-        """TRL makes its own pixel inputs, and its processor does not turn an image, or put it on white, as we would."""
-        images = processor.image_processor
-        pixels = images.convert_to_rgb(images.fetch_images(reference)).convert("RGB")
-        pixels.info = {}
-        return pixels
-
-    request = map_images(InferRequest(prepare_multimodal_messages(chat)), as_the_trainer_sees)
+    request = map_images(InferRequest(prepare_multimodal_messages(chat)), partial(_as_the_trainer_sees, processor))
     [token_ids] = processor.apply_chat_template([request.messages], tokenize=True, return_tensors=None, **options)
     return InferRequest(token_ids=token_ids, images=images_of(request))
+
+
+def _as_the_trainer_sees(processor: Any, reference: Any) -> Any:
+    """TRL makes its own pixel inputs, and a processor may not turn an image, or put it on white, as we would."""
+    import numpy as np
+    from PIL import Image
+
+    images = processor.image_processor
+    convert = getattr(images, "process_image", None) or getattr(images, "_process_image", None)
+    if convert is None:
+        return Image.fromarray(np.asarray(images.fetch_images(reference).convert("RGB")))
+    channels_first = np.asarray(convert(images.fetch_images(reference), do_convert_rgb=True))
+    return Image.fromarray(channels_first.transpose(1, 2, 0))

@@ -4,22 +4,25 @@ These tests reach a model only through its checkpoint and `update_weights`, so t
 another process.
 """
 
+import contextlib
 import importlib
-from functools import partial
 
 import pytest
 
-from swiftlite import Capability, load_engine
+from swiftlite import Capability
 from tests.support import models
 from tests.support.engines import assert_idle
-
-ON_CPU = {"dtype": "float32", "device": "cpu"}
 
 
 def pytest_generate_tests(metafunc):
     """A test marked `needs(capability)` is for the targets that must have it. Another checks the others' refusal."""
     needed = {capability for mark in metafunc.definition.iter_markers("needs") for capability in mark.args}
     targets = importlib.import_module(metafunc.config.getoption("target")).TARGETS
+    if "kind" in metafunc.fixturenames:
+        pairs = [pytest.param(t, kind, id=f"{t.backend}-{kind}") for t in targets for kind in t.vision_kinds]
+        nothing = [pytest.param(targets[0], None, marks=pytest.mark.not_required)]
+        metafunc.parametrize(("target", "kind"), pairs or nothing, indirect=True, scope="package")
+        return
     marked = [
         pytest.param(target, id=target.backend, marks=() if needed <= target.required else pytest.mark.not_required)
         for target in targets
@@ -37,20 +40,24 @@ def target(request):
 
 
 @pytest.fixture(scope="package")
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="package")
 def backend(target):
     return target.backend
 
 
 @pytest.fixture(scope="package")
 def running_engine(target, checkpoint):
-    with load_engine(checkpoint, target.backend, **ON_CPU | target.options) as engine:
+    with target.open(checkpoint) as engine:
         yield engine
 
 
 @pytest.fixture(scope="package")
 def running_raw_engine(target, checkpoint):
-    options = target.options | target.raw_options
-    with load_engine(checkpoint, target.backend, **ON_CPU | options) as engine:
+    with target.open(checkpoint, **target.raw_options) as engine:
         yield engine
 
 
@@ -69,9 +76,10 @@ def engine(request, target, running_engine, reference):
 
 
 @pytest.fixture
-def start(load, target):
-    """Starts a further engine on this backend."""
-    return partial(load, backend=target.backend, **target.options)
+def start(target):
+    """Starts a further engine on this backend, closed after the test."""
+    with contextlib.ExitStack() as engines:
+        yield lambda model, **options: engines.enter_context(target.open(model, **options))
 
 
 @pytest.fixture

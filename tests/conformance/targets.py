@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from swiftlite import Capability
+from swiftlite import Capability, load_engine
+from tests.support import vision
 
 CORE = frozenset(
     {
@@ -27,7 +28,14 @@ class Target:
     raw_options: dict | None = None
     scores_at_any_temperature: bool = True
     shares_our_sampler: bool = True  # another library counts its noise from the start of an answer
+    vision_kinds: tuple[str, ...] = ()  # the tiny vision-language models that it must run
+
+    def open(self, model, **options):
+        return load_engine(model, self.backend, **{"dtype": "float32", "device": "cpu"} | self.options | options)
 
 
 _IN_PROCESS = CORE | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
-TARGETS = [Target("native", _IN_PROCESS), Target("transformers", _IN_PROCESS)]
+TARGETS = [
+    Target("native", _IN_PROCESS, vision_kinds=vision.KINDS),
+    Target("transformers", _IN_PROCESS, vision_kinds=vision.KINDS),
+]
