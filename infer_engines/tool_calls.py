@@ -21,6 +21,7 @@ ToolCall = dict[str, Any]
 
 _CALLS = "tool_calls"  # the template's field
 _REST = "(the rest)"
+_BACKLOG_SHARE = 16
 
 
 def can_parse_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -92,13 +93,15 @@ class CallReader:
     def __init__(self, form: CallFormat, begun: str, specials: _SpecialTokens, salt: int) -> None:
         self._fields, self._parser = form.template.fields, form.parser()
         self._specials, self._salt = specials, salt
-        self._raw = ""  # all that the parser has been given
+        self._raw = ""  # the answer with its hidden tokens
         self._hidden: list[bool] = []  # for each of its characters
-        self._parsed = self._settled = 0  # what events have covered, and what has gone out as text or as a call
+        self._given = self._parsed = 0  # how much of it the parser has, and how much its events have covered
+        self._settled = 0  # how much has gone out as text or as a call
         self._is_cut = False  # unless the model itself ends the answer, a call needs its closing delimiter
         self._prose: list[str] = []
         self._calls: list[ToolCall] = []
-        self._feed(begun, hidden=True)  # the prompt may have opened the answer, or a region of it
+        self._add(begun, hidden=True)  # the prompt may have opened the answer, or a region of it
+        self._feed()
         self._calls.clear()
 
     def push(
@@ -106,7 +109,10 @@ class CallReader:
     ) -> tuple[str, list[ToolCall]]:
         """Takes a token and the text that came out with it. `is_cut` is whether a stop string has ended the text."""
         for piece, hidden in self._specials.pieces(token_id, text):
-            self._feed(piece, hidden=hidden)
+            self._add(piece, hidden=hidden)
+        # Each feed scans all that the parser holds back, which with some templates is the whole answer.
+        if finish_reason is not None or len(self._raw) - self._given > (self._given - self._parsed) // _BACKLOG_SHARE:
+            self._feed()
         if finish_reason is not None:
             self._is_cut = is_cut or finish_reason != "stop"
             self._follow(lambda: self._parser.finalize()[1])
@@ -115,11 +121,13 @@ class CallReader:
         prose, calls, self._prose, self._calls = self._prose, self._calls, [], []
         return "".join(prose), calls
 
-    def _feed(self, text: str, *, hidden: bool) -> None:
-        if text:
-            self._raw += text
-            self._hidden += [hidden] * len(text)
-            self._follow(lambda: self._parser.feed(text))
+    def _add(self, text: str, *, hidden: bool) -> None:
+        self._raw += text
+        self._hidden += [hidden] * len(text)
+
+    def _feed(self) -> None:
+        fresh, self._given = self._raw[self._given :], len(self._raw)
+        self._follow(lambda: self._parser.feed(fresh))
 
     def _follow(self, parse: Callable[[], list[dict[str, Any]]]) -> None:
         if self._parser is None:
@@ -157,7 +165,7 @@ class CallReader:
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             raise TypeError("a call has a name and an object of arguments")
         # Not random, so that a stream equals the whole answer. Mistral's templates want nine letters or digits.
-        made_up = xxhash.xxh3_64_hexdigest(f"{position} {self._raw}".encode(), self._salt)[:9]
+        made_up = xxhash.xxh3_64_hexdigest(f"{position} {self._raw[: self._parsed]}".encode(), self._salt)[:9]
         written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         return {
             "id": str(value.get("id") or made_up),

@@ -1,11 +1,12 @@
 """`swift deploy`: serve a model over OpenAI's HTTP API."""
 
 import importlib.util
+import ipaddress
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
@@ -13,10 +14,14 @@ from infer_engines.requests import RequestConfig
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
 from swiftlite.cli.flags import ModelFlags, SamplingFlags
-from swiftlite.cli.output import own_stdout
+from swiftlite.cli.output import own_stdout, say
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.server.images import ImagePolicy
 from swiftlite.server.settings import Settings
+
+if TYPE_CHECKING:
+    from infer_engines.engine import Engine
+    from swiftlite.server.service import Service
 
 _SERVE_EXTRA = ("fastapi", "prometheus_client", "uvicorn")
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_words")
@@ -67,27 +72,39 @@ def run(arguments: Sequence[str]) -> int:
     if not all(map(importlib.util.find_spec, _SERVE_EXTRA)):
         raise UnsupportedError("swift deploy needs FastAPI and uvicorn: pip install 'swiftlite[serve]'")
 
-    from swiftlite.server.models import Model, Models
     from swiftlite.server.running import Server, listen, url_of
-    from swiftlite.server.service import Service
 
     with listen(flags.host, flags.port) as listener, own_stdout() as stdout:
+        if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            say(f"There is no --api_key, so anyone who can reach {flags.host} may use the model.")
         checkpoints = _named_checkpoints(flags)
         with Engines(options, list(checkpoints.values())) as engines:
-            models = []
-            for name, checkpoint in checkpoints.items():
-                answerer = engines.answerer(checkpoint, defaults)
-                answerer.engine.infer(
-                    [{"token_ids": [0]}], RequestConfig(max_tokens=1), adapter_request=answerer.adapter, use_tqdm=False
-                )
-                models.append(Model(name, answerer.prompting, answerer.adapter))
-            from infer_engines.engine import Engine
-
-            engine = cast(Engine, answerer.engine)
-            service = Service(engine, Models(engine, *models), settings, defaults)
+            service = _service(engines, checkpoints, settings, defaults)
             ready = f"Serving {', '.join(checkpoints)} at {url_of(listener)}"
             Server(service, on_start=lambda: print(ready, file=stdout)).run([listener])
     return 0
+
+
+def _service(
+    engines: Engines, checkpoints: dict[str, Checkpoint], settings: Settings, defaults: RequestConfig
+) -> "Service":
+    """Adapters decide the engine, since they may bring a tokenizer. Each model answers once before any client asks."""
+    from swiftlite.server.models import Model, Models
+    from swiftlite.server.service import Service
+
+    (base_name, base), *adapters = checkpoints.items()
+    answerers = {name: engines.answerer(checkpoint, defaults) for name, checkpoint in adapters}
+    engine, *others = [each.engine for each in answerers.values()] or [engines.answerer(base, defaults).engine]
+    if any(other is not engine for other in others):
+        raise InvalidRequestError("the adapters were saved with different tokenizers: give each its own server")
+    models = [
+        Model(base_name, base.prompting.with_tokenizer(engine.tokenizer)),
+        *(Model(name, each.prompting, each.adapter) for name, each in answerers.items()),
+    ]
+    for model in models:
+        engine.infer([{"token_ids": [0]}], RequestConfig(max_tokens=1), adapter_request=model.adapter, use_tqdm=False)
+    front = cast("Engine", engine)
+    return Service(front, Models(front, *models), settings, defaults)
 
 
 def _named_checkpoints(flags: DeployFlags) -> dict[str, Checkpoint]:

@@ -1,5 +1,6 @@
 """Server-sent events."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator
@@ -9,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from infer_engines.errors import SwiftliteError
 from infer_engines.notices import logger
+from swiftlite.server import bodies
 from swiftlite.server.errors import HttpError, as_http_error
 
 _HEADERS = [
@@ -16,6 +18,10 @@ _HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+
+
+class _NotRead(Exception):
+    """The client has stopped reading but not left, and must not keep its slot."""
 
 
 class EventStream(Response):
@@ -26,9 +32,17 @@ class EventStream(Response):
         self._batches = batches
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(_NotRead):
+            await self._stream(send)
+
+    async def _stream(self, send: Send) -> None:
         async def write(events: list[str], *, more: bool = True) -> None:
             body = "".join(f"data: {event}\n\n" for event in events).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+            try:
+                async with asyncio.timeout(bodies.SILENCE_SECONDS):
+                    await send({"type": "http.response.body", "body": body, "more_body": more})
+            except TimeoutError:
+                raise _NotRead from None
 
         async with contextlib.aclosing(self._batches) as batches:
             first = await anext(batches, [])
@@ -38,6 +52,8 @@ class EventStream(Response):
             try:
                 async for batch in batches:
                     await write(batch)
+            except _NotRead:
+                raise
             except Exception as error:
                 if not isinstance(error, HttpError | SwiftliteError):
                     logger.exception("A stream failed.")

@@ -74,5 +74,6 @@ class Server(uvicorn.Server):
         await asyncio.sleep(_FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+        await asyncio.sleep(_FAREWELL_SECONDS)  # a request ends by itself once its connection has
         for task in self.server_state.tasks:
             task.cancel()

@@ -1,0 +1,116 @@
+"""A field is honoured or refused, and every refusal has OpenAI's shape."""
+
+import json
+import typing
+
+import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatFields
+from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionFields
+
+from swiftlite import RequestConfig
+from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.server.bodies import MAX_NESTING
+from swiftlite.server.models import Model
+from tests.support.servers import CHAT, COMPLETIONS, HELLO, events_of, refusal, served
+from tests.support.tools import TOOLS
+
+BODIES = {CHAT: HELLO | {"max_tokens": 1}, COMPLETIONS: {"prompt": "Hello", "max_tokens": 1}}
+LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+
+
+@pytest.mark.parametrize(("path", "fields"), [(CHAT, ChatFields), (COMPLETIONS, CompletionFields)])
+def test_every_field_of_the_official_client_is_known_and_read(server, path, fields):
+    for name in typing.get_type_hints(fields).keys() - LABELS:
+        response = server.post(path, BODIES[path] | {name: {"nonsense": -1}})
+        status, code = refusal(response)
+        assert status in (400, 404), name
+        assert code != "unknown_parameter" or "nonsense" in response.text, name
+
+
+def test_null_and_values_that_ask_for_nothing_pass(server):
+    nulls = dict.fromkeys(typing.get_type_hints(ChatFields))
+    idle = {"logit_bias": {}, "response_format": {"type": "text"}, "store": False, "tools": [], "user": "me"}
+    assert server.post(CHAT, nulls | idle | BODIES[CHAT]).json()["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "code", "cause"),
+    [
+        (CHAT, {"temprature": 1}, "unknown_parameter", "did you mean 'temperature'"),
+        (CHAT, {"_checkpoint_filters": False}, "unknown_parameter", "_checkpoint_filters"),
+        (CHAT, {"logit_bias": {"5": 1}}, "unsupported_parameter", "logit_bias"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
+        (CHAT, {"tools": TOOLS}, "unsupported_parameter", "response_template"),
+        (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "unsupported_parameter", "tool_choice"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "Hi"}}, "unsupported_parameter", "its own chat_template"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": True}}, "unsupported_parameter", "ignores"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "unsupported_parameter", "tool_calls"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "unsupported_parameter", "'file'"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "unsupported_parameter", "images"),
+        (CHAT, {"messages": [{"role": "usr", "content": "Hi"}]}, "invalid_value", "role"),
+        (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "invalid_value", "Unicode"),
+        (CHAT, {"messages": []}, "invalid_value", "empty"),
+        (CHAT, {"messages": None}, "invalid_value", "messages"),
+        (CHAT, {"max_completion_tokens": 2}, "invalid_value", "differ"),
+        (CHAT, {"stream": True, "temperature": -1}, "invalid_value", "temperature"),
+        (CHAT, {"stream_options": {"include_usage": True}}, "invalid_value", "stream=true"),
+        (COMPLETIONS, {"echo": True}, "unsupported_parameter", "echo"),
+        (COMPLETIONS, {"best_of": 2}, "unsupported_parameter", "best_of"),
+        (COMPLETIONS, {"prompt": []}, "invalid_value", "empty"),
+        (COMPLETIONS, {"prompt": [[5], [10**6]], "stream": True}, "invalid_value", "1000000"),
+        (COMPLETIONS, {"prompt": ["a", "b"], "n": 4096}, "invalid_value", "4096 samples"),
+        (COMPLETIONS, {"min_tokens": 2**18, "max_tokens": None}, "context_length_exceeded", "max_model_len"),
+    ],
+)
+def test_refusal_names_its_cause(server, path, fields, code, cause):
+    response = server.post(path, content=json.dumps(BODIES[path] | fields))
+    assert refusal(response) == (400, code)
+    assert cause in response.json()["error"]["message"]
+
+
+def test_unknown_models_routes_and_methods(server):
+    assert refusal(server.post(CHAT, HELLO | {"model": "gpt"})) == (404, "model_not_found")
+    assert refusal(server.get("/v1/models/org/gpt")) == (404, "model_not_found")
+    assert refusal(server.get("/docs")) == (404, "not_found")
+    assert refusal(server.get(CHAT)) == (405, "method_not_allowed")
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"top_p": NaN}', b'{"prompt": "\xff"}', b"[" * 30_000])
+def test_body_that_is_not_a_json_object(server, content):
+    assert refusal(server.post(CHAT, content=content)) == (400, "invalid_json")
+
+
+def test_nesting_up_to_the_limit_passes(server):
+    def nested(levels):
+        return server.post(CHAT, BODIES[CHAT] | {"metadata": json.loads("[" * (levels - 1) + "]" * (levels - 1))})
+
+    assert nested(MAX_NESTING).status_code == 200
+    assert refusal(nested(MAX_NESTING + 1)) == (400, "invalid_json")
+
+
+def test_size_up_to_the_limit_passes_whether_it_is_declared_or_not(server):
+    body = json.dumps(BODIES[CHAT]).encode().ljust(server.service.settings.max_body_bytes)
+    assert server.post(CHAT, content=body).status_code == 200
+    assert refusal(server.post(CHAT, content=body + b" ")) == (413, "request_too_large")
+    assert refusal(server.post(CHAT, content=iter([body, b" "]))) == (413, "request_too_large")
+
+
+def test_text_completion_has_sixteen_tokens_unless_told(server):
+    reply = server.post(COMPLETIONS, {"prompt": "Hello", "ignore_eos": True, "request_id": "mine"}).json()
+    assert (reply["id"], reply["usage"]["completion_tokens"]) == ("cmpl-mine", 16)
+
+
+def test_servers_defaults_and_prompting_apply_and_a_request_wins(engine):
+    prompting = Prompting(template="qwen2_5", system="Be brief.", response_prefix="Well,")
+    base = Model("tiny", prompting.with_tokenizer(engine.tokenizer))
+    with served(engine, base=base, defaults=RequestConfig(max_tokens=3)) as server:
+        reply = server.post(CHAT, HELLO | {"return_token_ids": True}).json()
+        events = events_of(server.post(CHAT, HELLO | {"stream": True}).text)
+        assert server.post(CHAT, HELLO | {"max_completion_tokens": 5}).json()["usage"]["completion_tokens"] == 5
+    prompt, [choice] = engine.tokenizer.decode(reply["prompt_token_ids"]), reply["choices"]
+    assert "Be brief." in prompt
+    assert prompt.endswith("Well,")
+    assert len(choice["token_ids"]) == 3
+    assert choice["message"]["content"] == "Well," + engine.tokenizer.decode(choice["token_ids"])
+    assert choice["message"]["content"] == "".join(event["choices"][0]["delta"]["content"] for event in events)
