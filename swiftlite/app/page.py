@@ -4,7 +4,7 @@ import contextlib
 import html
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ MAX_TABS = 1000  # whose conversations are kept
 CSS = """
 #chat .verbatim { white-space: pre-wrap; overflow-wrap: anywhere; }
 #status .error { color: var(--error-text-color); overflow-wrap: anywhere; }
-#chat .icon-button-wrapper.top-panel { display: none; }  /* its bin would empty the page and not the history */
+/* Gradio's own: its bin would empty the page and not the history, and its share button posts to another host. */
+#chat .icon-button-wrapper { display: none; }
 """
 
 _CHINESE = {
@@ -55,7 +56,7 @@ class Page:
         self._controls = Controls(answerer)
         # Not dropped when a tab's connection is: a laptop that wakes up carries on.
         self._conversation = lru_cache(MAX_TABS)(lambda session: Conversation(answerer, streams=look.streams))
-        with gr.Blocks(title=look.title, analytics_enabled=False, fill_height=True) as self.blocks:
+        with gr.Blocks(title=look.title, analytics_enabled=False, fill_height=True, fill_width=True) as self.blocks:
             self._draw(answerer.prompting.system or "")
             self._connect()
         self.blocks.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and has its own queue
@@ -68,7 +69,7 @@ class Page:
                 self._chat = gr.Chatbot(
                     elem_id="chat",
                     show_label=False,
-                    height="65vh",
+                    height="calc(100vh - 280px)",
                     render_markdown=False,
                     latex_delimiters=[],
                     buttons=[],
@@ -84,9 +85,10 @@ class Page:
                     max_plain_text_length=2**31,  # or a long paste becomes a file
                 )
                 with gr.Row():
-                    self._stop_button = gr.Button(words("Stop"), variant="stop", interactive=False, elem_id="stop")
-                    self._retry_button = gr.Button(words("Retry"), interactive=False, elem_id="retry")
-                    self._clear_button = gr.Button(words("Clear"), elem_id="clear")
+                    button = partial(gr.Button, min_width=80)
+                    self._stop_button = button(words("Stop"), variant="stop", interactive=False, elem_id="stop")
+                    self._retry_button = button(words("Retry"), interactive=False, elem_id="retry")
+                    self._clear_button = button(words("Clear"), elem_id="clear")
             with gr.Column(scale=1, min_width=280):
                 system_box = gr.Textbox(system, label=words("System prompt"), lines=3, elem_id="system")
                 self._settings = [system_box, *self._controls.draw()]

@@ -32,7 +32,7 @@ def samples_of(record: Record) -> list[dict[str, Any]]:
 
 def _sample(choice: Choice, example: Example, prompting: Prompting) -> dict[str, Any]:
     return {
-        "response": prompting.answer(choice.message.content, example.template_options),
+        "response": prompting.answer(choice.text, example.template_options),
         "logprobs": choice.logprobs and asdict(choice.logprobs),
         "finish_reason": choice.finish_reason,
     }

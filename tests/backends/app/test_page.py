@@ -1,11 +1,13 @@
 """The page in headless Chromium, over real engines."""
 
 import copy
+import re
 
+from PIL import Image
 from playwright.sync_api import expect
 
 from swiftlite import RequestConfig
-from tests.support import models
+from tests.support import models, vision
 from tests.support.engines import assert_idle, load_of, wait_until
 from tests.support.files import chat
 
@@ -49,6 +51,51 @@ def test_stop_clear_and_closing_the_tab_each_end_the_work(engine, serve, open_ta
     assert site.asked[-1][0].messages == chat("Three")
     tab.close()
     wait_for_idle(engine)
+
+
+def test_an_uploaded_image_is_answered_stopped_and_remembered(load, tmp_path, serve, open_tab):
+    model, processor = vision.tiny_vlm("smolvlm")
+    model.config.text_config.max_position_embeddings = 2**18
+    engine = load(model, tokenizer=processor, kv_cache_bytes=2**29)
+    site = serve(engine, takes_images=True, ignore_eos=True)
+    first, second = vision.picture(0), vision.picture(1, (64, 96))
+    first.save(tmp_path / "first one é.png")
+    second.save(tmp_path / "second.png")
+    (tmp_path / "notes.png").write_text("no image")
+    tab = open_tab(site.url)
+
+    def greedy(*contents):
+        inputs = vision.processed(processor, vision.chat(*contents))
+        ids = model.generate(**inputs, max_new_tokens=16, min_new_tokens=16, suppress_tokens=[3])
+        return processor.decode(ids[0, -16:], skip_special_tokens=True).rstrip("\ufffd")
+
+    tab.attach(tmp_path / "first one é.png")
+    tab.send("One")
+    tab.see_the_answer_grow()
+    tab.page.wait_for_function("document.querySelector('#chat .user img')?.naturalWidth == 96")
+    expect(tab.answers.last).to_have_text(re.compile(".{16}", re.DOTALL))
+    tab.press("stop")
+    expect(tab.status).to_have_text("Stopped.")
+    wait_for_idle(engine)
+    shown = tab.finished_answer()
+    expect(tab.page.get_by_role("button", name=re.compile("share", re.IGNORECASE))).to_have_count(0)
+
+    tab.attach(tmp_path / "notes.png")
+    tab.send("Two")
+    expect(tab.status).to_contain_text("cannot use image 2 of 2")
+    expect(tab.box).to_have_value("Two")
+    tab.page.locator("#message .thumbnail-wrapper").hover()
+    tab.page.locator("#message .delete-button").click()
+
+    tab.control("max_new_tokens").fill("2")
+    tab.attach(tmp_path / "second.png")
+    tab.ask("Two")
+    request = site.asked[-1][0]
+    assert [message["content"] for message in request.messages[::2]] == ["<image>One", "<image>Two"]
+    assert [Image.open(path).tobytes() for path in request.images] == [first.tobytes(), second.tobytes()]
+    stopped = request.messages[1]["content"]
+    assert [stopped.startswith(greedy([image, "One"])) for image in (first, second)] == [True, False]
+    assert shown == re.sub("\r\n?", "\n", stopped).replace("\0", "")  # as a browser reads any text
 
 
 def test_two_users_generate_at_once_and_apart(engine, serve, open_tab):
