@@ -30,8 +30,7 @@ class Engine:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._tasks = TaskFactory(backend)
-        self._loop = EngineLoop(backend)
-        self._weights = WeightKeeper(backend, self._loop)
+        self._loop, self._weights = self._start()
         weakref.finalize(self, self._loop.close)  # also at exit, where a thread inside torch would crash Python
 
     def __repr__(self) -> str:
@@ -220,6 +219,10 @@ class Engine:
         self._weights.adapters.clear()
         if vision := self.info.vision:
             vision.forget()
+
+    def _start(self) -> tuple[EngineLoop, WeightKeeper]:
+        loop = EngineLoop(self._backend)
+        return loop, WeightKeeper(self._backend, loop)
 
     def _run(
         self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool

@@ -5,6 +5,7 @@ import itertools
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from infer_engines import devices
-from infer_engines.backends.base import Aborted, Backend, Failure, Job
+from infer_engines.backends.base import Aborted, Backend, Failure, Job, Output
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, as_swiftlite_error
 from infer_engines.images.pool import ImagePool
 from infer_engines.protocol import EngineStats, InFlight
@@ -45,11 +46,17 @@ class EngineLoop:
         self._images = ImagePool(lambda task, done: self._post(lambda: self._take_prepared(task, done)))
         self._pause: _Pause | None = None
         self._closed = False
+        self._busy_since: float | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="swiftlite-engine", daemon=True)
         self._thread.start()
 
     # Called from any thread.
+
+    @property
+    def pulse(self) -> float:
+        """The last time that the thread was known not to be stuck."""
+        return self._busy_since or time.monotonic()
 
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` between two steps and wait for its result."""
@@ -144,18 +151,17 @@ class EngineLoop:
             self._backend.close()
 
     def _turn(self) -> None:
+        self._busy_since = time.monotonic()
         try:
             if self._pause is None:
                 self._start_held()
             elif not self._pause.granted.done():
                 self._try_to_grant(self._pause)
             self._fill_pool()
-            if busy := bool(self._started) and not self._is_paused():
-                self._step()
+            busy = self._step()
         except BaseException as error:  # whatever the backend raises, no caller may be left waiting
             busy = True
-            for task in [*self._started.values()]:
-                self._fail(task, error)
+            self._fail_started(error)
         self._run_commands(block=not busy)
 
     def _run_commands(self, *, block: bool) -> None:
@@ -165,7 +171,9 @@ class EngineLoop:
         for _ in range(max(self._commands.qsize(), block)):
             if self._closed:
                 return
+            self._busy_since = None
             command, future = self._commands.get()
+            self._busy_since = time.monotonic()
             try:
                 future.set_result(command())
             except BaseException as error:
@@ -239,8 +247,14 @@ class EngineLoop:
         if pause.in_flight == "keep" or not (self._started or self._images.tasks):
             pause.granted.set_result(None)
 
-    def _step(self) -> None:
-        for output in self._backend.step():
+    def _step(self) -> bool:
+        """Whether there was anything to do."""
+        if busy := bool(self._started) and not self._is_paused():
+            self._take(self._backend.step())
+        return busy
+
+    def _take(self, outputs: Iterable[Output]) -> None:
+        for output in outputs:
             if (task := self._started.get(output.job_id)) is None:
                 continue
             if isinstance(output, Failure):
@@ -259,6 +273,10 @@ class EngineLoop:
             if not task.done:
                 task.abort()
                 self._forget(task)
+
+    def _fail_started(self, error: BaseException) -> None:
+        for task in [*self._started.values()]:
+            self._fail(task, error)
 
     def _fail(self, task: Task, error: BaseException) -> None:
         task.fail(as_swiftlite_error(error))

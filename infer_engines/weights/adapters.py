@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Container
 from pathlib import Path
 
 import torch
@@ -34,10 +35,7 @@ class Adapters:
                 hint = name_choices(request.name, self.sent) if self.sent else "give its path"
                 raise InvalidRequestError(f"update_weights has sent no adapter {request.name!r}: {hint}")
             return self.sent[request.name]
-        if request.name in self.sent:
-            raise InvalidRequestError(
-                f"update_weights has sent an adapter {request.name!r}: leave the path out, or use another name"
-            )
+        check_not_sent(request.name, self.sent)
         with self._lock:
             return self._from_path(os.fspath(request.path))
 
@@ -60,6 +58,14 @@ class Adapters:
         while len(self._read) > MAX_READ_ADAPTERS:
             self._read.popitem(last=False)
         return adapter
+
+
+def check_not_sent(name: str, sent: Container[str]) -> None:
+    """For a request that has a path."""
+    if name in sent:
+        raise InvalidRequestError(
+            f"update_weights has sent an adapter {name!r}: leave the path out, or use another name"
+        )
 
 
 def _host_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:

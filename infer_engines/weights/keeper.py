@@ -3,7 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +19,19 @@ from infer_engines.weights.configs import check_same_settings, has_coarser_rotar
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
+from infer_engines.weights.lora import AdapterWeights, Weight
 from infer_engines.weights.modules import slots, unwrap
 from infer_engines.weights.sources import Source
 from infer_engines.weights.state import DISCARDED, TORN, check_no_adapter_folded
 from infer_engines.weights.validation import Validator
+
+
+class BaseMark(NamedTuple):
+    """Of one tensor of the base that an adapter was trained on."""
+
+    name: str
+    dtype: torch.dtype
+    fingerprint: int
 
 
 class WeightKeeper:
@@ -33,7 +42,7 @@ class WeightKeeper:
         self._backend = backend
         self._loop = loop
         self._state = loop.state
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._notices = Notices()
 
     def update(self, source: Source, *, partial: bool, in_flight: InFlight, version: int | None) -> SyncReport:
@@ -55,16 +64,10 @@ class WeightKeeper:
                 self._backend.check_update(rehearsal.accepted)
             self._check_same_model(source, layout)
             validator = Validator(layout, partial=partial, scan_values=not rehearses, is_lazy=not rehearses)
-            with self._loop.paused(in_flight):
-                lacking = self._state.lacking
-                weights = validator.check(self._warning_of_rounding(source.weights(layout, validator.faults), layout))
-                copied = self._backend.write_weights(self._tearing(weights, layout))
-                self._backend.folded.difference_update(validator.repeated)
-                source.finish()
-                self._commit(version, lacking.intersection(validator.missing))
-            seconds = time.perf_counter() - started
+            weights = validator.check(self._warning_of_rounding(source.weights(layout, validator.faults), layout))
+            version, copied = self._write(weights, source, validator, in_flight, version)
             names = tuple(validator.skipped), tuple(validator.missing)
-            return SyncReport(self._state.version, len(validator.accepted), copied, seconds, *names)
+            return SyncReport(version, len(validator.accepted), copied, time.perf_counter() - started, *names)
 
     def update_adapter(self, name: str, source: Source, *, in_flight: InFlight, version: int | None) -> SyncReport:
         with self._lock, _as_sync_error():
@@ -72,28 +75,52 @@ class WeightKeeper:
             layout = self._backend.layout()
             read, witness = source.adapter(layout)
             weights = self.adapters.checked_copy(read, layout)
-            if not self._state.lacking:
-                check_no_adapter_folded(self._backend.folded - weights.replaced.keys())
-                self._check_same_base(witness, layout)
+            self.check_base(weights.replaced, _mark(witness, layout))
             self._check_same_model(source, layout)
             source.finish()
-            with self._loop.paused(in_flight):
-                adapter = self.adapters.sent.setdefault(name, Adapter(weights))
-
-                def commit() -> None:
-                    adapter.weights = weights
-                    self._backend.refresh(adapter)
-                    self._state.version = self._next(version)
-
-                self._loop.call(commit)
+            version = self.install(name, weights, in_flight, version, source.team)
             sizes = [tensor.nbytes for _, tensor in weights.tensors()]
-            return SyncReport(self._state.version, len(sizes), sum(sizes), time.perf_counter() - started)
+            return SyncReport(version, len(sizes), sum(sizes), time.perf_counter() - started)
+
+    def check_base(self, replaced: Collection[str], mark: BaseMark | None) -> None:
+        """One tensor is enough to catch another checkpoint, or a base that PiSSA or a merge has changed."""
+        if self._state.lacking:
+            return
+        check_no_adapter_folded(self._backend.folded.difference(replaced))
+        if mark is None:
+            return
+        ours = self._loop.call(lambda: self._backend.base_fingerprint(mark.name, mark.dtype))
+        if ours is None:
+            self._notices.log(
+                "This engine's weights cannot be read back, so nothing shows that they are the base that the adapter "
+                "was trained on. check_parity(engine, model, adapter_request=...) does."
+            )
+        elif mark.fingerprint != ours:
+            raise WeightSyncError(
+                f"the adapter was trained on another base than the engine's (see {mark.name}): "
+                'send that first, with update_weights(gather_weights(model, part="base"))'
+            )
+
+    def install(
+        self, name: str, weights: AdapterWeights, in_flight: InFlight, version: int | None, team: int | None = None
+    ) -> int:
+        """Name a checked adapter, and return the new version. `team` matters where several ranks share an engine."""
+        with self._lock, self._loop.paused(in_flight):
+            adapter = self.adapters.sent.setdefault(name, Adapter(weights))
+
+            def commit() -> int:
+                adapter.weights = weights
+                self._backend.refresh(adapter)
+                self._state.version = self._next(version)
+                return self._state.version
+
+            return self._loop.call(commit)
 
     def mismatched(self, source: Source, adapter: Adapter | None) -> list[str]:
         """The names whose tensors differ between the source and the engine, or that only one of them has."""
         with self._lock:
             layout, faults = self._backend.layout(), Faults()
-            ours = self._loop.call(lambda: self._backend.fingerprints(adapter))
+            ours = self.fingerprints(adapter)
             theirs = {
                 weight.name: fingerprint(weight if adapter else weight.folded(), layout.specs[weight.name].dtype)
                 if weight.name in layout.specs
@@ -103,6 +130,10 @@ class WeightKeeper:
             }
         unusable = [name for names in faults.names.values() for name in names]
         return [name for name in ours | theirs if name not in ours or ours[name] != theirs.get(name)] + unusable
+
+    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
+        with self._lock:
+            return self._loop.call(lambda: self._backend.fingerprints(adapter))
 
     def sleep(self, *, discard: bool) -> None:
         def fall_asleep() -> None:
@@ -122,6 +153,18 @@ class WeightKeeper:
 
         with self._lock:
             self._loop.call(wake)
+
+    def _write(
+        self, weights: Iterator[Weight], source: Source, validator: Validator, in_flight: InFlight, version: int | None
+    ) -> tuple[int, int]:
+        """The new version, and the bytes copied."""
+        with self._loop.paused(in_flight):
+            lacking = self._state.lacking
+            copied = self._backend.write_weights(self._tearing(weights, validator.layout))
+            self._backend.folded.difference_update(validator.repeated)
+            source.finish()
+            self._commit(version, lacking.intersection(validator.missing))
+        return self._state.version, copied
 
     def _tearing(self, weights: Iterable[Weight], layout: Layout) -> Iterator[tuple[str, Tensor]]:
         """From the first tensor that the backend takes until the commit, the engine is neither old nor new."""
@@ -153,26 +196,6 @@ class WeightKeeper:
                 "part on long sequences. Load the trainer's model with dtype=, rather than casting it."
             )
 
-    def _check_same_base(self, witness: Weight | None, layout: Layout) -> None:
-        """One tensor is enough to catch another checkpoint, or a base that PiSSA or a merge has changed."""
-        if witness is None:
-            return
-        narrow = {witness.tensor.dtype, layout.specs[witness.name].dtype} - {torch.float32}
-        if len(narrow) > 1:  # each has lost bits that the other has
-            return
-        dtype = next(iter(narrow), torch.float32)
-        ours = self._loop.call(lambda: self._backend.base_fingerprint(witness.name, dtype))
-        if ours is None:
-            self._notices.log(
-                "This engine's weights cannot be read back, so nothing shows that they are the base that the adapter "
-                "was trained on. check_parity(engine, model, adapter_request=...) does."
-            )
-        elif fingerprint(witness, dtype) != ours:
-            raise WeightSyncError(
-                f"the adapter was trained on another base than the engine's (see {witness.name}): "
-                'send that first, with update_weights(gather_weights(model, part="base"))'
-            )
-
     def _warning_of_rounding(self, weights: Iterable[Weight], layout: Layout) -> Iterator[Weight]:
         for weight in weights:
             spec = layout.specs.get(weight.name)
@@ -182,6 +205,16 @@ class WeightKeeper:
                     "update_weights(model, adapter=name) keeps them, and sends less."
                 )
             yield weight
+
+
+def _mark(witness: Weight | None, layout: Layout) -> BaseMark | None:
+    if witness is None:
+        return None
+    narrow = {witness.tensor.dtype, layout.specs[witness.name].dtype} - {torch.float32}
+    if len(narrow) > 1:  # each has lost bits that the other has
+        return None
+    dtype = next(iter(narrow), torch.float32)
+    return BaseMark(witness.name, dtype, fingerprint(witness, dtype))
 
 
 @contextlib.contextmanager

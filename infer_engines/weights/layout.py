@@ -1,9 +1,10 @@
 """The tensors that an engine holds, under the names that transformers gives them at run time."""
 
+import copy
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -30,9 +31,17 @@ class Layout:
             name: WeightSpec(tuple(tensor.shape), tensor.dtype, owner=owners.setdefault(id(tensor), name))
             for name, tensor, *_ in slots(skeleton)
         }
-        self.tied_owners = {spec.owner for name, spec in self.specs.items() if spec.owner != name}
         self._buffers = {name for name, _ in skeleton.named_buffers()}
         self._ignored = [*_ONCE_STORED, *(getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        self.tied_owners = _tied_owners(self.specs)
+
+    def with_specs(self, specs: dict[str, WeightSpec]) -> Self:
+        """For an engine elsewhere, whose dtypes and ties need not be those that its config gives."""
+        if specs == self.specs:
+            return self
+        layout = copy.copy(self)
+        layout.specs, layout.tied_owners = specs, _tied_owners(specs)
+        return layout
 
     @cached_property
     def conversions(self) -> Conversions:
@@ -51,3 +60,7 @@ class Layout:
         if name in self.specs:
             return False
         return name in self._buffers or any(re.search(pattern, name) for pattern in self._ignored)
+
+
+def _tied_owners(specs: dict[str, WeightSpec]) -> set[str]:
+    return {spec.owner for name, spec in specs.items() if spec.owner != name}

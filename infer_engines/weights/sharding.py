@@ -1,6 +1,7 @@
 """Gathers sharded tensors one at a time, with every rank taking part and none left waiting."""
 
 import contextlib
+import secrets
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ class Ranks:
         self._failure: str | None = None
         self._parted = False
         self._summoned = 0
+        self.team: int | None = None  # once they have met: the same on all of them, and new for each pass
 
     @property
     def have_met(self) -> bool:
@@ -88,10 +90,13 @@ class Ranks:
     def _all_say(self, said: str) -> bool:
         code = zlib.crc32(said.encode(errors="replace"))
         on_cpu = "gloo" in distributed.get_backend(self._groups[0])
-        extremes = torch.tensor([code, -code], device="cpu" if on_cpu else devices.resolve_device("auto"))
+        device = "cpu" if on_cpu else devices.resolve_device("auto")
+        extremes = torch.tensor([code, -code, secrets.randbits(62)], device=device)
         for group in self._groups:  # the dimensions of a mesh, one after another
             distributed.all_reduce(extremes, distributed.ReduceOp.MAX, group)
-        return extremes.tolist() == [code, -code]
+        *codes, drawn = extremes.tolist()
+        self.team = self.team or drawn
+        return codes == [code, -code]
 
     def _statements(self, said: str) -> list[tuple[int, str]]:
         known = [(distributed.get_rank(), said)]

@@ -52,6 +52,11 @@ class Source:
         """An iterator does not show ahead whether it has shards."""
         return self.sharded or (self._is_lazy and sharding.has_other_ranks())
 
+    @property
+    def team(self) -> int | None:
+        """A number that only the ranks which read this source together have. None before the first gather."""
+        return self._ranks.team
+
     def __enter__(self) -> Self:
         return self
 
@@ -100,6 +105,8 @@ class Source:
                 case (str(name), Tensor() as tensor):
                     # Of loose tensors, only a DTensor says by itself that every rank is here to gather it.
                     yield Weight(name, self._ranks.whole(name, tensor) if sharding.is_dtensor(tensor) else tensor)
+                case Weight():  # as another engine's front has read it
+                    yield item
                 case (str(name), other):
                     raise WeightSyncError(f"{name!r} is a {type(other).__name__}, not a tensor")
                 case _:

@@ -23,8 +23,8 @@ class Validator:
     """One pass over one source. After the first fault it yields nothing more, but reads on to name every fault."""
 
     def __init__(self, layout: Layout, *, partial: bool, scan_values: bool = True, is_lazy: bool = False) -> None:
-        self._layout = layout
-        self._partial = partial
+        self.layout = layout
+        self.partial = partial
         self._scan_values = scan_values
         self._seen: set[str] = set()
         # The first tensor of each tied group. A lazy source could fill the same memory with other values.
@@ -39,10 +39,10 @@ class Validator:
         """Yields each weight with its LoRA folded in."""
         for weight in weights:
             name = weight.name
-            if self._layout.is_unneeded(name):
+            if self.layout.is_unneeded(name):
                 self.skipped.append(name)
                 continue
-            spec = self._layout.specs.get(name)
+            spec = self.layout.specs.get(name)
             fault = "given twice" if name in self._seen else _misfit(name, weight.tensor, spec)
             self._seen.add(name)
             if spec is not None and not fault:
@@ -56,17 +56,17 @@ class Validator:
             if fault:
                 self.faults.add(fault, name)
             elif not self.faults:
-                self.accepted.add(self._layout.specs[name].owner)
+                self.accepted.add(self.layout.specs[name].owner)
                 yield weight
         self._conclude()
 
     def _conclude(self) -> None:
         if not self._seen and not self.faults:
             raise WeightSyncError("the source has no weights")
-        specs = self._layout.specs
+        specs = self.layout.specs
         covered = {specs[name].owner for name in self._seen if name in specs}
         self.missing = [name for name, spec in specs.items() if spec.owner not in covered]
-        if not self._partial and _BARE_ADAPTER not in self.faults.names:
+        if not self.partial and _BARE_ADAPTER not in self.faults.names:
             self.faults.add("missing (partial=True allows that)", *self.missing)
         self.faults.raise_if_any("the update")
 

@@ -1,0 +1,1 @@
+"""A backend whose engine lives elsewhere. `host/` is the far side, and only `http.py` knows how messages travel."""

@@ -1,0 +1,78 @@
+"""All that a front needs to know of a model, as the host tells it and as the front rebuilds it. No weights."""
+
+import base64
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from infer_engines import devices
+from infer_engines.backends.base import Backend, ModelInfo, ModelRequest
+from infer_engines.backends.remote.link import Message
+from infer_engines.backends.remote.tensors import dtype_name, dtype_named
+from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
+from infer_engines.models import loading
+from infer_engines.models.info import describe
+from infer_engines.weights.modules import main_dtype
+
+
+def model_message(backend: Backend, name: str) -> Message:
+    info, skeleton = backend.info, backend.layout().skeleton
+    with tempfile.TemporaryDirectory(prefix="swiftlite-") as folder:
+        for part in (skeleton.config, info.vision.processor if info.vision else None, info.tokenizer):
+            if part is not None:
+                part.save_pretrained(folder)
+        files = {
+            file.relative_to(folder).as_posix(): base64.b64encode(file.read_bytes()).decode()
+            for file in Path(folder).rglob("*")
+            if file.is_file()
+        }
+    return {
+        "name": name,
+        "files": files,
+        "dtype": dtype_name(main_dtype(skeleton)),
+        "generation_config": json.loads(info.generation_config.to_json_string(use_diff=True)),
+        "max_model_len": info.max_model_len,
+        "why_no_vision": None if info.vision else info.why_no_vision,
+    }
+
+
+def model_from(message: Message, request: ModelRequest, folder: str) -> tuple[ModelInfo, Any]:
+    """The model's facts and its skeleton. A tokenizer may go on reading its files in `folder`."""
+    name, dtype, context = message["name"], dtype_named(message["dtype"]), message["max_model_len"]
+    if devices.parse_dtype(request.dtype) not in (None, dtype):
+        raise UnsupportedError(f"the remote backend cannot set dtype={request.dtype!r}: the server runs in {dtype}")
+    if (request.max_model_len or 0) > context:
+        raise InvalidRequestError(f"max_model_len={request.max_model_len} is past the server's {context}")
+    _write_files(message["files"], Path(folder))
+    trusted, why_no_vision = request.trust_remote_code, message["why_no_vision"]
+    with loading.reading_model(name):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        tokenizer = loading.load_tokenizer(request, [folder])
+        processor = None if why_no_vision else loading.load_processor(request, [folder], config)
+        skeleton = _skeleton(config, dtype, trusted)
+    skeleton.generation_config = transformers.GenerationConfig()
+    vars(skeleton.generation_config).update(message["generation_config"])  # as they are, with no check or warning
+    info = describe(name, skeleton, tokenizer, None, processor)
+    context = request.max_model_len or context
+    return replace(info, max_model_len=context, why_no_vision=why_no_vision or info.why_no_vision), skeleton
+
+
+def _write_files(files: Message, folder: Path) -> None:
+    for name, text in files.items():
+        if not (file := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise EngineError(f"the server's file {name!r} would lie outside the model's folder")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(base64.b64decode(text))
+
+
+def _skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    options = {"trust_remote_code": trust_remote_code, loading.DTYPE_KEYWORD: dtype}
+    with torch.device("meta"):
+        skeleton = loading.auto_class_for(config).from_config(config, **options)
+    skeleton.tie_weights()
+    return skeleton

@@ -1,0 +1,1 @@
+"""The far side of the remote backend: an engine that does what messages ask. It knows no transport."""

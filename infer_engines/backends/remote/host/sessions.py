@@ -1,0 +1,142 @@
+"""One client's jobs. Their outputs go back as they are: its own front makes the text."""
+
+import reprlib
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from infer_engines import checks
+from infer_engines.backends.base import Adapter, Job, ScoreJob, Scores, Token
+from infer_engines.backends.remote import wire
+from infer_engines.backends.remote.host.outlet import Outlet
+from infer_engines.backends.remote.link import GoneError, Message
+from infer_engines.engine import Engine
+from infer_engines.errors import InvalidRequestError, SwiftliteError
+from infer_engines.protocol import Capability
+from infer_engines.requests import MAX_SCALE, InferRequest, RequestConfig
+from infer_engines.tasks import Task
+
+
+class Relay(Task):
+    """Stands in for a task that has passed the front's checks."""
+
+    def __init__(self, checked: Task, client_id: int, length: int, send: Callable[[wire.Row], None]) -> None:
+        super().__init__(checked.request_id, checked.job, checked.sequences)
+        self.unwanted: set[int] = set()  # samples in which the client has met a stop string
+        self._client_id, self._send = client_id, send
+        self._unfinished = set(range(checked.sequences))
+        if checked.prepare:
+            self.prepare = partial(_with_same_ids, checked.prepare, length)
+
+    def accept(self, output: Token | Scores, weight_version: int) -> int | None:
+        stopped = None
+        if isinstance(output, Scores):
+            assert isinstance(self.job, ScoreJob)
+            self._send(wire.output_row(self._client_id, output, weight_version))
+            self.tokens += len(output.logprobs)
+            if self.tokens == len(self.job.token_ids) - self.job.start:
+                self._unfinished.clear()
+        elif output.index in self._unfinished:
+            version = weight_version if output.weight_version is None else output.weight_version
+            self._send(wire.output_row(self._client_id, output, version))
+            stopped = output.index if output.index in self.unwanted and not output.finish_reason else None
+            if output.finish_reason or stopped is not None:
+                self._unfinished.remove(output.index)
+        if not self._unfinished:
+            self._finish("finished")
+        return stopped
+
+    def abort(self) -> None:
+        self._finish("aborted")
+
+
+class Session(Outlet):
+    """Closing it ends its jobs."""
+
+    def __init__(self, engine: Engine, on_close: Callable[["Session"], object]) -> None:
+        super().__init__()
+        self.id = secrets.token_hex(16)
+        self._engine, self._on_close = engine, on_close
+        self._relays: dict[int, Relay] = {}
+        self.put({"session": self.id})
+
+    def submit(self, jobs: list[Any], images: Message, adapter: Adapter | None) -> None:
+        """Unless this raises, each job gets exactly one ending."""
+        ids = [checks.integer("a job's id", job.get("id") if isinstance(job, Mapping) else job, low=0) for job in jobs]
+        files = {name: wire.image_bytes(text) for name, text in images.items()}
+        outcomes = [self._relay(job, files, adapter) for job in jobs]
+        relays = {job_id: relay for job_id, relay in zip(ids, outcomes, strict=True) if isinstance(relay, Relay)}
+        with self._lock:
+            if self.ended:
+                raise GoneError("the session has ended")
+            if len(set(ids)) < len(ids) or not self._relays.keys().isdisjoint(ids):
+                raise InvalidRequestError("a job's id is that of another")
+            self._engine._loop.submit([*relays.values()])
+            self._relays |= relays
+            for job_id, outcome in zip(ids, outcomes, strict=True):
+                if isinstance(outcome, SwiftliteError):
+                    self._end(job_id, outcome)
+
+    def cancel(self, job_id: int, index: int | None) -> None:
+        with self._lock:
+            if (relay := self._relays.get(job_id)) is None:
+                return
+        if index is None:
+            self._engine._loop.cancel([relay])
+        else:
+            relay.unwanted.add(checks.integer("a sample's index", index, low=0, high=relay.sequences - 1))
+
+    def count(self, mark: int) -> None:
+        """Through the feed, so that the client has all earlier outputs by the time that it gets the numbers."""
+        self.put({"mark": mark, "stats": asdict(self._engine.stats())})
+
+    def close(self) -> None:
+        with self._lock:
+            self.ended = True
+            self._engine._loop.cancel([*self._relays.values()])
+        self._on_close(self)
+
+    def _relay(self, job: Message, files: Mapping[str, bytes], adapter: Adapter | None) -> Relay | SwiftliteError:
+        try:
+            images = [files[name] for name in job["images"]]
+            request = InferRequest(token_ids=job["token_ids"], images=images)
+            if "score" in job:
+                task = self._scoring(request, adapter, **job["score"])
+            else:
+                task = self._engine._tasks.generation(request, RequestConfig(**job["config"]), adapter)
+        except SwiftliteError as error:
+            return error
+        except (LookupError, TypeError) as error:
+            return InvalidRequestError(f"the job is malformed: {reprlib.repr(error)}")
+        relay = Relay(task, job["id"], len(job["token_ids"]), self._put_row)
+        relay.deliver = partial(self._end, job["id"])
+        return relay
+
+    def _scoring(self, request: InferRequest, adapter: Adapter | None, start: int, temperature: float) -> Task:
+        self._engine._tasks.require(Capability.SCORE, "score")
+        start = checks.integer("start", start, low=1, high=len(request.token_ids or ()) - 1)
+        temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE, open_low=True)
+        return self._engine._tasks.scoring(request, start, temperature, adapter)
+
+    def _end(self, job_id: int, ending: str | SwiftliteError) -> None:
+        with self._lock:
+            self._relays.pop(job_id, None)
+            self._put_row(wire.ending_row(job_id, ending))
+
+    def _put_row(self, row: wire.Row) -> None:
+        with self._lock:
+            if not (self._messages and "rows" in self._messages[-1]):
+                self.put({"rows": []})
+            self._messages[-1]["rows"].append(row)
+
+
+def endings_in(messages: list[Message]) -> int:
+    return sum(row[0] in wire.ENDINGS for message in messages for row in message.get("rows", ()))
+
+
+def _with_same_ids(prepare: Callable[[], Job], length: int) -> Job:
+    if len((job := prepare()).token_ids) != length:
+        raise InvalidRequestError("the prompt's image tokens are not those that the server's processor makes")
+    return job

@@ -1,0 +1,119 @@
+"""Weights as they travel: safetensors and JSON, and never a pickle."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from infer_engines.backends.remote.link import Message
+from infer_engines.errors import WeightSyncError
+from infer_engines.weights.conversion import natural_order
+from infer_engines.weights.layout import Layout, WeightSpec
+from infer_engines.weights.lora import AdapterWeights, Lora, Weight
+
+MAX_BUCKET_BYTES = 1 << 30
+
+_METADATA_KEY = "swiftlite"
+_LORA_PARTS = ("down", "up", "magnitude")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: object) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(str(name)), torch.dtype):
+        raise WeightSyncError(f"there is no dtype {name!r}")
+    return dtype
+
+
+def specs_message(layout: Layout) -> Message:
+    return {name: [spec.shape, dtype_name(spec.dtype), spec.owner] for name, spec in layout.specs.items()}
+
+
+def specs_from(message: Message) -> dict[str, WeightSpec]:
+    return {name: WeightSpec(tuple(shape), dtype_named(dtype), own) for name, (shape, dtype, own) in message.items()}
+
+
+def buckets(weights: Iterable[Weight], layout: Layout, limit: int, device: torch.device) -> Iterator[list[Weight]]:
+    """Copies in the engine's dtype, since a source may use its buffer again. A tensor over the limit goes alone.
+
+    Each bucket is emptied once the next is asked for.
+    """
+    bucket: list[Weight] = []
+    size = 0
+    for weight in weights:
+        dtype = layout.specs[weight.name].dtype
+        if bucket and size + weight.tensor.numel() * dtype.itemsize > limit:
+            yield bucket
+            bucket.clear()
+            size = 0
+        tensor = weight.tensor.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        bucket.append(replace(weight, tensor=tensor))
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def pack_bucket(bucket: list[Weight]) -> bytes:
+    adapted = [weight.name for weight in bucket if weight.adapted]
+    return _pack({weight.name: weight.tensor for weight in bucket}, {"adapted": adapted})
+
+
+def unpack_bucket(data: bytes) -> list[Weight]:
+    with _unpacking("bucket"):
+        tensors, notes = _unpack(data)
+        adapted = set(notes.get("adapted", ()))
+        return [Weight(name, tensors[name], adapted=name in adapted) for name in sorted(tensors, key=natural_order)]
+
+
+def pack_adapter(adapter: AdapterWeights) -> bytes:
+    tensors = dict(adapter.replaced)
+    for name, loras in adapter.loras.items():
+        for index, lora in enumerate(loras):
+            parts = {f"{name}/{index}/{part}": getattr(lora, part) for part in _LORA_PARTS}
+            tensors |= {key: tensor for key, tensor in parts.items() if tensor is not None}
+    notes = {name: [[lora.scale, lora.transposed] for lora in loras] for name, loras in adapter.loras.items()}
+    return _pack({key: tensor.contiguous() for key, tensor in tensors.items()}, {"loras": notes})
+
+
+def unpack_adapter(data: bytes) -> AdapterWeights:
+    def lora(key: str, scale: float, transposed: bool) -> Lora:
+        down, up = tensors.pop(f"{key}/down"), tensors.pop(f"{key}/up")
+        magnitude = tensors.pop(f"{key}/magnitude", None)
+        fits = down.shape[-2] == up.shape[-1] and (magnitude is None or magnitude.shape == (up.shape[-2],))
+        if not (fits and math.isfinite(scale)):
+            raise ValueError(f"the parts of {key} do not fit together")
+        return Lora(down, up, magnitude, float(scale), bool(transposed))
+
+    with _unpacking("adapter"):
+        tensors, notes = _unpack(data)
+        loras = {
+            name: tuple(lora(f"{name}/{index}", *note) for index, note in enumerate(layers))
+            for name, layers in notes["loras"].items()
+        }
+        return AdapterWeights(loras, replaced=tensors)
+
+
+def _pack(tensors: dict[str, Tensor], notes: Mapping[str, Any]) -> bytes:
+    return safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(notes)})
+
+
+def _unpack(data: bytes) -> tuple[dict[str, Tensor], Any]:
+    tensors = safetensors.torch.load(data)  # which checks the header, but does not give its metadata
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return tensors, json.loads((header.get("__metadata__") or {}).get(_METADATA_KEY, "{}"))
+
+
+@contextlib.contextmanager
+def _unpacking(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise WeightSyncError(f"the {what} is not the safetensors file expected: {error}") from None
