@@ -1,7 +1,6 @@
 """Puts the routes together, each behind its key."""
 
 import contextlib
-import importlib.util
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 
+from swiftlite.server import control
 from swiftlite.server.chat import ChatReply
 from swiftlite.server.completions import CompletionReply
 from swiftlite.server.errors import handle_errors
@@ -37,13 +37,10 @@ def create_app(service: Service) -> FastAPI:
     api_key, admin_key = service.settings.api_key, service.settings.admin_key
     for_clients = [needs_key("API key", *filter(None, [api_key, admin_key]))] if api_key else []
     app.include_router(_openai_routes(service, metrics), dependencies=for_clients)
-    if importlib.util.find_spec("swiftlite.server.control"):
-        control = importlib.import_module("swiftlite.server.control")
-        if hasattr(control, "routers"):
-            generation, admin = control.routers(service)
-            app.include_router(generation, dependencies=for_clients)
-            if admin_key:
-                app.include_router(admin, dependencies=[needs_key("admin key", admin_key)])
+    generation, admin = control.routers(service)
+    app.include_router(generation, dependencies=for_clients)
+    if admin_key:
+        app.include_router(admin, dependencies=[needs_key("admin key", admin_key)])
     return app
 
 

@@ -45,7 +45,7 @@ class EventStream(Response):
                 raise _NotRead from None
 
         async with contextlib.aclosing(self._batches) as batches:
-            first = await anext(batches, [])
+            first: list[str] = await anext(batches, [])
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             await write(first)
             last = ["[DONE]"]

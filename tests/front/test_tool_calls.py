@@ -1,7 +1,6 @@
 """Tool calls, read as an answer is written, against transformers' parse of the whole answer."""
 
 import json
-import os
 from functools import cache
 
 import pytest
@@ -31,7 +30,9 @@ def as_written(tokenizer, arguments):
     calls = [{"type": "function", "function": {"name": "weather", "arguments": each}} for each in arguments]
     turn = {"role": "assistant", "content": "", "tool_calls": calls}
     whole = tokenizer.apply_chat_template([*QUESTION, turn], tools=TOOLS, tokenize=False)
-    return whole[len(os.path.commonprefix([whole, prompt_of(tokenizer)])) :]
+    prompt = prompt_of(tokenizer)
+    assert whole.startswith(prompt)
+    return whole.removeprefix(prompt)
 
 
 def answer(tokenizer, text, ending="stop", **settings):

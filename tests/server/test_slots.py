@@ -117,8 +117,14 @@ def test_every_route_but_health_and_metrics_needs_a_key(engine):
         paths = server.server.config.app.openapi()["paths"]
         ask = {"get": server.get, "post": server.post}
         open_to_all = {path for path in paths for method in paths[path] if ask[method](path).status_code != 401}
+        admin = [path for path in paths if path.startswith("/admin/")]
+        assert {server.post(path, headers={"Authorization": "Bearer client"}).status_code for path in admin} == {401}
     assert CHAT in paths
     assert open_to_all == {"/health", "/metrics"}
+
+
+def test_admin_routes_do_not_exist_without_an_admin_key(server):
+    assert [path for path in server.server.config.app.openapi()["paths"] if "admin" in path] == []
 
 
 @pytest.mark.parametrize("settings", [{"api_key": ""}, {"admin_key": "a b"}, {"api_key": "same", "admin_key": "same"}])
