@@ -49,9 +49,11 @@ def run(arguments: Sequence[str]) -> int:
         answerer.check()
         engine = answerer.engine
         assert isinstance(engine, Engine)
-        name = engine.info.name if flags.backend == "remote" else checkpoint.short_name
+        name = (checkpoint.served_adapter or engine.info.name) if flags.backend == "remote" else checkpoint.short_name
         if given.base_url and given.model not in ((), (name,)):
-            raise InvalidRequestError(f"{given.base_url} serves {name}, and --model is {given.model[0]}")
+            raise InvalidRequestError(
+                f"{given.base_url} serves {name}, not {given.model[0]}: an adapter goes in --adapters"
+            )
         sees = Capability.IMAGES in engine.capabilities
         if flags.is_multimodal and not sees:
             raise UnsupportedError(f"--is_multimodal is true, and {name} takes no images on this backend")

@@ -59,10 +59,11 @@ class Checkpoint:
     folds: bool  # the adapter goes into the weights
     prompting: Prompting
     saved: SavedArguments | None
+    served_adapter: str | None = None  # its name on the server that `base` is
 
     @property
     def name(self) -> str:
-        return (self.adapter or self.base).name
+        return self.served_adapter or (self.adapter or self.base).name
 
     @property
     def short_name(self) -> str:
@@ -83,7 +84,7 @@ class Checkpoint:
 def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
     """With adapters, `--model` is their base and not a checkpoint of its own."""
     if flags.backend == "remote":
-        return [_served(flags)]
+        return _served(flags)
     if not flags.model and not flags.adapters:
         raise InvalidRequestError("name a model with --model, or a LoRA checkpoint with --adapters")
     if flags.adapters and len(flags.model) > 1:
@@ -100,13 +101,14 @@ def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
     return [_checkpoint(models[0] if models else None, adapter, flags) for adapter in adapters]
 
 
-def _served(flags: ModelFlags) -> Checkpoint:
+def _served(flags: ModelFlags) -> list[Checkpoint]:
     if len(flags.model) != 1:
         raise InvalidRequestError("--infer_backend remote takes one server's URL as --model")
-    if flags.adapters or flags.merge_lora:
-        raise UnsupportedError("--adapters and --merge_lora do not go with --infer_backend remote")
+    if flags.merge_lora:
+        raise UnsupportedError("--merge_lora does not go with --infer_backend remote: give it to the server")
     server = Place(flags.model[0].rstrip("/").removesuffix("/v1"), Path(), is_local=False)
-    return Checkpoint(server, None, False, Prompting(**flags.prompting()), None)
+    prompting = Prompting(**flags.prompting())
+    return [Checkpoint(server, None, False, prompting, None, name) for name in flags.adapters or [None]]
 
 
 def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) -> Checkpoint:

@@ -28,6 +28,7 @@ class Engines:
         self._options = dict(options)
         self._engine: InferEngine | None = None
         self._loaded: Checkpoint | None = None
+        self._is_remote = options["backend"] == "remote"
         self._served_version: int | None = None  # of a server's weights, as the command found them
         self._exits = contextlib.ExitStack()
         adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.folds]
@@ -45,14 +46,17 @@ class Engines:
     def answerer(self, checkpoint: Checkpoint, config: RequestConfig) -> Answerer:
         engine, adapter = self._load(checkpoint), None if checkpoint.folds else checkpoint.adapter
         request = AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
+        if checkpoint.served_adapter is not None:
+            request = AdapterRequest(checkpoint.served_adapter)
         prompting = checkpoint.prompting.with_tokenizer(engine.tokenizer)
         return Answerer(engine, config, prompting, request, self._served_version)
 
     def identity(self, checkpoint: Checkpoint, *, with_images: bool) -> dict[str, object]:
         """What tells its answers from another model's. A server's files cannot be read, so its process stands in."""
-        if self._options["backend"] == "remote":
+        if self._is_remote:
             server: Any = self._load(checkpoint)
-            return {"server": server.instance, "weight_version": self._served_version}
+            adapter = {"adapter": checkpoint.served_adapter} if checkpoint.served_adapter else {}
+            return {"server": server.instance, "weight_version": self._served_version, **adapter}
         return {"model": checkpoint.digest, **({"processor": checkpoint.processor_digest} if with_images else {})}
 
     def _load(self, checkpoint: Checkpoint) -> InferEngine:
@@ -60,7 +64,7 @@ class Engines:
             self._exits.close()
             engine = load_engine(self._weights(checkpoint), tokenizer=_tokenizer(checkpoint), **self._options)
             self._engine = self._exits.enter_context(engine)
-            self._served_version = engine.weight_version if self._options["backend"] == "remote" else None
+            self._served_version = engine.weight_version if self._is_remote else None
             if Capability.IMAGES in engine.capabilities:
                 warn_of_resizing(checkpoint.saved.values if checkpoint.saved else {})
         self._loaded = checkpoint
@@ -68,7 +72,7 @@ class Engines:
 
     def _reload(self, engine: InferEngine, checkpoint: Checkpoint) -> bool:
         assert self._loaded is not None
-        if checkpoint is self._loaded:
+        if self._is_remote:
             return True
         theirs, ours = self._traits(checkpoint), self._traits(self._loaded)
         if differing := [name for name in ours if ours[name] != theirs[name]]:

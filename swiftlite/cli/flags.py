@@ -21,7 +21,7 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
-    model: tuple[str, ...] = flag("A hub id or a checkpoint folder.", ())
+    model: tuple[str, ...] = flag("A hub id, a checkpoint folder, or for the remote backend a server's URL.", ())
     adapters: tuple[str, ...] = flag("A LoRA checkpoint. It finds its own base model.", ())
     merge_lora: bool = flag("Fold the adapter into the weights, in memory.", False)
     load_args: bool = flag("Read an ms-swift checkpoint's args.json (default: true).", True)

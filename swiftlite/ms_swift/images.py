@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from infer_engines.notices import logger
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+=*")
 _FILE_STARTS = ("iVBOR", "/9j/", "R0lGO", "UklGR", "Qk", "SUkqA", "TU0AK")  # of PNG, JPEG, GIF, WebP, BMP and TIFF
-_LONGEST_PATH = 1024
+_LONGEST_PATH = 4096
 _SIZE_VARIABLES = ("MAX_PIXELS", "MIN_PIXELS", "IMAGE_MAX_TOKEN_NUM", "IMAGE_MIN_TOKEN_NUM", "MAX_NUM", "INPUT_SIZE")
 
 
@@ -62,7 +63,7 @@ def find_image(given: Any, beside: Path | None = None) -> Any:
         return place
     text = next((given[key] for key in ("path", "url") if given.get(key)), "") if isinstance(given, Mapping) else given
     text = os.fsdecode(text).strip()
-    if found := _file(place, beside):
+    if len(text) <= _LONGEST_PATH and (found := _file(place, beside)):
         return found
     if _BASE64.fullmatch(text) and (len(text) > _LONGEST_PATH or text.startswith(_FILE_STARTS)):
         return f"data:;base64,{text}"
@@ -71,14 +72,21 @@ def find_image(given: Any, beside: Path | None = None) -> Any:
 
 
 def _file(path: Path, beside: Path | None) -> Path | None:
-    for name in dict.fromkeys([str(path), str(path).replace("\\", "/")]):  # the second as Windows wrote it
+    for name in _spellings(str(path)):
         # Not pathlib's own tests, which raise for a name that is too long.
-        paths = [folder / os.path.expanduser(name) for folder in _folders(beside)]  # noqa: PTH111
+        paths = [folder / name for folder in _folders(beside)]
         if found := [path for path in paths if os.path.isfile(path)]:  # noqa: PTH113
             if other := next((path for path in found if not path.samefile(found[0])), None):
                 raise InvalidRequestError(f"the image {name} may be {found[0]} or {other}: give its whole path")
             return found[0]
     return None
+
+
+def _spellings(name: str) -> list[str]:
+    """Windows writes other slashes, and macOS may write an accent apart from its letter."""
+    name = f"{Path.home()}{name[1:]}" if name.startswith("~/") else name
+    slashed = name.replace("\\", "/")
+    return list(dict.fromkeys([name, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]))
 
 
 def _folders(beside: Path | None) -> list[Path]:

@@ -125,6 +125,13 @@ def test_folder_of_images_with_their_metadata():
     assert seen(Dataset.open(["data/pics"])) == [[A, "Q"], [B, "Q"]]
 
 
+def test_names_as_a_mac_or_a_shell_spells_them(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    A.save("data/pics/a e\u0301.png")
+    row = {"query": "Q", "images": ["pics/a é.png", "pics/b e\u0301.png", "~/data/pics/a.png"]}
+    assert seen(Dataset.open([write("data/a.jsonl", [row])])) == [[A, B, A, "Q"]]
+
+
 def test_root_image_dir(monkeypatch):
     monkeypatch.setenv("ROOT_IMAGE_DIR", "data/pics")
     assert seen(Dataset.open([write("a.jsonl", [{"query": "Q", "image": "a.png"}])])) == [[A, "Q"]]
@@ -134,6 +141,7 @@ def test_root_image_dir(monkeypatch):
     ("cells", "cause"),
     [
         ({"image": "pics/c.png"}, "there is no image file 'pics/c.png' in "),
+        ({"image": "~a\0"}, "there is no image file"),
         ({"image": "twice.png"}, "give its whole path"),
         ({"image": 7}, "an image must be a path"),
         ({"image": {"name": "a.png"}}, "one with bytes, a path or a url"),

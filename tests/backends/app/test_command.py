@@ -10,12 +10,14 @@ import subprocess
 import httpx
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from swiftlite import RequestConfig, SwiftliteError
 from swiftlite.cli import app
 from tests.support import vision
-from tests.support.engines import PATIENCE
+from tests.support.engines import PATIENCE, assert_idle, load_of, wait_until
 from tests.support.programs import SWIFT
+from tests.support.servers import served
 
 
 @contextlib.contextmanager
@@ -73,3 +75,23 @@ def test_it_stays_private_whatever_the_environment_says_and_cleans_up(load, tmp_
 def test_refusals(checkpoint, flags, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SwiftliteError, match=cause):
         app.run(["--model", checkpoint, "--server_port", str(taken.getsockname()[1]), *flags])
+
+
+def test_stop_ends_the_work_in_a_server(load, tmp_path, open_tab):
+    model, processor = vision.tiny_vlm("smolvlm")
+    model.config.text_config.max_position_embeddings = 2**18
+    model.generation_config.suppress_tokens = [model.generation_config.eos_token_id]
+    engine = load(model, tokenizer=processor, kv_cache_bytes=2**29)
+    vision.picture().save(tmp_path / "a.png")
+    with served(engine, api_key="k") as server:
+        with started("app", "--base_url", f"{server.url}/v1", "--api_key", "k", "--server_port", 0) as (_, url):
+            tab = open_tab(url)
+            assert tab.page.title() == "tiny"
+            tab.attach(tmp_path / "a.png")
+            tab.send("Q")
+            tab.see_the_answer_grow()
+            assert load_of(engine) == 1
+            tab.press("stop")
+            expect(tab.status).to_have_text("Stopped.")
+            wait_until(lambda: not load_of(engine))
+        assert_idle(engine)

@@ -1,0 +1,1 @@
+from tests.cli.conftest import infer, swift  # noqa: F401
