@@ -2,9 +2,15 @@
 
 The engine holds its own copy of the weights, so each step has to send it the trainer's. `gap` is the proof that they
 arrived: the largest difference between the engine's logprobs for the sampled tokens and the trainer's.
+
+To generate on a server, give both commands the same $SWIFTLITE_ADMIN_KEY:
+
+    swift deploy --model HuggingFaceTB/SmolLM2-135M-Instruct --torch_dtype float32
+    python examples/grpo.py --server http://127.0.0.1:8000
 """
 
 import argparse
+import os
 import random
 import re
 import time
@@ -85,15 +91,23 @@ def train(policy: torch.nn.Module, engine: InferEngine, steps: int, learning_rat
 
 
 def main(command_line: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=15)
-    parser.add_argument("--backend", default="native")
+    parser.add_argument("--model", default=MODEL)
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--backend", default="native")
+    where.add_argument("--server", metavar="URL")
     arguments = parser.parse_args(command_line)
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     policy = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    with load_engine(policy, arguments.backend, share_weights=False) as engine:
+    if arguments.server:
+        engine = load_engine(arguments.server, "remote", admin_key=os.environ.get("SWIFTLITE_ADMIN_KEY"))
+        engine.update_weights(policy)  # it may still have those of an earlier run
+    else:
+        engine = load_engine(policy, arguments.backend, share_weights=False)
+    with engine:
         print("step  reward  tokens/s  sync s      gap  example")
         for number, step in enumerate(train(policy, engine, arguments.steps), 1):
             print(

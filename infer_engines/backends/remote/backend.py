@@ -57,7 +57,7 @@ class RemoteBackend(Backend):
         self.courier.add(job)
 
     def step(self) -> list[Output]:
-        """Outputs come through the courier's `deliver`."""
+        """Outputs do not come from here: the courier delivers them."""
         self.courier.flush()
         return []
 

@@ -1,11 +1,13 @@
 """Carries jobs to the host on one thread and outputs back on another, so that the engine's own never waits."""
 
 import contextlib
+import contextvars
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
 from infer_engines.backends.base import Failure, Job, Output
 from infer_engines.backends.remote import wire
@@ -32,8 +34,6 @@ class _Session:
 
 
 class Courier:
-    deliver: Callable[[list[Output]], None]  # must not block. It gets everything in the order that it happened
-
     def __init__(self, link: Link, batcher: Batcher, max_jobs: int) -> None:
         self._link = link
         self._batcher = batcher
@@ -46,8 +46,12 @@ class Courier:
         self._session: _Session | None = None
         self._closed = False
         self._reader: threading.Thread | None = None
-        self._sender = threading.Thread(target=self._send_forever, name="swiftlite-sender", daemon=True)
-        self._sender.start()
+        self._sender: threading.Thread | None = None
+
+    def start(self, deliver: Callable[[list[Output]], None]) -> None:
+        """On the engine's thread. `deliver` must not block, and gets everything in the order that it happened."""
+        self._deliver = deliver
+        self._sender = _started("swiftlite-sender", self._send_forever)
 
     def add(self, job: Job) -> None:
         with self._changed:
@@ -81,7 +85,8 @@ class Courier:
             self._closed = True
             self._changed.notify()
         self._link.close()
-        self._sender.join()
+        if self._sender is not None:
+            self._sender.join()
         self._lose(self._session, EngineError("the engine is closed"), waiting_too=True)
         if self._reader is not None:
             self._reader.join()
@@ -114,13 +119,12 @@ class Courier:
             session = _Session(feed.read()["session"], feed)
             if self._reader is not None:
                 self._reader.join()
-            reader = threading.Thread(target=self._read_forever, args=(session,), name="swiftlite-reader", daemon=True)
-            self._session = session
-            reader.start()
+            with self._changed:
+                self._reader = _started("swiftlite-reader", partial(self._read_forever, session))
+                self._session = session
         except BaseException:
             feed.close()
             raise
-        self._reader = reader
         return session
 
     def _send(self, session: _Session) -> None:
@@ -215,7 +219,7 @@ class Courier:
                 if kind in wire.ENDINGS:
                     session.sent.pop(job_id, None)
                     self._backoff.reset()
-            self.deliver(outputs)
+            self._deliver(outputs)
 
     def _lose(self, session: _Session | None, error: Exception, *, waiting_too: bool) -> None:
         with self._changed:
@@ -238,4 +242,11 @@ class Courier:
 
     def _fail(self, job_ids: list[int], error: Exception) -> None:
         if job_ids:
-            self.deliver([Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids])
+            self._deliver([Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids])
+
+
+def _started(name: str, work: Callable[[], None]) -> threading.Thread:
+    """In our context, as part of the engine's thread: a garbage collection there may close the engine."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True)
+    thread.start()
+    return thread

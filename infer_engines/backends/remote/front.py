@@ -20,8 +20,8 @@ class RemoteLoop(EngineLoop):
     _backend: RemoteBackend
 
     def __init__(self, backend: RemoteBackend) -> None:
-        backend.courier.deliver = self._deliver
         super().__init__(backend)
+        self.call(lambda: backend.courier.start(self._deliver))
 
     def stats(self) -> EngineStats:
         stats, covered = result_of(self.call(self._backend.courier.count))

@@ -64,7 +64,7 @@ class Session(Outlet):
 
     def submit(self, jobs: list[Any], images: Message, adapter: Adapter | None) -> None:
         """Unless this raises, each job gets exactly one ending."""
-        ids = [checks.integer("a job's id", job.get("id") if isinstance(job, Mapping) else job, low=0) for job in jobs]
+        ids = [checks.integer("a job's id", job.get("id") if isinstance(job, Mapping) else None, low=0) for job in jobs]
         files = {name: wire.image_bytes(text) for name, text in images.items()}
         outcomes = [self._relay(job, files, adapter) for job in jobs]
         relays = {job_id: relay for job_id, relay in zip(ids, outcomes, strict=True) if isinstance(relay, Relay)}

@@ -1,0 +1,138 @@
+"""What each key may do, the routes as an operator uses them, and what is refused."""
+
+import contextlib
+
+import pytest
+from PIL import Image
+
+from infer_engines.backends.remote.http import HttpLink
+from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError, UnsupportedError, load_engine
+from swiftlite.server.models import Model
+from tests.backends.remote.conftest import word_tokenizer
+from tests.backends.remote.target import ADMIN_KEY
+from tests.support import models, oracle, vision
+from tests.support.engines import ENDLESS, PATIENCE, probe, request, rollout, wait_until
+
+ADMIN_ROUTES = [
+    *("sleep", "wake_up", "flush_cache", "abort", "update", "bucket/0", "announce", "commit", "upload"),
+    *("layout", "fingerprints", "check_update", "check_base"),
+]
+
+
+def test_admin_routes_exist_only_with_an_admin_key(serve, connect, post, old):
+    server = serve(admin_key=None)
+    assert {post(server, f"/admin/{route}")[0] for route in ADMIN_ROUTES} == {404}
+    with pytest.raises(UnsupportedError, match="--admin_key"):
+        connect(server)
+    oracle.assert_matches(old, probe(connect(server, admin_key=None)))
+
+
+def test_api_key_generates_and_controls_nothing(serve, connect, post, old, tmp_path):
+    server = serve(api_key="for-all")
+    assert {post(server, f"/admin/{route}", key="for-all")[0] for route in ADMIN_ROUTES} == {401}
+    assert {post(server, f"/engine/{route}", key="wrong")[0] for route in ("describe", "session", "submit")} == {401}
+    for keys in ({"admin_key": None}, {"api_key": "for-all", "admin_key": "for-all"}):
+        with pytest.raises(InvalidRequestError, match="key is missing or wrong"):
+            connect(server, **keys)
+    engine = connect(server, api_key="for-all", admin_key=None)
+    oracle.assert_matches(old, probe(engine))
+    assert engine.capabilities.isdisjoint({Capability.WEIGHT_UPDATE, Capability.SLEEP, Capability.WEIGHT_READ_BACK})
+    calls = lambda: engine.update_weights(old), engine.sleep, engine.flush_cache, lambda: probe(engine, "a", tmp_path)
+    for call in calls:
+        with pytest.raises(UnsupportedError, match=r"remote.*admin_key="):
+            call()
+
+
+def test_operator_posts_to_the_routes(server, connect, post):
+    engine = connect(server)
+    probe(engine)
+    assert probe(engine)[0].usage.cached_tokens > 0
+    assert post(server, "/admin/flush_cache") == (200, {})
+    assert probe(engine)[0].usage.cached_tokens == 0
+    stream = engine.stream(request(), ENDLESS)
+    next(stream)
+    assert post(server, "/admin/abort") == (200, {})
+    assert list(stream)[-1].choices[0].finish_reason == "abort"
+    for body in ({"levle": 2}, {"level": 3}, b"{"):
+        assert (post(server, "/admin/sleep", body)[0], server.service.state()) == (400, "ok")
+    assert (post(server, "/admin/sleep", {"level": 2})[0], server.service.state()) == (200, "asleep")
+    assert (post(server, "/admin/wake_up")[0], server.service.state()) == (200, "awaiting_weights")
+
+
+def test_servers_own_adapter_is_picked_by_name(serve, connect, old, tmp_path):
+    saved, sent = (models.with_lora(models.small(), seed) for seed in (1, 2))
+    saved.save_pretrained(tmp_path)
+    engine = connect(serve(old, Model("sft", adapter=AdapterRequest("sft", tmp_path))))
+    oracle.assert_matches(saved, probe(engine, "sft"))
+    engine.update_weights(sent, adapter="sft")
+    oracle.assert_matches(sent, probe(engine, "sft"))
+    with pytest.raises(InvalidRequestError, match="served model's own name"):
+        engine.update_weights(sent, adapter="tiny")
+
+
+def test_tokenizer_and_limits_come_from_the_server_unless_given(serve, connect):
+    tokenizer = word_tokenizer()
+    tokenizer.response_template = {"start_anchor": "assistant", "fields": {"content": {"content": "text"}}}
+    server = serve(tokenizer=tokenizer)
+    engine, local = connect(server), server.service.engine
+    assert engine.tokenizer.response_template == tokenizer.response_template
+    assert (engine.info.max_model_len, engine.info.unsampleable_ids) == (models.CONTEXT, local.info.unsampleable_ids)
+    assert engine.infer(["w7 w8"], rollout())[0].prompt_token_ids == [1, 7, 8]
+    own = word_tokenizer()
+    own.chat_template = "{{ messages[0].content }} w9"
+    assert connect(server, tokenizer=own).infer(["w7"], rollout())[0].prompt_token_ids == [7, 9]
+
+
+def test_wrong_options_are_named(server, connect, old):
+    refusals = {
+        "dtype.*float32": {"dtype": "bfloat16"},
+        "share_weights": {"share_weights": True},
+        "timeout": {"timeout": 0},
+        "transport": {"transport": "pickle"},
+        "bucket_bytes": {"bucket_bytes": 2**40},
+        "^api_key must be printable ASCII with no spaces, and not empty$": {"api_key": "secret\n"},
+    }
+    for cause, options in refusals.items():
+        with pytest.raises((InvalidRequestError, UnsupportedError), match=cause):
+            connect(server, **options)
+    for model in (old, server.url.replace("//", "//user:secret@")):
+        with pytest.raises(InvalidRequestError, match="server's URL") as raised:
+            load_engine(model, "remote")
+        assert "secret" not in str(raised.value)
+
+
+def test_malformed_job_fails_alone(server):
+    good = {"token_ids": [5, 6], "images": [], "config": {"max_tokens": 1}}
+    bad = [
+        {"token_ids": [10**6]},
+        {"config": {"n": 10**9}},
+        {"config": {"temprature": 1}},
+        {"config": None},
+        {"images": ["absent"]},
+        {"score": {"start": 2, "temperature": 1}},
+    ]
+    with contextlib.closing(HttpLink(server.url, None, ADMIN_KEY, PATIENCE)) as link:
+        feed = link.watch("engine/session")
+        message = {"session": feed.read()["session"], "images": {}}
+        for jobs in (None, [3], [good], [good | {"id": 0}] * 2):
+            with pytest.raises(InvalidRequestError):
+                link.call("engine/submit", message | {"jobs": jobs})
+        with pytest.raises(InvalidRequestError, match="base64"):
+            link.call("engine/submit", message | {"jobs": [good | {"id": 0}], "images": {"a": "./picture.png"}})
+        link.call("engine/submit", message | {"jobs": [good | job | {"id": n} for n, job in enumerate([*bad, {}])]})
+        endings = {}
+        while len(endings) <= len(bad):
+            endings |= {job_id: kind for kind, job_id, *_ in feed.read()["rows"] if kind != "token"}
+        assert [endings[n] for n in sorted(endings)] == ["failed"] * len(bad) + ["finished"]
+        wait_until(lambda: server.service.gate.admitted == 0)
+
+
+def test_images_are_split_to_fit_the_body_limit_and_one_over_it_fails_alone(serve, connect):
+    model, processor = vision.tiny_vlm("llava")
+    engine = connect(serve(model, tokenizer=processor, max_body_bytes=40_000))
+    noisy = [Image.effect_noise((side, side), 60).convert("RGB") for side in (*[60] * 8, 400)]
+    chats = [vision.chat([image, "Hi"]) for image in noisy]
+    *responses, error = engine.infer([*map(InferRequest, chats)], rollout(max_tokens=2), return_exceptions=True)
+    vision.assert_matches(model, processor, chats[:-1], responses)
+    assert isinstance(error, InvalidRequestError)
+    assert "limit of 40,000 bytes" in str(error)
