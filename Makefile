@@ -39,3 +39,5 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/trl_generation.py
 	$(BIN)/python benchmarks/jobs.py
+	$(BIN)/python benchmarks/images.py
+	$(BIN)/python benchmarks/serving.py

@@ -54,6 +54,16 @@ class _OwnTorchGenerator:
         return getattr(self._torch, name)
 
 
+def _with_configured_activation(kind: Any) -> Any:
+    def __init__(mlp: Any, config: Any, *arguments: Any, **options: Any) -> None:
+        from transformers.activations import ACT2FN
+
+        kind.__init__(mlp, config, *arguments, **options)
+        mlp.act = ACT2FN[config.hidden_act]
+
+    return type(kind.__name__, (kind,), {"__init__": __init__})
+
+
 SINGLE_DEVICE_RELOAD = Patch(
     name="lmdeploy-single-device-reload",
     package="lmdeploy",
@@ -82,4 +92,18 @@ OWN_GENERATOR = Patch(
     },
 )
 
-PATCHES: tuple[Patch, ...] = (turbomind_devices.PATCH, turbomind_reloads.PATCH, SINGLE_DEVICE_RELOAD, OWN_GENERATOR)
+VISION_ACTIVATION = Patch(
+    name="lmdeploy-vision-activation",
+    package="lmdeploy",
+    versions=_VERSIONS,
+    reason="the PyTorch engine runs Qwen2-VL's vision encoder with GELU, where the model has its sigmoid approximation",
+    wraps={"lmdeploy.pytorch.models.qwen2_vl:VisionMlp": _with_configured_activation},
+)
+
+PATCHES: tuple[Patch, ...] = (
+    turbomind_devices.PATCH,
+    turbomind_reloads.PATCH,
+    SINGLE_DEVICE_RELOAD,
+    OWN_GENERATOR,
+    VISION_ACTIVATION,
+)

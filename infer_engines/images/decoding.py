@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.sources import file_bytes, locate
@@ -24,9 +24,7 @@ def read_image(reference: Any) -> Image.Image:
             with _loading_given:
                 image = _upright(given)
         else:
-            Image.init()
-            formats = [name for name in _FORMATS if name in Image.OPEN]
-            image = _upright(Image.open(io.BytesIO(file_bytes(reference)), formats=formats))
+            image = _upright(_open(file_bytes(reference)))
         image = _in_rgb(image)
     except InvalidRequestError:
         raise
@@ -37,6 +35,23 @@ def read_image(reference: Any) -> Image.Image:
     except Exception as error:  # each decoder has errors of its own
         raise InvalidRequestError(f"it cannot be decoded: {error}") from error
     image.info = {}  # or whoever gets it next might turn it again
+    return image
+
+
+class _File(io.BytesIO):
+    is_strict = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if not (data := super().read(size)) and size and self.is_strict:
+            raise OSError("image file is truncated")
+        return data
+
+
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    image = Image.open(file := _File(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    # Importing LMDeploy, among others, tells Pillow to fill in whatever a file lacks, for the whole process.
+    file.is_strict = ImageFile.LOAD_TRUNCATED_IMAGES and image.format != "JPEG2000"  # that decoder reads ahead
     return image
 
 

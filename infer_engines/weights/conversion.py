@@ -68,7 +68,20 @@ class Conversions:
             return tensors
         from transformers.core_model_loading import revert_weight_conversion
 
-        return dict(revert_weight_conversion(self._model, tensors))
+        return dict(revert_weight_conversion(self._as_published, tensors))
+
+    @cached_property
+    def _as_published(self) -> Any:
+        """transformers would leave out CLIP's and SigLIP's `vision_model.`, which every other loader expects."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        model, mapping = copy.copy(self._model), get_model_conversion_mapping(self._model, add_legacy=False)
+        model._weight_conversions = [
+            transform
+            for transform in mapping
+            if getattr(transform, "prefix_to_remove", "vision_model") == "vision_model"
+        ]
+        return model
 
     def _renamed(self, name: str) -> str:
         for renaming in self._renamings:

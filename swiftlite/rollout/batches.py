@@ -57,7 +57,7 @@ class Row:
         self.mask += [1] * len(choice.token_ids)
         self.logprobs += choice.token_logprobs
         self.weight_versions += choice.weight_versions
-        self.text, self.finish_reason = choice.message.content, choice.finish_reason
+        self.text, self.finish_reason = choice.text, choice.finish_reason
         return self
 
     def add_given(self, token_ids: list[int]) -> None:

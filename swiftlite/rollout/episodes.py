@@ -77,7 +77,7 @@ async def _play(
     for turn in range(1, max_turns + 1):
         [choice] = response.choices
         row.add_sampled(choice)
-        messages = [*history, {"role": "assistant", "content": choice.message.content}]
+        messages = [*history, {"role": "assistant", "content": choice.text}]
         if choice.finish_reason != "stop" or (reply := await _step(env, messages)) is None:
             return row, messages
         if turn == max_turns:

@@ -5,8 +5,8 @@ import base64
 import pytest
 import torch
 
-from swiftlite import Capability, InferRequest, InvalidRequestError
-from tests.support import oracle, vision
+from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError
+from tests.support import models, oracle, vision
 from tests.support.engines import ENDLESS, assert_idle, ids_of, rollout
 from tests.support.vision import chat, encoded, picture
 
@@ -81,6 +81,20 @@ def test_update_of_the_vision_encoder_alone_outdates_every_cache(engine, vlm, ki
     finally:
         engine.update_weights(vlm[0])
     assert vision.gap(trained, processor, messages, response) < oracle.TOLERANCE
+    assert vision.gap(*vlm, messages, response) > 100 * oracle.TOLERANCE
+
+
+def test_adapter_on_the_decoder(engine, vlm, kind, target):
+    policy = models.with_lora(vision.tiny_vlm(kind)[0], target_modules=r".*(text|language)_model.*\.(q|v|down)_proj")
+    messages, adapter = chat([FIRST, LONG]), None
+    if Capability.ADAPTERS in target.required:
+        adapter = AdapterRequest("policy")
+    try:
+        engine.update_weights(policy, adapter=adapter and adapter.name)
+        [response] = engine.infer([InferRequest(messages)], rollout(), adapter_request=adapter)
+    finally:
+        engine.update_weights(vlm[0])
+    assert vision.gap(policy, vlm[1], messages, response) < oracle.TOLERANCE
     assert vision.gap(*vlm, messages, response) > 100 * oracle.TOLERANCE
 
 

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from infer_engines.images import sources
 from infer_engines.images.decoding import read_image
@@ -106,6 +106,15 @@ def test_every_kind_of_reference(tmp_path):
 def test_refusals(reference, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         read_image(reference)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF"])
+def test_truncated_file_is_refused_whatever_another_library_told_pillow(monkeypatch, format):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    file = encoded(picture(), format)
+    assert read_image(file).size == picture().size
+    with pytest.raises(InvalidRequestError):
+        read_image(file[: len(file) * 3 // 4])
 
 
 def test_pipe_is_not_waited_for(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -60,7 +61,9 @@ def _tokenizer(*, adds_bos=False, **named):
 
 
 def _image_processor(name, **settings):
-    return (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name))(**settings)
+    """The one that a saved model is loaded with, since the two resize differently."""
+    suffix = "" if transformers.utils.is_torchvision_available() else "Pil"
+    return getattr(transformers, name + suffix)(**settings)
 
 
 def _smolvlm():
@@ -82,20 +85,29 @@ def _llava():
         chat_template=_template("", "<image>", takes_strings=False),
     )
     vision = {"model_type": "clip_vision_model", **_VISION}
-    parts = {"text_config": {"model_type": "llama", **_TEXT}, "vision_config": vision}
+    text = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **_TEXT}
+    parts = {"text_config": text, "vision_config": vision}
     return AutoConfig.for_model("llava", **parts, image_token_index=3, image_seq_length=16), processor
 
 
-def _qwen2_vl():
+def _qwen2_vl(model_type="qwen2_vl"):
     images = _image_processor("Qwen2VLImageProcessor", min_pixels=28 * 28, max_pixels=28 * 28 * 30)
     template = _template("", "<|vision_start|><|image_pad|><|vision_end|>")
-    processor = without_video(transformers.Qwen2VLProcessor)(images, _tokenizer(), chat_template=template)
+    kind = transformers.Qwen2VLProcessor if model_type == "qwen2_vl" else transformers.Qwen2_5_VLProcessor
+    if transformers.utils.is_torchvision_available():
+        processor = kind(images, _tokenizer(), transformers.Qwen2VLVideoProcessor(), chat_template=template)
+    else:
+        processor = without_video(kind)(images, _tokenizer(), chat_template=template)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
     vision = {"depth": 2, "embed_dim": 64, "hidden_size": 128, "num_heads": 2, "mlp_ratio": 1}
+    if model_type == "qwen2_5_vl":
+        vision = {"depth": 2, "hidden_size": 64, "out_hidden_size": 128, "num_heads": 2, "intermediate_size": 64}
+        vision |= {"window_size": 56, "fullatt_block_indexes": [1]}
     ids = {"vision_start_token_id": 4, "vision_end_token_id": 5, "image_token_id": 6, "video_token_id": 7}
-    return AutoConfig.for_model(
-        "qwen2_vl", text_config=_TEXT | {"rope_parameters": rope}, vision_config=vision, **ids
-    ), processor
+    config = AutoConfig.for_model(
+        model_type, text_config=_TEXT | {"rope_parameters": rope}, vision_config=vision, **ids
+    )
+    return config, processor
 
 
 def _gemma3():
@@ -109,7 +121,8 @@ def _gemma3():
 
 @cache
 def _parts(kind):
-    return {"smolvlm": _smolvlm, "llava": _llava, "qwen2_vl": _qwen2_vl, "gemma3": _gemma3}[kind]()
+    makers = {"smolvlm": _smolvlm, "llava": _llava, "gemma3": _gemma3}
+    return _qwen2_vl(kind) if kind.startswith("qwen") else makers[kind]()
 
 
 def tiny_vlm(kind, seed=0):
@@ -128,6 +141,10 @@ def tiny_vlm(kind, seed=0):
 def save_vlm(folder, kind, seed=0):
     for part in tiny_vlm(kind, seed):
         part.save_pretrained(folder)
+    if kind == "llava":  # under the names of the published checkpoints, which a model built from its config lacks
+        tensors = load_file(file := f"{folder}/model.safetensors")
+        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in tensors.items()}
+        save_file(renamed, file, {"format": "pt"})
     return str(folder)
 
 

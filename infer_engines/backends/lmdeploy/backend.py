@@ -24,7 +24,6 @@ from infer_engines.protocol import Capability, EngineStats
 _NEVER = {
     Capability.ADAPTERS: "update_weights(model) folds one into the weights",
     Capability.BEAM_SEARCH: "",
-    Capability.IMAGES: "",
     Capability.WEIGHT_READ_BACK: "",
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from infer_engines.backends.base import GenerateJob, Output, ScoreJob
+from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.lmdeploy.session import Session
@@ -36,14 +36,14 @@ class Driver(ABC):
         """Raise if an update of just these tensors cannot be taken."""
 
     @abstractmethod
-    def session(self, emit: Callable[[Output], None]) -> Session: ...
+    def session(self, job: Job, emit: Callable[[Output], None]) -> Session: ...
 
     @abstractmethod
     async def generate(self, session: Session, sample: Sample) -> bool:
         """Emit the sample's further tokens. Returns whether it reached its end."""
 
     async def score(self, session: Session, job: ScoreJob) -> bool:
-        prompt = list(job.token_ids[:-1])
+        prompt = list(job.token_ids if job.images else job.token_ids[:-1])  # an image cannot be cut short
 
         def read(output: Any) -> bool:
             if output.status.name != "FINISH":
@@ -51,7 +51,8 @@ class Driver(ABC):
             if output.logits is None or len(output.logits) != len(prompt):
                 raise EngineError("LMDeploy did not return the logits of the whole sequence")
             for first in range(job.start, len(job.token_ids), _SCORED_ROWS):
-                session.emit(score(output.logits[first - 1 : first - 1 + _SCORED_ROWS], job, first))
+                last = min(first + _SCORED_ROWS, len(job.token_ids))
+                session.emit(score(output.logits[first - 1 : last - 1], job, first))
             return True
 
         return await session.request(prompt, self._scoring, read)

@@ -29,7 +29,7 @@ __all__ = ["RELEASES", "load", "probe"]
 ENGINES = ("pytorch", "turbomind")
 
 _PATCHES = {
-    "pytorch": ("lmdeploy-single-device-reload", "lmdeploy-own-generator"),
+    "pytorch": ("lmdeploy-single-device-reload", "lmdeploy-own-generator", "lmdeploy-vision-activation"),
     "turbomind": ("turbomind-devices-and-reload", "turbomind-repeated-reloads"),
 }
 

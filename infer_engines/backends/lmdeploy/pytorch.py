@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import save_file
 
 from infer_engines import devices
-from infer_engines.backends.base import Failure, GenerateJob, ModelRequest, Output, ScoreJob
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelRequest, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outgoing import block_of
+from infer_engines.backends.lmdeploy import images
 from infer_engines.backends.lmdeploy.drawing import Drawing, Draws
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.models import check_tying
@@ -40,7 +41,10 @@ def import_engine() -> Any:
 
 def lacking_for(checkpoint: Checkpoint, config: Any) -> dict[Capability, str]:
     is_quantised = checkpoint.is_quantised or config.model_format
-    return dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP] if is_quantised else [], "the model is quantised")
+    lacking = dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP] * bool(is_quantised), "the model is quantised")
+    if reason := images.why_refused(checkpoint, config):
+        lacking[Capability.IMAGES] = reason
+    return lacking
 
 
 class _PytorchSession(Session):
@@ -51,6 +55,7 @@ class _PytorchSession(Session):
 class PytorchDriver(Driver):
     def __init__(self, checkpoint: Checkpoint, request: ModelRequest, config: Any, device: torch.device) -> None:
         self.device = device
+        self._info = checkpoint.info
         self._scoring = {"max_new_tokens": 0, "output_logits": "all"}
         self._asleep: set[str] = set()
         self._has_discarded = False
@@ -69,8 +74,8 @@ class PytorchDriver(Driver):
     def check_model(self, checkpoint: Checkpoint) -> None:
         check_tying(checkpoint, self._engine.executor.model_agent.patched_model.get_model())
 
-    def session(self, emit: Callable[[Output], None]) -> Session:
-        return _PytorchSession(self._engine, emit)
+    def session(self, job: Job, emit: Callable[[Output], None]) -> Session:
+        return _PytorchSession(self._engine, emit, multimodal=images.multimodal(self._info, job))
 
     async def generate(self, session: Session, sample: Sample) -> bool:
         draws, job = Draws(session, sample), sample.job

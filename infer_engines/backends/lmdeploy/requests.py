@@ -95,7 +95,7 @@ class Requests:
                     return
                 scored += len(request.job.token_ids)
             del self._waiting[request]
-            session = self._running[request] = self._driver.session(partial(self._emit, request))
+            session = self._running[request] = self._driver.session(request.job, partial(self._emit, request))
             task = asyncio.create_task(self._run(request, session))
             self._tasks[task] = session
             task.add_done_callback(self._tasks.pop)

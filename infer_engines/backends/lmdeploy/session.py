@@ -17,11 +17,12 @@ _ids = itertools.count(1)
 class Session:
     """Makes the requests of one sample or score, one after another, until it is stopped."""
 
-    def __init__(self, engine: Any, emit: Callable[[Output], None]) -> None:
+    def __init__(self, engine: Any, emit: Callable[[Output], None], **inputs: Any) -> None:
         self.id = 0  # LMDeploy's name for the current request
         self.is_stopped = False
         self._engine = engine
         self._emit = emit
+        self._inputs = inputs | {"stream_output": True, "sequence_start": True, "sequence_end": True, "step": 0}
         self._unwanted = asyncio.Event()
 
     def emit(self, output: Output) -> None:
@@ -44,9 +45,7 @@ class Session:
             return False
         self.id, self._unwanted = next(_ids), asyncio.Event()
         instance, config = self._engine.create_instance(), GenerationConfig(**{"random_seed": 0} | GREEDY | settings)
-        outputs = instance.async_stream_infer(
-            self.id, token_ids, gen_config=config, stream_output=True, sequence_start=True, sequence_end=True, step=0
-        )
+        outputs = instance.async_stream_infer(self.id, token_ids, gen_config=config, **self._inputs)
         canceller = asyncio.create_task(self._cancel_when_unwanted(instance))
         is_satisfied, error = False, None
         try:

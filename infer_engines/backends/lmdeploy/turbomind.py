@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from infer_engines.backends.base import GenerateJob, ModelRequest, Output
+from infer_engines.backends.base import GenerateJob, Job, ModelRequest, Output
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.lmdeploy import releases, turbomind_sampling
@@ -53,7 +53,7 @@ def lacking(*, has_experts: bool = False, is_quantised: bool = False) -> dict[Ca
 
 
 def lacking_for(checkpoint: Checkpoint, config: Any) -> dict[Capability, str]:
-    return lacking(
+    return {Capability.IMAGES: 'use engine="pytorch"'} | lacking(
         has_experts=any(".experts." in name for name in checkpoint.layout.specs),
         is_quantised=checkpoint.is_quantised or config.model_format not in (None, "hf"),
     )
@@ -86,7 +86,7 @@ class TurbomindDriver(Driver):
                 f"{abridged(missing)}"
             )
 
-    def session(self, emit: Callable[[Output], None]) -> Session:
+    def session(self, job: Job, emit: Callable[[Output], None]) -> Session:
         return Session(self._engine, emit)
 
     async def generate(self, session: Session, sample: Sample) -> bool:

@@ -27,7 +27,7 @@ class Loras:
         self._requests: weakref.WeakKeyDictionary[Adapter, Any] = weakref.WeakKeyDictionary()
         model = checkpoint.layout.skeleton
         driver.on_workers(worker.unwrap_head)
-        wrapped = set().union(*driver.on_workers(worker.adaptable_layers))
+        wrapped = set().union(*driver.on_workers(worker.adaptable_layers, [*dict(model.named_modules())]))
         self._adaptable = {
             f"{name}.weight"
             for name, layer in model.named_modules()

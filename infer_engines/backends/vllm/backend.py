@@ -14,6 +14,7 @@ from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.vllm import settings
 from infer_engines.backends.vllm.adapters import Loras
 from infer_engines.backends.vllm.driver import Driver
+from infer_engines.backends.vllm.images import Images
 from infer_engines.backends.vllm.requests import Requests
 from infer_engines.backends.vllm.weights import Weights
 from infer_engines.protocol import Capability, EngineStats
@@ -36,7 +37,9 @@ class VllmBackend(ExternalBackend):
         self._driver = driver
         self._weights = Weights(checkpoint, driver)
         self._loras = None if config.lora_config is None else Loras(checkpoint, driver)
-        self._requests = Requests(driver, self.info, self._lora_for)
+        vision = self.info.vision
+        self._images = Images(vision, driver.image_processor) if vision and driver.image_processor else None
+        self._requests = Requests(driver, self.info, self._lora_for, self._images)
         self.lacking = self._lacking()
         self.capabilities = frozenset(Capability).difference(self.lacking)
 
@@ -45,6 +48,9 @@ class VllmBackend(ExternalBackend):
             settings.check_generation(job, self._driver.logprobs_mode)
         elif isinstance(job, ScoreJob):
             settings.check_scoring(job, self.info.max_model_len)
+        if job.images and self._images:
+            self._images.check_count(len(job.images))
+            self._images.prepare(job.images)
 
     def check_update(self, names: Collection[str] | None) -> None:
         self._weights.check(names or ())
@@ -102,7 +108,9 @@ class VllmBackend(ExternalBackend):
         return self._loras.request_for(job.adapter) if self._loras and job.adapter else None
 
     def _lacking(self) -> dict[Capability, str]:
-        lacking = dict.fromkeys([Capability.IMAGES, Capability.BEAM_SEARCH], "")
+        lacking = {Capability.BEAM_SEARCH: ""}
+        if self._images is None:
+            lacking[Capability.IMAGES] = "the engine's options allow no image"
         if self._loras is None:
             lacking[Capability.ADAPTERS] = "load the engine with enable_lora=True"
         if not self._driver.config.model_config.enable_sleep_mode:

@@ -57,12 +57,19 @@ class Driver:
         is_split = self.executor_name == "external_launcher" and self.config.parallel_config.tensor_parallel_size > 1
         return get_tp_group().cpu_group if is_split else None
 
-    def add(self, request_id: str, token_ids: list[int], settings: dict[str, Any], lora: Any) -> None:
+    @property
+    def image_processor(self) -> Any:
+        """None for a text model, or where the options allow no image."""
+        if (media := self.config.model_config.multimodal_config) is None or not media.get_limit_per_prompt("image"):
+            return None
+        return self._engine.renderer.mm_processor
+
+    def add(self, request_id: str, prompt: dict[str, Any], settings: dict[str, Any], lora: Any) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA)
         with self._using() as engine:
-            engine.add_request(request_id, {"type": "token", "prompt_token_ids": token_ids}, params, lora_request=lora)
+            engine.add_request(request_id, prompt, params, lora_request=lora)
 
     def step(self) -> list[Any]:
         with self._using() as engine:
@@ -182,6 +189,7 @@ class Driver:
         engine = LLMEngine(self.config, Executor.get_class(self.config), log_stats=False)
         # Or min_tokens would hold back the checkpoint's EOS ids even where they are not stop ids.
         engine.input_processor.generation_config_fields = {}
+        engine.renderer.get_eos_token_id = lambda: None
         return engine
 
     def _stop(self) -> None:

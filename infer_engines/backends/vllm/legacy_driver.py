@@ -25,11 +25,15 @@ class LegacyDriver(Driver):
     def logprobs_mode(self) -> LogprobsMode:
         return "sampled"
 
-    def add(self, request_id: str, token_ids: list[int], settings: dict[str, Any], lora: Any) -> None:
+    @property
+    def image_processor(self) -> None:
+        return None
+
+    def add(self, request_id: str, prompt: dict[str, Any], settings: dict[str, Any], lora: Any) -> None:
         if bias := settings.get("logit_bias"):  # vLLM's own needs a tokenizer
             settings = settings | {"logit_bias": None, "logits_processors": [_adding(bias)]}
         with self._using():
-            super().add(request_id, token_ids, settings, lora)
+            super().add(request_id, prompt, settings, lora)
             if "prompt_logprobs" in settings:
                 self._scheduler.keep_from_cache()
 

@@ -20,6 +20,7 @@ from infer_engines.backends.vllm.legacy_driver import LegacyDriver
 from infer_engines.devices import resolve_device
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.models.info import fixed_rope_length
+from infer_engines.models.processors import has_vision
 from infer_engines.registry import check_options
 from infer_engines.weights.sharding import has_other_ranks
 
@@ -30,11 +31,13 @@ _BUCKETED_TRANSFER = ">=0.23"  # before, its API took a whole model in one call
 _CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
 _SHARE_BESIDE_A_TRAINER = 0.3
 _LOGPROBS_MODES = ("processed_logprobs", "raw_logprobs")
+_NORMALISES = "mm_device_do_normalize"
 # The front does their work, or relies on their values.
 _RESERVED = {
     "data_parallel_size",
     "generation_config",
     "max_logprobs",
+    "mm_processor_cache_gb",
     "override_generation_config",
     "skip_tokenizer_init",
     "stream_interval",
@@ -97,7 +100,7 @@ def _check_options(options: dict[str, Any]) -> None:
         from vllm import EngineArgs
     if RELEASES.is_in(LEGACY):
         legacy_arguments.check_options(options)
-    for name in _RESERVED.intersection(options):
+    for name in options.keys() & {*_RESERVED, _NORMALISES}:
         raise UnsupportedError(f"the vllm backend sets {name} itself")
     for name in _OTHER_FILES.intersection(options):
         raise UnsupportedError(f"the vllm backend cannot take {name}: pass a folder or a module that is that model")
@@ -114,6 +117,8 @@ def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, 
         defaults["weight_transfer_config"] = {"backend": transport}
     if options.get("enable_lora"):
         defaults["max_loras"] = 4
+    if checkpoint.info.vision and not RELEASES.is_in(LEGACY):
+        defaults["limit_mm_per_prompt"] = {"video": 0, "audio": 0}  # or it would set memory aside for the longest
     if process.can_sleep(_platform()):
         defaults["enable_sleep_mode"] = True
     if checkpoint.device.type == "cpu":
@@ -165,4 +170,17 @@ def _fixed(checkpoint: Checkpoint, request: ModelRequest) -> dict[str, Any]:
         "generation_config": "vllm",
         "max_logprobs": checkpoint.info.vocab_size,
         **({} if checkpoint.has_weights else {"load_format": "dummy"}),
+        **(_for_images(checkpoint) if has_vision(checkpoint.layout.skeleton.config) else {}),
     }
+
+
+def _for_images(checkpoint: Checkpoint) -> dict[str, Any]:
+    """vLLM's processor needs a tokenizer. Its cache would leave out pixels that it takes to be sent already."""
+    from vllm import EngineArgs
+
+    arguments: dict[str, Any] = {"skip_tokenizer_init": False, "tokenizer": checkpoint.save_without_weights()}
+    if not RELEASES.is_in(LEGACY):
+        arguments |= {"mm_processor_cache_gb": 0} | ({} if checkpoint.info.vision else {"language_model_only": True})
+    if hasattr(EngineArgs, _NORMALISES):
+        arguments[_NORMALISES] = False  # our pixels have been
+    return arguments

@@ -12,6 +12,7 @@ import torch
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Scores, Token
 from infer_engines.backends.vllm import settings
 from infer_engines.backends.vllm.driver import Driver
+from infer_engines.backends.vllm.images import Images
 from infer_engines.errors import EngineError
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite
 
@@ -29,7 +30,8 @@ class Requests:
     So such a draw, which is rare, is dropped. We fetch that position's distribution and draw from it ourselves.
     """
 
-    def __init__(self, driver: Driver, info: ModelInfo, lora_for: Callable[[Job], Any]) -> None:
+    def __init__(self, driver: Driver, info: ModelInfo, lora_for: Callable[[Job], Any], images: Images | None) -> None:
+        self._images = images
         self._driver = driver
         self._vocab_size = info.vocab_size
         self._unsampleable = frozenset(info.unsampleable_ids)
@@ -64,7 +66,10 @@ class Requests:
 
     def _submit(self, request: _Request, index: int, token_ids: list[int], fields: dict[str, Any]) -> None:
         request_id = next(self._ids)
-        self._driver.add(request_id, token_ids, fields, self._lora_for(request.job))
+        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": token_ids}
+        if self._images and request.job.images:
+            prompt = self._images.prompt(token_ids, request.job.images)
+        self._driver.add(request_id, prompt, fields, self._lora_for(request.job))
         self._running[request_id] = request
         self._ids_of_job.setdefault(request.job.id, {})[index] = request_id
 

@@ -133,10 +133,18 @@ def gpu_id(index: int) -> str:
     return str(torch.cuda.get_device_properties(index).uuid)
 
 
-def adaptable_layers(worker: Any) -> set[str]:
-    """By a checkpoint's names. vLLM loads LoRA for any other layer too, and never applies it."""
+def adaptable_layers(worker: Any, layers: list[str]) -> set[str]:
+    """Those among a trainer's. vLLM loads LoRA for any other layer too, and never applies it."""
     model = model_of(worker)
-    return {part for name, _ in _lora_layers(model) for part in parts_of(model, name)}
+    wrapped = {part for name, _ in _lora_layers(model) for part in parts_of(model, name)}
+    prefixes = getattr(getattr(model, "hf_to_vllm_mapper", None), "orig_to_new_prefix", {})
+
+    def renamed(layer: str) -> str:  # as vLLM renames an adapter's tensors, for a vision-language model
+        for old, new in prefixes.items():
+            layer = new + layer.removeprefix(old) if new is not None and layer.startswith(old) else layer
+        return layer
+
+    return {layer for layer in layers if renamed(layer) in wrapped}
 
 
 def forget_lora_slots(worker: Any) -> None:
@@ -155,7 +163,8 @@ def unwrap_head(worker: Any) -> None:
 def parts_of(model: Any, layer: str) -> list[str]:
     """The layers of a checkpoint that this one fuses, in the order of its rows."""
     parent, dot, name = layer.rpartition(".")
-    return [parent + dot + part for part in getattr(model, "packed_modules_mapping", {}).get(name, [name])]
+    mappings = (getattr(module, "packed_modules_mapping", {}) for module in (model, *model.children()))
+    return [parent + dot + part for part in next(filter(None, mappings), {}).get(name, [name])]
 
 
 @contextlib.contextmanager

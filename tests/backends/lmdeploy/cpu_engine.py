@@ -1,6 +1,6 @@
 """LMDeploy's real PyTorch engine on a CPU.
 
-Faked: the device (no_gpu.py), and the kernels for paged attention and for experts, which LMDeploy has no plain torch
+Faked: the device (no_gpu.py), and the kernels for attention and for experts, which LMDeploy has no plain torch
 version of. It is also let take the CPU and float32, so that the oracle's tolerance applies. The scheduler, executor,
 block tables, prefix cache, models and weight loaders are LMDeploy's own.
 """
@@ -42,6 +42,15 @@ class _PagedAttention:
         return torch.cat(outputs)
 
 
+class _ImageAttention:
+    def forward(self, query, key, value, q_seqlens, **unused):
+        """query, key, value: [patches, heads, dim], image after image."""
+        images = zip(
+            *(tensor.transpose(0, 1).split(q_seqlens.tolist(), 1) for tensor in (query, key, value)), strict=True
+        )
+        return torch.cat([functional.scaled_dot_product_attention(*image) for image in images], 1).transpose(0, 1)
+
+
 class _Experts:
     def __init__(self, renormalize):
         self.renormalize = renormalize
@@ -63,6 +72,7 @@ def _operators():
 
     builders = {
         "PagedAttention": lambda num_heads, head_size, scale=None, **_: _PagedAttention(scale),
+        "FlashAttention": lambda *_, **__: _ImageAttention(),
         "FusedMoE": lambda top_k, num_experts, renormalize=False, **_: _Experts(renormalize),
     }
 
@@ -72,6 +82,8 @@ def _operators():
             match type(spec).__name__:
                 case "PagedAttentionBuildSpec":
                     return _PagedAttention(spec.scale)
+                case "FlashAttentionBuildSpec":
+                    return _ImageAttention()
                 case "FusedMoEBuildSpec":
                     return _Experts(spec.renormalize)
             return super().build_op(spec, **options)

@@ -9,4 +9,6 @@ cpu_engine.install()
 # Small blocks and chunks, so that the suite's prompts span several of each.
 OPTIONS = {"engine": "pytorch", "block_size": 16, "max_prefill_token_num": 256, "enable_prefix_caching": True}
 
-TARGETS = [Target("lmdeploy", CORE | {Capability.SLEEP}, options=OPTIONS)]
+TARGETS = [
+    Target("lmdeploy", CORE | {Capability.SLEEP}, options=OPTIONS, vision_kinds=("llava", "qwen2_vl", "qwen2_5_vl"))
+]

@@ -86,6 +86,17 @@ def test_numpys_global_generator_is_left_alone_only_with_the_patch(checkpoint, r
 
 
 @pytest.mark.parametrize("is_patched", [False, True])
+def test_qwen2_vl_has_its_own_activation_only_with_the_patch(is_patched):
+    from lmdeploy.pytorch.models import qwen2_vl
+    from transformers.models.qwen2_vl.configuration_qwen2_vl import Qwen2VLVisionConfig
+
+    with patches.applied(*["lmdeploy-vision-activation"] * is_patched):
+        mlp = qwen2_vl.VisionMlp(Qwen2VLVisionConfig(embed_dim=8), torch.float32, "cpu")
+    x = torch.linspace(-3, 3, 13)
+    assert torch.allclose(mlp.act(x), x * torch.sigmoid(1.702 * x)) == is_patched
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
 def test_torchs_global_generator_is_left_alone_only_with_the_patch(is_patched):
     from lmdeploy.pytorch.strategies.base.model_inputs import make_dummy_inputs
 

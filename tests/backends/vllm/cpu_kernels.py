@@ -26,6 +26,8 @@ def compile_into(folder, variables):
         library = _compile(_source_release(version, Path(work), variables))
         for name in _LIBRARIES:
             shutil.copy(library, folder / "vllm" / f"{name}.abi3.so")
+    # torchvision's own operators need CUDA. Only its transforms are used, and this file would not import without them.
+    (folder / "torchvision" / "_meta_registrations.py").write_text("")
 
 
 def _source_release(version, work, variables):

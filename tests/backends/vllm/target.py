@@ -12,6 +12,7 @@ IN_PROCESS = Target(
     raw_options={"logprobs_mode": "raw_logprobs"},
     scores_at_any_temperature=False,
     shares_our_sampler=False,
+    vision_kinds=("smolvlm", "llava", "qwen2_vl"),
 )
 
 TARGETS = [IN_PROCESS]

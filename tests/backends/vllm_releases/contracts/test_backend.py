@@ -35,6 +35,12 @@ RECENT_CLASSES = CONFIGS | {
     **dict.fromkeys(["get_tp_group()", "_WORLD"], "vllm.distributed.parallel_state:GroupCoordinator"),
     "_engine.engine_core": "vllm.v1.engine.core_client:InprocClient",
     "input_processor": "vllm.v1.engine.input_processor:InputProcessor",
+    "renderer": "vllm.renderers.base:BaseRenderer",
+    "media": "vllm.config:MultiModalConfig",
+    "_processor": "vllm.multimodal.processing:BaseMultiModalProcessor",
+    "_processor.info": "vllm.multimodal.processing:BaseProcessingInfo",
+    "theirs": "vllm.multimodal.inputs:MultiModalFieldElem",
+    "place": "vllm.multimodal.inputs:PlaceholderRange",
     "model_executor": "vllm.v1.executor.multiproc_executor:MultiprocExecutor",
     "_scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
     "encoder_cache_manager": "vllm.v1.core.encoder_cache_manager:EncoderCacheManager",
@@ -133,6 +139,8 @@ def test_each_name_that_our_source_asks_for_is_checked():
     elsewhere_in_this_file = {
         "weight_transfer_config",
         "packed_modules_mapping",
+        "hf_to_vllm_mapper",
+        "orig_to_new_prefix",
         "_refresh_after_weight_update",
         "close",
     }
@@ -141,9 +149,20 @@ def test_each_name_that_our_source_asks_for_is_checked():
 
 
 @pytest.mark.parametrize("version", RECENT)
+def test_prompt_with_images(version):
+    source = vllm(version)
+    source.assert_binds("vllm.multimodal.processing:BaseMultiModalProcessor.__call__", 1, ["mm_items"])
+    source.find("vllm.model_executor.models.utils:WeightsMapper.orig_to_new_prefix")
+    kinds = ["vllm.inputs.engine:MultiModalInput", "vllm.multimodal.inputs:MultiModalInputs"]
+    kind = next(filter(source.has, kinds))
+    for key in keys_in(BACKEND / "images.py", "Images") - {"image"}:
+        source.find(f"{kind}.{key}")
+
+
+@pytest.mark.parametrize("version", RECENT)
 def test_engine_arguments_and_sampling_parameters(version):
     source = vllm(version)
-    arguments = keys_in(BACKEND / "loading.py", "_defaults", "_fixed") | loading._RESERVED
+    arguments = keys_in(BACKEND / "loading.py", "_defaults", "_fixed", "_for_images") | loading._RESERVED
     source.assert_binds("vllm:EngineArgs", 0, arguments, partial=True)
     fields = keys_in(BACKEND / "settings.py", "to_sampling_params", "whole_distribution") | settings.SCORING.keys()
     source.assert_binds("vllm.sampling_params:SamplingParams", 0, fields)
