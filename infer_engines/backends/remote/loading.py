@@ -25,7 +25,7 @@ def load(
     admin_key: str | None = None,
     timeout: float = 120.0,
     transport: str = "http",
-    bucket_bytes: int = 64 << 20,
+    bucket_bytes: int = 16 << 20,  # from 32 MiB on, malloc maps each buffer anew
 ) -> RemoteBackend:
     if not isinstance(request.model, str | os.PathLike):
         raise InvalidRequestError("the remote backend takes a server's URL: send it a module with update_weights")

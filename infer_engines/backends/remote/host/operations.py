@@ -48,7 +48,7 @@ class Host:
             "engine/submit": self._submit,
             "engine/cancel": self._cancel,
             "engine/count": lambda session, mark: self.session(session).count(checks.integer("mark", mark, low=0)),
-            "admin/abort": engine.abort,
+            "admin/abort": lambda: engine.abort(),
             "admin/sleep": engine.sleep,
             "admin/wake_up": engine.wake_up,
             "admin/flush_cache": engine.flush_cache,
