@@ -11,6 +11,7 @@ from swiftlite.data.dataset import Dataset
 from swiftlite.ms_swift.prompting import Prompting
 from tests.support import models
 from tests.support.files import SUMS
+from tests.support.tools import PIECES, TOOLS, caller
 
 CONFIG = RequestConfig(max_tokens=4, temperature=1, seed=1)
 
@@ -61,3 +62,10 @@ def test_engine_is_kept_full(load):
     answerer = Answerer(engine, RequestConfig(max_tokens=30, ignore_eos=True), Prompting())
     assert len(list(answerer.records(Dataset.of_rows(SUMS * 4)))) == 24
     assert statistics.median(batches) == 8
+
+
+def test_tool_calls_stay_in_the_response(load):
+    model, tokenizer = caller()
+    answerer = Answerer(load(model, tokenizer=tokenizer), RequestConfig(), Prompting())
+    [record] = answerer.records(Dataset.of_rows([{"query": "Rain?", "tools": TOOLS}]))
+    assert record["response"] == "".join(PIECES)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 
 import pytest
 
@@ -10,6 +11,7 @@ from swiftlite import EngineError, InvalidRequestError, RequestConfig
 from swiftlite.app.conversation import Conversation, Question
 from swiftlite.data.answerer import Answerer
 from swiftlite.ms_swift.prompting import Prompting
+from tests.support import models
 from tests.support.engines import PATIENCE, assert_idle, load_of, wait_until
 from tests.support.files import chat
 
@@ -103,3 +105,27 @@ def test_an_ms_swift_template_and_its_prefix_apply(engine, run, streams):
     request = prompting.request(chat("One", conversation.turns[0].answer, "Two", system="Be brief."))
     [expected] = engine.infer([request], SHORT)
     assert conversation.turns[1].answer == "Well," + expected.choices[0].message.content
+
+
+def test_stop_does_not_wait_for_a_slow_step(load, run):
+    """A large image's step takes seconds, and every tab shares the event loop."""
+    model, entered, release = models.tiny(), threading.Event(), threading.Event()
+    engine = load(model)
+
+    @model.lm_head.register_forward_pre_hook
+    def hold(*_):
+        entered.set()
+        release.wait(4 * PATIENCE)
+
+    async def scenario():
+        for conversation in (conversation_with(engine), conversation_with(engine, streams=False)):
+            asking = asyncio.create_task(ask(conversation, "Hello", ENDLESS))
+            assert await asyncio.to_thread(entered.wait, PATIENCE)
+            await asyncio.gather(conversation.stop(), asking)
+            assert conversation.unanswered == Question("Hello")
+
+    try:
+        run(scenario())
+    finally:
+        release.set()
+    wait_until(lambda: not load_of(engine))
