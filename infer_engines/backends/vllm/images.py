@@ -45,10 +45,12 @@ class Images:
 
         items, starts = [self._items[image] for image in images], self._vision.starts(token_ids, images)
         places = [replace(item.place, offset=at + item.place.offset) for item, at in zip(items, starts, strict=True)]
+        inputs: Any = MultiModalKwargsItems()
+        inputs["image"] = [item.inputs for item in items]
         return {
             "type": "multimodal",
             "prompt_token_ids": token_ids,
-            "mm_kwargs": MultiModalKwargsItems({"image": [item.inputs for item in items]}),
+            "mm_kwargs": inputs,
             "mm_hashes": {"image": [image.digest.hex() for image in images]},
             "mm_placeholders": {"image": places},
         }
@@ -74,7 +76,7 @@ class Images:
         return _Item(inputs, replace(place, offset=place.offset - start))
 
 
-def _fits(ours: Tensor, theirs: Any) -> bool:
-    if not isinstance(theirs, Tensor) or ours.squeeze().shape != theirs.squeeze().shape:
+def _fits(ours: Tensor, made: Any) -> bool:
+    if not isinstance(made, Tensor) or ours.squeeze().shape != made.squeeze().shape:
         return False
-    return bool((ours.squeeze().float() - theirs.squeeze().float()).abs().mean() < _RESIZING_GAP)
+    return bool((ours.squeeze().float() - made.squeeze().float()).abs().mean() < _RESIZING_GAP)
