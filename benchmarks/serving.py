@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import math
 import os
 import random
 import secrets
@@ -71,7 +72,9 @@ def deployed(model: str, admin_key: str) -> Iterator[str]:
             server.terminate()
 
 
-async def ask(http: aiohttp.ClientSession, question: Question, *, logprobs: bool = False) -> Answer:
+async def ask(
+    http: aiohttp.ClientSession, question: Question, *, logprobs: bool = False, leave_after: float = math.inf
+) -> Answer:
     body = {"messages": question.messages, "max_tokens": question.tokens, "logprobs": logprobs, **SAMPLING}
     answer = Answer()
     async with http.post("/v1/chat/completions", json=body | {"stream": True, "return_token_ids": True}) as response:
@@ -83,6 +86,9 @@ async def ask(http: aiohttp.ClientSession, question: Question, *, logprobs: bool
                 answer.logprobs += [token["logprob"] for token in choice["logprobs"]["content"]] if logprobs else []
                 answer.versions += choice["weight_versions"]
                 answer.finish_reason = choice["finish_reason"]
+            if len(answer.token_ids) >= leave_after:
+                response.close()
+                break
     return answer
 
 
@@ -120,7 +126,7 @@ async def compare(engine: InferEngine, http: aiohttp.ClientSession, clients: int
         rates = {side: await rate(side, questions, clients) for side in sides}
         ratios.append(rates[served] / rates[in_process])
         print(f"{round_ + 1:6}{rates[in_process]:12.0f}{rates[served]:9.0f}{ratios[-1]:8.1%}", flush=True)
-    print(f"The server keeps {statistics.median(ratios):.1%} of the rate (the median; the target is {TARGET:.0%}).")
+    print(f"The server keeps {statistics.mean(ratios):.1%} of the rate. The target is {TARGET:.0%}.")
 
 
 class Policy:
@@ -162,12 +168,14 @@ async def storm(trainer: InferEngine, policy: Policy, http: aiohttp.ClientSessio
             answers.append((question, answer, asked_at))
 
     async def leave(dice: random.Random) -> None:
+        """Mostly after some tokens, and not seconds, so that a slower machine does not get more prompts for each."""
         nonlocal disconnects
         while not over:
-            try:
-                await asyncio.wait_for(ask(http, Question(next(questions).messages, 2000)), dice.uniform(0.01, 8))
-            except TimeoutError:
-                disconnects += 1
+            endless = Question(next(questions).messages, 2000)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(dice.uniform(0, 0.1) if dice.random() < 0.2 else None):
+                    await ask(http, endless, leave_after=dice.randint(1, 48))
+            disconnects += 1
 
     async def after_a_wave_of_answers() -> None:
         enough = len(answers) + clients // 2
@@ -230,7 +238,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="one of Llama's kind, with a chat template")
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3, help="of the comparison; 0 leaves it out")
+    parser.add_argument("--rounds", type=int, default=2, help="of the comparison; 0 leaves it out")
     parser.add_argument("--updates", type=int, default=3, help="in the storm; 0 leaves it out")
     options, admin_key = parser.parse_args(), secrets.token_hex()
     with deployed(options.model, admin_key) as url:
