@@ -62,6 +62,14 @@ def auto_class_for(config: Any) -> Any:
     return transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
 
 
+def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool, device: str = "meta") -> Any:
+    with torch.device(device):
+        options = {"trust_remote_code": trust_remote_code, DTYPE_KEYWORD: dtype}
+        model = auto_class_for(config).from_config(config, **options)
+    model.tie_weights()
+    return model
+
+
 def saved_dtype(config: Any, device: torch.device) -> torch.dtype:
     return devices.default_dtype(device, config.to_dict().get("dtype") or vars(config).get("torch_dtype"))
 

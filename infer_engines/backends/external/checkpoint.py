@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -90,21 +89,12 @@ def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirec
         tokenizer = loading.load_tokenizer(request, [name, base])
         processor = loading.load_processor(request, [name, base], config)
         dtype = dtype or loading.saved_dtype(config, device)
-        skeleton = _skeleton(config, dtype, request.trust_remote_code)
+        skeleton = loading.empty_model(config, dtype, request.trust_remote_code)
         with contextlib.suppress(OSError):  # it has none
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(base or name)
         adapter = _local_folder(name) if base else None
     info = describe(name, skeleton, tokenizer, request.max_model_len, processor)
     return Checkpoint(base or name, True, adapter, device, dtype, info, Layout(skeleton), scratch)
-
-
-def _skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    with torch.device("meta"):
-        model = loading.auto_class_for(config).from_config(
-            config, trust_remote_code=trust_remote_code, **{loading.DTYPE_KEYWORD: dtype}
-        )
-    model.tie_weights()
-    return model
 
 
 def _local_folder(adapter: str) -> str:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from infer_engines import devices
@@ -54,7 +53,7 @@ def model_from(message: Message, request: ModelRequest, folder: str) -> tuple[Mo
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         tokenizer = loading.load_tokenizer(request, [folder])
         processor = None if why_no_vision else loading.load_processor(request, [folder], config)
-        skeleton = _skeleton(config, dtype, trusted)
+        skeleton = loading.empty_model(config, dtype, trusted)
     skeleton.generation_config = transformers.GenerationConfig()
     vars(skeleton.generation_config).update(message["generation_config"])  # as they are, with no check or warning
     info = describe(name, skeleton, tokenizer, None, processor)
@@ -68,11 +67,3 @@ def _write_files(files: Message, folder: Path) -> None:
             raise EngineError(f"the server's file {name!r} would lie outside the model's folder")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(base64.b64decode(text))
-
-
-def _skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    options = {"trust_remote_code": trust_remote_code, loading.DTYPE_KEYWORD: dtype}
-    with torch.device("meta"):
-        skeleton = loading.auto_class_for(config).from_config(config, **options)
-    skeleton.tie_weights()
-    return skeleton

@@ -23,6 +23,7 @@ ROW_LIMITS = (2, 12, 40, 128)  # up to which each of them stands for a batch
 PACKED = "packed"
 
 _TYPICAL_BATCH = 32
+_MOST_TRANSPOSED = 1024  # rows. For a vision encoder's thousands, turning the product back costs more than it saves
 _RACE_BYTES = 96 << 20  # more than a cache holds, so that the weights come from memory as a model's do
 _LAPS = 3
 
@@ -37,6 +38,8 @@ def pack_weight(weight: Tensor) -> Tensor:
 def transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """With the weight as the left operand, a BLAS does not copy it into panels first."""
     columns = x.reshape(-1, x.shape[-1]).T
+    if columns.shape[1] > _MOST_TRANSPOSED:
+        return functional.linear(x, weight, bias)
     product = weight @ columns if bias is None else torch.addmm(bias[:, None], weight, columns)
     return product.T.contiguous().view(*x.shape[:-1], -1)
 
