@@ -38,7 +38,7 @@ class PromptEncoder:
         self._own_tokenizer: Any = None
 
     def encode(self, request: InferRequest, *, finished: bool = False) -> Prompt:
-        """With `finished`, a chat that ends in the assistant's turn gets no opening of another. Reads no image."""
+        """With `finished`, a chat that ends in the assistant's turn gets no opening of another. Reads no file."""
         if not isinstance(request.tools, list | tuple | None):
             raise checks.refusal("tools", "a list", request.tools)
         options = request.chat_template_kwargs
@@ -59,13 +59,17 @@ class PromptEncoder:
         else:
             prompt = Prompt(checks.token_ids("token_ids", request.token_ids, self._character_limit), tuple(images))
         self._check_ids(prompt.token_ids, None if prompt.images else ())
+        if prompt.images:
+            from infer_engines.images.decoding import as_it_is_now
+
+            prompt = replace(prompt, images=tuple(map(as_it_is_now, prompt.images)))
         return prompt
 
     def prepare(self, prompt: Prompt) -> Prompt:
         """The slow part: reads the images, and gives each its ids."""
         vision = self._info.vision
         assert vision is not None
-        images = vision.prepare(prompt.images)
+        images = vision.prepare(prompt.images, self._info.max_model_len)
         if prompt.text is None:
             token_ids = vision.expand_ids(prompt.token_ids, images)
         else:

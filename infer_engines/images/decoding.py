@@ -1,5 +1,6 @@
 """Turns any image into the RGB pixels that a viewer shows for it."""
 
+import contextlib
 import io
 import threading
 from typing import Any
@@ -36,6 +37,18 @@ def read_image(reference: Any) -> Image.Image:
         raise InvalidRequestError(f"it cannot be decoded: {error}") from error
     image.info = {}  # or whoever gets it next might turn it again
     return image
+
+
+def as_it_is_now(reference: Any) -> Any:
+    """Reading comes later, by when the caller may have drawn on an image, or moved to its next frame."""
+    if isinstance(reference, bytearray | memoryview):
+        return bytes(reference)
+    if not isinstance(reference, Image.Image):
+        return reference
+    with _loading_given, contextlib.suppress(Exception):  # `read_image` will say what is wrong with it
+        is_unread = getattr(reference, "tile", None) and not getattr(reference, "is_animated", False)
+        return reference if is_unread else _upright(reference)
+    return reference
 
 
 class _File(io.BytesIO):

@@ -10,6 +10,7 @@ import psutil
 
 from infer_engines import devices
 from infer_engines.backends.base import Job
+from infer_engines.images.sources import is_wanted
 from infer_engines.tasks import Task
 
 WORKERS = min((os.cpu_count() or 1) + 2, 8)  # more than the cores, since some wait for a download
@@ -47,8 +48,7 @@ class ImagePool:
         self._threads = self._threads or ThreadPoolExecutor(WORKERS, thread_name_prefix="swiftlite-images")
         while self._queued and len(self._working) < WORKERS:
             del self._queued[task := next(iter(self._queued))]
-            assert task.prepare is not None
-            future = self._threads.submit(contextvars.copy_context().run, _run, task.prepare)
+            future = self._threads.submit(contextvars.copy_context().run, _run, task)
             future.add_done_callback(partial(self._on_done, task))
             self._working.add(future)
 
@@ -58,8 +58,10 @@ class ImagePool:
             self._threads.shutdown()
 
 
-def _run(prepare: Callable[[], Job]) -> Job:
+def _run(task: Task) -> Job:
+    is_wanted.set(lambda: not task.done)
     try:
-        return prepare()
+        assert task.prepare is not None
+        return task.prepare()
     finally:
         devices.release_cpu_workers()

@@ -2,12 +2,15 @@
 
 import base64
 import binascii
+import contextvars
 import http.client
 import os
+import threading
 import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +21,8 @@ MAX_FILE_BYTES = 64 * 2**20
 DOWNLOAD_SECONDS = 30
 
 Origin = Literal["inline", "path", "url"]
+
+is_wanted = contextvars.ContextVar[Callable[[], bool]]("is_wanted", default=lambda: True)  # what is being read
 
 
 def locate(reference: Any) -> tuple[Origin, Any]:
@@ -56,7 +61,29 @@ def file_bytes(reference: Any) -> bytes:
 
 def download(url: str, vet: Callable[[str], object] = lambda url: None) -> bytes:
     """`vet` is given the URL and each that it redirects to, and raises to refuse one."""
+    result = Future[bytes]()
 
+    def fetch() -> None:
+        try:
+            result.set_result(_download(url, vet))
+        except Exception as error:
+            result.set_exception(error)
+
+    # On a thread that can be left behind: nothing interrupts a name's lookup, or a wait for the first byte.
+    threading.Thread(
+        target=contextvars.copy_context().run, args=[fetch], name="swiftlite-download", daemon=True
+    ).start()
+    while not wait([result], timeout=0.05).done:
+        check_wanted()
+    return result.result()
+
+
+def check_wanted() -> None:
+    if not is_wanted.get()():
+        raise InvalidRequestError("its request has ended")
+
+
+def _download(url: str, vet: Callable[[str], object]) -> bytes:
     class Redirects(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
             if locate(target := arguments[-1])[0] != "url":
@@ -71,6 +98,7 @@ def download(url: str, vet: Callable[[str], object] = lambda url: None) -> bytes
         with urllib.request.build_opener(Redirects).open(request, timeout=DOWNLOAD_SECONDS) as response:
             while len(data) <= MAX_FILE_BYTES and (piece := response.read1(2**20)):
                 data += piece
+                check_wanted()
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it takes more than {DOWNLOAD_SECONDS} s")
     except InvalidRequestError:

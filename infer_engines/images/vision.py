@@ -2,23 +2,25 @@
 
 import copy
 import hashlib
+import math
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.errors import ContextFullError, InvalidRequestError, UnsupportedError
 from infer_engines.images import stacking
 from infer_engines.images.cache import SharedCache
-from infer_engines.images.decoding import read_image
+from infer_engines.images.decoding import MAX_PIXELS, read_image
 from infer_engines.images.references import TAG, check_count
-from infer_engines.images.sources import locate
+from infer_engines.images.sources import check_wanted, file_bytes, locate
 
 CACHE_BYTES = 2**29
+MAX_REQUEST_PIXELS = 4 * MAX_PIXELS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,10 +32,12 @@ class PreparedImage:
     body: tuple[int, ...]  # those from the first placeholder to the last, which the text around cannot change
     inputs: dict[str, Tensor] = field(default_factory=dict)  # such as `pixel_values`
     token_inputs: dict[str, Tensor] = field(default_factory=dict)  # [len(body)] each, and 0 for any other token
+    file: bytes | None = None  # that it was read from, which is far smaller to send than `pixels`
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.pixels.width * self.pixels.height + sum(tensor.nbytes for tensor in self.inputs.values())
+        tensors = sum(tensor.nbytes for tensor in self.inputs.values())
+        return 4 * self.pixels.width * self.pixels.height + tensors + len(self.file or b"")
 
 
 class Vision:
@@ -47,18 +51,29 @@ class Vision:
         self._cache: SharedCache[PreparedImage] = SharedCache(CACHE_BYTES)
         self._stackers = self._learn_to_stack()
 
-    def prepare(self, references: Sequence[Any]) -> tuple[PreparedImage, ...]:
-        return tuple(
-            self.prepare_one(image, f"image {n} of {len(references)}") for n, image in enumerate(references, 1)
-        )
+    def prepare(self, references: Sequence[Any], max_tokens: float = math.inf) -> tuple[PreparedImage, ...]:
+        """Stops as soon as they are too much, since a few kilobytes of PNG can be gigabytes of pixels."""
+        images: list[PreparedImage] = []
+        for number, reference in enumerate(references, 1):
+            check_wanted()
+            images.append(self.prepare_one(reference, f"image {number} of {len(references)}"))
+            if sum(image.pixels.width * image.pixels.height for image in set(images)) > MAX_REQUEST_PIXELS:
+                raise InvalidRequestError(
+                    f"the images have more than the limit of {MAX_REQUEST_PIXELS:,} pixels in all"
+                )
+            if (tokens := sum(len(image.token_ids) for image in images)) > max_tokens:
+                context = f"the context (max_model_len) is {max_tokens}"
+                raise ContextFullError(f"the prompt has over {tokens} tokens with its images, and {context}")
+        return tuple(images)
 
     def prepare_one(self, reference: Any, name: str = "an image") -> PreparedImage:
         if isinstance(reference, PreparedImage):
             return reference
         try:
-            pixels = read_image(reference)
+            file = None if isinstance(locate(reference)[1], Image.Image) else file_bytes(reference)
+            pixels = read_image(reference if file is None else file)
             digest = hashlib.blake2b(b"%d %d " % pixels.size + pixels.tobytes(), digest_size=16).digest()
-            return self._cache.get(digest, lambda: self._process(digest, pixels))
+            return self._cache.get(digest, lambda: replace(self._process(digest, pixels), file=file))
         except InvalidRequestError as error:
             raise InvalidRequestError(f"cannot use {name}{_whereabouts(reference)}: {error}") from error.__cause__
 

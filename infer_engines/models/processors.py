@@ -1,5 +1,6 @@
 """Loads what turns a vision-language model's images into tensors."""
 
+import contextlib
 import copy
 import os
 from dataclasses import dataclass
@@ -30,7 +31,8 @@ def load_processor(request: ModelRequest, fallbacks: list[str | None], config: A
         return given
     named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     reason = "no processor was found for it: pass its own as tokenizer="
-    for place in filter(None, [named, *fallbacks, getattr(given, "name_or_path", None)]):
+    places = [*filter(None, [named, *fallbacks, getattr(given, "name_or_path", None)])]
+    for place in places:
         try:
             processor = _from_pretrained(place, config, request.trust_remote_code)
         except ImportError as error:
@@ -41,6 +43,10 @@ def load_processor(request: ModelRequest, fallbacks: list[str | None], config: A
             if hasattr(processor, "image_processor"):
                 if given is not None and place != named:
                     processor.chat_template = _template_of(given, request) or processor.chat_template
+                elif place != places[0]:  # an adapter that was saved with a tokenizer, and no processor
+                    with contextlib.suppress(OSError, ValueError, TypeError):
+                        if (own := _template_of(places[0], request)) not in (None, processor.tokenizer.chat_template):
+                            processor.chat_template = own
                 return processor
     return NoProcessor(reason)
 

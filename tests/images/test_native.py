@@ -1,5 +1,7 @@
 """The native backend's own work on images: one encoding each, in any batch, and never from older weights."""
 
+import copy
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -7,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from infer_engines.backends.native import encoder
 from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import oracle, vision
-from tests.support.engines import assert_idle, rollout
+from tests.support.engines import ENDLESS, assert_idle, rollout, wait_until
 from tests.support.vision import chat, picture
 
 FIRST, SECOND = picture(1), picture(2, size=(60, 130))
@@ -38,6 +40,29 @@ def test_each_image_is_encoded_once(load, encodings, caplog, kind, options):
     assert len(encodings) == 2
     assert responses[2].usage.cached_tokens > 0
     assert "model.generate" not in caplog.text
+
+
+def test_few_images_are_encoded_ahead_of_their_turn(load, encodings):
+    model, processor = vision.tiny_vlm("llava")
+    engine = load(model, tokenizer=processor, max_num_seqs=1)
+    images = [engine.info.vision.prepare_one(picture(seed)) for seed in range(30)]
+    streams = [engine.stream(InferRequest("<image>", [image]), ENDLESS) for image in images]
+    wait_until(lambda: len(encodings) >= 9 and not engine._loop._images.tasks)
+    for _ in range(100):
+        engine.stats()  # each waits for a step
+    assert len(encodings) < len(streams) / 2
+
+
+def test_adapter_that_was_saved_with_a_tokenizer_keeps_its_template(load, tmp_path):
+    model, processor = vision.tiny_vlm("llava")
+    policy = get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"]))
+    policy.peft_config["default"].base_model_name_or_path = vision.save_vlm(tmp_path / "base", "llava")
+    tokenizer = copy.deepcopy(processor.tokenizer)
+    tokenizer.chat_template = "TUNED {{ messages[0].content }}"
+    for part in (policy, tokenizer):
+        part.save_pretrained(tmp_path / "adapter")
+    [response] = load(str(tmp_path / "adapter")).infer(["Hi"], rollout())
+    assert tokenizer.decode(response.prompt_token_ids) == "<s>TUNED Hi"
 
 
 def test_preempted_request_gets_its_images_and_positions_back(load):

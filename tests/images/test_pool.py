@@ -1,12 +1,16 @@
 """While an image is being read, the engine goes on, and everything that ends a request reaches it."""
 
 import asyncio
+import io
+import socket
 import threading
 
 import pytest
+from PIL import Image, ImageSequence
 
+from infer_engines.images import pool
 from infer_engines.images import vision as preparing
-from swiftlite import InferRequest
+from swiftlite import InferRequest, InvalidRequestError
 from tests.support import vision
 from tests.support.engines import PATIENCE, assert_idle, load_of, rollout, wait_until
 from tests.support.vision import chat, picture
@@ -70,6 +74,46 @@ def test_abort_does_not_wait_for_the_image(engine, pending, vlm, how):
     [response] = pending.result(PATIENCE)
     assert (response.choices[0].finish_reason, response.choices[0].token_ids) == ("abort", [])
     assert_idle(engine)
+
+
+def test_stalled_download_is_left_behind(engine, threads):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        stalled = InferRequest("<image>", [f"http://127.0.0.1:{silent.getsockname()[1]}/"])
+        pending = threads.submit(engine.infer, [stalled] * pool.WORKERS, rollout())
+        connections = [silent.accept()[0] for _ in range(pool.WORKERS)]
+        engine.abort()
+        pending.result(PATIENCE)
+        engine.infer([InferRequest(SLOW)], rollout())
+        engine.close()
+        for connection in connections:  # each download still waits, so none of that has waited for its time-out
+            assert connection.recv(4096).startswith(b"GET")
+            connection.setblocking(False)
+            with connection, pytest.raises(BlockingIOError):
+                connection.recv(1)
+
+
+def test_image_is_taken_as_it_was_when_the_request_was_made(engine, vlm):
+    frames = [picture(seed).quantize(16) for seed in range(3)]
+    film = Image.open(io.BytesIO(vision.encoded(frames[0], "GIF", save_all=True, append_images=frames[1:])))
+    canvas = picture()
+
+    def images():
+        yield from ImageSequence.Iterator(film)
+        for frame in frames:
+            canvas.paste(frame)
+            yield canvas
+
+    responses = engine.infer((InferRequest("<image>", [image]) for image in images()), rollout())
+    vision.assert_matches(*vlm, [chat([frame]) for frame in frames * 2], responses)
+
+
+def test_reading_stops_once_a_request_is_too_large(load, vlm, monkeypatch):
+    request = InferRequest("<image>" * 4, [*map(picture, range(3)), "never opened.png"])
+    with pytest.raises(InvalidRequestError, match="over 48 tokens"):
+        load(vlm[0], tokenizer=vlm[1], max_model_len=40).infer([request])
+    monkeypatch.setattr(preparing, "MAX_REQUEST_PIXELS", 2 * 96 * 64)
+    with pytest.raises(InvalidRequestError, match="pixels in all"):
+        load(vlm[0], tokenizer=vlm[1]).infer([request])
 
 
 def test_close_answers_first_and_leaves_no_thread(engine, pending, reading, threads):

@@ -48,6 +48,7 @@ logger = logging.getLogger("swiftlite")
 
 DEFAULT_NUM_SEQS = 256
 DEFAULT_BATCH_TOKENS = 1024
+_IMAGES_AHEAD = 8  # requests
 
 
 def load(
@@ -104,7 +105,7 @@ class NativeBackend(LocalBackend):
         self._cache = cache
         self._sequences: dict[int, list[Sequence]] = {}  # by job id
         self._owners: dict[Sequence, Sample | ScoreJob] = {}
-        self._beams = TransformersBackend(model, info, max_num_seqs=1)
+        self._beams = TransformersBackend(model, info, min(scheduler.max_num_seqs, DEFAULT_BATCH))
         self._encoder = ImageEncoder(model, info, path.speed_up_)
         self._sights: dict[int, Sight] = {}  # by job id
         self._notices = Notices()
@@ -212,13 +213,18 @@ class NativeBackend(LocalBackend):
             yield weight if packed is None else replace(weight, tensor=packed)
 
     def _look(self) -> Iterator[Failure]:
-        for job, seen in self._encoder.step():
+        for job, seen in self._encoder.step(self._wants_images):
             if isinstance(seen, Sight):
                 self._schedule(job, seen)
             elif isinstance(seen, NotNativeError):
                 self._hand_over(job, f"{self.info.name} {seen}, so a request with images")
             else:
                 yield Failure(job.id, as_swiftlite_error(seen))
+
+    def _wants_images(self) -> bool:
+        """Features lie on the device until their request has run, so few are made ahead of the scheduler."""
+        waiting = (_job_of(self._owners[sequence]).id for sequence in self._scheduler.waiting)
+        return not self._sights or len(self._sights.keys() & waiting) < _IMAGES_AHEAD
 
     def _schedule(self, job: Job, sight: Sight | None) -> None:
         owners: dict[Sequence, Sample | ScoreJob] = {}

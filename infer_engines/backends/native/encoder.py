@@ -65,10 +65,10 @@ class ImageEncoder:
         self._interrupt()
         self._cache.clear()
 
-    def step(self) -> Iterator[tuple[Job, Sight | Exception]]:
+    def step(self, is_wanted: Callable[[], bool]) -> Iterator[tuple[Job, Sight | Exception]]:
         """The jobs that it is done with, in the order they came."""
         deadline = time.monotonic() + SLICE_SECONDS
-        while self._jobs and time.monotonic() < deadline:
+        while self._jobs and time.monotonic() < deadline and is_wanted():
             job = next(iter(self._jobs.values()))
             seen: Sight | Exception | None
             try:
