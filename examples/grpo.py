@@ -97,7 +97,10 @@ def main(command_line: list[str] | None = None) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--backend", default="native")
     where.add_argument("--server", metavar="URL")
+    parser.add_argument("--replicas", type=int, help="engines on Ray: at $RAY_ADDRESS, or on a local cluster")
     arguments = parser.parse_args(command_line)
+    if arguments.server and arguments.replicas:
+        parser.error("--replicas is the server's to set")
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
@@ -106,7 +109,7 @@ def main(command_line: list[str] | None = None) -> None:
         engine = load_engine(arguments.server, "remote", admin_key=os.environ.get("SWIFTLITE_ADMIN_KEY"))
         engine.update_weights(policy)  # it may still have those of an earlier run
     else:
-        engine = load_engine(policy, arguments.backend, share_weights=False)
+        engine = load_engine(policy, arguments.backend, share_weights=False, replicas=arguments.replicas)
     with engine:
         print("step  reward  tokens/s  sync s      gap  example")
         for number, step in enumerate(train(policy, engine, arguments.steps), 1):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from infer_engines.backends.base import Backend, ModelRequest
-from infer_engines.errors import BackendUnavailableError, UnsupportedError, name_choices
+from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError, name_choices
 from infer_engines.protocol import InferEngine
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ def load_engine(
     max_model_len: int | None = None,
     share_weights: bool | None = None,
     trust_remote_code: bool = False,
+    replicas: int | None = None,
+    ray_options: Mapping[str, Any] | None = None,
     **backend_options: Any,
 ) -> InferEngine:
     """Start an engine on a hub id, a folder or a trainer's live module, which is never changed."""
@@ -38,11 +40,20 @@ def load_engine(
         if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
             check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
         request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
+        if replicas is None and ray_options is not None:
+            raise InvalidRequestError("ray_options are those of each replica, so they need replicas=")
+        if replicas is not None and backend == "remote":
+            raise UnsupportedError("the remote backend cannot take replicas: give its server --replicas")
 
     from infer_engines.colocated import ColocatedEngine
     from infer_engines.engine import Engine
 
-    loaded = load(request, **backend_options)
+    if replicas is None:
+        loaded = load(request, **backend_options)
+    else:
+        from infer_engines.backends.hosted.cluster import on_ray
+
+        loaded = on_ray(load, request, backend_options, replicas, ray_options)
     engine = (loaded.front or (Engine if loaded.colocated_group is None else ColocatedEngine))(loaded)
     source, loaded.first_update = loaded.first_update, None
     if source is not None:

@@ -21,18 +21,9 @@ from infer_engines.weights.modules import main_dtype
 
 def model_message(backend: Backend, name: str) -> Message:
     info, skeleton = backend.info, backend.layout().skeleton
-    with tempfile.TemporaryDirectory(prefix="swiftlite-") as folder:
-        for part in (skeleton.config, info.vision.processor if info.vision else None, info.tokenizer):
-            if part is not None:
-                part.save_pretrained(folder)
-        files = {
-            file.relative_to(folder).as_posix(): base64.b64encode(file.read_bytes()).decode()
-            for file in Path(folder).rglob("*")
-            if file.is_file()
-        }
     return {
         "name": name,
-        "files": files,
+        "files": saved_files(skeleton.config, info.vision and info.vision.processor, info.tokenizer),
         "dtype": dtype_name(main_dtype(skeleton)),
         "generation_config": json.loads(info.generation_config.to_json_string(use_diff=True)),
         "max_model_len": info.max_model_len,
@@ -47,7 +38,7 @@ def model_from(message: Message, request: ModelRequest, folder: str) -> tuple[Mo
         raise UnsupportedError(f"the remote backend cannot set dtype={request.dtype!r}: the server runs in {dtype}")
     if (request.max_model_len or 0) > context:
         raise InvalidRequestError(f"max_model_len={request.max_model_len} is past the server's {context}")
-    _write_files(message["files"], Path(folder))
+    write_files(message["files"], Path(folder))
     trusted, why_no_vision = request.trust_remote_code, message["why_no_vision"]
     with loading.reading_model(name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
@@ -61,7 +52,17 @@ def model_from(message: Message, request: ModelRequest, folder: str) -> tuple[Mo
     return replace(info, max_model_len=context, why_no_vision=why_no_vision or info.why_no_vision), skeleton
 
 
-def _write_files(files: Message, folder: Path) -> None:
+def saved_files(*parts: Any) -> dict[str, str]:
+    """What `save_pretrained` writes for each that is not None."""
+    with tempfile.TemporaryDirectory(prefix="swiftlite-") as folder:
+        for part in parts:
+            if part is not None:
+                part.save_pretrained(folder)
+        files = filter(Path.is_file, Path(folder).rglob("*"))
+        return {file.relative_to(folder).as_posix(): base64.b64encode(file.read_bytes()).decode() for file in files}
+
+
+def write_files(files: Message, folder: Path) -> None:
     for name, text in files.items():
         if not (file := (folder / name).resolve()).is_relative_to(folder.resolve()):
             raise EngineError(f"the server's file {name!r} would lie outside the model's folder")
