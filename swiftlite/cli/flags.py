@@ -30,6 +30,8 @@ class ModelFlags:
     device_map: str = flag("cpu, cuda:N or npu:N.", "auto", also=["device"])
     max_model_len: int | None = flag("The context: prompt and answer together.")
     max_batch_size: int | None = flag("The most sequences that run at once.")
+    replicas: int | None = flag("Run N engines on Ray: the cluster at $RAY_ADDRESS, or a local one.")
+    ray_options: dict[str, Any] | None = flag('What each replica takes, such as {"num_gpus": 0.5}.')
     trust_remote_code: bool = flag("Run the model's own code.", False)
     use_hf: bool = flag("Ids are always those of the Hugging Face hub.", True)
     backend_options: Mapping[str, Any] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class ModelFlags:
         if self.backend not in (known := backend_names()):
             raise UnsupportedError(f"there is no --infer_backend {self.backend}: {name_choices(self.backend, known)}")
         if "NPROC_PER_NODE" in os.environ:
-            logger.warning("NPROC_PER_NODE is set, and has no effect: the command runs one engine.")
+            logger.warning("NPROC_PER_NODE is set, and has no effect: for several engines, pass --replicas.")
         options = self._own_options()
         given = [*(options.pop(name, None) for name in _CONTEXT_OPTIONS), self.max_model_len]
         lengths = {checks.integer("--max_model_len", length, low=1) for length in given if length is not None}
@@ -61,6 +63,10 @@ class ModelFlags:
             options["max_model_len"] = lengths.pop()
         if self.max_batch_size not in (None, -1):
             options.setdefault("max_num_seqs", checks.integer("--max_batch_size", self.max_batch_size, low=1))
+        if self.replicas is not None:
+            options["replicas"] = checks.integer("--replicas", self.replicas, low=1)
+        if self.ray_options is not None:
+            options["ray_options"] = self.ray_options
         if self.torch_dtype != "auto":
             options["dtype"] = checks.one_of("--torch_dtype", self.torch_dtype, _DTYPES)
         return {

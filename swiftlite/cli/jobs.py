@@ -29,6 +29,8 @@ _LOG_SECONDS = 60
 _MAX_STAMP_TEXT = 64
 # They decide where a job runs and how fast. Changing them is how one gets past running out of memory.
 _CAPACITY_OPTIONS = {
+    "replicas",
+    "ray_options",
     *("device", "devices", "device_ids", "trust_remote_code", "max_num_seqs", "max_batch_tokens", "kv_cache_bytes"),
     *("pack_weights", "gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "enforce_eager"),
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_prefix_caching", "disable_custom_all_reduce"),
