@@ -104,8 +104,9 @@ class Conversation:
         return prompting.request(messages[:-1], images=[image for turn in turns for image in turn.question.images])
 
     def _config(self, config: RequestConfig) -> RequestConfig:
-        """A seed for each attempt, so that a retry gives another sample."""
-        return replace(self._answerer.prompting.config(config), seed=seed_for(config.seed or 0, next(self._attempts)))
+        """A given seed varies with each attempt, so that a retry gives another sample."""
+        seed = None if config.seed is None else seed_for(config.seed, next(self._attempts))
+        return replace(self._answerer.prompting.config(config), seed=seed)
 
     async def _answer(self, turn: Turn, request: InferRequest, config: RequestConfig) -> None:
         engine, adapter, prompting = self._answerer.engine, self._answerer.adapter, self._answerer.prompting

@@ -31,6 +31,7 @@ class AppFlags(SamplingFlags, ModelFlags):
     lang: str = flag("en or zh.", "en")
     is_multimodal: bool | None = flag("Offer image upload. Default: if the engine takes images.")
     stream: bool = flag("Show answers as they come (default: true).", True)
+    seed: int | None = flag("Makes every tab sample alike. Default: random.")  # type: ignore[assignment]
     share: bool = flag("Always false: there is no public link.", False)
 
 

@@ -5,11 +5,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from infer_engines.errors import UnsupportedError
+from torch import distributed
+
+from infer_engines.backends.remote.front import RemoteEngine
+from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.modules import main_dtype, unwrap
+from infer_engines.weights.sharding import has_other_ranks, is_sharded
 from infer_engines.weights.sources import gather_weights
 
 ADAPTER = AdapterRequest("policy")
@@ -29,7 +33,10 @@ class Follower:
     def current(self, trainer: Any) -> Iterator[tuple[InferEngine, AdapterRequest | None]]:
         """The engine and the adapter that are the trainer's policy now. An engine of our own sleeps outside."""
         engine = self._engine_for(trainer)
-        self._sync(engine, trainer)
+        if has_other_ranks() and not is_sharded(trainer.model_wrapped):
+            self._sync_replicas(engine, trainer)
+        else:
+            self._sync(engine, trainer)
         sleeps = self._owns_engine and Capability.SLEEP in engine.capabilities
         if sleeps:
             engine.wake_up()
@@ -46,6 +53,25 @@ class Follower:
             self._model, self._dtype, self._run = weakref.ref(trainer.model), dtype, None
         return self._engine
 
+    def _sync_replicas(self, engine: InferEngine, trainer: Any) -> None:
+        """Each rank has the whole model, so of those that share a server the first sends it and the others wait."""
+        servers = _of_each_rank(server := engine.instance if isinstance(engine, RemoteEngine) else None)
+        if not any(servers):
+            self._sync(engine, trainer)
+            return
+        sender = servers.index(server) if server else distributed.get_rank()
+        try:
+            if sender == distributed.get_rank():
+                self._sync(engine, trainer)
+        except Exception as error:
+            _of_each_rank((None, f"{type(error).__name__}: {error}"))
+            raise
+        outcomes = _of_each_rank((self._adapter, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure:
+                raise WeightSyncError(f"rank {rank} could not update its engine: {failure}")
+        self._adapter = outcomes[sender][0]
+
     def _sync(self, engine: InferEngine, trainer: Any) -> None:
         model, step = trainer.model_wrapped, trainer.state.global_step
         # Only inside one run, and if nobody else has updated the engine, does the step say which weights it has.
@@ -60,6 +86,12 @@ class Follower:
         if not self._adapter:
             engine.update_weights(model, version=step)
         self._run, self._version = trainer.state, step
+
+
+def _of_each_rank(value: object) -> list[Any]:
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
 
 
 def _start_adapter_route(engine: InferEngine, model: Any, step: int) -> AdapterRequest | None:

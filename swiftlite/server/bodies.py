@@ -14,9 +14,9 @@ SILENCE_SECONDS = 60.0  # a client that stalls halfway must not keep its slot
 _QUICK_BYTES = 2**14  # parsed in less time than a thread takes to wake
 
 
-async def body_pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
+async def body_pieces(request: Request, limit: int, advice: str = "") -> AsyncIterator[bytes]:
     """Counts what arrives, since a chunked body declares no length."""
-    too_large = HttpError(413, "request_too_large", f"the request's body is over the limit of {limit:,} bytes")
+    too_large = HttpError(413, "request_too_large", f"the request's body is over the limit of {limit:,} bytes{advice}")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     pieces, size = request.stream(), 0
@@ -34,7 +34,8 @@ async def body_pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
 
 
 async def read_json(request: Request, limit: int) -> dict[str, Any]:
-    data = b"".join([piece async for piece in body_pieces(request, limit)])
+    pieces = body_pieces(request, limit, ": send less, or raise the server's --max_body_bytes")
+    data = b"".join([piece async for piece in pieces])
     return _parse(data) if len(data) < _QUICK_BYTES else await asyncio.to_thread(_parse, data)
 
 

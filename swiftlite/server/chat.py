@@ -57,7 +57,7 @@ class ChatReply(Reply):
         _check_history_is_shown(request, service)
         if has_images(request) and Capability.IMAGES not in service.engine.capabilities:
             raise unsupported("messages", f"{model.name} does not take images")
-        return Order.of(body, model, [service.settings.images.admit(request)], config)
+        return Order.of(body, model, [service.settings.images.admit(request, service.state)], config)
 
     def choice(self, part: Part) -> dict[str, Any]:
         order, calls = self._order, part.tool_calls

@@ -17,11 +17,11 @@ class CompletionReply(Reply):
 
     @staticmethod
     def order(body: Body, service: Service) -> Order:
-        has_limit = "max_tokens" in body or service.defaults.max_tokens or body.get("min_tokens")
+        has_limit = "max_tokens" in body or service.defaults.max_tokens
         body = checked_body(body, ["prompt"], {"best_of": [body.get("n") or 1], "echo": [False], "suffix": [""]})
         model = service.models.find(body.get("model"))
         if not has_limit:
-            body["max_tokens"] = DEFAULT_MAX_TOKENS
+            body["max_tokens"] = max(DEFAULT_MAX_TOKENS, checks.integer("min_tokens", body.get("min_tokens", 0), low=0))
         if "top_logprobs" in body:
             raise unsupported("top_logprobs", "in this API, logprobs=N asks for the likeliest N tokens")
         if "logprobs" in body:

@@ -41,6 +41,7 @@ class Generation:
         arrived = asyncio.get_running_loop().time()
         self._service.state()  # for its error
         order, tasks = await self._off_loop(lambda: self._prepare(api, body))
+        self._service.state()  # the engine may have closed meanwhile
         if order.streams:
             return EventStream(self._events(api(order), order, tasks, arrived))
         results: list[Result] = []

@@ -2,7 +2,11 @@
 
 import os
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,7 @@ from infer_engines.requests import InferRequest
 _HOST = r"(?P<host>[a-z0-9._-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?"
 _URL = re.compile(rf"(?P<scheme>https?)://{_HOST}(?:[/?#]|\Z)", re.ASCII | re.IGNORECASE)
 _USUAL_PORTS = {"http": 80, "https": 443}
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,9 @@ class ImagePolicy:
         if self.folder is not None and not self.folder.is_dir():
             raise InvalidRequestError(f"there is no folder {self.folder} to allow images from")
 
-    def admit(self, request: InferRequest) -> InferRequest:
-        """The request with every image inline. It may wait for the network, so keep it off the event loop."""
-        return map_images(request, self.fetch) if has_images(request) else request
+    def admit(self, request: InferRequest, check_open: Callable[[], object]) -> InferRequest:
+        """The request with every image inline. It may wait for the network, until `check_open` raises."""
+        return map_images(request, partial(self._fetch_while_open, check_open)) if has_images(request) else request
 
     def fetch(self, reference: Any) -> Any:
         origin, place = locate(reference)
@@ -41,6 +46,23 @@ class ImagePolicy:
             return download(place, self._vet) if origin == "url" else file_bytes(self._allowed_file(place))
         except InvalidRequestError as error:
             raise InvalidRequestError(f"the image {str(place)[:200]!r} was not read: {error}") from None
+
+    def _fetch_while_open(self, check_open: Callable[[], object], reference: Any) -> Any:
+        """On a daemon thread, since a download cannot be interrupted and Python would wait for any other at exit."""
+        if locate(reference)[0] == "inline":
+            return self.fetch(reference)
+        fetched: Future[Any] = Future()
+
+        def fetch() -> None:
+            try:
+                fetched.set_result(self.fetch(reference))
+            except BaseException as error:
+                fetched.set_exception(error)
+
+        threading.Thread(target=fetch, name="swiftlite-download", daemon=True).start()
+        while not wait([fetched], _POLL_SECONDS).done:
+            check_open()
+        return fetched.result()
 
     def _vet(self, url: str) -> None:
         if match := _URL.match(url):

@@ -99,6 +99,9 @@ def test_size_up_to_the_limit_passes_whether_it_is_declared_or_not(server):
 def test_text_completion_has_sixteen_tokens_unless_told(server):
     reply = server.post(COMPLETIONS, {"prompt": "Hello", "ignore_eos": True, "request_id": "mine"}).json()
     assert (reply["id"], reply["usage"]["completion_tokens"]) == ("cmpl-mine", 16)
+    for min_tokens, length in [(2, 16), (20, 20)]:
+        reply = server.post(COMPLETIONS, {"prompt": "Hello", "ignore_eos": True, "min_tokens": min_tokens}).json()
+        assert reply["usage"]["completion_tokens"] == length
 
 
 def test_servers_defaults_and_prompting_apply_and_a_request_wins(engine):

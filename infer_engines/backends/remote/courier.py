@@ -48,9 +48,9 @@ class Courier:
         self._reader: threading.Thread | None = None
         self._sender: threading.Thread | None = None
 
-    def start(self, deliver: Callable[[list[Output]], None]) -> None:
-        """On the engine's thread. `deliver` must not block, and gets everything in the order that it happened."""
-        self._deliver = deliver
+    def start(self, deliver: Callable[[list[Output]], None], abort_all: Callable[[], None]) -> None:
+        """On the engine's thread. Neither callback may block. They get everything in the order that it happened."""
+        self._deliver, self._abort_all = deliver, abort_all
         self._sender = _started("swiftlite-sender", self._send_forever)
 
     def add(self, job: Job) -> None:
@@ -208,6 +208,9 @@ class Courier:
 
     def _receive(self, session: _Session, message: Message) -> None:
         with self._changed:
+            if "abort" in message:
+                self._abort_all()
+                return
             if "mark" in message:
                 stats = EngineStats(**message["stats"])
                 futures, covered = session.counts.pop(message["mark"], ([], frozenset[int]()))

@@ -21,7 +21,7 @@ class RemoteLoop(EngineLoop):
 
     def __init__(self, backend: RemoteBackend) -> None:
         super().__init__(backend)
-        self.call(lambda: backend.courier.start(self._deliver))
+        self.call(lambda: backend.courier.start(self._deliver, lambda: self.abort(None)))
 
     def stats(self) -> EngineStats:
         stats, covered = result_of(self.call(self._backend.courier.count))

@@ -33,7 +33,8 @@ class HttpLink:
         self.timeout = timeout
         self.may_administer = admin_key is not None
         self.instance: str | None = None
-        self._keys = {"engine": api_key or admin_key, "admin": admin_key}
+        self._keys = {"api_key": api_key, "admin_key": admin_key}
+        self._key_names = {"engine": "admin_key" if admin_key and not api_key else "api_key", "admin": "admin_key"}
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._open: set[_Answer] = set()
         self._closed = False
@@ -73,7 +74,8 @@ class HttpLink:
 
     def _request(self, operation: str, message: Message | bytes) -> "_Answer":
         headers = {"Connection": "close", HEARTBEAT_HEADER: str(self.timeout / _BEATS_A_TIMEOUT)}
-        if key := self._keys[operation.partition("/")[0]]:
+        key_name = self._key_names[operation.partition("/")[0]]
+        if key := self._keys[key_name]:
             headers["Authorization"] = f"Bearer {key}"
         if self.instance:
             headers[INSTANCE_HEADER] = self.instance
@@ -91,7 +93,7 @@ class HttpLink:
                     connection.request("POST", f"{self._root}/{operation}", _pieces(body), headers)
                 answer.response = response = connection.getresponse()
                 if response.status != http.HTTPStatus.OK:
-                    raise self._refusal(response)
+                    raise self._refusal(response, key_name)
         except BaseException:
             answer.close()
             raise
@@ -106,7 +108,11 @@ class HttpLink:
         connection.connect()
         return connection
 
-    def _refusal(self, response: http.client.HTTPResponse) -> SwiftliteError:
+    def _refusal(self, response: http.client.HTTPResponse, key_name: str) -> SwiftliteError:
+        if response.status == http.HTTPStatus.UNAUTHORIZED:
+            return InvalidRequestError(
+                f"the key is missing or wrong: pass the --{key_name} of the server at {self.place} as {key_name}="
+            )
         answered = f"the server at {self.place} answered {response.status} {response.reason}"
         try:
             error = error_from(json.loads(response.read(_ERROR_BYTES))["error"])

@@ -1,9 +1,13 @@
 """Jobs and outputs as they travel. A job goes as a request that leaves nothing open, which the host checks anew."""
 
 import base64
+import hashlib
 import io
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
 
 from infer_engines.backends.base import Aborted, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
 from infer_engines.backends.remote.link import Message, error_from, report_of
@@ -18,10 +22,13 @@ _SETTINGS = (
     *("n", "stop", "stop_token_ids", "skip_special_tokens", "top_logprobs", "num_beams", "length_penalty"),
 )
 
+_input_digests: WeakKeyDictionary[PreparedImage, str] = WeakKeyDictionary()
+
 
 def job_message(job: Job, *, seeded: bool) -> Message:
     """Its images are named by their digests."""
     message = {"id": job.id, "token_ids": job.token_ids, "images": [image.digest.hex() for image in job.images]}
+    message["image_inputs"] = [*map(input_digest, job.images)]
     if isinstance(job, ScoreJob):
         return message | {"score": {"start": job.start, "temperature": job.temperature}}
     assert isinstance(job, GenerateJob)
@@ -38,10 +45,24 @@ def job_message(job: Job, *, seeded: bool) -> Message:
     return message | {"config": config}
 
 
+def input_digest(image: PreparedImage) -> str:
+    """Of all that the processor has made of it. Both ends process an image, and must come to the same."""
+    if image not in _input_digests:
+        digest = hashlib.sha256(repr(image.token_ids).encode())
+        for name, tensor in sorted((image.inputs | image.token_inputs).items()):
+            digest.update(f"{name} {tensor.dtype} {[*tensor.shape]}".encode())
+            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        _input_digests[image] = digest.hexdigest()
+    return _input_digests[image]
+
+
 def image_text(image: PreparedImage) -> str:
-    """Lossless, so that the host sees the very pixels that we do."""
-    image.pixels.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return base64.b64encode(file.getvalue()).decode()
+    """Its own file or a PNG, so that the host sees the very pixels that we do."""
+    data = image.file
+    if data is None or len(data) > image.pixels.width * image.pixels.height:  # hardly compressed, or an animation
+        image.pixels.save(png := io.BytesIO(), "PNG", compress_level=1)
+        data = min(filter(None, [data, png.getvalue()]), key=len)
+    return base64.b64encode(data).decode()
 
 
 def image_bytes(text: Any) -> bytes:

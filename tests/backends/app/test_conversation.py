@@ -9,6 +9,8 @@ import pytest
 
 from swiftlite import EngineError, InvalidRequestError, RequestConfig
 from swiftlite.app.conversation import Conversation, Question
+from swiftlite.cli.app import AppFlags
+from swiftlite.cli.parsing import parse
 from swiftlite.data.answerer import Answerer
 from swiftlite.ms_swift.prompting import Prompting
 from tests.support import models
@@ -84,6 +86,17 @@ def test_what_cannot_be_asked_changes_nothing(engine, run):
         assert (conversation.turns, conversation.unanswered) == ([], Question("One"))
 
     run(scenario())
+
+
+@pytest.mark.parametrize(("flags", "different"), [([], 4), (["--seed", "42"], 2)])
+def test_tabs_sample_alike_only_with_a_seed_and_a_retry_never(engine, run, flags, different):
+    config = parse(AppFlags, "app", ["--temperature", "1", "--max_new_tokens", "12", *flags]).config()
+    answers = set()
+    for conversation in (conversation_with(engine), conversation_with(engine)):
+        for text in ("Hello", None):
+            run(ask(conversation, text, config))
+            answers.add(conversation.turns[0].answer)
+    assert len(answers) == different
 
 
 def test_a_failed_retry_keeps_the_earlier_answer(load, checkpoint, run):

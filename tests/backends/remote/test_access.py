@@ -1,11 +1,14 @@
 """What each key may do, the routes as an operator uses them, and what is refused."""
 
 import contextlib
+import copy
+import re
 
 import pytest
 from PIL import Image
 
 from infer_engines.backends.remote.http import HttpLink
+from infer_engines.images.decoding import read_image
 from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError, UnsupportedError, load_engine
 from swiftlite.server.models import Model
 from tests.backends.remote.conftest import word_tokenizer
@@ -31,9 +34,9 @@ def test_api_key_generates_and_controls_nothing(serve, connect, post, old, tmp_p
     server = serve(api_key="for-all")
     assert {post(server, f"/admin/{route}", key="for-all")[0] for route in ADMIN_ROUTES} == {401}
     assert {post(server, f"/engine/{route}", key="wrong")[0] for route in ("describe", "session", "submit")} == {401}
-    for keys in ({"admin_key": None}, {"api_key": "for-all", "admin_key": "for-all"}):
-        with pytest.raises(InvalidRequestError, match="key is missing or wrong"):
-            connect(server, **keys)
+    for api_key, admin_key, named in [(None, None, "api"), ("for-all", "for-all", "admin"), (None, "wrong", "admin")]:
+        with pytest.raises(InvalidRequestError, match=f"key is missing or wrong.* as {named}_key=$"):
+            connect(server, api_key=api_key, admin_key=admin_key)
     engine = connect(server, api_key="for-all", admin_key=None)
     oracle.assert_matches(old, probe(engine))
     assert engine.capabilities.isdisjoint({Capability.WEIGHT_UPDATE, Capability.SLEEP, Capability.WEIGHT_READ_BACK})
@@ -57,6 +60,17 @@ def test_operator_posts_to_the_routes(server, connect, post):
         assert (post(server, "/admin/sleep", body)[0], server.service.state()) == (400, "ok")
     assert (post(server, "/admin/sleep", {"level": 2})[0], server.service.state()) == (200, "asleep")
     assert (post(server, "/admin/wake_up")[0], server.service.state()) == (200, "awaiting_weights")
+
+
+def test_operators_abort_reaches_what_a_client_has_queued(server, connect, post, old):
+    engine = connect(server)
+    at_once = engine._backend.courier._max_jobs
+    streams = [engine.stream(request(), ENDLESS) for _ in range(at_once + 8)]
+    wait_until(lambda: server.service.gate.admitted == at_once)
+    assert post(server, "/admin/abort") == (200, {})
+    assert {list(stream)[-1].choices[0].finish_reason for stream in streams} == {"abort"}
+    wait_until(lambda: server.service.gate.admitted == 0)
+    oracle.assert_matches(old, probe(engine))
 
 
 def test_servers_own_adapter_is_picked_by_name(serve, connect, old, tmp_path):
@@ -135,4 +149,36 @@ def test_images_are_split_to_fit_the_body_limit_and_one_over_it_fails_alone(serv
     *responses, error = engine.infer([*map(InferRequest, chats)], rollout(max_tokens=2), return_exceptions=True)
     vision.assert_matches(model, processor, chats[:-1], responses)
     assert isinstance(error, InvalidRequestError)
-    assert "limit of 40,000 bytes" in str(error)
+    assert "limit of 40,000 bytes: send less, or raise the server's --max_body_bytes" in str(error)
+
+
+def test_file_travels_as_it_is_unless_a_png_is_smaller(serve, connect):
+    model, processor = vision.tiny_vlm("llava")
+    engine = connect(serve(model, tokenizer=processor, max_body_bytes=100_000))
+    photo = vision.encoded(Image.effect_noise((400, 400), 10).convert("RGB"), "JPEG", quality=50)
+    bitmap = vision.encoded(vision.picture(size=(400, 400)), "BMP")
+    pixels = [read_image(photo), read_image(bitmap)]
+    assert min(len(vision.encoded(pixels[0])), len(bitmap)) > 100_000
+    responses = engine.infer([InferRequest(vision.chat([photo, bitmap, "Hi"]))], rollout(max_tokens=2))
+    vision.assert_matches(model, processor, [vision.chat([*pixels, "Hi"])], responses)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [("llava", {"resample": Image.Resampling.BILINEAR}), ("qwen2_vl", {"merge_size": 1})],
+    ids=["other pixels", "other tokens"],
+)
+def test_image_that_the_client_processes_otherwise_is_refused(serve, connect, kind, setting):
+    model, processor = vision.tiny_vlm(kind)
+    server, own = serve(model, tokenizer=processor), copy.deepcopy(processor)
+    chat = vision.chat([vision.picture(), "Hi"])
+    responses = connect(server, tokenizer=own).infer([InferRequest(chat)], rollout(max_tokens=2))
+    vision.assert_matches(model, own, [chat], responses)
+    vars(own.image_processor).update(setting)
+    engine = connect(server, tokenizer=own)
+    error, text = engine.infer([InferRequest(chat), "Hi"], rollout(max_tokens=2), return_exceptions=True)
+    assert isinstance(error, InvalidRequestError)
+    assert re.search(r"other pixel inputs.*tokenizer=.*transformers \d.*torchvision", str(error))
+    assert text.choices[0].token_ids
+    with pytest.raises(InvalidRequestError, match="other pixel inputs"):
+        engine.score([InferRequest(chat)])

@@ -7,7 +7,7 @@ import pytest
 from examples import grpo
 from swiftlite import EngineError, WeightSyncError
 from tests.backends.distributed.conftest import torchrun  # noqa: F401
-from tests.backends.remote import ranks
+from tests.backends.remote import ranks, replicas
 from tests.backends.remote.target import ADMIN_KEY
 from tests.support import oracle
 from tests.support.engines import ENDLESS, load_of, probe, request, wait_until
@@ -67,3 +67,8 @@ def test_sharded_ranks_send_one_update_between_them(server, torchrun):  # noqa: 
     status, output = torchrun("--module", ranks.__name__, server.url)
     assert status == 0, output
     assert server.service.engine.weight_version == 6
+
+
+def test_replicas_update_each_server_once_a_step(serve, torchrun):  # noqa: F811
+    status, output = torchrun("--module", replicas.__name__, serve().url, serve().url)
+    assert status == 0, output

@@ -2,16 +2,19 @@
 
 import random
 import signal
+import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from infer_engines.images.sources import DOWNLOAD_SECONDS
 from swiftlite import RequestConfig
 from tests.support.engines import PATIENCE, wait_until
 from tests.support.programs import SWIFT
 from tests.support.servers import CHAT, HELLO, deployed, events_of, refusal
+from tests.support.vision import save_vlm
 
 STOPS, CLIENTS = 200, 12  # more clients than the batch takes, so that some stop while they wait
 ENDLESS = HELLO | {"ignore_eos": True}
@@ -77,6 +80,21 @@ def test_deadline_or_second_signal_aborts_what_is_left(folder, threads, timeout,
     [choice] = whole.result().json()["choices"]
     assert (choice["finish_reason"], bool(choice["message"]["content"])) == ("abort", True)
     assert events_of(streamed.result().text)[-1]["choices"][0]["finish_reason"] == "abort"
+    assert "Traceback" not in server.log()
+
+
+def test_stalled_download_gets_a_reply_and_does_not_hold_up_the_exit(tmp_path, threads):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        host = f"127.0.0.1:{silent.getsockname()[1]}"
+        image = {"type": "image_url", "image_url": {"url": f"http://{host}/a.png"}}
+        flags = [*SMALL_CACHE, "--shutdown_timeout", 0.5, "--allowed_media_domains", host]
+        with deployed(save_vlm(tmp_path, "llava"), *flags) as server:
+            answer = threads.submit(server.post, CHAT, {"messages": [{"role": "user", "content": [image]}]})
+            with silent.accept()[0]:
+                server.process.terminate()
+                assert refusal(answer.result(PATIENCE)) == (503, "engine_unavailable")
+                assert server.process.wait(DOWNLOAD_SECONDS / 2) == 0
     assert "Traceback" not in server.log()
 
 

@@ -48,7 +48,7 @@ class Host:
             "engine/submit": self._submit,
             "engine/cancel": self._cancel,
             "engine/count": lambda session, mark: self.session(session).count(checks.integer("mark", mark, low=0)),
-            "admin/abort": lambda: engine.abort(),
+            "admin/abort": self._abort,
             "admin/sleep": engine.sleep,
             "admin/wake_up": engine.wake_up,
             "admin/flush_cache": engine.flush_cache,
@@ -156,6 +156,13 @@ class Host:
         for pair in _items("jobs", jobs):
             job_id, index = [*checks.sized("a job and a sample", pair, limit=2), None, None][:2]
             self.session(session).cancel(checks.integer("a job's id", job_id, low=0), index)
+
+    def _abort(self) -> None:
+        """Clients hear first, or each would fill the room that this makes with the requests that it has queued."""
+        self._engine._require(Capability.ABORT, "abort")
+        for session in [*self._sessions.values()]:
+            session.put({"abort": True})
+        self._engine.abort()
 
     def _fingerprints(self, adapter: object = None) -> Message:
         self._engine._require(Capability.WEIGHT_READ_BACK, "reading weights back")

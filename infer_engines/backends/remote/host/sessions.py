@@ -2,9 +2,10 @@
 
 import reprlib
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
+from importlib import metadata
 from typing import Any
 
 from infer_engines import checks
@@ -14,21 +15,23 @@ from infer_engines.backends.remote.host.outlet import Outlet
 from infer_engines.backends.remote.link import GoneError, Message
 from infer_engines.engine import Engine
 from infer_engines.errors import InvalidRequestError, SwiftliteError
+from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import Capability
 from infer_engines.requests import MAX_SCALE, InferRequest, RequestConfig
 from infer_engines.tasks import Task
+
+_IMAGE_PACKAGES = ("transformers", "pillow", "torchvision")  # each has a say in how an image is decoded or resized
 
 
 class Relay(Task):
     """Stands in for a task that has passed the front's checks."""
 
-    def __init__(self, checked: Task, client_id: int, length: int, send: Callable[[wire.Row], None]) -> None:
+    def __init__(self, checked: Task, client_id: int, send: Callable[[wire.Row], None]) -> None:
         super().__init__(checked.request_id, checked.job, checked.sequences)
         self.unwanted: set[int] = set()  # samples in which the client has met a stop string
         self._client_id, self._send = client_id, send
         self._unfinished = set(range(checked.sequences))
-        if checked.prepare:
-            self.prepare = partial(_with_same_ids, checked.prepare, length)
+        self.prepare = checked.prepare
 
     def accept(self, output: Token | Scores, weight_version: int) -> int | None:
         stopped = None
@@ -110,9 +113,25 @@ class Session(Outlet):
             return error
         except (LookupError, TypeError) as error:
             return InvalidRequestError(f"the job is malformed: {reprlib.repr(error)}")
-        relay = Relay(task, job["id"], len(job["token_ids"]), self._put_row)
+        if task.prepare:
+            task.prepare = partial(self._as_the_client_has_it, task.prepare, images, job)
+        relay = Relay(task, job["id"], self._put_row)
         relay.deliver = partial(self._end, job["id"])
         return relay
+
+    def _as_the_client_has_it(self, prepare: Callable[[], Job], files: list[bytes], sent: Message) -> Job:
+        """A client trains on its own pixel inputs, so the answer must not come from any others."""
+        vision = self._engine.info.vision
+        assert vision is not None
+        try:
+            job = prepare()
+        except InvalidRequestError:  # another processor may be why the prompt does not fit its images
+            _check_inputs(vision.prepare(files), sent)
+            raise
+        _check_inputs(job.images, sent)
+        if len(job.token_ids) != len(sent["token_ids"]):
+            raise InvalidRequestError("the prompt's image tokens are not those that the server's processor makes")
+        return job
 
     def _scoring(self, request: InferRequest, adapter: Adapter | None, start: int, temperature: float) -> Task:
         self._engine._tasks.require(Capability.SCORE, "score")
@@ -136,7 +155,17 @@ def endings_in(messages: list[Message]) -> int:
     return sum(row[0] in wire.ENDINGS for message in messages for row in message.get("rows", ()))
 
 
-def _with_same_ids(prepare: Callable[[], Job], length: int) -> Job:
-    if len((job := prepare()).token_ids) != length:
-        raise InvalidRequestError("the prompt's image tokens are not those that the server's processor makes")
-    return job
+def _check_inputs(images: Sequence[PreparedImage], sent: Message) -> None:
+    if [*map(wire.input_digest, images)] != sent.get("image_inputs"):
+        raise InvalidRequestError(
+            "the server makes other pixel inputs of an image than the client does. If the client has a processor of "
+            "its own (tokenizer=), leave it out, or save it with the model that the server loads. Otherwise install "
+            f"what the server has: {', '.join(map(_installed, _IMAGE_PACKAGES))}"
+        )
+
+
+def _installed(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"no {package}"

@@ -1,0 +1,48 @@
+"""What each of two DDP ranks does in `trl_rollout`, with one server between them and with one each."""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed
+
+from swiftlite import InvalidRequestError, WeightSyncError, load_engine
+from swiftlite.rollout.follower import Follower
+from tests.backends.remote.target import ADMIN_KEY
+from tests.support import models, oracle
+from tests.support.engines import probe
+
+
+def follow(url, *, sends):
+    model = models.with_lora(models.small(seed=1))
+    wrapped, state = torch.nn.parallel.DistributedDataParallel(model), SimpleNamespace()
+    trainer = SimpleNamespace(model=model, model_wrapped=wrapped, state=state, is_in_train=True)
+    with load_engine(url, "remote", admin_key=ADMIN_KEY) as engine:
+        follower = Follower(engine)
+        engine.update_weights = updates = mock.Mock(wraps=engine.update_weights)
+        for state.global_step in (0, 1, 1, 2):
+            with follower.current(trainer) as (_, adapter):
+                assert engine.weight_version == state.global_step
+                oracle.assert_matches(model, probe(engine, adapter.name))
+        sent = [call.kwargs.get("adapter", "base") for call in updates.call_args_list]
+        assert sent == (["base", "policy", "policy", "policy"] if sends else [])
+
+        state.global_step += 1
+        if distributed.get_rank() == 0:
+            updates.side_effect = InvalidRequestError("the disk is full")
+        kind = WeightSyncError if distributed.get_rank() else InvalidRequestError
+        with pytest.raises(kind, match="the disk is full"), follower.current(trainer):
+            pass
+
+
+def main(*urls):
+    distributed.init_process_group("gloo")
+    follow(urls[0], sends=distributed.get_rank() == 0)
+    follow(urls[distributed.get_rank()], sends=True)
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
