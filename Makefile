@@ -41,3 +41,4 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/images.py
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/replicas.py

@@ -4,10 +4,12 @@ import contextlib
 import os
 import pickle
 import queue
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -65,13 +67,15 @@ class _Child:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+        self._scratch = tempfile.mkdtemp(prefix="swiftlite-")  # its TMPDIR, as a crash may leave a checkpoint there
+        variables |= {"TMPDIR": self._scratch, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # ours may be a command's results
-                env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=variables,
                 start_new_session=True,  # out of Ctrl-C's reach, and one group with all that it starts
             )
         self._outbox: queue.SimpleQueue[tuple[bytes, Future[Any]] | None] = queue.SimpleQueue()
@@ -102,6 +106,7 @@ class _Child:
         if self._thread is not threading.current_thread():
             self._thread.join()
         self._socket.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _converse(self) -> None:
         with Connection(os.dup(self._socket.fileno())) as connection:
@@ -127,7 +132,10 @@ class _Child:
 def serve(descriptor: int, parent: int) -> None:
     """The child's whole life."""
 
+    scratch = os.environ["TMPDIR"]
+
     def end() -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
     def outlive_no_parent() -> None:

@@ -71,4 +71,4 @@ def recipe_for(
 
 def _anywhere(place: str) -> str:
     """The other process may have another working directory."""
-    return str(Path(place).absolute()) if Path(place).is_dir() else place
+    return str(Path(place).absolute()) if place and Path(place).is_dir() else place

@@ -1,0 +1,22 @@
+"""The cluster that an engine starts when there is none."""
+
+import signal
+
+import psutil
+
+from tests.support import models, oracle
+from tests.support.engines import PATIENCE, probe
+
+
+def test_it_stays_on_loopback_and_ends_with_the_engine(load, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    handler, before = signal.getsignal(signal.SIGTERM), set(psutil.Process().children(recursive=True))
+    policy = models.with_lora(models.tiny(seed=1))
+    engine = load(policy, replicas=1)
+    oracle.assert_matches(policy, probe(engine))
+    started = set(psutil.Process().children(recursive=True)) - before
+    sockets = [each for process in {*started, psutil.Process()} for each in process.net_connections()]
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+    assert signal.getsignal(signal.SIGTERM) is handler
+    engine.close()
+    assert not [each for each in psutil.wait_procs(started, PATIENCE)[1] if each.status() != psutil.STATUS_ZOMBIE]
