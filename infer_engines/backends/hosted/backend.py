@@ -1,5 +1,6 @@
 """The backend whose work is done by workers elsewhere. The front here keeps the version, the adapters and the state."""
 
+import contextlib
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
@@ -45,12 +46,11 @@ def host(site: Site, recipe: Recipe, request: ModelRequest, names: Sequence[str]
 
 
 class HostedBackend(Backend):
-    state: WeightState
-
     def __init__(self, fleet: Fleet, description: Description, request: ModelRequest) -> None:
         self.name, self.folded, self.front = description.name, description.folded, _HostedEngine
         self.max_num_seqs = description.max_num_seqs * len(fleet.live)
         self.first_update = request.model if isinstance(request.model, nn.Module) else description.first_update
+        self.state = WeightState()  # the front's, once there is one
         self._fleet = fleet
         self._scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
         as_loaded = replace(request, dtype="auto", max_model_len=None)
@@ -58,7 +58,8 @@ class HostedBackend(Backend):
         self.lacking = description.lacking
         self.capabilities = description.capabilities - ({Capability.IMAGES} if self.info.vision is None else set())
         self._layout, self._is_layout_current = Layout(skeleton), False
-        self._dispatcher = Dispatcher(description.max_num_seqs * (1 if len(fleet.live) > 1 else 2))
+        room = description.max_num_seqs * (1 if len(fleet.live) > 1 else 2)  # with no other, more may wait there
+        self._dispatcher = Dispatcher(room, answers_follow_prompts=not self.info.is_encoder_decoder)
         self._parcels: WeakKeyDictionary[Adapter, tuple[AdapterWeights, Any]] = WeakKeyDictionary()
 
     @property
@@ -156,6 +157,7 @@ class HostedBackend(Backend):
                 if self._fleet.site.restarts or isinstance(error, LostError):
                     self._fleet.lose(replica, error)
                     return
+                replica.turns.clear()  # their errors would reach the next request
                 raise  # as its backend would have in this process
             for output in filter(None, (self._dispatcher.accept(replica, output) for output in outputs)):
                 if isinstance(output, Token):
@@ -164,6 +166,9 @@ class HostedBackend(Backend):
 
     def _take_back(self) -> list[Output]:
         failures: list[Output] = []
+        if self._fleet.lost:
+            with contextlib.suppress(SwiftliteError):
+                self._fleet.on_all("call", "stats")  # others may have died with it, unnoticed while they were idle
         while self._fleet.lost:
             failures += self._dispatcher.lose(*self._fleet.lost.pop(0), retry=self._fleet.site.restarts)
         return failures

@@ -63,7 +63,11 @@ def on_ray(
 
 
 def _devices_each(options: dict[str, Any]) -> int:
-    return math.prod(checks.integer(name, options.get(name, 1), low=1) for name in _PARALLEL_SIZES)
+    listed = [options.get(name) for name in ("devices", "draft_devices", "device_ids")]
+    named = {each for given in listed for each in (given.split(",") if isinstance(given, str) else given or ())}
+    return len(named - {"auto"}) or math.prod(
+        checks.integer(name, options.get(name, 1), low=1) for name in _PARALLEL_SIZES
+    )
 
 
 class _Cluster:

@@ -42,8 +42,9 @@ class _Run:
 class Dispatcher:
     """Jobs wait here until a replica has room, so that a slow replica holds none back."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: int, *, answers_follow_prompts: bool) -> None:
         self._room = room  # sequences on one replica
+        self._answers_follow_prompts = answers_follow_prompts
         self._progress: dict[int, _Progress] = {}
         self._queued: dict[_Run, None] = {}
         self._running: dict[Replica, dict[int, _Run]] = {}
@@ -143,7 +144,8 @@ class Dispatcher:
         assert isinstance(job, GenerateJob)
         answer, decoding = run.progress.answers[index], job.decoding
         self._drop(run, own, tell=True)
-        if decoding.presence_penalty or decoding.frequency_penalty:  # they would not count the answer so far
+        tells_answer_from_prompt = decoding.presence_penalty or decoding.frequency_penalty or decoding.extras
+        if tells_answer_from_prompt or not self._answers_follow_prompts:
             return Failure(job.id, EngineError("a replica was lost, and another did not repeat its answer so far"))
         rest = replace(
             job,

@@ -39,6 +39,7 @@ class Fleet:
         self._last_loss = ""
         self._written: dict[str, tuple[int, Any]] = {}  # each tensor's latest bucket, and that bucket's update
         self._updates = 0
+        self._origin: str | None = None  # of the weights that a replica starts with, while any of those is in use
         self._asleep: bool | None = None  # whether it has discarded its weights, or None when awake
 
     def start(self, names: Sequence[str]) -> Description:
@@ -46,6 +47,9 @@ class Fleet:
         try:
             loading = [pool.submit(self._load, name) for name in names]
             loaded = [*map(result_of, as_completed(loading))]
+            self._origin = loaded[0][1].origin
+            if any(description.origin != self._origin for _, description in loaded):
+                raise EngineError(f"the replicas have found different weights at {self._recipe.request.model}")
         except BaseException:
             self.close()
             raise
@@ -64,8 +68,8 @@ class Fleet:
             if replica not in self.live or self._closed.is_set():
                 return
             self._last_loss = str(cause).rstrip(".")
-            self.lost.append((replica, cause))
             self.live = tuple(other for other in self.live if other is not replica)
+            self.lost.append((replica, cause))  # second, or its jobs might be given straight back to it
             # In our context, as part of the engine's thread: a garbage collection there may close the engine.
             work = contextvars.copy_context().run
             thread = threading.Thread(target=work, args=(self._replace, replica), name="swiftlite-replica", daemon=True)
@@ -96,9 +100,11 @@ class Fleet:
             except LostError as error:
                 self.lose(replica, error)
             except SwiftliteError as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
+                errors.append((replica, error))
+        for replica, refusal in errors:
+            if not (self.site.restarts and (replies or isinstance(refusal, EngineError))):
+                raise refusal
+            self.lose(replica, refusal)  # its process lives, and its backend is broken
         self._check_open()
         self.check_live()
         return replies
@@ -119,13 +125,16 @@ class Fleet:
                 for replica in self.live:
                     replica.send("end_write", False)
                 raise
-            return int(max(self.on_all("end_write", True)))
+            copied = max(self.on_all("end_write", True))
+            if {layout.specs[name].owner for name in self._written} >= {spec.owner for spec in layout.specs.values()}:
+                self._origin = None
+            return int(copied)
 
     def sleep(self, *, discard: bool) -> None:
         with self._changing:
             self._asleep = discard
             if discard:
-                self._written = {}
+                self._written, self._origin = {}, None
             self.on_all("sleep", discard)
 
     def wake_up(self) -> None:
@@ -154,7 +163,7 @@ class Fleet:
             with self._lock:
                 self._started.append(replica)
                 self._check_open()
-            return replica, replica.call("load", self._recipe)
+            return replica, replica.call("load", self._recipe, self.site.restarts)
         except BaseException:
             self._end(replica)
             raise
@@ -181,7 +190,7 @@ class Fleet:
         while self.site.restarts and not self._closed.wait(_RETRY_SECONDS[min(attempts, len(_RETRY_SECONDS) - 1)]):
             attempts += 1
             try:
-                self._join(self._load(lost.name)[0])
+                self._join(*self._load(lost.name))
                 logger.warning("%s is back, with the current weights.", lost.name.capitalize())
                 return
             except Exception as error:
@@ -190,9 +199,11 @@ class Fleet:
                         "%s could not be started, and will be tried again: %s", lost.name.capitalize(), error
                     )
 
-    def _join(self, replica: Replica) -> None:
+    def _join(self, replica: Replica, description: Description) -> None:
         with self._changing:
             try:
+                if self._origin not in (None, description.origin):
+                    raise EngineError(f"{self._recipe.request.model} no longer has the weights that the others run")
                 names_in, parcels = defaultdict(set), {}
                 for name, (_, parcel) in self._written.items():
                     names_in[id(parcel)].add(name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
 from torch import nn
 
 from infer_engines import devices
@@ -17,6 +18,7 @@ from infer_engines.backends.remote.description import saved_files, write_files
 from infer_engines.models import loading
 from infer_engines.models.processors import NoProcessor
 from infer_engines.models.skeleton import skeleton_of
+from infer_engines.weights.checkpoints import adapter_base
 from infer_engines.weights.modules import main_dtype
 
 
@@ -38,6 +40,19 @@ class Recipe:
             device = devices.resolve_device(request.device)
             request = replace(request, model=self._blank_module(folder), device=device, share_weights=False)
         return self.load(request, **self.options)
+
+    def origin(self, skeleton: Any) -> str | None:
+        """Tells the weights that were loaded from others of the same name: in a later commit, or on another node."""
+        if self.generation_config is not None:
+            return None
+        name = str(self.request.model)
+        digest = xxhash.xxh3_128(str(getattr(skeleton.config, "_commit_hash", None)).encode())
+        for folder in filter(None, [name, adapter_base(name)]):
+            for path in sorted([*Path(folder).glob("*.safetensors"), *Path(folder).glob("*model*.bin")]):
+                with path.open("rb") as file:
+                    while piece := file.read(1 << 24):
+                        digest.update(piece)
+        return digest.hexdigest()
 
     def _blank_module(self, folder: str) -> nn.Module:
         trusted = self.request.trust_remote_code
@@ -71,4 +86,4 @@ def recipe_for(
 
 def _anywhere(place: str) -> str:
     """The other process may have another working directory."""
-    return str(Path(place).absolute()) if place and Path(place).is_dir() else place
+    return str(Path(place).resolve()) if place and Path(place).is_dir() else place

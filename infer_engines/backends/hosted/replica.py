@@ -53,6 +53,8 @@ class Replica:
 
     def cancel(self, job_id: int, index: int | None) -> None:
         with self._lock:
+            if index is None and any(job.id == job_id for job in self._jobs):  # it has not been sent yet
+                self._jobs = [job for job in self._jobs if job.id != job_id]
             self._cancels.append((job_id, index))
 
     def begin_turn(self, version: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from infer_engines.backends.base import Adapter, Backend, Failure, Job, Output
+from infer_engines.backends.base import Adapter, Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
 from infer_engines.backends.hosted.recipe import Recipe
 from infer_engines.backends.remote import tensors
 from infer_engines.backends.remote.description import model_message
@@ -34,6 +34,7 @@ class Description:
     folded: set[str]
     first_update: str | None
     model: Any
+    origin: str | None
 
 
 def with_adapter(job: Job, adapter: Adapter | None) -> Job:
@@ -49,7 +50,7 @@ class Worker:
         self._receive, self._send = receive, send
         self._exits = contextlib.ExitStack()
         self._adapters: dict[int, Adapter] = {}  # by the ids of the front's
-        self._jobs: set[int] = set()
+        self._to_come: dict[int, set[int]] = {}  # of each job: its unfinished samples, or its unscored positions
 
     def serve(self) -> None:
         """Until `receive` or `send` raises."""
@@ -57,16 +58,22 @@ class Worker:
             while True:
                 self._answer(self._receive())
 
-    def load(self, recipe: Recipe) -> Description:
+    def load(self, recipe: Recipe, is_one_of_many: bool) -> Description:
         folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-"))
         self._backend = backend = recipe.build(folder)
         self._exits.callback(backend.close)
         if backend.colocated_group is not None:
             raise UnsupportedError("a model that is split between a trainer's ranks cannot run in another process")
         source, backend.first_update = backend.first_update, None
-        facts = backend.name, backend.capabilities, dict(backend.lacking), backend.max_num_seqs, backend.folded
         return Description(
-            *facts, source if isinstance(source, str) else None, model_message(backend, backend.info.name)
+            name=backend.name,
+            capabilities=backend.capabilities,
+            lacking=dict(backend.lacking),
+            max_num_seqs=backend.max_num_seqs,
+            folded=backend.folded,
+            first_update=source if isinstance(source, str) else None,
+            model=model_message(backend, backend.info.name),
+            origin=recipe.origin(backend.layout().skeleton) if is_one_of_many else None,
         )
 
     def close(self) -> None:
@@ -80,24 +87,26 @@ class Worker:
                 job = with_adapter(job, None if adapter_id is None else self._adapters[adapter_id])
                 self._backend.check(job)
                 self._backend.add(job)
-                self._jobs.add(job.id)
+                if isinstance(job, ScoreJob):
+                    self._to_come[job.id] = set(range(job.start, len(job.token_ids)))
+                elif isinstance(job, GenerateJob):
+                    self._to_come[job.id] = set(range(job.decoding.n))
             except Exception as error:
                 self._backend.cancel(job.id)
                 outputs.append(Failure(job.id, error))  # type: ignore[arg-type]
         self.cancel(cancels)
         deadline = time.monotonic() + TURN_SECONDS
-        while self._jobs and time.monotonic() < deadline:
-            outputs += (made := self._backend.step())
-            if any(isinstance(output, Failure) or getattr(output, "finish_reason", True) for output in made):
-                break  # the backend may have nothing left to step
+        while any(self._to_come.values()) and time.monotonic() < deadline:
+            for output in self._backend.step():
+                self._count(output)
+                outputs.append(output)
         return [Failure(each.job_id, _portable(each.error)) if isinstance(each, Failure) else each for each in outputs]
 
     def cancel(self, cancels: list[Cancel]) -> None:
         for job_id, index in cancels:
-            if job_id in self._jobs:
+            if job_id in self._to_come:
                 self._backend.cancel(job_id, index)
-            if index is None:
-                self._jobs.discard(job_id)
+                self._to_come.pop(job_id) if index is None else self._to_come[job_id].discard(index)
 
     def write(self, bucket: bytes, names: Collection[str]) -> int:
         """The backend pulls its tensors, so this takes the further buckets itself, up to `end_write`."""
@@ -142,6 +151,15 @@ class Worker:
     def call(self, method: str, *arguments: Any) -> Any:
         """One of the backend's own, whose arguments and result travel as they are."""
         return getattr(self._backend, method)(*arguments)
+
+    def _count(self, output: Output) -> None:
+        to_come = self._to_come.get(output.job_id, set())
+        if isinstance(output, Scores):
+            to_come.difference_update(sorted(to_come)[: len(output.logprobs)])
+        elif not isinstance(output, Token):
+            to_come.clear()
+        elif output.finish_reason:
+            to_come.discard(output.index)
 
     def _answer(self, message: Message) -> None:
         try:

@@ -27,7 +27,8 @@ class Thread:
         self.site, self.received, self.is_dead = site, [], False
         self._inbox, self._pending, self._lock = queue.SimpleQueue(), [], threading.RLock()
         self.worker = Worker(self._receive, self._reply)
-        threading.Thread(target=self._serve, daemon=True).start()
+        self.thread = threading.Thread(target=self._serve)
+        self.thread.start()
 
     @property
     def prompts(self):
@@ -100,9 +101,9 @@ def start(site, checkpoint, monkeypatch):
     monkeypatch.setattr(hosted, "BUCKET_BYTES", 1 << 16)
     with contextlib.ExitStack() as engines:
 
-        def start(count=2, model=checkpoint, **options):
+        def start(count=2, model=checkpoint, load=load_one_at_a_time, **options):
             wanted = ModelRequest(model, None, "float32", "cpu", None, None, False)
-            recipe = recipe_for(load_one_at_a_time, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
+            recipe = recipe_for(load, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
             backend = hosted.host(site, recipe, wanted, [f"replica {number}" for number in range(count)])
             site.may_start.clear()
             return engines.enter_context(backend.front(backend))
@@ -113,6 +114,11 @@ def start(site, checkpoint, monkeypatch):
 def load_one_at_a_time(request, _lock=threading.Lock(), **options):  # noqa: B008
     with _lock:  # transformers changes torch's defaults as it loads
         return load_native(request, **options)
+
+
+def load_in_a_child(request, **options):
+    (site := Threads()).restarts = False
+    return hosted.host(site, recipe_for(load_one_at_a_time, request, options, needs_tensors=True), request, ["a child"])
 
 
 def live(engine):
@@ -256,6 +262,64 @@ def test_request_that_kills_its_replicas_fails_alone(start, site, reference):
     with pytest.raises(EngineError, match="3 replicas were lost"):
         engine.infer([deadly], rollout())
     oracle.assert_matches(reference, probe(engine))
+
+
+def test_replicas_that_died_while_idle_do_not_count_against_a_request(start, site, reference):
+    engine = start(4)
+    for each in live(engine)[:3]:
+        each.handle.close()
+    oracle.assert_matches(reference, probe(engine))
+
+
+def test_replica_whose_backend_is_broken_does_not_fail_an_update(start, site):
+    engine, trained = start(), models.tiny(seed=1)
+    site.started[0].worker._backend.write_weights = lambda weights: 1 / 0
+    engine.update_weights(trained)
+    assert len(live(engine)) == 1
+    oracle.assert_matches(trained, probe(engine))
+
+
+def test_replica_does_not_join_from_a_checkpoint_that_has_changed(start, site, reference, tmp_path, caplog):
+    engine = start(model=models.save(reference, tmp_path))
+    models.save(models.tiny(seed=1), tmp_path)
+    site.started[0].close()
+    site.may_start.set()
+    engine.stats()
+    wait_until(lambda: "no longer has the weights" in caplog.text)
+    assert len(live(engine)) == 1
+
+
+def test_abort_reaches_a_worker_that_has_a_job_still_to_be_sent(start, site):
+    engine, is_held, release = start(1), threading.Event(), threading.Event()
+    next(running := engine.stream(request(), ENDLESS))
+    site.dies_on = lambda thread, message: is_held.set() or not release.wait(PATIENCE)
+    assert is_held.wait(PATIENCE)
+    wait_until(lambda: engine._loop.call(lambda: [not turn.done() for turn, _ in live(engine)[0].turns] == [True] * 2))
+    unsent = engine.stream(request(seed=1), ENDLESS)
+    wait_until(lambda: live(engine)[0]._jobs)
+    engine.abort()
+    assert [[*stream][-1].choices[0].finish_reason for stream in (running, unsent)] == ["abort"] * 2
+    release.set()
+    assert_idle(engine)
+
+
+def test_failed_step_in_a_child_does_not_reach_the_next_request(start, site, reference):
+    site.restarts = False
+    engine = start(1)
+    backend = site.started[0].worker._backend
+    backend.step = lambda: 1 / 0
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        probe(engine)
+    assert_idle(engine)
+    del backend.step
+    oracle.assert_matches(reference, probe(engine))
+
+
+def test_replicas_of_a_backend_that_has_a_child_of_its_own(start):
+    engine, trained = start(load=load_in_a_child), models.tiny(seed=1)
+    engine.update_weights(trained)
+    oracle.assert_matches(trained, probe(engine))
+    assert_idle(engine)
 
 
 def test_with_none_left_callers_get_an_error_until_one_is_back(start, site, reference):
