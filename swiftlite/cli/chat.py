@@ -63,7 +63,8 @@ class Chat:
         request = self._answerer.prompting.request(messages, images=[content for _, content in images])
         config = self._answerer.prompting.config(self._answerer.config)
         # A seed for each turn, so that asking again gives another sample.
-        config = replace(config, seed=seed_for(config.seed or 0, next(self._turns)))
+        if config.seed is not None:
+            config = replace(config, seed=seed_for(config.seed, next(self._turns)))
         shown, reason = "", "abort"
         try:
             written = ""

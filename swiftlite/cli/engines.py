@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
 from swiftlite.cli.checkpoints import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoint, Place
+from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.data.answerer import Answerer
 from swiftlite.ms_swift.images import warn_of_resizing
@@ -48,6 +50,9 @@ class Engines:
         request = AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
         if checkpoint.served_adapter is not None:
             request = AdapterRequest(checkpoint.served_adapter)
+        if Capability.SEED not in engine.capabilities and config.seed == SamplingFlags.seed:
+            say(f"The {self.options['backend']} backend takes no seed, so its samples will not repeat.")
+            config = replace(config, seed=None)
         prompting = checkpoint.prompting.with_tokenizer(engine.tokenizer)
         return Answerer(engine, config, prompting, request, self._served_version)
 

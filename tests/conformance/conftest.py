@@ -10,7 +10,7 @@ import importlib
 import pytest
 
 from swiftlite import Capability
-from tests.support import models
+from tests.support import engines, models
 from tests.support.engines import assert_idle
 
 
@@ -19,7 +19,8 @@ def pytest_generate_tests(metafunc):
     needed = {capability for mark in metafunc.definition.iter_markers("needs") for capability in mark.args}
     targets = importlib.import_module(metafunc.config.getoption("target")).TARGETS
     if "kind" in metafunc.fixturenames:
-        pairs = [pytest.param(t, kind, id=f"{t.backend}-{kind}") for t in targets for kind in t.vision_kinds]
+        able = [target for target in targets if needed <= target.required]
+        pairs = [pytest.param(t, kind, id=f"{t.backend}-{kind}") for t in able for kind in t.vision_kinds]
         nothing = [pytest.param(targets[0], None, marks=pytest.mark.not_required)]
         metafunc.parametrize(("target", "kind"), pairs or nothing, indirect=True, scope="package")
         return
@@ -47,6 +48,12 @@ def kind(request):
 @pytest.fixture(scope="package")
 def backend(target):
     return target.backend
+
+
+@pytest.fixture(autouse=True)
+def repeatable(target, monkeypatch):
+    if Capability.SEED not in target.required:
+        monkeypatch.setattr(engines, "REPEATABLE", {"temperature": 0})
 
 
 @pytest.fixture(scope="package")
@@ -78,8 +85,8 @@ def engine(request, target, running_engine, reference):
 @pytest.fixture
 def start(target):
     """Starts a further engine on this backend, closed after the test."""
-    with contextlib.ExitStack() as engines:
-        yield lambda model, **options: engines.enter_context(target.open(model, **options))
+    with contextlib.ExitStack() as started:
+        yield lambda model, **options: started.enter_context(target.open(model, **options))
 
 
 @pytest.fixture

@@ -28,6 +28,10 @@ class Target:
     raw_options: dict | None = None
     scores_at_any_temperature: bool = True
     shares_our_sampler: bool = True  # another library counts its noise from the start of an answer
+    logprobs_precede_filters: bool = True  # otherwise raw and temperature logprobs are refused with a filter
+    can_ban_ids: bool = True  # otherwise it refuses min_tokens and suppress_tokens, and fails if it picks padding
+    takes_negative_frequency_penalty: bool = True
+    updates_vision_models: bool = True
     vision_kinds: tuple[str, ...] = ()  # the tiny vision-language models that it must run
 
     def open(self, model, **options):

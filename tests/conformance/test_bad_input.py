@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from swiftlite import EngineError, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from swiftlite import Capability, EngineError, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, probe, request, rollout
 from tests.support.models import CONTEXT
@@ -45,25 +45,26 @@ def test_bad_request_fails_alone(engine, reference, case):
 
 
 @pytest.mark.parametrize(
-    ("call", "cause"),
+    ("call", "cause", "needed"),
     [
-        (lambda engine: engine.infer("Hi"), "brackets"),
-        (lambda engine: engine.score([[5, 6], [-1]]), "(?s)vocabulary.*request 1 of the call"),
-        (lambda engine: engine.infer(InferRequest("Hi")), "brackets"),
-        (lambda engine: engine.infer(["Hi"], {"max_tokens": 1}), "RequestConfig"),
-        (lambda engine: engine.infer(["Hi", "Ho"], [rollout()]), "fewer configs"),
-        (lambda engine: engine.infer(["Hi"], RequestConfig(stop_token_ids=[10**6])), "stop_token_ids"),
-        (lambda engine: engine.infer([request(CONTEXT - 2)], RequestConfig(min_tokens=3)), "min_tokens=3"),
-        (lambda engine: engine.stream("", rollout()), "empty"),
-        (lambda engine: engine.score([[5, 6]], start=0), "start"),
-        (lambda engine: engine.score([[5, 6]], start=3), "start"),
-        (lambda engine: engine.score([[5, 6]], temperature=float("nan")), "temperature"),
-        (lambda engine: engine.score([5, 6]), "flat list"),
-        (lambda engine: engine.update_weights({}, in_flight="pause"), "in_flight"),
+        (lambda engine: engine.infer("Hi"), "brackets", None),
+        (lambda engine: engine.score([[5, 6], [-1]]), "(?s)vocabulary.*request 1 of the call", Capability.SCORE),
+        (lambda engine: engine.infer(InferRequest("Hi")), "brackets", None),
+        (lambda engine: engine.infer(["Hi"], {"max_tokens": 1}), "RequestConfig", None),
+        (lambda engine: engine.infer(["Hi", "Ho"], [rollout()]), "fewer configs", None),
+        (lambda engine: engine.infer(["Hi"], RequestConfig(stop_token_ids=[10**6])), "stop_token_ids", None),
+        (lambda engine: engine.infer([request(CONTEXT - 2)], RequestConfig(min_tokens=3)), "min_tokens=3", None),
+        (lambda engine: engine.stream("", rollout()), "empty", Capability.STREAMING),
+        (lambda engine: engine.score([[5, 6]], start=0), "start", Capability.SCORE),
+        (lambda engine: engine.score([[5, 6]], start=3), "start", Capability.SCORE),
+        (lambda engine: engine.score([[5, 6]], temperature=float("nan")), "temperature", Capability.SCORE),
+        (lambda engine: engine.score([5, 6]), "flat list", Capability.SCORE),
+        (lambda engine: engine.update_weights({}, in_flight="pause"), "in_flight", None),
     ],
 )
-def test_bad_call_is_refused(engine, call, cause):
-    with pytest.raises(InvalidRequestError, match=cause):
+def test_bad_call_is_refused(engine, target, call, cause, needed):
+    has_it = needed is None or needed in target.required | engine.capabilities
+    with pytest.raises(InvalidRequestError if has_it else UnsupportedError, match=cause if has_it else needed):
         call(engine)
 
 
@@ -76,6 +77,7 @@ def test_what_the_template_would_ignore_is_refused(engine, fields):
         engine.infer([InferRequest("Hi", **fields)], rollout())
 
 
+@pytest.mark.needs(Capability.STREAMING)
 def test_duplicate_id_fails_while_the_first_goes_on(engine):
     first = engine.stream(request(request_id="same"), ENDLESS)
     with pytest.raises(InvalidRequestError, match="'same' is a duplicate") as raised:
@@ -99,8 +101,9 @@ def test_nan_logits_fail_their_own_request_only(start, reference, tmp_path, temp
     assert isinstance(error, EngineError)
     assert "NaN" in str(error)
     oracle.assert_matches(reference, [before, after, *probe(engine)])
-    with pytest.raises(EngineError, match="NaN"):
-        engine.score([bad])
+    if Capability.SCORE in engine.capabilities:
+        with pytest.raises(EngineError, match="NaN"):
+            engine.score([bad])
 
 
 @pytest.mark.parametrize("model", ["./no/such/folder", "", "not a hub id"])

@@ -5,7 +5,7 @@ import base64
 import pytest
 import torch
 
-from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError
+from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError, UnsupportedError
 from tests.support import models, oracle, vision
 from tests.support.engines import ENDLESS, assert_idle, ids_of, rollout
 from tests.support.vision import chat, encoded, picture
@@ -29,6 +29,13 @@ def running_engine(target, kind, tmp_path_factory):
 def engine(running_engine):
     yield running_engine
     assert_idle(running_engine)
+
+
+def refuses_updates(engine, vlm, target):
+    if not target.updates_vision_models:
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*update_weights"):
+            engine.update_weights(vlm[0])
+    return not target.updates_vision_models
 
 
 def test_batch_of_none_one_and_several_images(engine, vlm):
@@ -69,7 +76,9 @@ def test_cached_prefix_belongs_to_the_pixels_not_to_the_ids_or_the_path(engine, 
         vision.assert_matches(*vlm, [chat([LONG, image, LONG])], responses)
 
 
-def test_update_of_the_vision_encoder_alone_outdates_every_cache(engine, vlm, kind):
+def test_update_of_the_vision_encoder_alone_outdates_every_cache(engine, vlm, kind, target):
+    if refuses_updates(engine, vlm, target):
+        return
     messages = chat([FIRST, LONG])
     engine.infer([InferRequest(messages)], rollout())
     trained, processor = vision.tiny_vlm(kind)
@@ -85,6 +94,8 @@ def test_update_of_the_vision_encoder_alone_outdates_every_cache(engine, vlm, ki
 
 
 def test_adapter_on_the_decoder(engine, vlm, kind, target):
+    if refuses_updates(engine, vlm, target):
+        return
     policy = models.with_lora(vision.tiny_vlm(kind)[0], target_modules=r".*(text|language)_model.*\.(q|v|down)_proj")
     messages, adapter = chat([FIRST, LONG]), None
     if Capability.ADAPTERS in target.required:
@@ -98,6 +109,7 @@ def test_adapter_on_the_decoder(engine, vlm, kind, target):
     assert vision.gap(*vlm, messages, response) > 100 * oracle.TOLERANCE
 
 
+@pytest.mark.needs(Capability.SCORE)
 def test_score(engine, vlm):
     model, processor = vlm
     inputs, answer = vision.processed(processor, chat([TALL, "What is this?"])), [70, 80, 90, 100]
@@ -126,6 +138,7 @@ def test_bad_image_fails_its_request_alone(engine, vlm, tmp_path):
             raise error
 
 
+@pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
 def test_stream_can_be_stopped(engine):
     stream = engine.stream(InferRequest("<image>", [FIRST], request_id="stopped"), ENDLESS)
     next(stream)

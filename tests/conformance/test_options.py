@@ -3,7 +3,7 @@
 import pytest
 
 from swiftlite import AdapterRequest, Capability, InferEngine, InferRequest, RequestConfig, UnsupportedError
-from tests.support import models, oracle
+from tests.support import engines, models, oracle
 from tests.support.engines import ids_of, request, rollout
 
 ONE_TOKEN = RequestConfig(max_tokens=1)
@@ -20,6 +20,10 @@ def test_what_it_lacks_is_refused_by_name(engine, backend):
         Capability.ADAPTERS: ("adapter", lambda: engine.infer(["Hi"], ONE_TOKEN, adapter_request=AdapterRequest("a"))),
         Capability.BEAM_SEARCH: ("num_beams", lambda: engine.infer(["Hi"], RequestConfig(num_beams=2, max_tokens=1))),
         Capability.SLEEP: ("sleep", engine.sleep),
+        Capability.STREAMING: ("streaming", lambda: engine.stream("Hi", ONE_TOKEN)),
+        Capability.ABORT: ("abort", engine.abort),
+        Capability.SEED: ("seed", lambda: engine.infer(["Hi"], RequestConfig(seed=0, max_tokens=1))),
+        Capability.SCORE: ("score", lambda: engine.score([[5, 6]])),
     }
     for capability in uses.keys() - engine.capabilities:
         option, use = uses[capability]
@@ -68,7 +72,7 @@ def test_response_has_openais_shape(engine, checkpoint):
 def test_checkpoint_defaults_apply_only_to_what_is_not_given(engine, start, reference, tmp_path):
     defaults = {"do_sample": True, "top_k": 1, "temperature": 0.01, "repetition_penalty": 1.3, "max_new_tokens": 5}
     opinionated = start(models.save(reference, tmp_path, **defaults))
-    neutral = RequestConfig(temperature=1.0, top_k=0, repetition_penalty=1.0, max_tokens=8, seed=0)
+    neutral = RequestConfig(top_k=0, repetition_penalty=1.0, max_tokens=8, **{"temperature": 1.0} | engines.REPEATABLE)
     expected = ids_of(engine.infer([request()], rollout()))
     assert ids_of(opinionated.infer([request()], neutral)) == expected
     assert ids_of(opinionated.infer([request()], rollout())) == expected
@@ -77,13 +81,17 @@ def test_checkpoint_defaults_apply_only_to_what_is_not_given(engine, start, refe
     assert ids_of(opinionated.infer([request()])) == as_saved
 
 
-def test_checkpoint_filter_without_a_field_applies_or_raises(engine, start, reference, tmp_path):
+def test_checkpoint_filter_without_a_field_applies_or_raises(engine, target, start, reference, tmp_path):
     greedy = RequestConfig(max_tokens=1, temperature=0)
     [[[favourite]]] = ids_of(engine.infer([request()], greedy))
     suppressing = start(models.save(reference, tmp_path, suppress_tokens=[favourite], do_sample=True, typical_p=0.5))
 
     runner_up = oracle.logits(reference, request().token_ids, [0])[0].topk(2).indices[1].item()
-    assert ids_of(suppressing.infer([request()], greedy)) == [[[runner_up]]]
-    with pytest.raises(UnsupportedError, match="typical_p"):
+    if target.can_ban_ids:
+        assert ids_of(suppressing.infer([request()], greedy)) == [[[runner_up]]]
+    else:
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*suppress_tokens"):
+            suppressing.infer([request()], greedy)
+    with pytest.raises(UnsupportedError, match="typical_p" if target.can_ban_ids else "typical_p|suppress_tokens"):
         suppressing.infer([request()], ONE_TOKEN)
     assert ids_of(suppressing.infer([request()], rollout(max_tokens=1, temperature=0))) == [[[favourite]]]

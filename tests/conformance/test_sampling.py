@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from swiftlite import InferRequest, RequestConfig, UnsupportedError
+from swiftlite import Capability, EngineError, InferRequest, RequestConfig, UnsupportedError
 from tests.support import models, oracle
 from tests.support.engines import ids_of, request, rollout
 
@@ -32,6 +32,10 @@ def test_each_logprobs_mode_has_its_own_formula(engine, target, reference, mode,
     config = rollout(temperature=0.7, top_k=top_k, logprobs_mode=mode, top_logprobs=3)
     if target.raw_options and mode == "temperature":  # with a filter it equals neither of the kinds that there are
         with pytest.raises(UnsupportedError, match=f"{target.backend}.*logprobs_mode.*top_k"):
+            engine.infer([request()], config)
+        return
+    if mode != "sampled" and not target.logprobs_precede_filters:
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*logprobs_mode='{mode}'"):
             engine.infer([request()], config)
         return
     [response] = engine.infer([request()], config)
@@ -68,12 +72,16 @@ def test_samples_follow_the_distribution(engine, reference):
 
 
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
-def test_penalties_reach_the_distribution(engine, penalty):
+def test_penalties_reach_the_distribution(engine, target, penalty):
     # Each setting here rewards repeats, and the logits are flat, so that the penalised tokens get sampled.
     flat = models.tiny(initializer_range=0.02)
     engine.update_weights(flat)
     amount = 0.1 if penalty == "repetition_penalty" else -2.0
     config = rollout(temperature=0.1, logprobs_mode="sampled", top_logprobs=2, **{penalty: amount})
+    if penalty == "frequency_penalty" and not target.takes_negative_frequency_penalty:
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*{penalty}"):
+            engine.infer([request()], config)
+        return
     [response] = engine.infer([request()], config)
     [choice] = response.choices
     logits = oracle.logits(flat, response.prompt_token_ids, choice.token_ids)
@@ -89,6 +97,7 @@ def test_penalties_reach_the_distribution(engine, penalty):
     assert choice.token_logprobs == pytest.approx(oracle.pick(logits / 0.1, choice.token_ids).tolist(), abs=1e-4)
 
 
+@pytest.mark.needs(Capability.SEED)
 def test_seeded_samples_differ_from_each_other_and_repeat_in_any_batch(engine):
     config = rollout(n=8, seed=7)
     [alone] = ids_of(engine.infer([request()], config))
@@ -102,19 +111,21 @@ def test_seeded_samples_differ_from_each_other_and_repeat_in_any_batch(engine):
     assert ids_of(engine.infer([request()], rollout(n=8, seed=8))) != [alone]
 
 
+@pytest.mark.needs(Capability.SEED)
 def test_one_config_gives_repeated_prompts_different_samples(engine):
     samples = ids_of(engine.infer([request()] * 8, rollout()))
     assert len({tuple(only) for [only] in samples}) == 8
     assert ids_of(engine.infer_iter([request()] * 8, rollout())) == samples
 
 
+@pytest.mark.needs(Capability.SEED)
 def test_a_config_for_each_request_keeps_its_seed(engine):
     first, second = ids_of(engine.infer([request()] * 2, [rollout(), rollout()]))
     assert first == second
 
 
 def test_unseeded_calls_differ(engine):
-    first, second = (ids_of(engine.infer([request()], rollout(seed=None))) for _ in range(2))
+    first, second = (ids_of(engine.infer([request()], rollout(seed=None, temperature=1))) for _ in range(2))
     assert first != second
 
 
@@ -138,19 +149,25 @@ def test_callers_state_is_left_alone(start, checkpoint, reference):
     assert state() == before
 
 
-def test_padding_of_the_vocabulary_is_never_sampled(start, tmp_path):
+def test_padding_of_the_vocabulary_is_never_sampled(target, start, tmp_path):
     real = len(models.smol_tokenizer())
     model = models.tiny(vocab_size=real + 64)
     with torch.no_grad():
         model.lm_head.weight[real:] *= 5
     assert oracle.logits(model, request().token_ids, [0]).argmax() >= real
 
-    responses = start(models.save(model, tmp_path)).infer([request()] * 2, [rollout(n=8), rollout(temperature=0)])
+    engine = start(models.save(model, tmp_path))
+    if not target.can_ban_ids:
+        with pytest.raises(EngineError, match="pads its vocabulary"):
+            engine.infer([request()], rollout(temperature=0))
+        return
+    responses = engine.infer([request()] * 2, [rollout(n=8), rollout(temperature=0)])
     assert max(max(answer) for answers in ids_of(responses) for answer in answers) < real
     oracle.assert_matches(model, responses)
 
 
 @pytest.mark.parametrize(("start_at", "temperature"), [(1, 1.0), (17, 0.6), (39, 1.0)])
+@pytest.mark.needs(Capability.SCORE)
 def test_score_is_the_oracles(engine, target, reference, start_at, temperature):
     if temperature != 1 and not target.scores_at_any_temperature:
         with pytest.raises(UnsupportedError, match=f"{target.backend}.*temperature"):
@@ -163,6 +180,7 @@ def test_score_is_the_oracles(engine, target, reference, start_at, temperature):
         assert scores == pytest.approx(expected.tolist(), abs=oracle.TOLERANCE)
 
 
+@pytest.mark.needs(Capability.SCORE)
 def test_score_of_nothing_is_empty(engine):
     assert engine.score([[5]]) == [[]]
     assert engine.score([]) == engine.infer([]) == []

@@ -4,7 +4,7 @@ import pytest
 
 from swiftlite import Capability, EngineError, InvalidRequestError, WeightSyncError
 from tests.support import models, oracle
-from tests.support.engines import ENDLESS, assert_idle, probe, request, rollout
+from tests.support.engines import ENDLESS, assert_idle, probe, request, rollout, score_or_probe
 
 pytestmark = pytest.mark.needs(Capability.SLEEP)
 
@@ -32,7 +32,7 @@ def test_update_while_asleep_does_not_wake(engine, trained, level):
     engine.sleep(level)
     engine.update_weights(trained)
     with pytest.raises(EngineError, match="wake_up"):
-        engine.score([[5, 6]])
+        score_or_probe(engine)
     engine.wake_up()
     oracle.assert_matches(trained, probe(engine))
 
@@ -64,12 +64,14 @@ def test_adapter_alone_does_not_undo_level_2(engine, reference):
     oracle.assert_matches(policy, probe(engine, "a"))
 
 
+@pytest.mark.needs(Capability.STREAMING)
 def test_sleep_lets_requests_finish(engine):
     stream = engine.stream(request(), rollout(max_tokens=40))
     engine.sleep()
     assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 39 + ["length"]
 
 
+@pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
 def test_abort_then_update_then_sleep(engine, trained):
     streams = [engine.stream(request(seed=seed), ENDLESS) for seed in range(20)]
     engine.abort()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from swiftlite import InvalidRequestError, RequestConfig
+from swiftlite import Capability, InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import models
 from tests.support.engines import request, rollout
 from tests.support.models import EOS, encode
@@ -29,7 +29,8 @@ def answer(engine, prompt, **settings):
     """Text, ids and reason, having checked that the stream gives the same."""
     config = RequestConfig(**{"max_tokens": 12, "logprobs": True} | settings)
     [choice] = engine.infer([prompt], config)[0].choices
-    assert whole(choice) == added_up(list(engine.stream(prompt, config)))
+    if Capability.STREAMING in engine.capabilities:
+        assert whole(choice) == added_up(list(engine.stream(prompt, config)))
     assert len(choice.token_logprobs) == len(choice.token_ids)
     return choice.message.content, choice.token_ids, choice.finish_reason
 
@@ -56,9 +57,13 @@ def test_stop_token_ids(engine, script):
 
 
 @pytest.mark.raw_logprobs
-def test_min_tokens_holds_off_every_kind_of_stop(engine, script):
+def test_min_tokens_holds_off_every_kind_of_stop(engine, target, script):
     ids = [*encode("one two three"), EOS]
     prompt = script(ids)
+    if not target.can_ban_ids:
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*min_tokens"):
+            answer(engine, prompt, min_tokens=3)
+        return
     assert answer(engine, prompt, min_tokens=3) == ("one two three", ids, "stop")
     assert answer(engine, prompt, min_tokens=2, stop="two") == ("one two three", ids, "stop")
     _, longer, _ = answer(engine, prompt, min_tokens=5, max_tokens=5, temperature=1.0, seed=0)
@@ -102,6 +107,7 @@ def test_without_max_tokens_the_context_is_the_limit(start, checkpoint):
 
 
 @pytest.mark.parametrize("max_tokens", [1, 9])
+@pytest.mark.needs(Capability.STREAMING, Capability.SEED)
 def test_streams_of_several_samples_add_up(engine, max_tokens):
     config = rollout(n=3, max_tokens=max_tokens)
     [response] = engine.infer([request(10)], config)

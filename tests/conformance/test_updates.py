@@ -7,7 +7,7 @@ import torch
 
 from swiftlite import Capability, WeightSyncError, check_parity
 from tests.support import models, oracle
-from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout
+from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout, score_or_probe
 
 KEYS = "model.layers.0.self_attn.k_proj.weight"
 HEAD = "lm_head.weight"
@@ -118,17 +118,19 @@ def test_after_a_half_done_update_only_a_complete_one_will_do(engine, trained, f
         probe(engine)
     engine.update_weights({KEYS: trained.state_dict()[KEYS]}, partial=True)
     with pytest.raises(WeightSyncError, match="complete"):
-        engine.score([[5, 6]])
+        score_or_probe(engine)
     engine.update_weights(trained)
     oracle.assert_matches(trained, probe(engine))
 
 
+@pytest.mark.needs(Capability.STREAMING)
 def test_in_flight_wait_lets_requests_finish_on_the_old_weights(engine, trained):
     stream = engine.stream(request(), rollout(max_tokens=60))
     assert asyncio.run(engine.update_weights_async(trained)).version == 1
     assert [version for chunk in stream for version in chunk.choices[0].weight_versions] == [0] * 60
 
 
+@pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
 def test_in_flight_abort_ends_them(engine, trained):
     stream = engine.stream(request(), ENDLESS)
     engine.update_weights(trained, in_flight="abort")
@@ -136,6 +138,7 @@ def test_in_flight_abort_ends_them(engine, trained):
     assert list(stream)[-1].choices[0].finish_reason == "abort"
 
 
+@pytest.mark.needs(Capability.STREAMING)
 def test_in_flight_keep_records_the_version_of_each_token(engine, trained):
     with_old = engine.stream(request(50), ENDLESS)
     versions = next(with_old).choices[0].weight_versions
@@ -164,6 +167,7 @@ def test_request_that_arrives_during_an_update_gets_the_new_weights(engine, trai
     oracle.assert_matches(trained, [response for call in calls for response in call.result(PATIENCE)])
 
 
+@pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
 def test_aborted_rollout_continues_from_its_ids(engine, target, reference):
     stream = engine.stream(request(), ENDLESS)
     chunks = [next(stream) for _ in range(3)]

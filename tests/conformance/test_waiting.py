@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from swiftlite import EngineError
+from swiftlite import Capability, EngineError
 from tests.support.engines import (
     ENDLESS,
     PATIENCE,
@@ -46,6 +46,7 @@ def test_any_event_loop_will_do(engine, threads):
     assert threads.submit(asyncio.run, gather()).result(PATIENCE) == expected
 
 
+@pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
 def test_abort_reaches_running_and_queued_requests(start, checkpoint, threads):
     engine = start(checkpoint, max_num_seqs=2)
     first = engine.stream(request(), ENDLESS)
@@ -61,6 +62,7 @@ def test_abort_reaches_running_and_queued_requests(start, checkpoint, threads):
     assert_idle(engine)
 
 
+@pytest.mark.needs(Capability.ABORT)
 def test_aborted_request_keeps_its_tokens_and_spares_the_others(engine, threads):
     call = threads.submit(engine.infer, [request(request_id="a"), request(request_id="b")], [ENDLESS, ENDLESS])
     wait_until(lambda: engine.stats().running == 2)
@@ -76,6 +78,7 @@ def test_aborted_request_keeps_its_tokens_and_spares_the_others(engine, threads)
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
+@pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
 def test_leaving_a_stream_stops_the_work(engine, how):
     stream = engine.stream(request(), ENDLESS)
     next(stream)
@@ -87,6 +90,7 @@ def test_leaving_a_stream_stops_the_work(engine, how):
     assert_idle(engine)
 
 
+@pytest.mark.needs(Capability.ABORT)
 def test_cancelling_an_async_call_stops_the_work(engine):
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(engine.infer_async(request(), ENDLESS), timeout=0.05))
@@ -102,6 +106,7 @@ def ctrl_c_works():
 
 
 @pytest.mark.usefixtures("ctrl_c_works")
+@pytest.mark.needs(Capability.ABORT)
 def test_ctrl_c_stops_a_blocking_call_and_leaves_the_engine_usable(engine, threads):
     expected = ids_of(probe(engine))
     threads.submit(lambda: (wait_until(lambda: engine.stats().running), _thread.interrupt_main()))
@@ -128,6 +133,7 @@ def test_unordered_infer_iter_yields_everything(engine):
     assert ids_of(unordered) == ids_of(engine.infer(requests, configs))
 
 
+@pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
 def test_close_reaches_every_waiter_and_ends_its_threads(start, checkpoint, threads):
     def engine_threads():
         return {thread for thread in threading.enumerate() if not thread.name.startswith("ThreadPool")}

@@ -2,11 +2,12 @@
 
 import time
 
-from swiftlite import AdapterRequest, InferRequest, RequestConfig
+from swiftlite import AdapterRequest, Capability, InferRequest, RequestConfig
 from tests.support.models import random_ids
 
 PATIENCE = 60  # seconds, after which a wait counts as a hang
 ENDLESS = RequestConfig.for_rollout(max_tokens=4000, ignore_eos=True, seed=0)
+REPEATABLE = {"seed": 0}  # the conformance suite makes this greedy decoding for a backend that takes no seed
 
 
 def request(length=20, seed=0, **fields):
@@ -14,7 +15,7 @@ def request(length=20, seed=0, **fields):
 
 
 def rollout(**overrides):
-    return RequestConfig.for_rollout(**{"max_tokens": 8, "seed": 0, "ignore_eos": True} | overrides)
+    return RequestConfig.for_rollout(**{"max_tokens": 8, "ignore_eos": True} | REPEATABLE | overrides)
 
 
 def probe(engine, adapter=None, path=None):
@@ -22,6 +23,10 @@ def probe(engine, adapter=None, path=None):
     return engine.infer(
         [request(50)], rollout(n=2, max_tokens=4), adapter_request=adapter and AdapterRequest(adapter, path)
     )
+
+
+def score_or_probe(engine):
+    return engine.score([[5, 6]]) if Capability.SCORE in engine.capabilities else probe(engine)
 
 
 def ids_of(responses):

@@ -1,0 +1,1 @@
+"""xLLM on Ascend NPUs, in a process of its own."""

@@ -1,0 +1,109 @@
+"""xLLM behind our backend interface. It lives in the child process."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infer_engines.backends.base import Adapter, GenerateJob, Job, Output
+from infer_engines.backends.external.backend import ExternalBackend
+from infer_engines.backends.external.checkpoint import Checkpoint
+from infer_engines.backends.xllm import settings
+from infer_engines.backends.xllm.driver import Driver
+from infer_engines.backends.xllm.folder import ModelFolder
+from infer_engines.backends.xllm.requests import Requests
+from infer_engines.errors import UnsupportedError, WeightSyncError
+from infer_engines.protocol import Capability, EngineStats
+
+
+class XllmBackend(ExternalBackend):
+    name = "xllm"
+
+    def __init__(
+        self, checkpoint: Checkpoint, folder: ModelFolder, options: dict[str, Any], lacking: dict[Capability, str]
+    ) -> None:
+        super().__init__(checkpoint)
+        self.max_num_seqs = options["max_seqs_per_batch"]
+        self.lacking = lacking
+        self.capabilities = frozenset(Capability).difference(lacking)
+        self._folder, self._options = folder, options
+        self._requests = Requests(self.info, folder)
+        self._is_asleep = self._has_cached = self._is_loaded = False
+        self._driver: Driver | None = None  # a live module's weights come with the first update
+        if folder.has_weights:
+            self._load()
+
+    def check(self, job: Job) -> None:
+        assert isinstance(job, GenerateJob)
+        settings.check(job)
+        if len(job.images) > (limit := self._options["limit_image_per_prompt"]):
+            raise UnsupportedError(f"the xllm backend takes {limit} images in a prompt: see limit_image_per_prompt")
+
+    def add(self, job: Job) -> None:
+        assert isinstance(job, GenerateJob)
+        self._folder.spelling.check(job)  # `check` may see a job before its images are read
+        self._requests.add(job)
+
+    def step(self) -> list[Output]:
+        if self._driver is None or not self._is_loaded:
+            raise WeightSyncError("xLLM lost its weights in a reload that failed: send a complete update")
+        self._has_cached = self._options["enable_prefix_cache"]
+        return self._requests.step(self._driver)
+
+    def cancel(self, job_id: int, index: int | None = None) -> None:
+        if index is None:  # one sample is cancelled at a stop string, and by then it has been delivered whole
+            self._requests.cancel(job_id)
+
+    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
+        size = self._folder.write(weights)
+        if not self._is_asleep:
+            self._load()
+        return size
+
+    def refresh(self, adapter: Adapter | None = None) -> None:
+        """Loading has emptied the prefix cache."""
+
+    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
+        raise UnsupportedError("the xllm backend cannot read its weights back")
+
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> None:
+        return None
+
+    def sleep(self, *, discard: bool) -> None:
+        """At either level the folder keeps the weights."""
+        assert self._driver is not None
+        self._requests.suspend(self._driver)
+        self._is_asleep, self._is_loaded, self._has_cached = True, False, False
+        self._driver.sleep()
+
+    def wake_up(self) -> None:
+        self._load()
+        self._is_asleep = False
+
+    def flush_cache(self) -> None:
+        if not self._has_cached:
+            return
+        if why := self.lacking.get(Capability.WEIGHT_UPDATE):
+            raise UnsupportedError(
+                f"the xllm backend does flush_cache by reloading, and {why}: pass enable_prefix_cache=False"
+            )
+        self._load()
+
+    def stats(self) -> EngineStats:
+        return EngineStats(*self._requests.counts())
+
+    def close(self) -> None:
+        if self._driver is not None:
+            self._driver.close()
+        super().close()
+
+    def _load(self) -> None:
+        self._folder.check_unchanged()
+        if self._driver is None:
+            self._driver = Driver(self._folder.path, self._options)
+        else:
+            self._requests.suspend(self._driver)
+            self._is_loaded = self._has_cached = False
+            self._driver.reload(self._folder.path)
+        self._is_loaded = True

@@ -1,0 +1,126 @@
+"""Our jobs as xLLM's requests, and its whole answers as our tokens."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, Output, Token
+from infer_engines.backends.xllm import settings
+from infer_engines.backends.xllm.driver import Driver
+from infer_engines.backends.xllm.folder import ModelFolder
+from infer_engines.backends.xllm.spelling import data_url
+from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError, as_swiftlite_error
+from infer_engines.sampling.sampler import Sample, not_finite
+
+DRAWS = 16  # of one sample, while it has an id that must not be sampled
+
+_STEP_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class _Request:
+    job: GenerateJob
+    indices: tuple[int, ...]
+    draw: int = 1
+
+
+class Requests:
+    def __init__(self, info: ModelInfo, folder: ModelFolder) -> None:
+        eos = folder.config.get("eos_token_id")
+        self._eos_ids = [eos] if isinstance(eos, int) else eos or []
+        self._spelling = folder.spelling
+        self._unsampleable = frozenset(info.unsampleable_ids)
+        self._vocab_size = info.vocab_size
+        self._keys = itertools.count()
+        self._waiting: dict[int, _Request] = {}
+        self._running: dict[int, _Request] = {}
+
+    def counts(self) -> tuple[int, int]:
+        running, waiting = (sum(len(each.indices) for each in part.values()) for part in (self._running, self._waiting))
+        return running, waiting
+
+    def add(self, job: GenerateJob) -> None:
+        self._waiting[next(self._keys)] = _Request(job, tuple(range(job.decoding.n)))
+
+    def cancel(self, job_id: int) -> None:
+        """xLLM still computes what it has been given."""
+        for requests in (self._waiting, self._running):
+            for key in [key for key, request in requests.items() if request.job.id == job_id]:
+                del requests[key]
+
+    def suspend(self, driver: Driver) -> None:
+        """The next step starts each again, or the front would take its tokens for those of the next weights."""
+        driver.drain()
+        self._waiting, self._running = self._running | self._waiting, {}
+
+    def step(self, driver: Driver) -> list[Output]:
+        outputs: list[Output] = []
+        waiting, self._waiting = self._waiting, {}
+        for key, request in waiting.items():
+            job = request.job
+            try:
+                fields = settings.to_request_params(job, len(request.indices), self._eos_ids)
+                driver.submit(key, self._spelling.text(job), [*map(data_url, job.images)], fields)
+                self._running[key] = request
+            except Exception as error:
+                outputs.append(Failure(job.id, as_swiftlite_error(error)))
+        for key, result in driver.results(_STEP_SECONDS):
+            if answered := self._running.pop(key, None):
+                try:
+                    outputs += [*self._read(answered, result)]
+                except SwiftliteError as error:
+                    outputs.append(Failure(answered.job.id, error))
+        return outputs
+
+    def _read(self, request: _Request, result: Any) -> Iterator[Token]:
+        job, again = request.job, []
+        _check(request, result)
+        for index, answer in zip(request.indices, result.outputs, strict=True):
+            tokens = [*_tokens(Sample(job, index, []), answer, result.usage.num_cached_tokens)]
+            ids = (token.token_id for token in tokens)
+            banned = next((each for each in ids if each in self._unsampleable or each >= self._vocab_size), None)
+            if banned is None:
+                yield from tokens
+            elif job.decoding.greedy or request.draw == DRAWS:
+                raise EngineError(
+                    f"the model chooses the id {banned}, which pads its vocabulary or stands for an image, and the "
+                    "xllm backend cannot ban it"
+                )
+            else:
+                again.append(index)
+        if again:
+            self._waiting[next(self._keys)] = replace(request, indices=tuple(again), draw=request.draw + 1)
+
+
+def _check(request: _Request, result: Any) -> None:
+    if isinstance(result, SwiftliteError):
+        raise result
+    if result.status is not None and not result.status.ok:
+        code = result.status.code.name
+        kind = InvalidRequestError if code == "INVALID_ARGUMENT" else EngineError
+        raise kind(f"xLLM failed the request with {code}: {result.status.message}")
+    if (theirs := result.usage.num_prompt_tokens) != (ours := len(request.job.token_ids)):
+        raise UnsupportedError(
+            f"the xllm backend takes prompts as text, and this one did not survive the round trip: xLLM made {theirs} "
+            f"ids of its {ours}{', so it sizes an image differently' if request.job.images else ''}"
+        )
+    if len(result.outputs) != len(request.indices):
+        raise EngineError(f"xLLM returned {len(result.outputs)} of {len(request.indices)} samples")
+
+
+def _tokens(sample: Sample, answer: Any, cached_tokens: int) -> Iterator[Token]:
+    job, entries = sample.job, answer.logprobs or []
+    if [entry.token_id for entry in entries] != answer.token_ids:
+        raise EngineError("xLLM's logprobs are not those of its tokens")
+    for entry in entries:
+        if not math.isfinite(entry.logprob):
+            raise not_finite(job.id).error
+        rivals = (entry.top_logprobs or [])[: job.decoding.top_logprobs]
+        top = [(rival.token_id, rival.logprob) for rival in rivals if rival.logprob > -math.inf]
+        logprob, reason = entry.logprob if job.decoding.logprobs_mode else None, sample.append(entry.token_id)
+        yield Token(job.id, sample.index, entry.token_id, logprob, top, reason, cached_tokens)
+        if reason:
+            return
+    raise EngineError(f"xLLM ended the request early, with {answer.finish_reason!r}")
