@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from swiftlite import EngineError, WeightSyncError
+from swiftlite import EngineError, WeightSyncError, check_parity
 from tests.support import models, oracle
 from tests.support.engines import PATIENCE, request, rollout, wait_until
 
@@ -77,3 +77,8 @@ def test_request_in_flight_is_answered_by_one_version(start, checkpoint, referen
     if in_flight != "abort":
         oracle.assert_matches(trained if in_flight == "keep" else reference, responses)
     oracle.assert_matches(trained, probe(engine))
+
+
+def test_parity_tells_stale_weights_without_seeds_or_scores(start, checkpoint, reference, trained):
+    engine, _ = start(checkpoint)
+    assert check_parity(engine, reference).max_gap < oracle.TOLERANCE < check_parity(engine, trained).mean_gap / 100
