@@ -27,8 +27,7 @@ class Thread:
         self.site, self.received, self.is_dead = site, [], False
         self._inbox, self._pending, self._lock = queue.SimpleQueue(), [], threading.RLock()
         self.worker = Worker(self._receive, self._reply)
-        self.thread = threading.Thread(target=self._serve)
-        self.thread.start()
+        threading.Thread(target=self._serve, daemon=False).start()  # Python must not exit while it is in torch
 
     @property
     def prompts(self):
