@@ -13,6 +13,7 @@ from swiftlite.ms_swift.prompting import Prompting
 from swiftlite.ms_swift.saved import SavedArguments, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
+_FOLDING_BACKENDS = ("lmdeploy", "sglang", "xllm")  # which take no adapter unfolded
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
@@ -122,7 +123,7 @@ def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) ->
         base = _base_of(adapter, saved, flags)
     if base.is_adapter:
         raise UnsupportedError(f"the base model {base.name} is itself an adapter, and adapters do not stack")
-    folds = adapter is not None and (flags.merge_lora or flags.backend == "lmdeploy")  # which takes none unfolded
+    folds = adapter is not None and (flags.merge_lora or flags.backend in _FOLDING_BACKENDS)
     return Checkpoint(base, adapter, folds, prompting, saved)
 
 

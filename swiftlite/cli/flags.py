@@ -15,7 +15,7 @@ from swiftlite.cli.parsing import flag
 from swiftlite.data.text import read_text
 
 _NATIVE_NAMES = ("pt", "transformers")  # ms-swift's default backend, which the native one stands in for
-_CONTEXT_OPTIONS = ("max_model_len", "session_len")
+_CONTEXT_OPTIONS = ("max_model_len", "session_len", "context_length")
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -25,7 +25,9 @@ class ModelFlags:
     adapters: tuple[str, ...] = flag("A LoRA checkpoint. It finds its own base model.", ())
     merge_lora: bool = flag("Fold the adapter into the weights, in memory.", False)
     load_args: bool = flag("Read an ms-swift checkpoint's args.json (default: true).", True)
-    infer_backend: str = flag("native (the default; also pt, transformers), vllm, lmdeploy or remote.", "native")
+    infer_backend: str = flag(
+        "native (default; also pt, transformers), vllm, lmdeploy, sglang, xllm or remote.", "native"
+    )
     torch_dtype: str = flag("float32, bfloat16 or float16.", "auto")
     device_map: str = flag("cpu, cuda:N or npu:N.", "auto", also=["device"])
     max_model_len: int | None = flag("The context: prompt and answer together.")

@@ -1,7 +1,7 @@
 """ms-swift's inference names, so that a script changes only its import line. Importing this does not load torch."""
 
 from infer_engines.requests import AdapterRequest
-from swiftlite.compat.backends import LmdeployEngine, PtEngine, TransformersEngine, VllmEngine
+from swiftlite.compat.backends import LmdeployEngine, PtEngine, SglangEngine, TransformersEngine, VllmEngine
 from swiftlite.compat.engine import InferEngine
 from swiftlite.compat.patching import (
     patch_lmdeploy,
@@ -24,6 +24,7 @@ __all__ = [
     "LogitsStreamer",
     "PtEngine",
     "RequestConfig",
+    "SglangEngine",
     "TokensIteratorStreamer",
     "TransformersEngine",
     "VllmEngine",

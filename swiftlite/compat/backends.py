@@ -69,6 +69,21 @@ class LmdeployEngine(InferEngine):
         super().__init__(model_id_or_path, "lmdeploy", options, logprobs_mode="sampled")
 
 
+class SglangEngine(InferEngine):
+    def __init__(
+        self,
+        model_id_or_path: Any,
+        *,
+        context_length: int | None = None,
+        engine_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        options = _merged(options, engine_kwargs, {"max_model_len": context_length})
+        batch = options.pop("max_running_requests", None)
+        options = _merged(options, {"max_num_seqs": batch})
+        super().__init__(model_id_or_path, "sglang", options, logprobs_mode="temperature")
+
+
 def _merged(*groups: Mapping[str, Any] | None) -> dict[str, Any]:
     """Without the options that are None, which ms-swift passes for a default."""
     merged: dict[str, Any] = {}

@@ -31,7 +31,7 @@ def test_names_every_device_backend_and_patch():
     assert "Devices cpu " in text
     assert f"native swiftlite {importlib.metadata.version('swiftlite')}: streaming, abort" in text
     assert "CPU kernels: built" in text
-    for backend in ("vllm", "lmdeploy"):
+    for backend in ("vllm", "lmdeploy", "sglang"):
         assert f"{backend} is not installed. Install it with `pip install '{backend}" in text
     for status in patches.status():
         assert f"{status.name}: not needed Here: {status.package} is not installed. Why: {status.reason}." in text
@@ -63,7 +63,7 @@ def test_broken_plugin_does_not_hide_the_rest(monkeypatch):
     assert "native swiftlite" in text
 
 
-@pytest.mark.parametrize("backend", ["vllm", "lmdeploy"])
+@pytest.mark.parametrize("backend", ["vllm", "lmdeploy", "sglang"])
 @pytest.mark.parametrize(("version", "cause"), [(None, "not installed"), ("0.1", "not on 0.1"), ("new", "not on new")])
 def test_unusable_backend_names_the_install_command(checkpoint, monkeypatch, backend, version, cause):
     if version:

@@ -41,6 +41,10 @@ def test_spellings():
             "--infer_backend lmdeploy --lmdeploy_session_len 99 --lmdeploy_engine pytorch --lmdeploy_devices [1]",
             {"backend": "lmdeploy", "max_model_len": 99, "engine": "pytorch", "devices": [1]},
         ),
+        (
+            "--infer_backend sglang --sglang_context_length 99 --sglang_tp_size 2 --sglang_disable_cuda_graph true",
+            {"backend": "sglang", "max_model_len": 99, "tp_size": 2, "disable_cuda_graph": True},
+        ),
     ],
 )
 def test_engine_options(line, options):

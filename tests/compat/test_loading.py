@@ -13,6 +13,7 @@ from swiftlite.compat import (
     LmdeployEngine,
     PtEngine,
     RequestConfig,
+    SglangEngine,
     TransformersEngine,
     VllmEngine,
     get_template,
@@ -83,6 +84,10 @@ def test_live_module_is_followed_and_load_weights_leaves_it_alone(reference):
         (VllmEngine, "reasoning_parser", "qwen3"),
         (VllmEngine, "num_labels", 2),
         (LmdeployEngine, "vision_batch_size", 8),
+        (SglangEngine, "dp_size", 2),
+        (SglangEngine, "pp_size", 2),
+        (SglangEngine, "enable_dp_attention", True),
+        (SglangEngine, "speculative_algorithm", "EAGLE"),
     ],
 )
 def test_keywords_that_we_lack_are_named(checkpoint, kind, name, value):

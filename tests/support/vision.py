@@ -99,7 +99,7 @@ def _qwen2_vl(model_type="qwen2_vl"):
     else:
         processor = without_video(kind)(images, _tokenizer(), chat_template=template)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
-    vision = {"depth": 2, "embed_dim": 64, "hidden_size": 128, "num_heads": 2, "mlp_ratio": 1}
+    vision = {"depth": 2, "embed_dim": 64, "hidden_size": 128, "num_heads": 2, "mlp_ratio": 1, "in_chans": 3}
     if model_type == "qwen2_5_vl":
         vision = {"depth": 2, "hidden_size": 64, "out_hidden_size": 128, "num_heads": 2, "intermediate_size": 64}
         vision |= {"window_size": 56, "fullatt_block_indexes": [1]}

@@ -112,12 +112,16 @@ BACKEND_OPTIONS = {
         *("enable_lora", "max_loras", "max_lora_rank", "enable_sleep_mode", "logprobs_mode"),
     },
     "LmdeployEngine": {"tp", "cache_max_entry_count", "quant_policy"},
+    "SglangEngine": {
+        *("tp_size", "pp_size", "dp_size", "ep_size", "enable_ep_moe", "enable_dp_attention", "disable_cuda_graph"),
+        *("kv_cache_dtype", "disable_custom_all_reduce", "log_level"),
+    },
 }
 
 
 @pytest.mark.parametrize("name", BACKEND_OPTIONS)
 def test_every_keyword_is_taken_at_its_default(name, monkeypatch):
-    """Read from the source, since two of these modules import their library."""
+    """Read from the source, since three of these modules import their library."""
     source = Path(utils.__file__).with_name(f"{name.removesuffix('Engine').lower()}_engine.py").read_text()
     [kind] = [node for node in ast.parse(source).body if getattr(node, "name", None) == name]
     [arguments] = [node.args for node in kind.body if getattr(node, "name", None) == "__init__"]

@@ -1,0 +1,1 @@
+"""SGLang. It is imported only in processes of its own."""

@@ -1,0 +1,153 @@
+"""SGLang behind our backend interface, in the process that holds its `Engine`."""
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from infer_engines.backends.base import Adapter, GenerateJob, Job, Output, ScoreJob
+from infer_engines.backends.external.backend import ExternalBackend
+from infer_engines.backends.external.checkpoint import Checkpoint
+from infer_engines.backends.external.outgoing import Regrouping, Tensors, buckets
+from infer_engines.backends.sglang import images
+from infer_engines.backends.sglang.driver import Driver
+from infer_engines.backends.sglang.requests import Requests
+from infer_engines.errors import UnsupportedError
+from infer_engines.protocol import Capability, EngineStats
+from infer_engines.sampling.extras import check_extras
+
+logger = logging.getLogger("swiftlite")
+
+_MEMORY = ("weights", "kv_cache", "cuda_graph")
+
+
+class SglangBackend(ExternalBackend):
+    name = "sglang"
+
+    def __init__(self, checkpoint: Checkpoint, driver: Driver, *, is_context_fixed: bool) -> None:
+        super().__init__(checkpoint)
+        if (context := driver.manager.max_req_input_len) < self.info.max_model_len:
+            if is_context_fixed:
+                raise UnsupportedError(
+                    f"the KV cache of the sglang backend holds only {context} tokens: "
+                    "lower max_model_len, or raise mem_fraction_static or max_total_tokens"
+                )
+            logger.warning("SGLang runs %s with a context of %d tokens, all that fits.", self.info.name, context)
+            self.info = replace(self.info, max_model_len=context)
+        facts = driver.facts()
+        self._check_loaded(facts["never_loaded"])
+        self.max_num_seqs = facts["max_num_seqs"]
+        self._driver = driver
+        self._requests = Requests(driver, self.info.vision)
+        self._is_asleep = False
+        self.lacking = self._lacking(is_packed=facts["is_packed"])
+        self.capabilities = frozenset(Capability).difference(self.lacking)
+
+    def check(self, job: Job) -> None:
+        if isinstance(job, GenerateJob):
+            check_extras(job, self.name)
+        elif isinstance(job, ScoreJob):
+            if job.temperature != 1:
+                raise UnsupportedError(f"the sglang backend scores at temperature 1 only, not at {job.temperature:g}")
+            if job.images and self.info.vision and self.info.vision.placeholder_id in job.token_ids[job.start :]:
+                raise UnsupportedError("the sglang backend cannot score an image's tokens: put start after the last")
+
+    def add(self, job: Job) -> None:
+        self._requests.add(job)
+
+    def step(self) -> list[Output]:
+        return self._requests.step()
+
+    def cancel(self, job_id: int, index: int | None = None) -> None:
+        self._requests.cancel(job_id, index)
+
+    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
+        regrouping = Regrouping(self.layout())
+
+        def groups() -> Iterator[Tensors]:
+            yield from regrouping.whole_groups(weights)
+            yield from regrouping.unfinished.values()
+
+        self.flush_cache()
+        with contextlib.ExitStack() as afterwards:
+            if self._is_asleep:
+                self._driver.resume("weights")
+                afterwards.callback(self._driver.release, "weights")
+            self._driver.begin_update()
+            afterwards.callback(self._driver.end_update)
+            for bucket in buckets(groups()):
+                self._driver.write(self._as_saved(bucket))
+        return regrouping.bytes
+
+    def refresh(self, adapter: Adapter | None = None) -> None:
+        self.flush_cache()
+
+    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
+        raise UnsupportedError("the sglang backend cannot read its weights back")
+
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> None:
+        return None
+
+    def sleep(self, *, discard: bool) -> None:
+        self.flush_cache()  # which waits for aborted requests, as releasing does not
+        self._driver.release(*_MEMORY)
+        self._is_asleep = True
+
+    def wake_up(self) -> None:
+        self._driver.resume(*_MEMORY)
+        self._is_asleep = False
+
+    def flush_cache(self) -> None:
+        if not self._is_asleep:  # or it is empty, and its tables are unmapped
+            self._requests.suspend()
+            self._driver.flush_cache()
+
+    def stats(self) -> EngineStats:
+        self._requests.settle()
+        facts = self._driver.facts()
+        running = min(facts["running"], len(self._requests))
+        return EngineStats(
+            running, len(self._requests) - running, facts["pages_used"], facts["pages"], facts["preemptions"]
+        )
+
+    def close(self) -> None:
+        try:
+            self._driver.close()
+        finally:
+            super().close()
+
+    def _check_loaded(self, skipped: list[str]) -> None:
+        """A checkpoint may also have tensors that transformers has no use for either."""
+        layout = self.layout()
+        specs = [(name, layout.specs[name]) for name in skipped if name in layout.specs]
+        if needed := [name for name, spec in specs if spec.owner not in layout.tied_owners]:
+            raise UnsupportedError(
+                f"the sglang backend cannot run this model: SGLang's has no place for {', '.join(needed[:5])}"
+            )
+
+    def _as_saved(self, bucket: Tensors) -> Tensors:
+        """Each with a storage of its own, by which the scheduler tells whether it was read."""
+        saved = self.layout().conversions.as_saved(bucket)
+        is_whole = {name: tensor.nbytes == tensor.untyped_storage().nbytes() for name, tensor in saved.items()}
+        return {name: tensor if is_whole[name] else tensor.clone() for name, tensor in saved.items()}
+
+    def _lacking(self, *, is_packed: bool) -> dict[Capability, str]:
+        lacking = {
+            Capability.ADAPTERS: "update_weights(model) folds one into the weights",
+            Capability.BEAM_SEARCH: "",
+            Capability.WEIGHT_READ_BACK: "",
+        }
+        if self.layout().skeleton.config.model_type not in images.MODEL_TYPES:
+            lacking[Capability.IMAGES] = f"it takes them only for {' and '.join(images.MODEL_TYPES)} models"
+        if not self._driver.arguments["enable_memory_saver"]:
+            lacking[Capability.SLEEP] = "it needs an accelerator, enable_memory_saver, and expandable_segments off"
+        if self._checkpoint.is_quantised or self._driver.arguments.get("quantization"):
+            lacking[Capability.WEIGHT_UPDATE] = "the model is quantised"
+        elif is_packed:
+            lacking[Capability.WEIGHT_UPDATE] = "SGLang has repacked the weights for this CPU"
+        elif self._driver.arguments.get("cpu_offload_gb"):
+            lacking[Capability.WEIGHT_UPDATE] = "some of the weights are offloaded by cpu_offload_gb"
+        return lacking

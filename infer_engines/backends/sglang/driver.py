@@ -1,0 +1,114 @@
+"""SGLang's `Engine`, with its event loop run by whoever waits, and each of its returned failures raised."""
+
+import asyncio
+import json
+import signal
+from collections.abc import Awaitable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from infer_engines.backends.base import ModelInfo
+from infer_engines.backends.external.outgoing import Tensors
+from infer_engines.backends.sglang import scheduler
+from infer_engines.errors import EngineError, WeightSyncError
+
+_Result = TypeVar("_Result")
+
+_POLL_SECONDS = 0.1
+_IDLE_SECONDS = 120.0  # for the scheduler to finish the step of a request that was aborted
+
+
+class Driver:
+    def __init__(self, arguments: dict[str, Any], info: ModelInfo) -> None:
+        self.arguments = arguments
+        try:
+            self.engine = _engine_class(info)(**arguments)
+        except (Exception, SystemExit) as error:
+            raise EngineError(f"SGLang could not start: {type(error).__name__}: {error}") from error
+        self.manager = self.engine.tokenizer_manager
+        self.wait(self._listen())
+
+    def wait(self, awaitable: Awaitable[_Result]) -> _Result:
+        """SGLang's own calls would wait for ever on a scheduler that has died."""
+        future = asyncio.ensure_future(awaitable, loop=self.engine.loop)
+        while not future.done():
+            self.check_alive()
+            self.engine.loop.run_until_complete(asyncio.wait([future], timeout=_POLL_SECONDS))
+        return future.result()
+
+    def check_alive(self) -> None:
+        for process in self.engine._scheduler_init_result.scheduler_procs:
+            if not process.is_alive():
+                raise EngineError(f"SGLang's scheduler has died, with exit status {process.exitcode}")
+
+    def facts(self) -> dict[str, Any]:
+        from sglang.srt.managers.io_struct import RpcReqInput
+
+        reply = self.wait(self.manager.rpc_communicator(RpcReqInput(method=scheduler.FACTS, parameters={})))
+        facts: dict[str, Any] = json.loads(reply[0].message)
+        return facts
+
+    def flush_cache(self) -> None:
+        if not (reply := self.wait(self.manager.flush_cache(_IDLE_SECONDS))).success:
+            raise EngineError(f"SGLang did not flush its cache: {reply.message}")
+
+    def begin_update(self) -> None:
+        from sglang.srt.managers.io_struct import BeginWeightUpdateReqInput
+
+        self._update(self.manager.begin_weight_update(BeginWeightUpdateReqInput()))
+
+    def write(self, tensors: Tensors) -> None:
+        from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
+
+        payloads = self.engine.serialize_tensors_per_rank([*tensors.items()], None)
+        request = UpdateWeightsFromTensorReqInput(serialized_named_tensors=payloads, flush_cache=False)
+        self._update(self.manager.update_weights_from_tensor(request))
+
+    def end_update(self) -> None:
+        from sglang.srt.managers.io_struct import EndWeightUpdateReqInput
+
+        self._update(self.manager.end_weight_update(EndWeightUpdateReqInput()))
+
+    def release(self, *tags: str) -> None:
+        from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput
+
+        self.wait(self.manager.release_memory_occupation(ReleaseMemoryOccupationReqInput(tags=[*tags])))
+
+    def resume(self, *tags: str) -> None:
+        from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
+
+        self.wait(self.manager.resume_memory_occupation(ResumeMemoryOccupationReqInput(tags=[*tags])))
+
+    def close(self) -> None:
+        self.engine.shutdown()
+
+    async def _listen(self) -> None:
+        self.manager.auto_create_handle_loop()  # which takes SIGQUIT again
+        self.engine.loop.add_signal_handler(signal.SIGQUIT, lambda: None)
+
+    def _update(self, call: Awaitable[tuple[bool, str]]) -> None:
+        succeeded, message = self.wait(call)
+        if not succeeded:
+            raise WeightSyncError(f"SGLang did not take the weights: {message}")
+
+
+def _engine_class(info: ModelInfo) -> Any:
+    from sglang.srt.entrypoints.engine import Engine, init_tokenizer_manager
+
+    for_sampler = replace(info, tokenizer=None, generation_config=None, vision=None)
+
+    class IdsEngine(Engine):  # type: ignore[misc]
+        run_scheduler_process_func = staticmethod(partial(scheduler.run, for_sampler))
+
+        @staticmethod
+        def init_tokenizer_manager_func(*arguments: Any) -> Any:
+            # A failing scheduler sends this signal, on which SGLang would kill us before we could say why.
+            signal.signal(signal.SIGQUIT, lambda *_: None)
+            return init_tokenizer_manager(*arguments)
+
+        @classmethod
+        def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:
+            return [], []  # without a tokenizer nothing is sent to one
+
+    return IdsEngine

@@ -1,0 +1,61 @@
+"""From the arguments of `load_engine` to a running SGLang."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.backends.external.checkpoint import open_checkpoint
+from infer_engines.backends.external.releases import Releases
+from infer_engines.backends.hosted.child import in_child
+from infer_engines.backends.sglang.backend import SglangBackend
+from infer_engines.backends.sglang.driver import Driver
+from infer_engines.backends.sglang.options import checked, server_arguments
+from infer_engines.devices import resolve_device
+from infer_engines.weights.sources import Source
+
+__all__ = ["RELEASES", "load", "probe"]
+
+RELEASES = Releases("sglang", (">=1.0.1,<1.1",))
+
+
+def load(request: ModelRequest, **options: Any) -> Backend:
+    """SGLang kills every child of the process that shuts it down, and that process too when it crashes."""
+    with Source(request.model) if isinstance(request.model, nn.Module) else contextlib.nullcontext():
+        options = checked(options)  # if these fail, the other ranks of a sharded module hear of it
+        RELEASES.require()
+    return in_child("sglang", _load_here, request, options)
+
+
+def probe() -> str:
+    """What the installed release can do here."""
+    RELEASES.require()
+    device = resolve_device("auto").type
+    return f"on {device}: streaming, abort, seeds, score, weight updates{', sleep' if device == 'cuda' else ''}"
+
+
+def _load_here(request: ModelRequest, **options: Any) -> SglangBackend:
+    with open_checkpoint(request, "sglang") as checkpoint:
+        arguments = server_arguments(checkpoint, request, options)
+        os.environ.update(_variables(checkpoint.device.type, Path(checkpoint.scratch.name)))
+        with RELEASES.importing():
+            import sglang.srt.entrypoints.engine  # noqa: F401
+        driver = Driver(arguments, checkpoint.info)
+        try:
+            return SglangBackend(checkpoint, driver, is_context_fixed=request.max_model_len is not None)
+        except BaseException:
+            driver.close()
+            raise
+
+
+def _variables(device_type: str, scratch: Path) -> dict[str, str]:
+    """Its ranks are all on this machine, so none need listen beyond it or look for its public address."""
+    local = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return local | {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (scratch / "rendezvous").as_uri(),
+        "SGLANG_USE_CPU_ENGINE": str(int(device_type == "cpu")),
+        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the spare positions, which no token reaches
+    }

@@ -1,0 +1,100 @@
+"""What we add to each of SGLang's scheduler processes."""
+
+import contextlib
+import gc
+import json
+from typing import Any
+
+from infer_engines.backends.base import ModelInfo
+from infer_engines.backends.sglang.drawing import Drawing
+from infer_engines.backends.sglang.receipts import unread_by
+
+FACTS = "swiftlite_facts"
+
+
+def run(info: ModelInfo, *arguments: Any, **keywords: Any) -> None:
+    from sglang.srt.managers import scheduler
+    from sglang.srt.managers.io_struct import RpcReqOutput
+
+    class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
+        preemptions = 0
+
+        def run_event_loop(self) -> None:
+            self.never_loaded = sorted(set.intersection(*_of_all_ranks(unread)))
+            Drawing(self.tp_worker, info)
+            gc.freeze()  # or a collection, as at a flush, takes half a second
+            super().run_event_loop()
+
+        def update_running_batch(self, batch: Any) -> Any:
+            counts = [(request, request.retraction_count) for request in batch.reqs]
+            batch = super().update_running_batch(batch)
+            self.preemptions += sum(request.retraction_count - before for request, before in counts)
+            return batch
+
+        def handle_rpc_request(self, request: Any) -> Any:
+            if request.method != FACTS:
+                return super().handle_rpc_request(request)
+            return RpcReqOutput(success=True, message=json.dumps(_facts(self)))
+
+    unread = _watch_first_load()
+    _check_updates()
+    scheduler.Scheduler = Scheduler
+    scheduler.run_scheduler_process(*arguments, **keywords)
+
+
+def _facts(scheduler: Any) -> dict[str, Any]:
+    modules, page = scheduler.tp_worker.model_runner.model.modules(), scheduler.page_size
+    return {
+        "max_num_seqs": scheduler.max_running_requests,
+        "running": sum(not request.finished() for request in scheduler.running_batch.reqs),
+        "pages_used": scheduler.pool_stats_observer.get_pool_stats().full_num_used // page,
+        "pages": scheduler.max_total_num_tokens // page,
+        "preemptions": scheduler.preemptions,
+        "never_loaded": scheduler.never_loaded,
+        "is_packed": any(getattr(module, "use_intel_amx_backend", False) for module in modules),
+    }
+
+
+def _of_all_ranks(value: Any) -> list[Any]:
+    from sglang.srt.distributed.communication_op import control_request_all_gather_object
+
+    return list(control_request_all_gather_object(value))
+
+
+def _watch_first_load() -> set[str]:
+    """A set that will have the names of the checkpoint's tensors which this rank skipped."""
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    upstream, unread = DefaultModelLoader.load_weights_only, set[str]()
+
+    def load(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        DefaultModelLoader.load_weights_only = staticmethod(upstream)
+        is_plain = getattr(model, "quant_config", None) is None
+        with unread_by(model, unread) if is_plain else contextlib.nullcontext():
+            return upstream(model, *arguments, **keywords)
+
+    DefaultModelLoader.load_weights_only = staticmethod(load)
+    return unread
+
+
+def _check_updates() -> None:
+    """SGLang's loaders skip a name that they do not know and report success. If they raise, its scheduler dies."""
+    from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+
+    upstream = WeightUpdater.update_weights_from_tensor
+
+    def update(updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
+        unread: set[str] = set()
+        try:
+            with unread_by(updater.get_model(), unread):
+                succeeded, message = upstream(updater, named_tensors, load_format)
+        except Exception as error:
+            succeeded, message = False, f"its loader raised {type(error).__name__}: {error}"
+        outcomes = _of_all_ranks((None if succeeded else message, unread))
+        if errors := [error for error, _ in outcomes if error is not None]:
+            return False, errors[0]
+        if skipped := set.intersection(*(names for _, names in outcomes)):  # a rank may skip another's experts
+            return False, f"its model has no place for {', '.join(sorted(skipped)[:5])}"
+        return True, message
+
+    WeightUpdater.update_weights_from_tensor = update

@@ -1,0 +1,177 @@
+"""Real SGLang beside a trainer. An engine is slow to start, so one serves several tests, and the last kills it."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from infer_engines.backends.sglang import loading
+from swiftlite import Capability, EngineError, InvalidRequestError, UnsupportedError, WeightSyncError, load_engine
+from swiftlite.compat import SglangEngine
+from tests.backends.sglang import unchecked
+from tests.backends.sglang.target import OPTIONS, SGLANG
+from tests.compat.checks import ask, assert_all_calls_agree, assert_runs
+from tests.support import models, oracle
+from tests.support.engines import PATIENCE, assert_idle, ids_of, probe, request, rollout
+
+CONTEXT = 512
+
+
+def policy(seed):
+    return models.tiny("qwen2", seed, head_dim=16, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def data_loader():
+    """A child of ours that has nothing to do with the engine."""
+    with subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def engine(data_loader):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "_load_here", unchecked.load)
+        options = {
+            "max_total_tokens": 640,
+            "page_size": 1,
+            "schedule_conservativeness": 0.0,
+            "enable_memory_saver": False,
+        }
+        started = SGLANG.open(policy(0), tokenizer=models.smol_tokenizer(), max_model_len=CONTEXT, **options)
+    with started:
+        yield started
+
+
+def descendants():
+    return set(psutil.Process().children(recursive=True))
+
+
+def assert_all_end(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + PATIENCE
+    while left := [*filter(is_alive, processes)]:
+        assert time.monotonic() < deadline, left
+        time.sleep(0.05)
+
+
+def test_live_module_then_two_reloads(engine):
+    oracle.assert_matches(policy(0), probe(engine))
+    for seed in (1, 2):
+        oracle.assert_differs(policy(seed), probe(engine))
+        engine.update_weights(policy(seed))
+        oracle.assert_matches(policy(seed), probe(engine))
+    assert not [name for name in sys.modules if name.partition(".")[0] == "sglang"]
+
+
+def test_prefix_is_reused_until_the_cache_is_flushed(engine):
+    def cached():
+        return engine.infer([request(200, seed=5)], rollout(n=2))[0].usage.cached_tokens
+
+    assert (cached(), cached()) == (0, 199)
+    engine.flush_cache()
+    assert cached() == 0
+
+
+def test_samples_are_the_native_backends_also_when_the_cache_overflows(engine):
+    engine.update_weights(model := policy(0))
+    requests = [request(30, seed=seed) for seed in range(6)]
+    config = rollout(max_tokens=150, frequency_penalty=0.5, logprobs_mode="temperature")
+    responses = engine.infer(requests, config)
+    assert engine.stats().preemptions > 0
+    oracle.assert_matches(model, responses)
+    with load_engine(model, tokenizer=models.smol_tokenizer()) as native:
+        assert ids_of(responses) == ids_of(native.infer(requests, config))
+    assert_idle(engine)
+
+
+def test_whole_context_can_be_used(engine):
+    engine.update_weights(model := policy(0))
+    oracle.assert_matches(model, engine.infer([request(CONTEXT - 1)], rollout(max_tokens=1)))
+    ids = models.random_ids(CONTEXT)
+    assert engine.score([ids])[0] == pytest.approx(oracle.logprobs(model, ids[:1], ids[1:]).tolist(), abs=1e-4)
+
+
+def test_sleep_needs_the_memory_saver(engine):
+    assert Capability.SLEEP not in engine.capabilities
+    with pytest.raises(UnsupportedError, match="enable_memory_saver"):
+        engine.sleep()
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "cause"),
+    [
+        (
+            "write_unchecked",
+            "model.layers.0.mlp.down_proj.bias",
+            r"no place for model\.layers\.0\.mlp\.down_proj\.bias",
+        ),
+        ("write_unchecked", "nowhere.weight", r"no place for nowhere\.weight"),
+        ("write_unchecked", "model.norm.weight", "its loader raised"),
+        ("write_unannounced", "model.norm.weight", "begin_weight_update"),
+    ],
+)
+def test_what_sglang_skips_or_only_returns_is_raised(engine, method, name, cause):
+    with pytest.raises(WeightSyncError, match=cause):
+        engine._backend._fleet.on_any("call", method, {name: torch.ones(3)})
+    engine.update_weights(policy(1))
+    oracle.assert_matches(policy(1), probe(engine))
+
+
+def test_we_and_our_other_child_survive_its_crash(engine, data_loader):
+    theirs = descendants() - {psutil.Process(data_loader.pid)}
+    [scheduler] = [process for process in theirs if process.name().startswith("sglang::sched")]
+    scheduler.suspend()  # so that the request is still open when it dies
+    stream = engine.stream(request(), rollout())
+    scheduler.parent().send_signal(signal.SIGQUIT)  # as a scheduler does that has met an exception
+    scheduler.kill()
+    with pytest.raises(EngineError, match="scheduler has died"):
+        list(stream)
+    with pytest.raises(EngineError):
+        probe(engine)
+    engine.close()
+    assert_all_end(theirs)
+    assert data_loader.poll() is None
+
+
+def test_compat_engine_and_our_other_child_survives_its_close(checkpoint, reference, data_loader):
+    before = descendants()
+    engine = SglangEngine(
+        checkpoint, torch_dtype=torch.float32, dp_size=1, context_length=128, engine_kwargs=OPTIONS | {"device": "cpu"}
+    )
+    with contextlib.closing(engine.engine):
+        theirs = descendants() - before
+        assert_runs(reference, engine, temperature=0.7)
+        assert_all_calls_agree(engine)
+        engine.load_weights((trained := models.tiny(seed=1)).state_dict())
+        assert_runs(trained, engine, temperature=0.7)
+        with pytest.raises(InvalidRequestError, match="is 128"):
+            engine.infer([ask("a " * 200)])
+    assert len(theirs) >= 2
+    assert_all_end(theirs)
+    assert data_loader.poll() is None
+
+
+def test_checkpoint_with_tensors_that_sglang_would_skip_is_refused(tmp_path):
+    before = descendants()
+    with pytest.raises(UnsupportedError, match=r"no place for model\.layers\.0\.mlp\.down_proj\.bias"):
+        SGLANG.open(models.save(models.tiny(mlp_bias=True), tmp_path))
+    assert descendants() == before
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("context_length", "max_model_len"), ("dp_size", "replicas"), ("enable_lora", "fold"), ("port", "no option")],
+)
+def test_options_that_it_cannot_honour_are_refused(checkpoint, option, cause):
+    with pytest.raises(UnsupportedError, match=cause) as refused:
+        SGLANG.open(checkpoint, **{option: 2})
+    assert option in str(refused.value)
