@@ -53,8 +53,9 @@ def test_a_waiting_request_forgets_its_cache_hits_at_a_reload(start, model):
     engine, trained = start(model, enable_prefix_caching=True, max_num_seqs=1), models.small(seed=1)
     driver = engine._backend._driver
     probe(engine)
+    prompt = {"prompt_token_ids": request(50).token_ids}
     for name in "ab":
-        driver.add(name, request(50).token_ids, {"max_tokens": 2, "temperature": 0, "logprobs": 0}, None)
+        driver.add(name, prompt, {"max_tokens": 2, "temperature": 0, "logprobs": 0}, None)
     driver.step()  # which finds the prompt of b in the cache, and no room for it
     driver.abort(["a"])
     engine.update_weights(trained)
