@@ -19,6 +19,7 @@ from contenders import run_on
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
+from workloads import Workload
 
 from swiftlite import InferEngine, load_engine
 
@@ -31,14 +32,19 @@ def on_ray(arguments: argparse.Namespace, replicas: int) -> InferEngine:
     return load_engine(arguments.model, replicas=replicas, ray_options={"num_cpus": 0.5}, **options)
 
 
-def compare_rates(one: InferEngine, two: InferEngine, arguments: argparse.Namespace) -> None:
-    workload = workloads.rollout(arguments.model, workloads.PROBLEMS)
+def full_queue() -> Workload:
+    """Unlike the rollout, it has no last long answers that leave the batches nearly empty."""
+    return Workload([workloads.random_ids(64, seed) for seed in range(16)], [40] * 16, workloads.SAMPLES)
 
+
+def compare_rates(
+    name: str, workload: Workload, one: InferEngine, two: InferEngine, arguments: argparse.Namespace
+) -> None:
     def rate(engine: InferEngine) -> float:
         started = time.perf_counter()
         return run_on(engine, workload) / (time.perf_counter() - started)
 
-    print(f"The rollout, {workload.tokens} tokens, at most {arguments.max_num_seqs} sequences on a replica")
+    print(f"{name}, {workload.tokens} tokens, at most {arguments.max_num_seqs} sequences on a replica")
     print("round  one replica  two replicas   ratio   (tokens/s)")
     ratios = []
     for turn in range(arguments.rounds):
@@ -96,7 +102,8 @@ def main() -> None:
     disable_progress_bar()
     with on_ray(arguments, 1) as one, on_ray(arguments, 2) as two:
         if arguments.rounds:
-            compare_rates(one, two, arguments)
+            compare_rates("A full queue", full_queue(), one, two, arguments)
+            compare_rates("The rollout", workloads.rollout(arguments.model, workloads.PROBLEMS), one, two, arguments)
         compare_syncs({"Ray, one replica": one, "Ray, two replicas": two}, arguments)
 
 
