@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from infer_engines import devices
@@ -18,7 +17,7 @@ from infer_engines.backends.external.outgoing import Regrouping, Tensors
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.requests import Requests
 from infer_engines.backends.lmdeploy.thread import EventThread
-from infer_engines.errors import EngineError, UnsupportedError
+from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability, EngineStats
 
 _NEVER = {
@@ -76,12 +75,6 @@ class LmdeployBackend(ExternalBackend):
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         self.flush_cache()
-
-    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
-        raise UnsupportedError("the lmdeploy backend cannot read its weights back")
-
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> None:
-        return None
 
     def sleep(self, *, discard: bool) -> None:
         self.flush_cache()  # the index of cached prefixes would outlive their blocks

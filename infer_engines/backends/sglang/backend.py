@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from infer_engines.backends.base import Adapter, GenerateJob, Job, Output, ScoreJob
@@ -84,12 +83,6 @@ class SglangBackend(ExternalBackend):
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         self.flush_cache()
-
-    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
-        raise UnsupportedError("the sglang backend cannot read its weights back")
-
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> None:
-        return None
 
     def sleep(self, *, discard: bool) -> None:
         self.flush_cache()  # which waits for aborted requests, as releasing does not

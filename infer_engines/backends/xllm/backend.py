@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from infer_engines.backends.base import Adapter, GenerateJob, Job, Output
@@ -63,12 +62,6 @@ class XllmBackend(ExternalBackend):
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         """Loading has emptied the prefix cache."""
-
-    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
-        raise UnsupportedError("the xllm backend cannot read its weights back")
-
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> None:
-        return None
 
     def sleep(self, *, discard: bool) -> None:
         """At either level the folder keeps the weights."""
