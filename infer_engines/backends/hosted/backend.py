@@ -17,8 +17,8 @@ from infer_engines.backends.hosted.fleet import Fleet
 from infer_engines.backends.hosted.recipe import Recipe
 from infer_engines.backends.hosted.replica import LostError, Replica, Site
 from infer_engines.backends.hosted.worker import Description
-from infer_engines.backends.remote import tensors
-from infer_engines.backends.remote.description import model_from
+from infer_engines.backends.transit import tensors
+from infer_engines.backends.transit.description import model_from
 from infer_engines.engine import Engine
 from infer_engines.errors import SwiftliteError
 from infer_engines.loop import EngineLoop
@@ -53,8 +53,7 @@ class HostedBackend(Backend):
         self.state = WeightState()  # the front's, once there is one
         self._fleet = fleet
         self._scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
-        as_loaded = replace(request, dtype="auto", max_model_len=None)
-        self.info, skeleton = model_from(description.model, as_loaded, self._scratch.name)
+        self.info, skeleton = model_from(description.model, request, self._scratch.name)
         self.lacking = description.lacking
         self.capabilities = description.capabilities - ({Capability.IMAGES} if self.info.vision is None else set())
         self._layout, self._is_layout_current = Layout(skeleton), False

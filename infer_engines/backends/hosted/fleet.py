@@ -12,7 +12,7 @@ from typing import Any
 from infer_engines.backends.hosted.recipe import Recipe
 from infer_engines.backends.hosted.replica import LostError, Replica, Site
 from infer_engines.backends.hosted.worker import Description
-from infer_engines.backends.remote import tensors
+from infer_engines.backends.transit import tensors
 from infer_engines.errors import EngineError, SwiftliteError
 from infer_engines.loop import result_of
 from infer_engines.weights.layout import Layout

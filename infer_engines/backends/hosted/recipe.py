@@ -14,7 +14,7 @@ from torch import nn
 
 from infer_engines import devices
 from infer_engines.backends.base import Backend, ModelRequest
-from infer_engines.backends.remote.description import saved_files, write_files
+from infer_engines.backends.transit.description import saved_files, write_files
 from infer_engines.models import loading
 from infer_engines.models.processors import NoProcessor
 from infer_engines.models.skeleton import skeleton_of

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from infer_engines.backends.base import Adapter, Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
 from infer_engines.backends.hosted.recipe import Recipe
-from infer_engines.backends.remote import tensors
-from infer_engines.backends.remote.description import model_message
+from infer_engines.backends.transit import tensors
+from infer_engines.backends.transit.description import model_message
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError, WeightSyncError
 from infer_engines.protocol import Capability
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from infer_engines import checks
 from infer_engines.backends.base import Adapter, Backend
 from infer_engines.backends.remote.link import Link, Message, UploadLostError
-from infer_engines.backends.remote.tensors import pack_adapter
+from infer_engines.backends.transit.tensors import pack_adapter
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.adapters import Adapters, check_not_sent

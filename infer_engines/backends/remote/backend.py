@@ -12,7 +12,7 @@ from infer_engines.backends.remote.batches import Batcher
 from infer_engines.backends.remote.courier import Courier
 from infer_engines.backends.remote.link import Link, Message
 from infer_engines.backends.remote.sending import Route
-from infer_engines.backends.remote.tensors import specs_from
+from infer_engines.backends.transit.tensors import specs_from
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.layout import Layout
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed
 
 from infer_engines import checks, devices
-from infer_engines.backends.remote.tensors import dtype_name, dtype_named
+from infer_engines.backends.transit.tensors import dtype_name, dtype_named
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.weights.lora import Weight
 

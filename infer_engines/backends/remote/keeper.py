@@ -7,7 +7,7 @@ from infer_engines.backends.base import Adapter
 from infer_engines.backends.remote.adapters import HostedAdapters
 from infer_engines.backends.remote.backend import RemoteBackend
 from infer_engines.backends.remote.sending import sending
-from infer_engines.backends.remote.tensors import dtype_name, pack_adapter
+from infer_engines.backends.transit.tensors import dtype_name, pack_adapter
 from infer_engines.loop import EngineLoop
 from infer_engines.protocol import InFlight
 from infer_engines.weights.keeper import BaseMark, WeightKeeper

@@ -9,12 +9,12 @@ from infer_engines import checks, devices
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.remote import broadcast
 from infer_engines.backends.remote.backend import RemoteBackend
-from infer_engines.backends.remote.description import model_from
 from infer_engines.backends.remote.front import RemoteEngine
 from infer_engines.backends.remote.http import HttpLink
 from infer_engines.backends.remote.link import FORMAT, MAX_TIMEOUT, Link, LinkError, Message
 from infer_engines.backends.remote.sending import Route
-from infer_engines.backends.remote.tensors import MAX_BUCKET_BYTES
+from infer_engines.backends.transit.description import model_from
+from infer_engines.backends.transit.tensors import MAX_BUCKET_BYTES, dtype_named
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
 
 
@@ -42,9 +42,10 @@ def probe() -> str:
 
 def connect(link: Link, route: Route, request: ModelRequest) -> RemoteBackend:
     host = _greet(link)
+    model = _as_requested(host["model"], request)
     scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
     try:
-        backend = RemoteBackend(link, route, host, *model_from(host["model"], request, scratch.name), scratch)
+        backend = RemoteBackend(link, route, host, *model_from(model, request, scratch.name), scratch)
     except BaseException:
         scratch.cleanup()
         raise
@@ -71,6 +72,15 @@ def _greet(link: Link) -> Message:
         except UnsupportedError:
             raise UnsupportedError(f"the server at {link.place} takes no admin_key: give it --admin_key") from None
     return host
+
+
+def _as_requested(model: Message, request: ModelRequest) -> Message:
+    dtype, context = dtype_named(model["dtype"]), model["max_model_len"]
+    if devices.parse_dtype(request.dtype) not in (None, dtype):
+        raise UnsupportedError(f"the remote backend cannot set dtype={request.dtype!r}: the server runs in {dtype}")
+    if (request.max_model_len or 0) > context:
+        raise InvalidRequestError(f"max_model_len={request.max_model_len} is past the server's {context}")
+    return {**model, "max_model_len": request.max_model_len or context}
 
 
 def _route(transport: str, device: str | torch.device, bucket_bytes: int) -> Route:

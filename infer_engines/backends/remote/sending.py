@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from infer_engines.backends.remote import broadcast, tensors
+from infer_engines.backends.remote import broadcast
 from infer_engines.backends.remote.link import Feed, Link, LinkError, Message
+from infer_engines.backends.transit import tensors
 from infer_engines.errors import WeightSyncError
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.lora import Weight

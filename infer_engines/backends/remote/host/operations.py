@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from infer_engines import checks
 from infer_engines.backends.base import Adapter
-from infer_engines.backends.remote import tensors
 from infer_engines.backends.remote.adapters import upload_key
-from infer_engines.backends.remote.description import model_message
 from infer_engines.backends.remote.host.outlet import Outlet
 from infer_engines.backends.remote.host.sessions import Session
 from infer_engines.backends.remote.host.updates import Commit, Terms, Update
 from infer_engines.backends.remote.link import FORMAT, BusyError, GoneError, Message, UploadLostError, report_of
+from infer_engines.backends.transit import tensors
+from infer_engines.backends.transit.description import model_message
 from infer_engines.engine import Engine
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.protocol import Capability

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from infer_engines import checks
-from infer_engines.backends.remote import broadcast, tensors
+from infer_engines.backends.remote import broadcast
 from infer_engines.backends.remote.host.outlet import Outlet
 from infer_engines.backends.remote.link import MAX_TIMEOUT, GoneError, Message, error_from, report_of
+from infer_engines.backends.transit import tensors
 from infer_engines.engine import Engine
 from infer_engines.errors import InvalidRequestError, SwiftliteError, WeightSyncError
 from infer_engines.protocol import Capability, InFlight

@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from infer_engines.backends.remote.link import Message
 from infer_engines.errors import WeightSyncError
 from infer_engines.weights.conversion import natural_order
 from infer_engines.weights.layout import Layout, WeightSpec
@@ -33,11 +32,11 @@ def dtype_named(name: object) -> torch.dtype:
     return dtype
 
 
-def specs_message(layout: Layout) -> Message:
+def specs_message(layout: Layout) -> dict[str, Any]:
     return {name: [spec.shape, dtype_name(spec.dtype), spec.owner] for name, spec in layout.specs.items()}
 
 
-def specs_from(message: Message) -> dict[str, WeightSpec]:
+def specs_from(message: Mapping[str, Any]) -> dict[str, WeightSpec]:
     return {name: WeightSpec(tuple(shape), dtype_named(dtype), own) for name, (shape, dtype, own) in message.items()}
 
 

@@ -3,23 +3,22 @@
 import base64
 import json
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from infer_engines import devices
 from infer_engines.backends.base import Backend, ModelInfo, ModelRequest
-from infer_engines.backends.remote.link import Message
-from infer_engines.backends.remote.tensors import dtype_name, dtype_named
-from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
+from infer_engines.backends.transit.tensors import dtype_name, dtype_named
+from infer_engines.errors import EngineError
 from infer_engines.models import loading
 from infer_engines.models.info import describe
 from infer_engines.weights.modules import main_dtype
 
 
-def model_message(backend: Backend, name: str) -> Message:
+def model_message(backend: Backend, name: str) -> dict[str, Any]:
     info, skeleton = backend.info, backend.layout().skeleton
     return {
         "name": name,
@@ -31,13 +30,9 @@ def model_message(backend: Backend, name: str) -> Message:
     }
 
 
-def model_from(message: Message, request: ModelRequest, folder: str) -> tuple[ModelInfo, Any]:
+def model_from(message: Mapping[str, Any], request: ModelRequest, folder: str) -> tuple[ModelInfo, Any]:
     """The model's facts and its skeleton. A tokenizer may go on reading its files in `folder`."""
     name, dtype, context = message["name"], dtype_named(message["dtype"]), message["max_model_len"]
-    if devices.parse_dtype(request.dtype) not in (None, dtype):
-        raise UnsupportedError(f"the remote backend cannot set dtype={request.dtype!r}: the server runs in {dtype}")
-    if (request.max_model_len or 0) > context:
-        raise InvalidRequestError(f"max_model_len={request.max_model_len} is past the server's {context}")
     write_files(message["files"], Path(folder))
     trusted, why_no_vision = request.trust_remote_code, message["why_no_vision"]
     with loading.reading_model(name):
@@ -48,7 +43,6 @@ def model_from(message: Message, request: ModelRequest, folder: str) -> tuple[Mo
     skeleton.generation_config = transformers.GenerationConfig()
     vars(skeleton.generation_config).update(message["generation_config"])  # as they are, with no check or warning
     info = describe(name, skeleton, tokenizer, None, processor)
-    context = request.max_model_len or context
     return replace(info, max_model_len=context, why_no_vision=why_no_vision or info.why_no_vision), skeleton
 
 
@@ -62,7 +56,7 @@ def saved_files(*parts: Any) -> dict[str, str]:
         return {file.relative_to(folder).as_posix(): base64.b64encode(file.read_bytes()).decode() for file in files}
 
 
-def write_files(files: Message, folder: Path) -> None:
+def write_files(files: Mapping[str, str], folder: Path) -> None:
     for name, text in files.items():
         if not (file := (folder / name).resolve()).is_relative_to(folder.resolve()):
             raise EngineError(f"the server's file {name!r} would lie outside the model's folder")
