@@ -13,7 +13,7 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
-from swiftlite.cli.flags import ModelFlags, SamplingFlags
+from swiftlite.cli.flags import DecodingFlags, ModelFlags
 from swiftlite.cli.output import own_stdout, say
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.server.images import ImagePolicy
@@ -24,11 +24,10 @@ if TYPE_CHECKING:
     from swiftlite.server.service import Service
 
 _SERVE_EXTRA = ("fastapi", "prometheus_client", "uvicorn")
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_words")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeployFlags(ModelFlags):
+class DeployFlags(DecodingFlags, ModelFlags):
     """Serve a model over OpenAI's HTTP API. The sampling flags are for requests that leave them out."""
 
     adapters: tuple[str, ...] = flag("LoRA checkpoints to serve beside their base, each as PATH or NAME=PATH.", ())
@@ -43,14 +42,6 @@ class DeployFlags(ModelFlags):
     allowed_media_domains: tuple[str, ...] = flag("Hosts that image URLs may name, each as HOST or HOST:PORT.", ())
     allowed_local_media_path: Path | None = flag("The folder that image paths may name.")
 
-    max_new_tokens: int | None = flag("The longest answer. Sampling defaults are the checkpoint's.")
-    temperature: float | None = flag("0 is greedy.")
-    top_k: int | None = flag("Sample among the likeliest N tokens.")
-    top_p: float | None = flag("Sample among the likeliest tokens that make up this share.")
-    min_p: float | None = flag("Leave out tokens under this share of the likeliest one's probability.")
-    repetition_penalty: float | None = flag("1 is off.")
-    stop_words: tuple[str, ...] | None = flag("Texts that end an answer.")
-
     def settings(self) -> Settings:
         return Settings(
             api_key=os.environ.get("SWIFTLITE_API_KEY") if self.api_key is None else self.api_key,
@@ -61,14 +52,10 @@ class DeployFlags(ModelFlags):
             images=ImagePolicy(self.allowed_media_domains, self.allowed_local_media_path),
         )
 
-    def defaults(self) -> RequestConfig:
-        """With no seed, or every client would get the same sample."""
-        return replace(SamplingFlags(**{name: getattr(self, name) for name in _SAMPLING}).config(), seed=None)
-
 
 def run(arguments: Sequence[str]) -> int:
     flags = parse(DeployFlags, "deploy", arguments)
-    settings, defaults, options = flags.settings(), flags.defaults(), flags.engine_options()
+    settings, defaults, options = flags.settings(), flags.config(), flags.engine_options()
     if not all(map(importlib.util.find_spec, _SERVE_EXTRA)):
         raise UnsupportedError("swift deploy needs FastAPI and uvicorn: pip install 'swiftlite[serve]'")
 

@@ -111,25 +111,32 @@ class ModelFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingFlags:
+class DecodingFlags:
     max_new_tokens: int | None = flag("The longest answer. Sampling defaults are the checkpoint's.")
     temperature: float | None = flag("0 is greedy.")
     top_k: int | None = flag("Sample among the likeliest N tokens.")
     top_p: float | None = flag("Sample among the likeliest tokens that make up this share.")
     min_p: float | None = flag("Leave out tokens under this share of the likeliest one's probability.")
     repetition_penalty: float | None = flag("1 is off.")
-    num_beams: int | None = flag("Beam search.")
     stop_words: tuple[str, ...] | None = flag("Texts that end an answer.")
+
+    def config(self) -> RequestConfig:
+        given = {_CONFIG_NAMES.get(name, name): getattr(self, name) for name in _SAMPLING if hasattr(self, name)}
+        try:
+            return RequestConfig(**given)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error).replace("max_tokens", "max_new_tokens")) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingFlags(DecodingFlags):
+    """With those that a server leaves to each request."""
+
+    num_beams: int | None = flag("Beam search.")
     logprobs: bool = flag("Record each token's logprob.", False)
     top_logprobs: int | None = flag("And those of the likeliest N others.")
     n: int = flag("Samples for each row.", 1)
     seed: int = flag("With a row's number, it seeds that row (default: 42).", 42)
-
-    def config(self) -> RequestConfig:
-        try:
-            return RequestConfig(**{_CONFIG_NAMES.get(name, name): getattr(self, name) for name in _SAMPLING})
-        except InvalidRequestError as error:
-            raise InvalidRequestError(str(error).replace("max_tokens", "max_new_tokens")) from None
 
     def sampling(self) -> dict[str, Any]:
         """Those that are not at their defaults."""
