@@ -139,7 +139,9 @@ def _import(module: str, metric: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UnsupportedError(f"the metric {metric} needs the eval extra, pip install '.[eval]': {error}") from None
+        raise UnsupportedError(
+            f"the metric {metric} needs the eval extra, pip install 'swiftlite[eval]': {error}"
+        ) from None
 
 
 _BUILT_IN: dict[str, Callable[[], Metric]] = {

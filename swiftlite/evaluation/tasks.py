@@ -36,7 +36,7 @@ class Tasks:
     ) -> None:
         """Finds the tasks and their datasets before any model loads."""
         if importlib.util.find_spec("lm_eval") is None:
-            raise SwiftliteError("lm-evaluation-harness is not installed: run pip install '.[eval]'")
+            raise SwiftliteError("lm-evaluation-harness is not installed: run pip install 'swiftlite[eval]'")
         self._names = list(dict.fromkeys(checks.many("names", names)))
         if not self._names:
             raise InvalidRequestError("name at least one task")

@@ -333,5 +333,5 @@ def test_mistakes_in_tasks_are_one_line_before_any_model(folder, tmp_path, monke
     with pytest.raises(UnsupportedError, match="executes the model's answers"):
         Tasks([str(tmp_path / "unsafe.yaml")])
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(SwiftliteError, match=r"pip install '\.\[eval\]'"):
+    with pytest.raises(SwiftliteError, match=r"pip install 'swiftlite\[eval\]'"):
         Tasks(["choose"])
