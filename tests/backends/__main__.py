@@ -12,17 +12,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.backends.environments import QUIET, ROOT
+from tests.backends.environments import OWN, ROOT
 
 SUITES = {
     suite.name: suite
     for file in sorted(Path(__file__).parent.glob("*/suites.py"))
     for suite in importlib.import_module(f"tests.backends.{file.parent.name}.suites").SUITES
 }
+LONGEST = ("vllm", "sglang-conformance", "vllm-0.7.3", "vllm-conformance")
+
+
+def turn_of(suite):
+    """Those with no environment run while the others' are built. Then the longest, so that both cores end together."""
+    return suite.environment is not None, (*LONGEST, suite.name).index(suite.name)
 
 
 def variables_of(suite):
-    return suite.environment.build() if suite.environment else os.environ | QUIET
+    return suite.environment.build() if suite.environment else os.environ | OWN
 
 
 def passes(suite, variables):
@@ -40,7 +46,7 @@ def main(arguments):
         return f"{__doc__}\nThe suites: {', '.join(SUITES)}"
     if "--" in arguments:
         return subprocess.run([sys.executable, *arguments[2:]], env=variables_of(SUITES[names[0]])).returncode
-    suites = [SUITES[name] for name in names or SUITES]
+    suites = sorted((SUITES[name] for name in names or SUITES), key=turn_of)
     with ThreadPoolExecutor(2) as pool:
         runs = {suite.name: pool.submit(passes, suite, variables_of(suite)) for suite in suites}
     failed = [name for name, run in runs.items() if not run.result()]

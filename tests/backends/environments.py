@@ -19,6 +19,8 @@ CACHE = Path(os.environ.get("SWIFTLITE_TEST_ENVS", ROOT / ".envs"))
 
 # Nothing reports usage, and nothing listens beyond this machine.
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# Suites start many processes, and without bytecode each would compile all that it imports.
+OWN = QUIET | {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Environment:
         return self._variables(_cached(self.name, recipe, install))
 
     def _variables(self, folder):
-        return os.environ | QUIET | self.variables | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+        return os.environ | OWN | self.variables | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
 
 
 def wheel_source(package, version):

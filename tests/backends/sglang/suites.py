@@ -2,8 +2,7 @@ from tests.backends.environments import Environment
 from tests.backends.sglang import cpu_build
 from tests.backends.suite import Suite
 
-# Each engine imports SGLang in two new processes, which is far slower without bytecode.
-SGLANG = Environment("sglang", {"TORCHDYNAMO_DISABLE": "1", "PYTHONDONTWRITEBYTECODE": ""}, cpu_build.finish)
+SGLANG = Environment("sglang", {"TORCHDYNAMO_DISABLE": "1"}, cpu_build.finish)
 
 # Each of these would start an engine of its own, for what the front does alike on every backend.
 _OF_THE_FRONT = (
