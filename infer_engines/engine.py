@@ -31,7 +31,7 @@ class Engine:
         self._backend = backend
         self._tasks = TaskFactory(backend)
         self._loop, self._weights = self._start()
-        weakref.finalize(self, self._loop.close)  # also at exit, where a thread inside torch would crash Python
+        weakref.finalize(self, self._loop.abandon)  # also at exit, where a thread inside torch would crash Python
 
     def __repr__(self) -> str:
         return f"<InferEngine {self._backend.info.name} on {self._backend.name}, weights v{self.weight_version}>"
@@ -69,7 +69,7 @@ class Engine:
 
     def check_ready(self) -> None:
         """Raises what a request would now, without waiting for a step."""
-        self._loop.check_open()
+        self._loop.check_alive()
         self._loop.state.check_ready()
 
     def infer(

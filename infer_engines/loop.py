@@ -107,6 +107,17 @@ class EngineLoop:
         if _serving.get() is not self._thread:
             self._thread.join()
 
+    def abandon(self) -> None:
+        """For a garbage collection, which may run on a daemon thread that closing has to wait for."""
+        if threading.current_thread().daemon:
+            self._post(lambda: setattr(self, "_closed", True))
+        else:
+            self.close()
+
+    def check_alive(self) -> None:
+        self.check_open()
+        self._backend.check_alive()
+
     def check_open(self) -> None:
         if os.getpid() != self._pid:
             raise EngineError("an engine cannot be used in a forked process: load one there")

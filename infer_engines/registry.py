@@ -35,7 +35,7 @@ def load_engine(
     **backend_options: Any,
 ) -> InferEngine:
     """Start an engine on a hub id, a folder or a trainer's live module, which is never changed."""
-    with _failing_on_all_ranks(model):
+    with failing_on_all_ranks(model):
         load = _find_backend(backend)
         if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
             check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
@@ -87,7 +87,8 @@ def check_options(backend: str, given: Iterable[str], known: Collection[str]) ->
         raise UnsupportedError(f"the {backend} backend has no option {name!r}: {choices}")
 
 
-def _failing_on_all_ranks(model: object) -> contextlib.AbstractContextManager[object]:
+def failing_on_all_ranks(model: object) -> contextlib.AbstractContextManager[object]:
+    """If `model` is a sharded module, an error in the block is raised on each of its ranks."""
     if not hasattr(model, "named_modules"):
         return contextlib.nullcontext()
     from infer_engines.weights.sources import Source

@@ -159,6 +159,9 @@ class Backend(ABC):
     def check(self, job: Job) -> None:
         """Raise `UnsupportedError` for a setting that this backend cannot honour."""
 
+    def check_alive(self) -> None:  # noqa: B027
+        """Raise if it has crashed for good, or a process that does its work has died. It must not wait."""
+
     def check_update(self, names: Collection[str] | None) -> None:  # noqa: B027
         """Raise if these tensors cannot be written. First called with None, before the source is read."""
 

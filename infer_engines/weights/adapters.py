@@ -41,8 +41,8 @@ class Adapters:
 
     def checked_copy(self, adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
         check_adapter(adapter, layout)
-        self._backend.check_adapter(adapter)
-        return _host_copy(adapter, layout)
+        self._backend.check_adapter(copied := _host_copy(adapter, layout))
+        return copied
 
     def clear(self) -> None:
         self.sent, self._read = {}, OrderedDict()

@@ -66,7 +66,7 @@ class Weight:
         return Weight(self.name, folded, adapted=self.adapted or has_learnt)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AdapterWeights:
     """All that an adapter changes, by the names of the base model's tensors."""
 

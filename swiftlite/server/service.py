@@ -23,10 +23,10 @@ class Service:
         self.gate = Gate(self.settings)
 
     def state(self) -> str:
-        """Raises if the engine is closed. It does not wait for a step."""
+        """Raises if the engine is closed or dead. It does not wait for a step."""
         loop = self.engine._loop
         try:
-            loop.check_open()
+            loop.check_alive()
         except EngineError as error:
             raise HttpError(503, "engine_unavailable", str(error)) from None
         return "asleep" if loop.state.asleep else "awaiting_weights" if loop.state.lacking else "ok"

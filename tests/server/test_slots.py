@@ -4,7 +4,7 @@ import http.client
 
 import pytest
 
-from swiftlite import InvalidRequestError
+from swiftlite import EngineError, InvalidRequestError
 from swiftlite.server import bodies
 from swiftlite.server.settings import Settings
 from tests.support.engines import PATIENCE, assert_idle, wait_until
@@ -106,6 +106,16 @@ def test_metrics_count_what_was_answered(server):
     assert server.metric("http_requests_total", route=COMPLETIONS, status="200") >= 2
     server.get("/v1/models/made-up"), server.get("/made-up")
     assert "made-up" not in server.get("/metrics").text
+
+
+def test_health_fails_once_the_backends_process_has_died(load, reference):
+    def check_alive():
+        raise EngineError("its scheduler has died")
+
+    with served(engine := load(reference)) as server:
+        engine._backend.check_alive = check_alive
+        assert refusal(response := server.get("/health")) == (503, "engine_unavailable")
+        assert "scheduler has died" in response.text
 
 
 def test_every_route_but_health_and_metrics_needs_a_key(engine):

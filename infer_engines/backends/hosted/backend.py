@@ -37,9 +37,8 @@ _WAIT_SECONDS = 0.02
 def host(site: Site, recipe: Recipe, request: ModelRequest, names: Sequence[str]) -> "HostedBackend":
     """Starts a worker for each of `names`, by which errors speak of them."""
     fleet = Fleet(site, recipe)
-    description = fleet.start(names)
     try:
-        return HostedBackend(fleet, description, request)
+        return HostedBackend(fleet, fleet.start(names), request)
     except BaseException:
         fleet.close()
         raise
@@ -59,7 +58,7 @@ class HostedBackend(Backend):
         self._layout, self._is_layout_current = Layout(skeleton), False
         room = description.max_num_seqs * (1 if len(fleet.live) > 1 else 2)  # with no other, more may wait there
         self._dispatcher = Dispatcher(room, answers_follow_prompts=not self.info.is_encoder_decoder)
-        self._parcels: WeakKeyDictionary[Adapter, tuple[AdapterWeights, Any]] = WeakKeyDictionary()
+        self._parcels: WeakKeyDictionary[AdapterWeights, Any] = WeakKeyDictionary()
 
     @property
     def shares_weights(self) -> bool:
@@ -68,11 +67,14 @@ class HostedBackend(Backend):
     def check(self, job: Job) -> None:
         """The worker does, when it gets the job."""
 
+    def check_alive(self) -> None:
+        self._fleet.check_live()
+
     def check_update(self, names: Collection[str] | None) -> None:
         self._fleet.on_any("call", "check_update", None if names is None else [*names])
 
     def check_adapter(self, adapter: AdapterWeights) -> None:
-        self._fleet.on_any("check_adapter", tensors.pack_adapter(adapter))
+        self._fleet.on_any("check_adapter", self._parcel_of(adapter))
 
     def add(self, job: Job) -> None:
         self._dispatcher.add(job)
@@ -177,13 +179,16 @@ class HostedBackend(Backend):
             if not self._dispatcher.is_busy(replica):
                 replica.flush()
 
+    def _parcel_of(self, adapter: AdapterWeights) -> Any:
+        if adapter not in self._parcels:
+            self._parcels[adapter] = self._fleet.site.share(tensors.pack_adapter(adapter))
+        return self._parcels[adapter]
+
     def _send_adapter(self, replica: Replica, adapter: Adapter | None) -> None:
         if adapter is None or replica.adapters.get(adapter) is adapter.weights:
             return
-        if adapter not in self._parcels or self._parcels[adapter][0] is not adapter.weights:
-            self._parcels[adapter] = adapter.weights, self._fleet.site.share(tensors.pack_adapter(adapter.weights))
         try:
-            replica.call("adapt", self._parcels[adapter][1], adapter.id)
+            replica.call("adapt", self._parcel_of(adapter.weights), adapter.id)
         except SwiftliteError as error:  # it must not go on with the adapter that it had
             self._fleet.lose(replica, error)
         replica.adapters[adapter] = adapter.weights
@@ -191,10 +196,6 @@ class HostedBackend(Backend):
 
 class _HostedEngine(Engine):
     _backend: HostedBackend
-
-    def check_ready(self) -> None:
-        super().check_ready()
-        self._backend._fleet.check_live()
 
     def _start(self) -> tuple[EngineLoop, WeightKeeper]:
         loop, keeper = super()._start()

@@ -27,7 +27,7 @@ from infer_engines.backends.hosted.recipe import recipe_for
 from infer_engines.backends.hosted.worker import Worker
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.loading import language_model
-from infer_engines.weights.sources import Source
+from infer_engines.registry import failing_on_all_ranks
 
 GRACE_SECONDS = 10.0  # for the backend to close, before its processes are killed
 
@@ -41,7 +41,7 @@ def in_child(name: str, load: Callable[..., Backend], request: ModelRequest, opt
 
     In the place of a live module it gets one on the meta device. The weights follow as an update.
     """
-    with Source(request.model) if isinstance(request.model, nn.Module) else contextlib.nullcontext():
+    with failing_on_all_ranks(request.model):
         if request.share_weights:
             raise UnsupportedError(f"the {name} backend keeps its own weights, so it refuses share_weights=True")
         is_live = isinstance(request.model, nn.Module) and request.device == "auto"
@@ -53,7 +53,7 @@ def in_child(name: str, load: Callable[..., Backend], request: ModelRequest, opt
 class _Machine:
     restarts = False
 
-    def start(self) -> "_Child":
+    def start(self, given_up: threading.Event) -> "_Child":
         return _Child()
 
     def share(self, data: bytes) -> bytes:
@@ -103,8 +103,7 @@ class _Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        self._thread.join()
         self._socket.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 

@@ -15,7 +15,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest
@@ -23,7 +22,7 @@ from infer_engines.backends.hosted.backend import HostedBackend, host
 from infer_engines.backends.hosted.recipe import recipe_for
 from infer_engines.backends.hosted.worker import Worker
 from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRequestError, UnsupportedError
-from infer_engines.weights.sources import Source
+from infer_engines.registry import failing_on_all_ranks
 
 MAX_REPLICAS = 1024
 PLACEMENT_SECONDS = 120.0
@@ -38,7 +37,7 @@ _OURS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetim
 def on_ray(
     load: Callable[..., Backend], request: ModelRequest, options: dict[str, Any], count: object, ray_options: object
 ) -> HostedBackend:
-    with Source(request.model) if isinstance(request.model, nn.Module) else contextlib.nullcontext():
+    with failing_on_all_ranks(request.model):
         count = checks.integer("replicas", count, low=1, high=MAX_REPLICAS)
         if not isinstance(ray_options := ray_options or {}, Mapping):
             raise checks.refusal("ray_options", "a dict of the options of a Ray actor", ray_options)
@@ -84,7 +83,6 @@ class _Cluster:
                 "replicas need Ray: install it with `pip install 'swiftlite[ray]'`"
             ) from error
         self._ray: Any = ray
-        self._is_closed = threading.Event()
         with _Cluster._lock:
             self._is_user = not ray.is_initialized() or _Cluster._users > 0
             if not ray.is_initialized():
@@ -118,11 +116,13 @@ class _Cluster:
             )
         return kind
 
-    def start(self) -> "_Handle":
+    def start(self, given_up: threading.Event) -> "_Handle":
+        if not self._ray.is_initialized():  # or Ray would start a cluster by itself
+            raise BackendUnavailableError("Ray has been shut down")
         handle = _Handle(self._ray, self._actors.remote(self._threads))
         placed, deadline = handle.send(), time.monotonic() + PLACEMENT_SECONDS
         while not placed.done():
-            if self._is_closed.wait(0.05) or time.monotonic() > deadline:
+            if given_up.wait(0.05) or time.monotonic() > deadline:
                 handle.kill()
                 raise BackendUnavailableError(f"Ray has had no {self._needs} free for {PLACEMENT_SECONDS:g} s")
         if error := placed.exception():
@@ -134,13 +134,10 @@ class _Cluster:
 
     def close(self) -> None:
         with _Cluster._lock:
-            if self._is_user and not self._is_closed.is_set():
-                self._is_closed.set()
-                time.sleep(0.1)  # for a thread that waits in `start`: Ray must not be called after its shutdown
-                _Cluster._users -= 1
-                if not _Cluster._users:
-                    self._ray.shutdown()
-            self._is_closed.set()
+            _Cluster._users -= self._is_user
+            if self._is_user and not _Cluster._users:
+                self._ray.shutdown()
+            self._is_user = False
 
 
 def _connect(ray: Any) -> None:

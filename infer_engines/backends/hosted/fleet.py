@@ -1,7 +1,6 @@
 """Keeps a set of replicas alike: it sends each change to all, and brings a new one up to date before it joins."""
 
 import contextlib
-import contextvars
 import logging
 import threading
 from collections import defaultdict
@@ -19,6 +18,8 @@ from infer_engines.weights.layout import Layout
 from infer_engines.weights.lora import Weight
 
 logger = logging.getLogger("swiftlite")
+
+WATCH_SECONDS = 1.0
 
 _RETRY_SECONDS = (0, 5, 30, 120)  # the last goes on
 
@@ -43,19 +44,18 @@ class Fleet:
         self._asleep: bool | None = None  # whether it has discarded its weights, or None when awake
 
     def start(self, names: Sequence[str]) -> Description:
-        pool = ThreadPoolExecutor(len(names), thread_name_prefix="swiftlite-replica")
-        try:
-            loading = [pool.submit(self._load, name) for name in names]
-            loaded = [*map(result_of, as_completed(loading))]
-            self._origin = loaded[0][1].origin
-            if any(description.origin != self._origin for _, description in loaded):
-                raise EngineError(f"the replicas have found different weights at {self._recipe.request.model}")
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            pool.shutdown()
+        with ThreadPoolExecutor(len(names), thread_name_prefix="swiftlite-replica") as pool:
+            try:
+                loading = [pool.submit(self._load, name) for name in names]
+                loaded = [*map(result_of, as_completed(loading))]
+            except BaseException:
+                self._end_all()  # or the pool would wait for the others to load
+                raise
+        self._origin = loaded[0][1].origin
+        if any(description.origin != self._origin for _, description in loaded):
+            raise EngineError(f"the replicas have found different weights at {self._recipe.request.model}")
         self.live = tuple(future.result()[0] for future in loading)
+        self._in_background(self._watch)
         return min((description for _, description in loaded), key=lambda each: int(each.model["max_model_len"]))
 
     def check_live(self) -> None:
@@ -70,11 +70,7 @@ class Fleet:
             self._last_loss = str(cause).rstrip(".")
             self.live = tuple(other for other in self.live if other is not replica)
             self.lost.append((replica, cause))  # second, or its jobs might be given straight back to it
-            # In our context, as part of the engine's thread: a garbage collection there may close the engine.
-            work = contextvars.copy_context().run
-            thread = threading.Thread(target=work, args=(self._replace, replica), name="swiftlite-replica", daemon=True)
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-            thread.start()
+            self._in_background(lambda: self._replace(replica))
         if self.site.restarts:
             logger.warning("%s. Its requests go to the others, and a new one is being started.", self._last_loss)
 
@@ -143,22 +139,37 @@ class Fleet:
             self._asleep = None
 
     def close(self) -> None:
+        self._end_all()
+        for thread in self._threads:
+            thread.join()
+        self._written = {}
+        self.site.close()
+
+    def _end_all(self) -> None:
         with self._lock:
             self._closed.set()
             started, self._started, self.live = self._started, [], ()
         _together(replica.handle.close for replica in started)
-        self.site.close()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()
-        self._written = {}
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        (thread := threading.Thread(target=work, name="swiftlite-replica", daemon=True)).start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _watch(self) -> None:
+        """Finds those that die while idle. It stops when Python exits, since Ray then shuts itself down."""
+        while not self._closed.wait(WATCH_SECONDS) and threading.main_thread().is_alive():
+            for replica in self.live:
+                try:
+                    replica.check_alive()
+                except SwiftliteError as error:
+                    self.lose(replica, error)
 
     def _check_open(self) -> None:
         if self._closed.is_set():
             raise EngineError("the engine is closed")
 
     def _load(self, name: str) -> tuple[Replica, Description]:
-        replica = Replica(self.site.start(), name)
+        replica = Replica(self.site.start(self._closed), name)
         try:
             with self._lock:
                 self._started.append(replica)

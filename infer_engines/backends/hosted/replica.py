@@ -30,12 +30,14 @@ class Site(Protocol):
 
     restarts: bool  # whether one that is lost is replaced
 
-    def start(self) -> Handle: ...
+    def start(self, given_up: threading.Event) -> Handle:
+        """It may wait for room, until the event is set."""
 
     def share(self, data: bytes) -> Any:
         """What to put in a message for a worker to get `data`, sent once for any number of them."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called once every worker has ended, and no other call is under way."""
 
 
 class Replica:
@@ -44,6 +46,7 @@ class Replica:
         self.handle = handle
         self.turns: deque[tuple[Future[Any], int]] = deque()  # under way, each with the version of its weights
         self.adapters: WeakKeyDictionary[Adapter, AdapterWeights] = WeakKeyDictionary()  # as the worker has them
+        self._ping: Future[Any] | None = None
         self._jobs: list[Job] = []
         self._cancels: list[Cancel] = []
         self._lock = threading.RLock()
@@ -70,6 +73,14 @@ class Replica:
             if self._cancels and not self._jobs:
                 self.handle.send("cancel", self._cancels)
                 self._cancels = []
+
+    def check_alive(self) -> None:
+        """Reads the answer to the last time that it asked, and so never waits."""
+        if self._ping is not None:
+            if not self._ping.done():
+                return
+            self.reply(self._ping)
+        self._ping = self.handle.send("call", "check_alive")
 
     def send(self, *message: Any) -> Future[Any]:
         with self._lock:

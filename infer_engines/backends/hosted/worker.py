@@ -96,10 +96,12 @@ class Worker:
                 outputs.append(Failure(job.id, error))  # type: ignore[arg-type]
         self.cancel(cancels)
         deadline = time.monotonic() + TURN_SECONDS
-        while any(self._to_come.values()) and time.monotonic() < deadline:
+        while any(self._to_come.values()):
             for output in self._backend.step():
                 self._count(output)
                 outputs.append(output)
+            if time.monotonic() >= deadline:
+                break
         return [Failure(each.job_id, _portable(each.error)) if isinstance(each, Failure) else each for each in outputs]
 
     def cancel(self, cancels: list[Cancel]) -> None:

@@ -44,6 +44,9 @@ class LmdeployBackend(ExternalBackend):
         if isinstance(job, GenerateJob):
             self._driver.check(job)
 
+    def check_alive(self) -> None:
+        self._driver.check_alive()
+
     def check_update(self, names: Collection[str] | None) -> None:
         if names is not None:
             self._driver.check_update(names)

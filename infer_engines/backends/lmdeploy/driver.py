@@ -1,4 +1,4 @@
-"""What the backend needs of either of LMDeploy's engines. Only `check` and `check_update` run off the `EventThread`."""
+"""What the backend needs of either of LMDeploy's engines. Only the checks run off the `EventThread`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -28,6 +28,9 @@ class Driver(ABC):
 
     @abstractmethod
     def check(self, job: GenerateJob) -> None: ...
+
+    def check_alive(self) -> None:  # noqa: B027
+        """Raise if the engine has stopped for good."""
 
     def check_model(self, checkpoint: Checkpoint) -> None:  # noqa: B027
         """Raise if what the engine has built is not that model."""

@@ -74,6 +74,12 @@ class PytorchDriver(Driver):
     def check_model(self, checkpoint: Checkpoint) -> None:
         check_tying(checkpoint, self._engine.executor.model_agent.patched_model.get_model())
 
+    def check_alive(self) -> None:
+        main = None if self._engine is None else self._engine._loop_main
+        if main is not None and main.done():
+            cause = None if main.cancelled() else main.exception()
+            raise EngineError(f"LMDeploy's engine has stopped, with {cause!r}: load a new one") from cause
+
     def session(self, job: Job, emit: Callable[[Output], None]) -> Session:
         return _PytorchSession(self._engine, emit, multimodal=images.multimodal(self._info, job))
 
@@ -104,7 +110,7 @@ class PytorchDriver(Driver):
         try:
             return await session.request(sample.token_ids.copy(), settings, read)
         except EngineError:
-            self._raise_if_crashed()
+            self.check_alive()
             raise
         finally:
             self._drawing.active.remove(draws)
@@ -113,7 +119,7 @@ class PytorchDriver(Driver):
         try:
             return await super().score(session, job)
         except EngineError:
-            self._raise_if_crashed()
+            self.check_alive()
             raise
 
     async def settle(self) -> None:
@@ -127,11 +133,11 @@ class PytorchDriver(Driver):
         return block_of(name)
 
     async def begin_update(self) -> None:
-        self._raise_if_crashed()
+        self.check_alive()
         self._wake({"weights"})
 
     def flush_cache(self) -> None:
-        self._raise_if_crashed()
+        self.check_alive()
         scheduler = self._engine.scheduler
         while scheduler.block_trie.evict(self._engine.cache_config.num_gpu_blocks):
             pass
@@ -174,12 +180,6 @@ class PytorchDriver(Driver):
         begun = [draws for draws in self._drawing.active if draws.sample.job is job and draws.sample.generated]
         sessions = filter(None, (self._engine.scheduler.sessions.get(draws.session.id) for draws in begun))
         return min((each.cached_tokens for session in sessions for each in session.sequences.values()), default=0)
-
-    def _raise_if_crashed(self) -> None:
-        main = self._engine._loop_main
-        if main is not None and main.done():
-            cause = None if main.cancelled() else main.exception()
-            raise EngineError(f"LMDeploy's engine has stopped, with {cause!r}: load a new one") from cause
 
     def _count_forwards(self, executor: Any) -> None:
         """The engine sends a step ahead, so one can be under way when no request is left."""

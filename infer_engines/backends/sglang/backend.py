@@ -54,6 +54,9 @@ class SglangBackend(ExternalBackend):
             if job.images and self.info.vision and self.info.vision.placeholder_id in job.token_ids[job.start :]:
                 raise UnsupportedError("the sglang backend cannot score an image's tokens: put start after the last")
 
+    def check_alive(self) -> None:
+        self._driver.check_alive()
+
     def add(self, job: Job) -> None:
         self._requests.add(job)
 

@@ -1,11 +1,8 @@
 """From the arguments of `load_engine` to a running SGLang."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.backends.external.checkpoint import open_checkpoint
@@ -15,7 +12,7 @@ from infer_engines.backends.sglang.backend import SglangBackend
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.options import checked, server_arguments
 from infer_engines.devices import resolve_device
-from infer_engines.weights.sources import Source
+from infer_engines.registry import failing_on_all_ranks
 
 __all__ = ["RELEASES", "load", "probe"]
 
@@ -24,8 +21,8 @@ RELEASES = Releases("sglang", (">=1.0.1,<1.1",))
 
 def load(request: ModelRequest, **options: Any) -> Backend:
     """SGLang kills every child of the process that shuts it down, and that process too when it crashes."""
-    with Source(request.model) if isinstance(request.model, nn.Module) else contextlib.nullcontext():
-        options = checked(options)  # if these fail, the other ranks of a sharded module hear of it
+    with failing_on_all_ranks(request.model):
+        options = checked(options)
         RELEASES.require()
     return in_child("sglang", _load_here, request, options)
 

@@ -52,6 +52,9 @@ class VllmBackend(ExternalBackend):
             self._images.check_count(len(job.images))
             self._images.prepare(job.images)
 
+    def check_alive(self) -> None:
+        self._driver.check_alive()
+
     def check_update(self, names: Collection[str] | None) -> None:
         self._weights.check(names or ())
 

@@ -64,6 +64,12 @@ class Driver:
             return None
         return self._engine.renderer.mm_processor
 
+    def check_alive(self) -> None:
+        if self._crash is not None:
+            raise EngineError(f"vLLM has failed, so load a new engine: {self._crash!r}") from self._crash
+        if (engine := self._engine) is not None and getattr(engine.model_executor, "is_failed", False):
+            raise EngineError("a worker process of vLLM has died, so load a new engine")
+
     def add(self, request_id: str, prompt: dict[str, Any], settings: dict[str, Any], lora: Any) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -220,6 +226,5 @@ class Driver:
         with self._lock, devices.activate(self.device), devices.on_stream(self.device, self._stream):
             if self._engine is None:
                 raise EngineError("the engine is closed")
-            if self._crash is not None:
-                raise EngineError(f"vLLM has failed, so load a new engine: {self._crash!r}") from self._crash
+            self.check_alive()
             yield self._engine

@@ -1,6 +1,5 @@
 """The caller's side of loading. xLLM takes over signal handlers and aborts on errors, so only a child imports it."""
 
-import contextlib
 import re
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from infer_engines.backends.xllm import starting
 from infer_engines.backends.xllm.releases import RELEASES
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models.loading import language_model
-from infer_engines.weights.sources import Source
+from infer_engines.registry import failing_on_all_ranks
 
 __all__ = ["RELEASES", "load", "probe"]
 
@@ -23,7 +22,7 @@ _MAX_DEVICES = 64
 
 def load(request: ModelRequest, *, devices: object = None, **options: Any) -> Backend:
     """`options` are `max_num_seqs` and the keywords of `xllm.LLM`."""
-    with Source(request.model) if isinstance(request.model, nn.Module) else contextlib.nullcontext():
+    with failing_on_all_ranks(request.model):
         RELEASES.require()
         options["devices"] = _devices(devices, request)
         if "draft_model" in options or "draft_devices" in options:

@@ -4,6 +4,7 @@ Faked: the processes. Each real worker, with a real native backend, runs on a th
 """
 
 import contextlib
+import gc
 import pickle
 import queue
 import threading
@@ -14,6 +15,7 @@ import torch
 
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.hosted import backend as hosted
+from infer_engines.backends.hosted import fleet, worker
 from infer_engines.backends.hosted.recipe import recipe_for
 from infer_engines.backends.hosted.worker import Worker
 from infer_engines.backends.native.backend import load as load_native
@@ -77,8 +79,8 @@ class Threads:
         self.dies_on = lambda thread, message: False
         self.may_start.set()
 
-    def start(self):
-        assert self.may_start.wait(PATIENCE)
+    def start(self, given_up):
+        wait_until(lambda: self.may_start.is_set() or given_up.is_set())
         self.started.append(thread := Thread(self))
         return thread
 
@@ -87,7 +89,7 @@ class Threads:
         return data
 
     def close(self):
-        self.may_start.set()
+        assert all(thread.is_dead for thread in self.started)
 
 
 @pytest.fixture
@@ -98,6 +100,8 @@ def site():
 @pytest.fixture
 def start(site, checkpoint, monkeypatch):
     monkeypatch.setattr(hosted, "BUCKET_BYTES", 1 << 16)
+    monkeypatch.setattr(worker, "TURN_SECONDS", 0)  # one step a turn, however fast the machine is
+    monkeypatch.setattr(fleet, "WATCH_SECONDS", 600)  # so that only a test's own calls find a loss
     with contextlib.ExitStack() as engines:
 
         def start(count=2, model=checkpoint, load=load_one_at_a_time, **options):
@@ -268,6 +272,35 @@ def test_replicas_that_died_while_idle_do_not_count_against_a_request(start, sit
     for each in live(engine)[:3]:
         each.handle.close()
     oracle.assert_matches(reference, probe(engine))
+
+
+@pytest.mark.parametrize("load", [load_one_at_a_time, load_in_a_child])
+def test_replica_that_dies_while_idle_is_replaced_with_no_call(start, site, reference, monkeypatch, load):
+    monkeypatch.setattr(fleet, "WATCH_SECONDS", 0.01)
+    engine = start(1, load=load)
+    [dying] = site.started if load is load_one_at_a_time else site.started[0].worker._backend._fleet.site.started
+    dying.close()
+    wait_until(lambda: not live(engine))
+    with pytest.raises(EngineError, match="no replica is left"):
+        engine.check_ready()
+    site.may_start.set()
+    wait_until(lambda: live(engine))
+    oracle.assert_matches(reference, probe(engine))
+
+
+def test_engine_that_is_collected_on_one_of_its_own_threads_closes(site, checkpoint):
+    wanted = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
+    backend = hosted.host(site, recipe_for(load_one_at_a_time, wanted, {}, needs_tensors=True), wanted, ["replica 0"])
+    last_reference = [backend.front(backend)]
+    loop = last_reference[0]._loop
+    backend._fleet._in_background(lambda: (last_reference.clear(), gc.collect()))
+    wait_until(lambda: not loop._thread.is_alive())
+    assert site.started[0].is_dead
+
+
+def test_adapter_is_shared_once(start, site):
+    report = start(3).update_weights(models.with_lora(models.tiny()), adapter="policy")
+    assert report.bytes <= site.shared < 1.9 * report.bytes
 
 
 def test_replica_whose_backend_is_broken_does_not_fail_an_update(start, site):

@@ -135,10 +135,11 @@ def test_we_and_our_other_child_survive_its_crash(engine, data_loader):
     scheduler.kill()
     with pytest.raises(EngineError, match="scheduler has died"):
         list(stream)
-    with pytest.raises(EngineError):
-        probe(engine)
+    assert_all_end(theirs)  # with no call to close, so that a GPU's memory comes back
+    for call in (engine.check_ready, lambda: probe(engine)):
+        with pytest.raises(EngineError, match="scheduler has died"):
+            call()
     engine.close()
-    assert_all_end(theirs)
     assert data_loader.poll() is None
 
 
