@@ -51,12 +51,32 @@ def _vision_of(config: Any, processor: Any) -> dict[str, Any]:
 def fixed_rope_length(config: Any) -> int | None:
     """For rotary embeddings that change with the longest sequence in a batch, the length up to which they do not."""
     for rope in _rope_settings(config):
-        kind = rope.get("rope_type") or rope.get("type")
-        if kind == "longrope":
+        if (kind := _kind_of(rope)) == "longrope":
             return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
         if kind == "dynamic":
             return int(config.max_position_embeddings)
     return None
+
+
+def rope_kinds(config: Any) -> set[str]:
+    return set(map(_kind_of, _rope_settings(config)))
+
+
+def has_dynamic_rope(config: Any) -> bool:
+    """With `alpha`, as in Hunyuan, it is fixed in spite of its name."""
+    ropes = [rope for rope in _rope_settings(config) if _kind_of(rope) == "dynamic"]
+    return any(rope.get("factor", 1) != 1 and not rope.get("alpha") for rope in ropes)
+
+
+def sliding_window(config: Any) -> int | None:
+    """The tokens that a layer with a window sees, if there is such a layer."""
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    is_used = "sliding_attention" in layer_types and getattr(config, "use_sliding_window", True)
+    return getattr(config, "sliding_window", None) if is_used else None
+
+
+def _kind_of(rope: dict[str, Any]) -> str:
+    return str(rope.get("rope_type") or rope.get("type") or "default")
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ FLAN = "google/flan-t5-small"
 
 EOS = 2  # of SmolLM2's tokenizer, and also its pad id
 CONTEXT = 4096
+HEAD_DIM = 32  # a target whose engine has only one size may set it
 
 
 @cache
@@ -36,7 +37,7 @@ def tiny(model_type="llama", seed=0, **overrides):
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "head_dim": 32,
+        "head_dim": HEAD_DIM,
         "max_position_embeddings": CONTEXT,
         "initializer_range": 0.15,
         "tie_word_embeddings": False,

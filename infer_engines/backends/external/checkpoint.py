@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -31,8 +32,13 @@ class Checkpoint:
     device: torch.device
     dtype: torch.dtype
     info: ModelInfo
+    is_context_asked_for: bool  # otherwise a backend may cut it
     layout: Layout
     scratch: tempfile.TemporaryDirectory[str]  # the backend's, until it closes
+
+    @property
+    def text_config(self) -> Any:
+        return self.layout.skeleton.config.get_text_config()
 
     @property
     def is_quantised(self) -> bool:
@@ -74,7 +80,8 @@ def _of_module(live: nn.Module, request: ModelRequest, scratch: tempfile.Tempora
     skeleton = skeleton_of(live, dtype)
     processor = loading.load_processor(request, [module.name_or_path], module.config)
     info = describe(module.name_or_path or type(module).__name__, skeleton, tokenizer, request.max_model_len, processor)
-    checkpoint = Checkpoint(scratch.name, False, live, device, dtype, info, Layout(skeleton), scratch)
+    is_asked = request.max_model_len is not None
+    checkpoint = Checkpoint(scratch.name, False, live, device, dtype, info, is_asked, Layout(skeleton), scratch)
     checkpoint.save_without_weights()
     return checkpoint
 
@@ -94,7 +101,8 @@ def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirec
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(base or name)
         adapter = _local_folder(name) if base else None
     info = describe(name, skeleton, tokenizer, request.max_model_len, processor)
-    return Checkpoint(base or name, True, adapter, device, dtype, info, Layout(skeleton), scratch)
+    is_asked = request.max_model_len is not None
+    return Checkpoint(base or name, True, adapter, device, dtype, info, is_asked, Layout(skeleton), scratch)
 
 
 def _local_folder(adapter: str) -> str:

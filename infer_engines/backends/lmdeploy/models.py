@@ -1,23 +1,22 @@
 """Models that LMDeploy would load without complaint, and then compute differently from transformers."""
 
+from functools import partial
 from typing import Any
 
+from infer_engines.backends.external import limits
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.lmdeploy import releases
 from infer_engines.backends.lmdeploy.releases import RELEASES
-from infer_engines.errors import UnsupportedError
-from infer_engines.models.info import fixed_rope_length
 
-_SILU = ("silu", "swish")
+_refusal = partial(limits.refusal, "lmdeploy")
+
 _DEFAULT_THETA = 10_000
 
 
 def check_config(checkpoint: Checkpoint, engine: str) -> None:
-    config = checkpoint.layout.skeleton.config.get_text_config()
-    if (fixed := fixed_rope_length(config)) and checkpoint.info.max_model_len > fixed:
-        raise _refusal(f"a max_model_len above {fixed}: past it, a long request changes the others' rotary embedding")
-    if (activation := getattr(config, "hidden_act", "silu")) not in _SILU and _usual_activation(config) in _SILU:
-        raise _refusal(f"hidden_act={activation!r}: it has SiLU built in for this architecture")
+    config = checkpoint.text_config
+    limits.check_fixed_rope(checkpoint, "lmdeploy")
+    limits.check_silu(checkpoint, "lmdeploy")
     if engine != "turbomind":
         return
     if getattr(config, "mlp_bias", False):
@@ -39,13 +38,6 @@ def check_tying(checkpoint: Checkpoint, model: Any) -> None:
         raise _refusal(f"tie_word_embeddings={not is_tied} for {type(model).__name__}")
 
 
-def _usual_activation(config: Any) -> object:
-    try:
-        return type(config)().hidden_act
-    except Exception:  # a config that has no defaults
-        return None
-
-
 def _has_rope_only_in_parameters(config: Any) -> bool:
     """transformers 5 has moved `rope_theta` and `rope_scaling` there."""
     stored = config.to_dict()
@@ -53,7 +45,3 @@ def _has_rope_only_in_parameters(config: Any) -> bool:
     theta = stored.get("rope_theta", _DEFAULT_THETA)
     is_scaled = rope.get("rope_type", "default") != "default"
     return bool(rope.get("rope_theta", theta) != theta or (is_scaled and not stored.get("rope_scaling")))
-
-
-def _refusal(what: str) -> UnsupportedError:
-    return UnsupportedError(f"the lmdeploy backend cannot run {what}")

@@ -12,6 +12,7 @@ from torch import nn
 from infer_engines import checks
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
+from infer_engines.backends.xllm import models
 from infer_engines.backends.xllm.backend import XllmBackend
 from infer_engines.backends.xllm.folder import ModelFolder
 from infer_engines.backends.xllm.releases import RELEASES
@@ -47,12 +48,13 @@ def start(request: ModelRequest, **options: Any) -> XllmBackend:
         model_type = checkpoint.layout.skeleton.config.model_type
         if (kind := xllm.xllm_export.get_model_backend(model_type)) not in ("llm", "vlm"):
             raise UnsupportedError(f"the xllm backend cannot run the model type {model_type!r}, which xLLM lacks")
+        models.check_config(checkpoint)
         lacking = _lacking(checkpoint, options, defaults, kind)
         if why := lacking.get(Capability.WEIGHT_UPDATE):
             _check_no_reload_is_needed(checkpoint, options, why)
         else:
             options["enable_sleep_mode"] = True
-        _fit_context(checkpoint, request, options.get("num_speculative_tokens", 0))
+        models.fit_context(checkpoint, options.get("num_speculative_tokens", 0))
         folder = ModelFolder(checkpoint)
         if "draft_model" in options:
             options["draft_model"] = folder.for_draft(options["draft_model"])
@@ -129,12 +131,3 @@ def _check_no_reload_is_needed(checkpoint: Checkpoint, options: dict[str, Any], 
             "the xllm backend loads a live module or a PEFT checkpoint by a weight update, which it cannot take "
             f"here: {why}. Save the merged model, and load that folder"
         )
-
-
-def _fit_context(checkpoint: Checkpoint, request: ModelRequest, speculative_tokens: int) -> None:
-    """xLLM ends an answer there, whatever the rotary embedding's scaling allows."""
-    positions = getattr(checkpoint.layout.skeleton.config.get_text_config(), "max_position_embeddings", None)
-    limit = (positions or checkpoint.info.max_model_len) - speculative_tokens
-    if (request.max_model_len or 2) > limit:
-        raise UnsupportedError(f"the xllm backend cannot run this model with a max_model_len over {limit}")
-    checkpoint.info = replace(checkpoint.info, max_model_len=min(checkpoint.info.max_model_len, limit))

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from swiftlite import Capability
 from tests.conformance.targets import CORE, Target
+from tests.support import models
 
 sys.path.append(str(Path(__file__).with_name("stand_in")))
+models.HEAD_DIM = 128
 
 REQUIRED = CORE - {Capability.STREAMING, Capability.ABORT, Capability.SEED, Capability.SCORE} | {Capability.SLEEP}
 

@@ -56,9 +56,36 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 
 
 @pytest.mark.parametrize(
+    ("model_type", "settings", "cause"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **LLAMA3}}, "rope_type='llama3'"),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0}}, "rope_type='yarn'"),
+        ("llama", {"tie_word_embeddings": True}, "tie_word_embeddings=True"),
+        ("llama", {"head_dim": 64}, "head_dim=64"),
+        ("llama", {"mlp_bias": True}, "mlp_bias=True"),
+        ("qwen3", {"attention_bias": True}, "attention_bias=True"),
+        ("qwen3", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+    ],
+)
+def test_model_that_xllm_would_compute_differently_is_refused(start, model_type, settings, cause):
+    with pytest.raises(UnsupportedError, match=f"xllm backend cannot run {cause}"):
+        start(models.tiny(model_type, **settings), tokenizer=models.smol_tokenizer())
+
+
+def test_context_ends_with_a_sliding_window(start, tmp_path, caplog):
+    model = models.tiny("qwen3", use_sliding_window=True, sliding_window=64, max_window_layers=1)
+    engine, _ = start(folder := models.save(model, tmp_path))
+    assert engine.info.max_model_len == 64
+    assert "sliding window" in caplog.text
+    oracle.assert_matches(model, engine.infer([request(60)], rollout(seed=None, max_tokens=4)))
+    with pytest.raises(UnsupportedError, match=r"max_model_len above 64.*sliding window"):
+        start(folder, max_model_len=65)
+
+
+@pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **LLAMA3}}),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
         ("qwen3", {"tie_word_embeddings": True}),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}),
     ],

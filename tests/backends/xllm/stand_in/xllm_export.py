@@ -76,6 +76,7 @@ class _Master:
             name: value for name, value in saved.items() if name not in ("rope_parameters", "text_config", "dtype")
         }
         self._saved = {"rope_theta": 1e6, "torch_dtype": "float16"} | saved
+        self._leave_out_what_it_ignores()
         self.model = self._read(folder)
         self._queue = collections.deque()
         self._prefixes = {}  # the weights that computed each, which a reload leaves here
@@ -91,6 +92,17 @@ class _Master:
             except _RefusalError as refusal:
                 output = RequestOutput(status=_status(*refusal.args), outputs=[], usage=None)
             callback(0, output)
+
+    def _leave_out_what_it_ignores(self):
+        saved = self._saved
+        saved.update(use_sliding_window=False, sliding_window=None, layer_types=None, hidden_act="silu")
+        if "mrope_section" not in (saved.get("rope_scaling") or {}):
+            saved.pop("rope_scaling", None)
+        if saved["model_type"] in ("llama", "qwen3", "qwen3_moe"):
+            assert saved["head_dim"] == 128, "its rotary embedding has that width"
+            saved.update(attention_bias=False, mlp_bias=False)
+        if saved["model_type"] == "llama":
+            saved["tie_word_embeddings"] = False
 
     def _read(self, folder):
         config = transformers.AutoConfig.for_model(**json.loads(json.dumps(self._saved)))

@@ -1,0 +1,58 @@
+"""Checks for models that another library would load without complaint, and then compute differently."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from infer_engines.backends.external.checkpoint import Checkpoint
+from infer_engines.errors import UnsupportedError
+from infer_engines.models.info import fixed_rope_length, has_dynamic_rope
+
+logger = logging.getLogger("swiftlite")
+
+_SILU = ("silu", "swish")
+
+
+def refusal(backend: str, what: str) -> UnsupportedError:
+    return UnsupportedError(f"the {backend} backend cannot run {what}")
+
+
+def check_fixed_rope(checkpoint: Checkpoint, backend: str) -> None:
+    """For a library that picks the rotary embedding by the longest sequence in a batch."""
+    if (fixed := fixed_rope_length(checkpoint.text_config)) and checkpoint.info.max_model_len > fixed:
+        why = "past it, a long request changes the others' rotary embedding"
+        raise refusal(backend, f"a max_model_len above {fixed}: {why}")
+
+
+def check_dynamic_rope(checkpoint: Checkpoint, backend: str) -> None:
+    """For a library that scales it for the longest context, where transformers leaves short sequences alone."""
+    if has_dynamic_rope(config := checkpoint.text_config):
+        raise refusal(
+            backend,
+            "rope_type='dynamic', which it would apply to short sequences too. Take that scaling out of the config: "
+            f"up to {config.max_position_embeddings} tokens the model is the same without it",
+        )
+
+
+def check_silu(checkpoint: Checkpoint, backend: str) -> None:
+    config = checkpoint.text_config
+    if (activation := getattr(config, "hidden_act", "silu")) not in _SILU and _usual_activation(config) in _SILU:
+        raise refusal(backend, f"hidden_act={activation!r}: it has SiLU built in for this architecture")
+
+
+def limit_context(checkpoint: Checkpoint, backend: str, limit: int, why: str) -> None:
+    """A context that the caller asked for is refused, and the default one is cut."""
+    info = checkpoint.info
+    if info.max_model_len <= limit:
+        return
+    if checkpoint.is_context_asked_for:
+        raise refusal(backend, f"a max_model_len above {limit}: {why}")
+    logger.warning("The %s backend runs %s with a context of %d tokens: %s.", backend, info.name, limit, why)
+    checkpoint.info = replace(info, max_model_len=limit)
+
+
+def _usual_activation(config: Any) -> object:
+    try:
+        return type(config)().hidden_act
+    except Exception:  # a config that has no defaults
+        return None
