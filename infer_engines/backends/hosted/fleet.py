@@ -51,6 +51,8 @@ class Fleet:
             except BaseException:
                 self._end_all()  # or the pool would wait for the others to load
                 raise
+        for warning in dict.fromkeys(warning for _, description in loaded for warning in description.warnings):
+            logger.warning("%s", warning)
         self._origin = loaded[0][1].origin
         if any(description.origin != self._origin for _, description in loaded):
             raise EngineError(f"the replicas have found different weights at {self._recipe.request.model}")

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from infer_engines import notices
 from infer_engines.backends.base import Adapter, Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
 from infer_engines.backends.hosted.recipe import Recipe
 from infer_engines.backends.transit import tensors
@@ -35,6 +36,7 @@ class Description:
     first_update: str | None
     model: Any
     origin: str | None
+    warnings: list[str]  # of its loading
 
 
 def with_adapter(job: Job, adapter: Adapter | None) -> Job:
@@ -60,7 +62,8 @@ class Worker:
 
     def load(self, recipe: Recipe, is_one_of_many: bool) -> Description:
         folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-"))
-        self._backend = backend = recipe.build(folder)
+        with notices.held_back() as warnings:
+            self._backend = backend = recipe.build(folder)
         self._exits.callback(backend.close)
         if backend.colocated_group is not None:
             raise UnsupportedError("a model that is split between a trainer's ranks cannot run in another process")
@@ -74,6 +77,7 @@ class Worker:
             first_update=source if isinstance(source, str) else None,
             model=model_message(backend, backend.info.name),
             origin=recipe.origin(backend.layout().skeleton) if is_one_of_many else None,
+            warnings=warnings,
         )
 
     def close(self) -> None:

@@ -1,13 +1,13 @@
 """SGLang behind our backend interface, in the process that holds its `Engine`."""
 
 import contextlib
-import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from infer_engines.backends.base import Adapter, GenerateJob, Job, Output, ScoreJob
+from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outgoing import Regrouping, Tensors, buckets
@@ -15,10 +15,9 @@ from infer_engines.backends.sglang import images
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.requests import Requests
 from infer_engines.errors import UnsupportedError
+from infer_engines.models.info import sliding_window
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.sampling.extras import check_extras
-
-logger = logging.getLogger("swiftlite")
 
 _MEMORY = ("weights", "kv_cache", "cuda_graph")
 
@@ -26,17 +25,10 @@ _MEMORY = ("weights", "kv_cache", "cuda_graph")
 class SglangBackend(ExternalBackend):
     name = "sglang"
 
-    def __init__(self, checkpoint: Checkpoint, driver: Driver, *, is_context_fixed: bool) -> None:
-        super().__init__(checkpoint)
-        if (context := driver.manager.max_req_input_len) < self.info.max_model_len:
-            if is_context_fixed:
-                raise UnsupportedError(
-                    f"the KV cache of the sglang backend holds only {context} tokens: "
-                    "lower max_model_len, or raise mem_fraction_static or max_total_tokens"
-                )
-            logger.warning("SGLang runs %s with a context of %d tokens, all that fits.", self.info.name, context)
-            self.info = replace(self.info, max_model_len=context)
+    def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
         facts = driver.facts()
+        _fit_context(checkpoint, facts)
+        super().__init__(checkpoint)
         self._check_loaded(facts["never_loaded"])
         self.max_num_seqs = facts["max_num_seqs"]
         self._driver = driver
@@ -147,3 +139,13 @@ class SglangBackend(ExternalBackend):
         elif self._driver.arguments.get("cpu_offload_gb"):
             lacking[Capability.WEIGHT_UPDATE] = "some of the weights are offloaded by cpu_offload_gb"
         return lacking
+
+
+def _fit_context(checkpoint: Checkpoint, facts: dict[str, Any]) -> None:
+    # Some of SGLang's models have no window, as Mistral, and some one that is a token too wide.
+    if (window := sliding_window(checkpoint.text_config)) and facts["windows"] != [window]:
+        limits.limit_context(checkpoint, "sglang", window, "SGLang would attend past this model's sliding window")
+    # A request that leaves less than two pages free ends early, or is never admitted.
+    room = min(facts["max_input_tokens"], (facts["pages"] - 2) * facts["page_size"])
+    why = "the KV cache holds no more, unless mem_fraction_static or max_total_tokens is raised"
+    limits.limit_context(checkpoint, "sglang", room, why)

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from infer_engines.backends.base import ModelInfo
@@ -20,12 +21,14 @@ _IDLE_SECONDS = 120.0  # for the scheduler to finish the step of a request that 
 
 
 class Driver:
-    def __init__(self, arguments: dict[str, Any], info: ModelInfo) -> None:
+    def __init__(self, arguments: dict[str, Any], info: ModelInfo, last_error: Path) -> None:
         self.arguments = arguments
+        self._last_error = last_error  # which a scheduler writes as it fails
         try:
-            self.engine = _engine_class(info)(**arguments)
+            self.engine = _engine_class(info, last_error)(**arguments)
         except (Exception, SystemExit) as error:
-            raise EngineError(f"SGLang could not start: {type(error).__name__}: {error}") from error
+            cause = self._cause() or f"{type(error).__name__}: {error}"
+            raise EngineError(f"SGLang could not start: {cause}") from error
         self.manager = self.engine.tokenizer_manager
         self.wait(self._listen())
 
@@ -40,7 +43,8 @@ class Driver:
     def check_alive(self) -> None:
         for process in self.engine._scheduler_init_result.scheduler_procs:
             if not process.is_alive():
-                raise EngineError(f"SGLang's scheduler has died, with exit status {process.exitcode}")
+                cause = self._cause() or f"exit status {process.exitcode}"
+                raise EngineError(f"SGLang's scheduler has died, with {cause}")
 
     def facts(self) -> dict[str, Any]:
         from sglang.srt.managers.io_struct import RpcReqInput
@@ -83,6 +87,9 @@ class Driver:
     def close(self) -> None:
         self.engine.shutdown()
 
+    def _cause(self) -> str:
+        return self._last_error.read_text() if self._last_error.exists() else ""
+
     async def _listen(self) -> None:
         self.manager.auto_create_handle_loop()  # which takes SIGQUIT again
         self.engine.loop.add_signal_handler(signal.SIGQUIT, lambda: None)
@@ -93,13 +100,13 @@ class Driver:
             raise WeightSyncError(f"SGLang did not take the weights: {message}")
 
 
-def _engine_class(info: ModelInfo) -> Any:
+def _engine_class(info: ModelInfo, last_error: Path) -> Any:
     from sglang.srt.entrypoints.engine import Engine, init_tokenizer_manager
 
     for_sampler = replace(info, tokenizer=None, generation_config=None, vision=None)
 
     class IdsEngine(Engine):  # type: ignore[misc]
-        run_scheduler_process_func = staticmethod(partial(scheduler.run, for_sampler))
+        run_scheduler_process_func = staticmethod(partial(scheduler.run, for_sampler, last_error))
 
         @staticmethod
         def init_tokenizer_manager_func(*arguments: Any) -> Any:

@@ -1,10 +1,12 @@
 """From the arguments of `load_engine` to a running SGLang."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.backends.external import limits
 from infer_engines.backends.external.checkpoint import open_checkpoint
 from infer_engines.backends.external.releases import Releases
 from infer_engines.backends.hosted.child import in_child
@@ -36,13 +38,16 @@ def probe() -> str:
 
 def _load_here(request: ModelRequest, **options: Any) -> SglangBackend:
     with open_checkpoint(request, "sglang") as checkpoint:
-        arguments = server_arguments(checkpoint, request, options)
-        os.environ.update(_variables(checkpoint.device.type, Path(checkpoint.scratch.name)))
+        limits.check_dynamic_rope(checkpoint, "sglang")
+        limits.check_fixed_rope(checkpoint, "sglang")
+        arguments, scratch = server_arguments(checkpoint, request, options), Path(checkpoint.scratch.name)
+        os.environ.update(_variables(checkpoint.device.type, scratch))
         with RELEASES.importing():
             import sglang.srt.entrypoints.engine  # noqa: F401
-        driver = Driver(arguments, checkpoint.info)
+        logging.getLogger("swiftlite").setLevel(logging.WARNING)  # SGLang sets the root logger to errors only
+        driver = Driver(arguments, checkpoint.info, scratch / "last-error")
         try:
-            return SglangBackend(checkpoint, driver, is_context_fixed=request.max_model_len is not None)
+            return SglangBackend(checkpoint, driver)
         except BaseException:
             driver.close()
             raise

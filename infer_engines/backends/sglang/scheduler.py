@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.base import ModelInfo
@@ -12,13 +14,18 @@ from infer_engines.backends.sglang.receipts import unread_by
 FACTS = "swiftlite_facts"
 
 
-def run(info: ModelInfo, *arguments: Any, **keywords: Any) -> None:
+def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> None:
     from sglang.srt.managers import scheduler
     from sglang.srt.managers.io_struct import RpcReqOutput
 
     class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
         preemptions = 0
 
+        @_noting_errors(last_error)
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords)
+
+        @_noting_errors(last_error)
         def run_event_loop(self) -> None:
             self.never_loaded = sorted(set.intersection(*_of_all_ranks(unread)))
             Drawing(self.tp_worker, info)
@@ -42,9 +49,26 @@ def run(info: ModelInfo, *arguments: Any, **keywords: Any) -> None:
     scheduler.run_scheduler_process(*arguments, **keywords)
 
 
+@contextlib.contextmanager
+def _noting_errors(file: Path) -> Iterator[None]:
+    """SGLang only logs a scheduler's exception, and then suggests that memory ran out."""
+    try:
+        yield
+    except Exception as error:
+        if not file.exists():  # the other ranks fail later, for want of the first
+            file.write_text(f"{type(error).__name__}: {error}")
+        raise
+
+
 def _facts(scheduler: Any) -> dict[str, Any]:
-    modules, page = scheduler.tp_worker.model_runner.model.modules(), scheduler.page_size
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    modules, page = [*scheduler.tp_worker.model_runner.model.modules()], scheduler.page_size
+    earlier_tokens = {module.sliding_window_size or 0 for module in modules if isinstance(module, RadixAttention)}
     return {
+        "windows": [count + 1 for count in earlier_tokens if count > 0],
+        "max_input_tokens": scheduler.max_req_input_len,
+        "page_size": page,
         "max_num_seqs": scheduler.max_running_requests,
         "running": sum(not request.finished() for request in scheduler.running_batch.reqs),
         "pages_used": scheduler.pool_stats_observer.get_pool_stats().full_num_used // page,

@@ -9,6 +9,7 @@ from torch import nn
 
 from infer_engines import checks
 from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
@@ -54,6 +55,7 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
     with open_checkpoint(request, "vllm") as checkpoint:
         _check_platform(checkpoint)
         _check_options(options)
+        limits.check_dynamic_rope(checkpoint, "vllm")
         arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
         if is_legacy := RELEASES.is_in(LEGACY):
             arguments = legacy_arguments.adapted(arguments, options)
@@ -160,7 +162,7 @@ def _worker_count(options: dict[str, Any]) -> int:
 
 def _fixed(checkpoint: Checkpoint, request: ModelRequest) -> dict[str, Any]:
     # Past that length vLLM would switch to another rotary embedding for short sequences too.
-    is_stated = request.max_model_len or fixed_rope_length(checkpoint.layout.skeleton.config.get_text_config())
+    is_stated = request.max_model_len or fixed_rope_length(checkpoint.text_config)
     return {
         "model": checkpoint.place,
         "dtype": str(checkpoint.dtype).removeprefix("torch."),

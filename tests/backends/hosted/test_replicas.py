@@ -298,6 +298,15 @@ def test_engine_that_is_collected_on_one_of_its_own_threads_closes(site, checkpo
     assert site.started[0].is_dead
 
 
+def test_warning_of_every_replicas_loading_is_logged_once(site, checkpoint, caplog):
+    request = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
+    recipe = recipe_for(load_native, request, {"kv_cache_bytes": 1 << 19}, needs_tensors=True)
+    hosted.host(site, recipe, request, ["one", "two"]).close()
+    [record] = caplog.records
+    assert "context" in record.getMessage()
+    assert record.thread == threading.get_ident()
+
+
 def test_adapter_is_shared_once(start, site):
     report = start(3).update_weights(models.with_lora(models.tiny()), adapter="policy")
     assert report.bytes <= site.shared < 1.9 * report.bytes

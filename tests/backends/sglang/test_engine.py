@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.sglang import loading
 from swiftlite import Capability, EngineError, InvalidRequestError, UnsupportedError, WeightSyncError, load_engine
 from swiftlite.compat import SglangEngine
@@ -166,6 +167,35 @@ def test_checkpoint_with_tensors_that_sglang_would_skip_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match=r"no place for model\.layers\.0\.mlp\.down_proj\.bias"):
         SGLANG.open(models.save(models.tiny(mlp_bias=True), tmp_path))
     assert descendants() == before
+
+
+def test_context_is_cut_to_a_window_that_sglang_lacks_and_to_what_its_pages_hold(tmp_path, caplog):
+    model = models.tiny("mistral", sliding_window=200)
+    with SGLANG.open(models.save(model, tmp_path), max_total_tokens=160) as engine:
+        assert "context of 200 tokens: SGLang would attend past" in caplog.text
+        assert engine.info.max_model_len == 128
+        for length in (113, 127):
+            responses = engine.infer([request(length)], rollout(max_tokens=128 - length))
+            assert responses[0].usage.total_tokens == 128
+            oracle.assert_matches(model, responses)
+
+
+def test_scheduler_that_cannot_start_says_why(tmp_path):
+    with pytest.raises(EngineError, match=r"could not start: ValueError: .*activation: gelu"):
+        SGLANG.open(models.save(models.tiny(hidden_act="gelu"), tmp_path))
+
+
+LONGROPE = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("rope", "cause"),
+    [({"rope_type": "longrope", **LONGROPE}, "max_model_len above 64"), ({"rope_type": "dynamic"}, "'dynamic'")],
+)
+def test_rotary_embedding_that_sglang_would_scale_differently_is_refused(rope, cause):
+    model = models.tiny(rope_parameters={"rope_theta": 1e4, "factor": 64.0} | rope)
+    with pytest.raises(UnsupportedError, match=cause):
+        loading._load_here(ModelRequest(model, models.smol_tokenizer(), "auto", "cpu", 128, None, False))
 
 
 @pytest.mark.parametrize(
