@@ -4,8 +4,9 @@ import contextlib
 import platform
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 from infer_engines.errors import SwiftliteError
@@ -22,6 +23,7 @@ class DoctorFlags:
 def run(arguments: Sequence[str]) -> int:
     parse(DoctorFlags, "doctor", arguments)
     from infer_engines import devices
+    from infer_engines.backends.hosted import cluster
 
     packages = ", ".join(f"{name} {version(name)}" for name in ("swiftlite", "torch", "transformers", "peft"))
     print(f"{packages}, Python {platform.python_version()}\n\nDevices")
@@ -31,7 +33,8 @@ def run(arguments: Sequence[str]) -> int:
     statuses = patches.status()  # now, since looking at a backend applies its patches
     print("\nBackends")
     for name in backend_names():
-        _entry(name, _state_of(name))
+        _entry(name, _state_of(partial(describe_backend, name)))
+    _entry("replicas of any but remote", _state_of(cluster.probe))
 
     print("\nPatches. A backend applies those that it needs as it loads.")
     for status in statuses:
@@ -39,10 +42,10 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _state_of(backend: str) -> str:
+def _state_of(describe: Callable[[], str]) -> str:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # other libraries print as they are imported
-            return describe_backend(backend)
+            return describe()
     except SwiftliteError as error:
         return str(error)
     except Exception as error:  # one broken backend must not hide the others

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import io
+import sys
 import types
 
 import pytest
@@ -35,6 +36,13 @@ def test_names_every_device_backend_and_patch():
         assert f"{backend} is not installed. Install it with `pip install '{backend}" in text
     for status in patches.status():
         assert f"{status.name}: not needed Here: {status.package} is not installed. Why: {status.reason}." in text
+
+
+def test_says_where_replicas_would_run(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:6379")
+    assert f"ray {importlib.metadata.version('ray')}: on the cluster at 127.0.0.1:6379" in report()
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert "replicas need Ray: install it with `pip install 'swiftlite[ray]'`" in report()
 
 
 def test_lists_each_accelerator(monkeypatch):

@@ -61,6 +61,21 @@ def on_ray(
         return host(cluster, recipe, request, [f"replica {number}" for number in range(count)])
 
 
+def probe() -> str:
+    """Where replicas would run. It starts no cluster, and joins none."""
+    address = os.environ.get("RAY_ADDRESS")
+    where = f"the cluster at {address}" if address else "a cluster that starts on this machine, as RAY_ADDRESS is unset"
+    return f"ray {_import_ray().__version__}: on {where}"
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise BackendUnavailableError("replicas need Ray: install it with `pip install 'swiftlite[ray]'`") from error
+    return ray
+
+
 def _devices_each(options: dict[str, Any]) -> int:
     listed = [options.get(name) for name in ("devices", "draft_devices", "device_ids")]
     named = {each for given in listed for each in (given.split(",") if isinstance(given, str) else given or ())}
@@ -72,17 +87,12 @@ def _devices_each(options: dict[str, Any]) -> int:
 class _Cluster:
     restarts = True
 
-    _lock = threading.Lock()
+    _lock = threading.RLock()  # another engine may be collected, and so closed, while we hold it
     _users = 0  # of a connection that we have made, which ends with the last
 
     def __init__(self) -> None:
-        try:
-            import ray
-        except ImportError as error:
-            raise BackendUnavailableError(
-                "replicas need Ray: install it with `pip install 'swiftlite[ray]'`"
-            ) from error
-        self._ray: Any = ray
+        self._ray = ray = _import_ray()
+        self._is_closed = False
         with _Cluster._lock:
             self._is_user = not ray.is_initialized() or _Cluster._users > 0
             if not ray.is_initialized():
@@ -130,14 +140,17 @@ class _Cluster:
         return handle
 
     def share(self, data: bytes) -> Any:
-        return self._ray.put(data)
+        with _Cluster._lock:
+            if self._is_closed or not self._ray.is_initialized():  # or Ray would start a cluster by itself
+                raise EngineError("the engine is closed" if self._is_closed else "Ray has been shut down")
+            return self._ray.put(data)
 
     def close(self) -> None:
         with _Cluster._lock:
             _Cluster._users -= self._is_user
             if self._is_user and not _Cluster._users:
                 self._ray.shutdown()
-            self._is_user = False
+            self._is_user, self._is_closed = False, True
 
 
 def _connect(ray: Any) -> None:

@@ -37,7 +37,7 @@ class Site(Protocol):
         """What to put in a message for a worker to get `data`, sent once for any number of them."""
 
     def close(self) -> None:
-        """Called once every worker has ended, and no other call is under way."""
+        """Called once every worker has ended. An update on another thread may still call `share`."""
 
 
 class Replica:

@@ -3,7 +3,10 @@
 import signal
 
 import psutil
+import pytest
+import ray
 
+from swiftlite import EngineError
 from tests.support import models, oracle
 from tests.support.engines import PATIENCE, probe
 
@@ -18,5 +21,9 @@ def test_it_stays_on_loopback_and_ends_with_the_engine(load, monkeypatch):
     sockets = [each for process in {*started, psutil.Process()} for each in process.net_connections()]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
     assert signal.getsignal(signal.SIGTERM) is handler
+    site = engine._backend._fleet.site
     engine.close()
+    with pytest.raises(EngineError, match="closed"):
+        site.share(b"the next bucket of an update on another thread")
+    assert not ray.is_initialized()
     assert not [each for each in psutil.wait_procs(started, PATIENCE)[1] if each.status() != psutil.STATUS_ZOMBIE]
