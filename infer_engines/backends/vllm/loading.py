@@ -28,6 +28,7 @@ from infer_engines.weights.sharding import has_other_ranks
 LEGACY = ">=0.7.3,<0.7.4"
 RELEASES = Releases("vllm", (LEGACY, ">=0.18"))
 
+_ALWAYS_SCALES_ROPE = "<0.22"
 _BUCKETED_TRANSFER = ">=0.23"  # before, its API took a whole model in one call
 _CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
 _SHARE_BESIDE_A_TRAINER = 0.3
@@ -55,7 +56,8 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
     with open_checkpoint(request, "vllm") as checkpoint:
         _check_platform(checkpoint)
         _check_options(options)
-        limits.check_dynamic_rope(checkpoint, "vllm")
+        if RELEASES.is_in(_ALWAYS_SCALES_ROPE):
+            limits.check_dynamic_rope(checkpoint, "vllm")
         arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
         if is_legacy := RELEASES.is_in(LEGACY):
             arguments = legacy_arguments.adapted(arguments, options)

@@ -70,11 +70,6 @@ def test_ascends_nz_format_rules_out_updates(start, checkpoint, reference):
         start(checkpoint, additional_config={"weight_nz_mode": 1}).update_weights(reference)
 
 
-def test_dynamic_rotary_embedding_which_vllm_would_always_scale(start):
-    with pytest.raises(UnsupportedError, match=f"'dynamic'.*up to {models.CONTEXT} tokens"):
-        start(models.small(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}))
-
-
 def test_missing_capability_says_how_to_get_it(start, checkpoint):
     with pytest.raises(UnsupportedError, match="enable_lora=True"):
         probe(start(checkpoint), "a")

@@ -32,6 +32,11 @@ def test_starts_from_a_live_module_and_reloads_in_many_buckets(start, monkeypatc
     assert check_parity(engine, third).weights_match is (Capability.WEIGHT_READ_BACK in engine.capabilities or None)
 
 
+def test_dynamic_rotary_embedding_is_unscaled_within_the_context(start):
+    model = models.small(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    oracle.assert_matches(model, probe(start(model)))
+
+
 def test_peft_checkpoint_finds_its_base(start, checkpoint, tmp_path):
     policy = models.with_lora(AutoModelForCausalLM.from_pretrained(checkpoint), use_dora=True)
     policy.save_pretrained(tmp_path)

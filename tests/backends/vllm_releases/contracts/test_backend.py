@@ -243,3 +243,9 @@ def test_the_device_in_the_config_becomes_the_workers(version):
     module = "vllm.executor" if version == LEGACY else "vllm.v1.executor"
     executor = vllm(version).find(f"{module}.uniproc_executor:UniProcExecutor")
     assert "device_config.device.__str__().split(':')" in executor.text
+
+
+@pytest.mark.parametrize("version", [LEGACY, "0.21.0", "0.22.0", *RECENT])
+def test_which_releases_scale_a_dynamic_rotary_embedding_at_every_length(version):
+    rope = vllm(version).find("vllm.model_executor.layers.rotary_embedding:DynamicNTKScalingRotaryEmbedding")
+    assert ("max_trained_positions" not in rope.text) == in_range(version, loading._ALWAYS_SCALES_ROPE)

@@ -35,6 +35,11 @@ def test_two_reloads_in_a_row_past_the_prefix_cache(caching, model):
     assert_follows(caching, models.small(seed=1), models.small(seed=2))
 
 
+def test_dynamic_rotary_embedding_which_it_would_always_scale_is_refused(start):
+    with pytest.raises(UnsupportedError, match=f"'dynamic'.*up to {models.CONTEXT} tokens"):
+        start(models.small(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}))
+
+
 def test_a_request_kept_in_flight_reads_its_tokens_again(caching, model):
     trained = models.small(seed=1)
     stream = caching.stream(request(50), ENDLESS)
