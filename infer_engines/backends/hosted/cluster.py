@@ -134,7 +134,10 @@ class _Cluster:
         while not placed.done():
             if given_up.wait(0.05) or time.monotonic() > deadline:
                 handle.kill()
-                raise BackendUnavailableError(f"Ray has had no {self._needs} free for {PLACEMENT_SECONDS:g} s")
+                raise BackendUnavailableError(
+                    f"Ray has had no {self._needs} free for {PLACEMENT_SECONDS:g} s: close an engine that holds them, "
+                    "or have each replica take less by ray_options"
+                )
         if error := placed.exception():
             raise EngineError(f"a replica's process could not start. Is swiftlite installed on each node? {error}")
         return handle

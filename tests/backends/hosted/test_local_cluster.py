@@ -6,7 +6,8 @@ import psutil
 import pytest
 import ray
 
-from swiftlite import EngineError
+from infer_engines.backends.hosted import cluster
+from swiftlite import BackendUnavailableError, EngineError
 from tests.support import models, oracle
 from tests.support.engines import PATIENCE, probe
 
@@ -21,6 +22,10 @@ def test_it_stays_on_loopback_and_ends_with_the_engine(load, monkeypatch):
     sockets = [each for process in {*started, psutil.Process()} for each in process.net_connections()]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
     assert signal.getsignal(signal.SIGTERM) is handler
+    monkeypatch.setattr(cluster, "PLACEMENT_SECONDS", 1)
+    with pytest.raises(BackendUnavailableError, match="close an engine that holds them"):
+        load(models.tiny(), replicas=1)
+    assert probe(engine)
     site = engine._backend._fleet.site
     engine.close()
     with pytest.raises(EngineError, match="closed"):
