@@ -7,10 +7,16 @@ import os
 import subprocess
 import sys
 
+from infer_engines.devices import resolve_device
+from swiftlite import BackendUnavailableError
 from tests.backends.environments import QUIET, ROOT
 
 
 def main(device="cuda"):
+    try:
+        resolve_device(device)
+    except BackendUnavailableError as error:
+        return str(error)
     variables = os.environ | QUIET | {"HF_HUB_OFFLINE": "1", "SWIFTLITE_TEST_DEVICE": device}
     benchmark = ["benchmarks/rollout.py", "--model", "random-qwen3-0.6b", "--device", device, "--dtype", "bfloat16"]
     runs = {
