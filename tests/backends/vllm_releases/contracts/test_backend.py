@@ -79,6 +79,7 @@ ONLY_IN = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.on_target_weights_replaced": ">=0.35",
     "vllm.platforms.interface:Platform.is_sleep_mode_available": ">=0.18",
     "vllm.config:ModelConfig.using_transformers_backend": ">=0.18",
+    "vllm.v1.executor.multiproc_executor:MultiprocExecutor.is_failed": ">=0.18",  # other executors lack it
 }
 
 
