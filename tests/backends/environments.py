@@ -21,6 +21,7 @@ CACHE = Path(os.environ.get("SWIFTLITE_TEST_ENVS", ROOT / ".envs"))
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 # Suites start many processes, and without bytecode each would compile all that it imports.
 OWN = QUIET | {"PYTHONDONTWRITEBYTECODE": ""}
+OWN |= {"RAY_worker_niceness": "0"}  # at Ray's low priority, a replica would starve while kernels are compiled
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import inspect
 import logging
 import math
 import os
-import queue
 import signal
 import threading
 import time
@@ -14,13 +13,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.backends.hosted.actor import Actor
 from infer_engines.backends.hosted.backend import HostedBackend, host
 from infer_engines.backends.hosted.recipe import recipe_for
-from infer_engines.backends.hosted.worker import Worker
 from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.registry import failing_on_all_ranks
 
@@ -111,7 +108,7 @@ class _Cluster:
             wanted |= {"num_gpus": devices_each} if kind == "cuda" else {"resources": {"NPU": devices_each}}
         wanted |= {**given, "resources": wanted.get("resources", {}) | dict(given.get("resources") or {})}
         try:
-            self._actors = self._ray.remote(_Actor).options(**wanted)
+            self._actors = self._ray.remote(Actor).options(**wanted)
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"Ray refuses ray_options: {error}") from error
         self._threads = max(int(wanted["num_cpus"]), 1) if kind == "cpu" else None
@@ -129,16 +126,18 @@ class _Cluster:
     def start(self, given_up: threading.Event) -> "_Handle":
         if not self._ray.is_initialized():  # or Ray would start a cluster by itself
             raise BackendUnavailableError("Ray has been shut down")
-        handle = _Handle(self._ray, self._actors.remote(self._threads))
-        placed, deadline = handle.send(), time.monotonic() + PLACEMENT_SECONDS
-        while not placed.done():
-            if given_up.wait(0.05) or time.monotonic() > deadline:
+        handle = _Handle(self._ray, self._actors.remote())
+        deadline = time.monotonic() + PLACEMENT_SECONDS
+        placed, ready = handle.call("ping"), handle.call("begin", self._threads)
+        while not ready.done():
+            if given_up.wait(0.05) or (time.monotonic() > deadline and not placed.done()):
                 handle.kill()
                 raise BackendUnavailableError(
                     f"Ray has had no {self._needs} free for {PLACEMENT_SECONDS:g} s: close an engine that holds them, "
                     "or have each replica take less by ray_options"
                 )
-        if error := placed.exception():
+        if error := ready.exception():
+            handle.kill()
             raise EngineError(f"a replica's process could not start. Is swiftlite installed on each node? {error}")
         return handle
 
@@ -194,6 +193,9 @@ class _Handle:
         self._pending: set[Future[Any]] = set()
 
     def send(self, *message: Any) -> Future[Any]:
+        return self.call("answer", *message)
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
         reply = Future[Any]()
 
         def pass_on(answered: Future[Any]) -> None:
@@ -209,7 +211,7 @@ class _Handle:
         if actor is None or not self._ray.is_initialized():
             self.kill()
         else:
-            actor.answer.remote(*message).future().add_done_callback(pass_on)
+            getattr(actor, method).remote(*arguments).future().add_done_callback(pass_on)
         return reply
 
     def close(self) -> None:
@@ -224,26 +226,3 @@ class _Handle:
             self._ray.kill(actor)
         for reply in pending:
             reply.set_exception(ConnectionError("it was closed"))
-
-
-class _Actor:
-    """Ray calls it, and a worker wants to ask for its next message, so the worker has a thread of its own."""
-
-    def __init__(self, threads: int | None) -> None:
-        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, args=[threads], name="swiftlite-engine", daemon=True).start()
-
-    def answer(self, *message: Any) -> Any:
-        if not message:
-            return None
-        self._messages.put(message)
-        return self._replies.get()
-
-    def _serve(self, threads: int | None) -> None:
-        try:
-            if threads:
-                torch.set_num_threads(threads)
-            Worker(self._messages.get, self._replies.put).serve()
-        finally:
-            os._exit(1)  # or Ray would wait for ever for its reply

@@ -3,13 +3,26 @@
 import json
 import os
 import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from examples import grpo
+from infer_engines.backends.hosted.actor import Actor
 from infer_engines.backends.hosted.cluster import _Cluster
-from swiftlite import BackendUnavailableError, InvalidRequestError, UnsupportedError, check_parity, load_engine
+from swiftlite import (
+    BackendUnavailableError,
+    EngineError,
+    InvalidRequestError,
+    UnsupportedError,
+    check_parity,
+    load_engine,
+)
 from tests.backends.hosted.nodes import cluster_of
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
@@ -71,6 +84,32 @@ def test_replica_killed_in_mid_batch_loses_nothing_and_comes_back_current(addres
     engine.close()
     assert [*stream][-1].choices[0].finish_reason == "abort"
     assert not psutil.wait_procs(processes, PATIENCE)[1]
+
+
+def test_replica_has_its_place_before_it_imports_torch():
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {Actor.__module__}; assert 'torch' not in sys.modules"], check=True
+    )
+
+
+def test_slow_node_is_not_taken_for_a_full_cluster(address, monkeypatch, tmp_path):
+    """Faked: a node whose imports take an hour, and then fail."""
+    an_hour_later = tmp_path / "later"
+
+    class Slow(Actor):
+        def begin(self, threads):
+            time.sleep(2)
+            an_hour_later.touch()
+            time.sleep(1)
+            raise ImportError("No module named 'torch'")
+
+    clock = SimpleNamespace(monotonic=lambda: 3600 * an_hour_later.exists())
+    monkeypatch.setattr("infer_engines.backends.hosted.cluster.Actor", Slow)
+    monkeypatch.setattr("infer_engines.backends.hosted.cluster.time", clock)
+    with closing(_Cluster()) as cluster:
+        cluster.place(1, "cpu", 1, {})
+        with pytest.raises(EngineError, match=r"(?s)installed on each node.*No module named 'torch'"):
+            cluster.start(threading.Event())
 
 
 def test_commands(address, checkpoint, reference, tmp_path):
