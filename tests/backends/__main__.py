@@ -19,7 +19,8 @@ SUITES = {
     for file in sorted(Path(__file__).parent.glob("*/suites.py"))
     for suite in importlib.import_module(f"tests.backends.{file.parent.name}.suites").SUITES
 }
-LONGEST = ("vllm", "sglang-conformance", "vllm-0.7.3", "vllm-conformance")
+LONGEST = ("vllm", "sglang-conformance", "vllm-conformance", "turbomind", "sglang", "lmdeploy", "lmdeploy-0.14")
+LONGEST += ("vllm-0.7.3", "vllm-0.7.3-conformance", "ms-swift")
 
 
 def turn_of(suite):

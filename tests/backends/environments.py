@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("SWIFTLITE_TEST_ENVS", ROOT / ".envs"))
 
@@ -22,6 +24,8 @@ QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0
 # Suites start many processes, and without bytecode each would compile all that it imports.
 OWN = QUIET | {"PYTHONDONTWRITEBYTECODE": ""}
 OWN |= {"RAY_worker_niceness": "0"}  # at Ray's low priority, a replica would starve while kernels are compiled
+# torch.compile would reuse loops that it wrote for another CPU's vector width, and those compute wrong values.
+OWN |= {"TORCHINDUCTOR_CACHE_DIR": str(CACHE / f"inductor-{torch.backends.cpu.get_cpu_capability()}")}
 
 
 @dataclass(frozen=True)
