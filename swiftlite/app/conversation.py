@@ -15,7 +15,10 @@ from swiftlite.data.answerer import Answerer
 from swiftlite.data.chats import Message
 from swiftlite.ms_swift.images import placed
 
-_FRAME_SECONDS = 0.05  # a frame for each token would leave the page far behind a fast engine
+# A browser lays the whole answer out anew for each frame, and cannot skip one. If frames come faster than it manages,
+# it falls ever further behind and takes no click, not even on Stop. So they come less often as the text grows.
+_FRAME_SECONDS = 0.1
+_CHARACTERS_PER_SECOND = 50_000
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Conversation:
                 if shown != turn.answer:
                     shown = turn.answer
                     yield
-                await asyncio.wait([work], timeout=_FRAME_SECONDS)
+                await asyncio.wait([work], timeout=_FRAME_SECONDS + len(shown) / _CHARACTERS_PER_SECOND)
             yield
         finally:
             work.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import threading
+import time
 
 import pytest
 
@@ -69,6 +70,22 @@ def test_200_stops_at_random_moments_never_hang(engine, run, streams):
 async def _until_free(conversation):
     while conversation.is_busy:
         await asyncio.sleep(0.001)
+
+
+def test_frames_of_a_long_answer_leave_the_browser_time(engine, run, monkeypatch):
+    monkeypatch.setattr(Prompting, "answer", lambda self, written: "." * 50_000 + written)
+
+    async def pause_after_a_long_frame():
+        conversation = conversation_with(engine)
+        async with contextlib.aclosing(conversation.ask(Question("Hello"), "", ENDLESS)) as frames:
+            while not (conversation.turns and conversation.turns[0].answer):
+                await anext(frames)
+            shown = time.monotonic()
+            await anext(frames)
+            return time.monotonic() - shown
+
+    assert run(pause_after_a_long_frame()) > 1  # a slow machine only makes it longer
+    wait_until(lambda: not load_of(engine))
 
 
 def test_what_cannot_be_asked_changes_nothing(engine, run):
