@@ -1,9 +1,12 @@
 """Two gloo processes on loopback, started by torchrun."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -11,27 +14,39 @@ from tests.backends.environments import ROOT
 from tests.support.engines import PATIENCE
 
 
-@pytest.fixture(scope="package")
-def torchrun():
-    def torchrun(*arguments):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-        environment = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-        with subprocess.Popen(
+@contextlib.contextmanager
+def two_ranks(*arguments):
+    """Gives torchrun's process, whose input the ranks share, and a function that reads what they have printed."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    environment = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    with (
+        tempfile.NamedTemporaryFile("a") as log,
+        subprocess.Popen(
             [*launcher, f"--master-port={port}", *map(str, arguments)],
             cwd=ROOT,
             env=environment | {"CUDA_VISIBLE_DEVICES": ""},
-            stdout=subprocess.PIPE,
+            stdin=subprocess.PIPE,
+            stdout=log,
             stderr=subprocess.STDOUT,
             text=True,
-        ) as process:
+        ) as process,
+    ):
+        try:
+            yield process, Path(log.name).read_text
+        finally:
+            process.terminate()  # which torchrun passes on to its workers
+
+
+@pytest.fixture(scope="package")
+def torchrun():
+    def torchrun(*arguments):
+        with two_ranks(*arguments) as (process, output):
             try:
-                output, _ = process.communicate(timeout=2.5 * PATIENCE)
+                return process.wait(2.5 * PATIENCE), output()
             except subprocess.TimeoutExpired:
-                process.terminate()  # which torchrun passes on to its workers
-                pytest.fail(f"a rank hung:\n{process.communicate()[0]}")
-        return process.returncode, output
+                pytest.fail(f"a rank hung:\n{output()}")
 
     return torchrun

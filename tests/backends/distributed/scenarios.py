@@ -1,4 +1,4 @@
-"""What each of two ranks does. Starting ranks is slow, so one launch plays every scenario and saves the outcomes.
+"""What each of two ranks does. Starting ranks is slow, so one launch plays each scenario that its input names.
 
 Each sharded model has an unsharded twin that takes the same steps on the same data. The twin is the oracle.
 """
@@ -269,18 +269,29 @@ SCENARIOS = {
 }
 
 
+def next_name():
+    name = [sys.stdin.readline().strip() if distributed.get_rank() == 0 else None]
+    distributed.broadcast_object_list(name)
+    return name[0]
+
+
+def outcome_of(scenario):
+    try:
+        scenario()
+    except BaseException:
+        traceback.print_exc()  # the other rank may now wait in vain, and then this is all that shows
+        return traceback.format_exc()
+    return "passed"
+
+
 def main():
     distributed.init_process_group("gloo")
-    outcomes = {}
-    for name, scenario in SCENARIOS.items():
-        print(name, flush=True)
-        try:
-            scenario()
-            outcomes[name] = "passed"
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-        Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(outcomes))
-        distributed.barrier()
+    while name := next_name():
+        outcomes = [None, None]
+        distributed.all_gather_object(outcomes, outcome_of(SCENARIOS[name]))
+        if distributed.get_rank() == 0:
+            (draft := Path(sys.argv[1], "draft")).write_text(json.dumps(outcomes))
+            draft.rename(draft.with_name(name))
     distributed.destroy_process_group()
 
 
