@@ -19,20 +19,21 @@ SUITES = {
     for file in sorted(Path(__file__).parent.glob("*/suites.py"))
     for suite in importlib.import_module(f"tests.backends.{file.parent.name}.suites").SUITES
 }
-LONGEST = ("vllm", "sglang-conformance", "vllm-conformance", "turbomind", "sglang", "lmdeploy", "lmdeploy-0.14")
-LONGEST += ("vllm-0.7.3", "vllm-0.7.3-conformance", "ms-swift")
+# These go first, so that both cores end together. Those that follow vllm run while its kernels are compiled.
+LONGEST = ("vllm", "hosted", "ray-conformance", "sglang-conformance", "vllm-conformance", "turbomind", "sglang")
+LONGEST += ("xllm", "lmdeploy", "lmdeploy-0.14", "vllm-0.7.3", "ms-swift", "vllm-0.7.3-conformance")
 
 
 def turn_of(suite):
-    """Those with no environment run while the others' are built. Then the longest, so that both cores end together."""
-    return suite.environment is not None, (*LONGEST, suite.name).index(suite.name)
+    return (*LONGEST, suite.name).index(suite.name)
 
 
 def variables_of(suite):
     return suite.environment.build() if suite.environment else os.environ | OWN
 
 
-def passes(suite, variables):
+def passes(suite):
+    variables = variables_of(suite)  # a build takes the suite's turn: as a third job it would starve the other two
     started = time.monotonic()
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite.arguments]
     variables = variables | {"OMP_WAIT_POLICY": "passive"}  # idle threads would spin and starve the other suite
@@ -49,7 +50,7 @@ def main(arguments):
         return subprocess.run([sys.executable, *arguments[2:]], env=variables_of(SUITES[names[0]])).returncode
     suites = sorted((SUITES[name] for name in names or SUITES), key=turn_of)
     with ThreadPoolExecutor(2) as pool:
-        runs = {suite.name: pool.submit(passes, suite, variables_of(suite)) for suite in suites}
+        runs = {suite.name: pool.submit(passes, suite) for suite in suites}
     failed = [name for name, run in runs.items() if not run.result()]
     return f"Failed: {', '.join(failed)}" if failed else 0
 
