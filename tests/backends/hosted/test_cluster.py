@@ -112,7 +112,7 @@ def test_slow_node_is_not_taken_for_a_full_cluster(address, monkeypatch, tmp_pat
             cluster.start(threading.Event())
 
 
-def test_commands(address, checkpoint, reference, tmp_path):
+def test_job_on_replicas_answers_as_on_one_engine(address, checkpoint, tmp_path):
     rows = [{"query": f"What is {number} + 1?", "response": "2"} for number in range(4)]
     (dataset := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     job = ["--model", checkpoint, "--val_dataset", dataset, "--max_new_tokens", "4", "--torch_dtype", "float32"]
@@ -123,6 +123,8 @@ def test_commands(address, checkpoint, reference, tmp_path):
         answers.append([json.loads(line)["response"] for line in results.read_text().splitlines()])
     assert answers[0] == answers[1]
 
+
+def test_server_on_replicas(address, checkpoint, reference):
     with deployed(checkpoint, "--torch_dtype", "float32", "--replicas", "2", "--max_batch_size", "1") as server:
         body = {"prompt": [70, 80], "max_tokens": 4, "logprobs": 0, "return_token_ids": True}
         [choice] = server.post(COMPLETIONS, body).json()["choices"]
