@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tests.backends.environments import OWN, ROOT
 
+STARTUP = Path(__file__).with_name("startup")
 SUITES = {
     suite.name: suite
     for file in sorted(Path(__file__).parent.glob("*/suites.py"))
@@ -35,8 +36,10 @@ def variables_of(suite):
 def passes(suite):
     variables = variables_of(suite)  # a build takes the suite's turn: as a third job it would starve the other two
     started = time.monotonic()
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite.arguments]
-    variables = variables | {"OMP_WAIT_POLICY": "passive"}  # idle threads would spin and starve the other suite
+    plugins = ["-p", "no:cacheprovider", "-p", "tests.backends.frozen_heap"]
+    command = [sys.executable, "-m", "pytest", "-q", *plugins, *suite.arguments]
+    variables["OMP_WAIT_POLICY"] = "passive"  # idle threads would spin and starve the other suite
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(STARTUP)]))
     done = subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"== {suite.name}, {time.monotonic() - started:.0f} s\n{done.stdout}", flush=True)
     return done.returncode == 0

@@ -35,6 +35,7 @@ def test_settings(start, checkpoint, switch, executor):
         precision = torch.backends.cuda.matmul.fp32_precision
         return precision, torch.get_num_threads(), gc.get_freeze_count(), os.environ.get("OMP_NUM_THREADS")
 
+    gc.unfreeze()  # as in a user's process
     try:
         TF32.get(switch, bool)()
         before = state()

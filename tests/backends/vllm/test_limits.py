@@ -139,6 +139,7 @@ def test_two_engines_in_one_process_do_not_disturb_each_other(engine, start, che
 
 
 def test_close_frees_the_model(start, checkpoint):
+    gc.unfreeze()  # as in a user's process
     engine = start(checkpoint)
     probe(engine)
     weight = weakref.ref(next(core_of(engine).model_executor.driver_worker.get_model().parameters()))
