@@ -45,13 +45,13 @@ def load_engine(
         if replicas is not None and backend == "remote":
             raise UnsupportedError("the remote backend cannot take replicas: give its server --replicas")
 
-    from infer_engines.colocated import ColocatedEngine
-    from infer_engines.engine import Engine
+    from infer_engines.engine.collective_core import ColocatedEngine
+    from infer_engines.engine.engine import Engine
 
     if replicas is None:
         loaded = load(request, **backend_options)
     else:
-        from infer_engines.backends.hosted.cluster import on_ray
+        from infer_engines.executors.ray_cluster import on_ray
 
         loaded = on_ray(load, request, backend_options, replicas, ray_options)
     engine = (loaded.front or (Engine if loaded.colocated_group is None else ColocatedEngine))(loaded)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from infer_engines.vocabulary import REPLACEMENT, Vocabulary
+from infer_engines.tokenization.vocabulary import REPLACEMENT, Vocabulary
 
 _CHARACTER_TOKENS = 4  # a UTF-8 character spans at most this many tokens
 _MAX_PENDING = 4 * _CHARACTER_TOKENS

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
     from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-    from infer_engines.engine import Engine
+    from infer_engines.engine.engine import Engine
     from infer_engines.errors import SwiftliteError
     from infer_engines.generation_config import Decoding
     from infer_engines.images.vision import PreparedImage, Vision

@@ -12,7 +12,7 @@ from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, ScoreJo
 from infer_engines.errors import EngineError
 from infer_engines.generation_config import Decoding
 from infer_engines.responses import FinishReason
-from infer_engines.sampling import filters, race
+from infer_engines.sampling import filters, gumbel
 from infer_engines.sampling.extras import Processor, processors_for
 
 _NO_TOKEN = -1
@@ -95,7 +95,7 @@ class Sampler:
         greedy = [row for row, sample in enumerate(samples) if sample.job.decoding.greedy]
         if len(greedy) == len(samples):
             return logprobs.argmax(-1)
-        chosen = race.draw(logprobs, [(sample.job.seed, sample.index, len(sample.token_ids)) for sample in samples])
+        chosen = gumbel.draw(logprobs, [(sample.job.seed, sample.index, len(sample.token_ids)) for sample in samples])
         if greedy:
             at = filters.indices(greedy, logprobs)
             chosen[at] = logprobs[at].argmax(-1)

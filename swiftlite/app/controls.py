@@ -6,10 +6,10 @@ from typing import Any
 
 import gradio as gr
 
-from infer_engines.engine import Engine
+from infer_engines.engine.engine import Engine
 from infer_engines.generation_config import resolve
 from infer_engines.requests import RequestConfig
-from swiftlite.data.answerer import Answerer
+from swiftlite.batch.batch_runner import Answerer
 
 # The lowest value, the highest and the step. A range grows to take in its starting value.
 _SLIDERS = {

@@ -10,10 +10,10 @@ from pathlib import Path
 from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
-from infer_engines.seeds import seed_for
-from swiftlite.data.answerer import Answerer
+from infer_engines.sampling.seeds import seed_for
+from swiftlite.batch.batch_runner import Answerer
 from swiftlite.data.chats import Message
-from swiftlite.ms_swift.images import placed
+from swiftlite.templates.images import placed
 
 # A browser lays the whole answer out anew for each frame, and cannot skip one. If frames come faster than it manages,
 # it falls ever further behind and takes no click, not even on Stop. So they come less often as the text grows.

@@ -11,10 +11,10 @@ from typing import Any
 import gradio as gr
 
 from infer_engines.errors import SwiftliteError
-from infer_engines.notices import logger
+from infer_engines.logs import logger
 from swiftlite.app.controls import Controls
 from swiftlite.app.conversation import Conversation, Question, Turn
-from swiftlite.data.answerer import Answerer
+from swiftlite.batch.batch_runner import Answerer
 
 MAX_TABS = 1000  # whose conversations are kept
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from infer_engines import checks
-from infer_engines.engine import Engine
+from infer_engines.engine.engine import Engine
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
-from infer_engines.notices import logger
+from infer_engines.logs import logger
 from infer_engines.protocol import Capability
 from swiftlite.app.environment import private_gradio
 from swiftlite.cli.checkpoints import find_checkpoints

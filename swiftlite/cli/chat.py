@@ -11,12 +11,12 @@ from infer_engines.images.references import TAG
 from infer_engines.images.sources import file_bytes
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
-from infer_engines.seeds import seed_for
+from infer_engines.sampling.seeds import seed_for
+from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.results import ResultFile
 from swiftlite.cli.output import say
-from swiftlite.data.answerer import Answerer
 from swiftlite.data.chats import Message
-from swiftlite.data.results import ResultFile
-from swiftlite.ms_swift.images import find_image
+from swiftlite.templates.images import find_image
 
 _HELP = "Commands: clear, reset-system, multi-line, single-line, exit. Ctrl-C stops an answer."
 _IMAGE_HELP = f"Write {TAG} where an image goes, and you are asked for it."

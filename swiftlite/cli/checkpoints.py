@@ -9,8 +9,8 @@ import xxhash
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.cli.flags import ModelFlags
 from swiftlite.data.text import expanded
-from swiftlite.ms_swift.prompting import Prompting
-from swiftlite.ms_swift.saved import SavedArguments, read_object
+from swiftlite.templates.prompting import Prompting
+from swiftlite.templates.saved import SavedArguments, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 _FOLDING_BACKENDS = ("lmdeploy", "sglang", "xllm")  # which take no adapter unfolded

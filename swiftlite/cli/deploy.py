@@ -20,7 +20,7 @@ from swiftlite.server.images import ImagePolicy
 from swiftlite.server.settings import Settings
 
 if TYPE_CHECKING:
-    from infer_engines.engine import Engine
+    from infer_engines.engine.engine import Engine
     from swiftlite.server.service import Service
 
 _SERVE_EXTRA = ("fastapi", "prometheus_client", "uvicorn")

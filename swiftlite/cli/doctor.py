@@ -23,7 +23,7 @@ class DoctorFlags:
 def run(arguments: Sequence[str]) -> int:
     parse(DoctorFlags, "doctor", arguments)
     from infer_engines import devices
-    from infer_engines.backends.hosted import cluster
+    from infer_engines.executors import ray_cluster
 
     packages = ", ".join(f"{name} {version(name)}" for name in ("swiftlite", "torch", "transformers", "peft"))
     print(f"{packages}, Python {platform.python_version()}\n\nDevices")
@@ -34,7 +34,7 @@ def run(arguments: Sequence[str]) -> int:
     print("\nBackends")
     for name in backend_names():
         _entry(name, _state_of(partial(describe_backend, name)))
-    _entry("replicas of any but remote", _state_of(cluster.probe))
+    _entry("replicas of any but remote", _state_of(ray_cluster.probe))
 
     print("\nPatches. A backend applies those that it needs as it loads.")
     for status in statuses:

@@ -12,12 +12,12 @@ from infer_engines.errors import WeightSyncError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
+from swiftlite.batch.batch_runner import Answerer
 from swiftlite.cli.checkpoints import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoint, Place
 from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
-from swiftlite.data.answerer import Answerer
-from swiftlite.ms_swift.images import warn_of_resizing
-from swiftlite.ms_swift.saved import read_object
+from swiftlite.templates.images import warn_of_resizing
+from swiftlite.templates.saved import read_object
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Saving a model changes these, and none reaches an answer. The ids that do are in the generation config.

@@ -11,18 +11,18 @@ from typing import TextIO
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from swiftlite.batch.results import ResultFile, read_records
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
 from swiftlite.cli.jobs import ROWS_FAILED, Job, JobFlags, default_path, stamp_of
 from swiftlite.cli.output import own_stdout, say
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.cli.table import Column, column_of, print_table
-from swiftlite.data.results import ResultFile, read_records
 from swiftlite.data.rows import plain
 from swiftlite.data.text import expanded
+from swiftlite.evaluation.aggregation import check_labelled, score_records
 from swiftlite.evaluation.metrics import find_metrics
 from swiftlite.evaluation.scores import Score
-from swiftlite.evaluation.tally import check_labelled, score_records
 from swiftlite.evaluation.tasks import Tasks
 
 

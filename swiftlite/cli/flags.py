@@ -8,7 +8,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
-from infer_engines.notices import logger
+from infer_engines.logs import logger
 from infer_engines.registry import backend_names
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.parsing import flag

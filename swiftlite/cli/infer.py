@@ -10,6 +10,8 @@ from typing import Any, TextIO
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.references import TAG, is_image_part
+from swiftlite.batch.records import Record, samples_of
+from swiftlite.batch.results import ResultFile, read_records
 from swiftlite.cli.chat import Chat
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
@@ -18,11 +20,9 @@ from swiftlite.cli.output import own_stdout
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.cli.table import column_of, print_table
 from swiftlite.data.dataset import Dataset
-from swiftlite.data.records import Record, samples_of
-from swiftlite.data.results import ResultFile, read_records
 from swiftlite.data.rows import MAX_ROW_CHARACTERS
+from swiftlite.evaluation.aggregation import check_labelled, score_records
 from swiftlite.evaluation.metrics import find_metrics
-from swiftlite.evaluation.tally import check_labelled, score_records
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,13 +15,13 @@ import xxhash
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.requests import RequestConfig
+from swiftlite.batch.records import Record
+from swiftlite.batch.results import ResultFile
 from swiftlite.cli.checkpoints import Checkpoint
 from swiftlite.cli.engines import Engines
 from swiftlite.cli.flags import DataFlags, ModelFlags, SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.data.dataset import Dataset
-from swiftlite.data.records import Record
-from swiftlite.data.results import ResultFile
 
 ROWS_FAILED = 3  # the exit status of a job that ran to its end, so that running it again would change nothing
 

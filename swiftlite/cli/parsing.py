@@ -12,10 +12,10 @@ from types import UnionType
 from typing import Any, NoReturn, TypeVar
 
 from infer_engines.errors import InvalidRequestError, name_choices
-from infer_engines.notices import logger
+from infer_engines.logs import logger
 from infer_engines.registry import backend_names
 from swiftlite.data.text import expanded, read_text
-from swiftlite.ms_swift.saved import read_object
+from swiftlite.templates.saved import read_object
 
 Flags = TypeVar("Flags")
 

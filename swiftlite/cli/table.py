@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import TextIO
 
+from swiftlite.evaluation.aggregation import COUNTS, Evaluation
 from swiftlite.evaluation.scores import Score
-from swiftlite.evaluation.tally import COUNTS, Evaluation
 
 Column = Mapping[str, Score | int]
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infer_engines import checks, protocol, requests
-from infer_engines.progress import Progress
+from infer_engines.engine.progress import Progress
 from infer_engines.protocol import Stream, SyncReport, WeightSource
 from infer_engines.requests import AdapterRequest, LogprobsMode
-from infer_engines.seeds import hashed_seed, seed_for
+from infer_engines.sampling.seeds import hashed_seed, seed_for
 from swiftlite.compat.loading import start
 from swiftlite.compat.refusals import refusal
 from swiftlite.compat.requests import InferRequest, RequestConfig, checked_request, own_config

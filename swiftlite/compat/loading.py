@@ -11,12 +11,12 @@ from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest
 from swiftlite.compat.refusals import refusal, refuse_if_set, without
 from swiftlite.compat.template import Template, checked_template
-from swiftlite.ms_swift.images import warn_of_resizing
-from swiftlite.ms_swift.prompting import Prompting
-from swiftlite.ms_swift.saved import SavedArguments
+from swiftlite.templates.images import warn_of_resizing
+from swiftlite.templates.prompting import Prompting
+from swiftlite.templates.saved import SavedArguments
 
 if TYPE_CHECKING:
-    from infer_engines.engine import Engine
+    from infer_engines.engine.engine import Engine
 
 _ONLY_TEXT = "the engines only generate text"
 _LACKING = {

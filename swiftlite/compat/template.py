@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from infer_engines import requests
 from infer_engines.images.references import listed_images, map_images
-from infer_engines.vocabulary import Vocabulary
+from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite.compat.refusals import refusal, refuse_if_set
 from swiftlite.compat.requests import InferRequest
-from swiftlite.ms_swift.images import find_image, places_in, with_tags
-from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.templates.images import find_image, places_in, with_tags
+from swiftlite.templates.prompting import Prompting
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -1,1 +1,1 @@
-"""Dataset files in, result records out."""
+"""Reads dataset files into examples."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choices
-from infer_engines.notices import logger
+from infer_engines.logs import logger
 from swiftlite.data.rows import Row
 
 _BATCH_ROWS = 256

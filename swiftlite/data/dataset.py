@@ -10,7 +10,7 @@ import xxhash
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
-from infer_engines.notices import logger
+from infer_engines.logs import logger
 from swiftlite.data.arrow import with_images_encoded
 from swiftlite.data.columns import Columns
 from swiftlite.data.examples import Example, to_example

@@ -12,7 +12,7 @@ from infer_engines.images.references import has_images, map_images
 from infer_engines.images.sources import file_bytes
 from infer_engines.requests import InferRequest
 from swiftlite.data.chats import Message
-from swiftlite.ms_swift.images import find_image
+from swiftlite.templates.images import find_image
 
 
 @dataclass(frozen=True)

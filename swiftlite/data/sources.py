@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.notices import logger
+from infer_engines.logs import logger
 from swiftlite.data import arrow
 from swiftlite.data.columns import Columns
 from swiftlite.data.json_files import read_json

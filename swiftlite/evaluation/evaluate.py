@@ -10,12 +10,12 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest, RequestConfig
-from swiftlite.data.answerer import Answerer
+from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.results import read_records
 from swiftlite.data.dataset import Dataset
-from swiftlite.data.results import read_records
+from swiftlite.evaluation.aggregation import Evaluation, check_labelled, score_records
 from swiftlite.evaluation.metrics import MetricLike, find_metrics
-from swiftlite.evaluation.tally import Evaluation, check_labelled, score_records
-from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.templates.prompting import Prompting
 
 
 def evaluate(

@@ -31,11 +31,11 @@ from infer_engines.errors import (
     UnsupportedError,
     name_choices,
 )
-from infer_engines.notices import Notices
+from infer_engines.logs import Notices
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
-from infer_engines.seeds import hashed_seed
+from infer_engines.sampling.seeds import hashed_seed
 
 _SURELY_GREEDY = math.log(0.5)  # no rival can have more than the other half
 

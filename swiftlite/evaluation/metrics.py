@@ -13,7 +13,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
-from swiftlite.data.records import Record
+from swiftlite.batch.records import Record
 from swiftlite.data.text import expanded
 from swiftlite.evaluation.numeric import MathJudge
 

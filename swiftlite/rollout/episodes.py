@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from infer_engines import checks
-from infer_engines.chats import Messages, text_of
+from infer_engines.engine.loop import result_of
 from infer_engines.errors import ContextFullError, InvalidRequestError
 from infer_engines.images.references import has_images
-from infer_engines.loop import result_of
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig, RequestLike
 from infer_engines.responses import InferResponse
+from infer_engines.tokenization.chat_template import Messages, text_of
 from swiftlite.rollout.batches import RolloutBatch, Row, collate
 from swiftlite.rollout.images import images_in, with_images_read
 from swiftlite.rollout.settings import as_requests, config_for_step, reseeded

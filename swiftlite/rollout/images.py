@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from infer_engines.engine import Engine
+from infer_engines.engine.engine import Engine
+from infer_engines.engine.image_pool import WORKERS
 from infer_engines.errors import UnsupportedError
-from infer_engines.images.pool import WORKERS
 from infer_engines.images.references import has_images, images_of, map_images
 from infer_engines.images.vision import PreparedImage, Vision
 from infer_engines.protocol import Capability, InferEngine

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from infer_engines import checks
-from infer_engines.engine import Engine
+from infer_engines.engine.engine import Engine
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig

@@ -7,7 +7,7 @@ from torch import distributed
 
 from infer_engines import checks
 from infer_engines.requests import InferRequest, RequestConfig, as_request
-from infer_engines.seeds import hashed_seed
+from infer_engines.sampling.seeds import hashed_seed
 from infer_engines.weights.sharding import in_process_group
 
 

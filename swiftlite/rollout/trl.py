@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from infer_engines import checks
-from infer_engines.chats import text_of
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.images.references import images_of, map_images
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import InferRequest, RequestConfig
-from swiftlite.rollout.follower import Follower
+from infer_engines.tokenization.chat_template import text_of
 from swiftlite.rollout.settings import config_for_step, reseeded
+from swiftlite.rollout.trainer_sync import Follower
 
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # `generation_kwargs` may be in transformers' spelling or in vLLM's.

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 
-from infer_engines.chats import ChatTemplate, Messages
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images, images_of, listed_images, separate_images
 from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import InferRequest
+from infer_engines.tokenization.chat_template import ChatTemplate, Messages
 from swiftlite.rollout.images import vision_of
 
 _STAND_IN = "XQZsampledturnZQX"

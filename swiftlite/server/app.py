@@ -8,14 +8,14 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 
-from swiftlite.server import control
-from swiftlite.server.chat import ChatReply
-from swiftlite.server.completions import CompletionReply
+from swiftlite.server import rpc
 from swiftlite.server.errors import handle_errors
-from swiftlite.server.generation import Generation
 from swiftlite.server.keys import needs_key
 from swiftlite.server.metrics import CONTENT_TYPE, CountRequests, Metrics
 from swiftlite.server.models import Model
+from swiftlite.server.openai.chat import ChatReply
+from swiftlite.server.openai.completions import CompletionReply
+from swiftlite.server.openai.generation import Generation
 from swiftlite.server.service import Service
 
 
@@ -37,7 +37,7 @@ def create_app(service: Service) -> FastAPI:
     api_key, admin_key = service.settings.api_key, service.settings.admin_key
     for_clients = [needs_key("API key", *filter(None, [api_key, admin_key]))] if api_key else []
     app.include_router(_openai_routes(service, metrics), dependencies=for_clients)
-    generation, admin = control.routers(service)
+    generation, admin = rpc.routers(service)
     app.include_router(generation, dependencies=for_clients)
     if admin_key:
         app.include_router(admin, dependencies=[needs_key("admin key", admin_key)])

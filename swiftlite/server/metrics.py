@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from infer_engines.engine.output_processor import Task
 from infer_engines.errors import SwiftliteError
 from infer_engines.protocol import EngineStats
-from infer_engines.tasks import Task
 from swiftlite.server.errors import CLIENT_LEFT
-from swiftlite.server.replies import Result
+from swiftlite.server.openai.replies import Result
 from swiftlite.server.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -4,11 +4,11 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from infer_engines.engine import Engine
+from infer_engines.engine.engine import Engine
 from infer_engines.errors import InvalidRequestError
 from infer_engines.requests import AdapterRequest
-from swiftlite.ms_swift.prompting import Prompting
 from swiftlite.server.errors import HttpError
+from swiftlite.templates.prompting import Prompting
 
 
 @dataclass(frozen=True)

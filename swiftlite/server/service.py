@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from infer_engines.engine import Engine
+from infer_engines.engine.engine import Engine
 from infer_engines.errors import EngineError
 from infer_engines.requests import RequestConfig
+from swiftlite.server.admission import Gate
 from swiftlite.server.errors import HttpError
-from swiftlite.server.gate import Gate
 from swiftlite.server.models import Models
 from swiftlite.server.settings import Settings
 

@@ -21,7 +21,7 @@ SUITES = {
     for suite in importlib.import_module(f"tests.backends.{file.parent.name}.suites").SUITES
 }
 # These go first, so that both cores end together. Those that follow vllm run while its kernels are compiled.
-LONGEST = ("vllm", "hosted", "ray-conformance", "sglang-conformance", "vllm-conformance", "turbomind", "sglang")
+LONGEST = ("vllm", "executors", "ray-conformance", "sglang-conformance", "vllm-conformance", "turbomind", "sglang")
 LONGEST += ("xllm", "lmdeploy", "lmdeploy-0.14", "vllm-0.7.3", "ms-swift", "vllm-0.7.3-conformance")
 
 

@@ -13,11 +13,11 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
 from swiftlite import RequestConfig
+from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.results import ResultFile
 from swiftlite.cli.chat import Chat
 from swiftlite.data import dataset
-from swiftlite.data.answerer import Answerer
-from swiftlite.data.results import ResultFile
-from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.templates.prompting import Prompting
 from tests.support import oracle, vision
 from tests.support.files import chat, records, write
 

@@ -16,7 +16,7 @@ from infer_engines.images.decoding import read_image
 from infer_engines.images.references import separate_images
 from swiftlite import InvalidRequestError
 from swiftlite.data.dataset import Dataset
-from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.templates.prompting import Prompting
 from tests.support import vision
 from tests.support.files import chat, write
 

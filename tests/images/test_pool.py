@@ -8,7 +8,7 @@ import threading
 import pytest
 from PIL import Image, ImageSequence
 
-from infer_engines.images import pool
+from infer_engines.engine import image_pool
 from infer_engines.images import vision as preparing
 from swiftlite import InferRequest, InvalidRequestError
 from tests.support import vision
@@ -79,8 +79,8 @@ def test_abort_does_not_wait_for_the_image(engine, pending, vlm, how):
 def test_stalled_download_is_left_behind(engine, threads):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         stalled = InferRequest("<image>", [f"http://127.0.0.1:{silent.getsockname()[1]}/"])
-        pending = threads.submit(engine.infer, [stalled] * pool.WORKERS, rollout())
-        connections = [silent.accept()[0] for _ in range(pool.WORKERS)]
+        pending = threads.submit(engine.infer, [stalled] * image_pool.WORKERS, rollout())
+        connections = [silent.accept()[0] for _ in range(image_pool.WORKERS)]
         engine.abort()
         pending.result(PATIENCE)
         engine.infer([InferRequest(SLOW)], rollout())

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from infer_engines.backends.base import Job
-from infer_engines.tasks import Task
+from infer_engines.engine.output_processor import Task
 from swiftlite import EngineError, RequestConfig, load_engine
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, assert_idle, probe, request, rollout, wait_until

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from infer_engines.generation_config import resolve
-from infer_engines.sampling import filters, race
+from infer_engines.sampling import filters, gumbel
 from swiftlite import RequestConfig
 from tests.support import models
 
@@ -49,7 +49,7 @@ def test_race_draws_from_the_distribution(varied):
     chances[::7] = 0
     chances /= chances.sum()
     keys = [tuple(count if part == varied else 5 for part in range(3)) for count in range(draws)]
-    counts = race.draw(chances.log().expand(draws, -1), keys).bincount(minlength=vocab)
+    counts = gumbel.draw(chances.log().expand(draws, -1), keys).bincount(minlength=vocab)
 
     assert counts[::7].sum() == 0
     expected = draws * chances[chances > 0]

@@ -8,9 +8,9 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionFields
 
 from swiftlite import RequestConfig
-from swiftlite.ms_swift.prompting import Prompting
 from swiftlite.server.bodies import MAX_NESTING
 from swiftlite.server.models import Model
+from swiftlite.templates.prompting import Prompting
 from tests.support.servers import CHAT, COMPLETIONS, HELLO, events_of, refusal, served
 from tests.support.tools import TOOLS
 

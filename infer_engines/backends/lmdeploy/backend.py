@@ -13,12 +13,12 @@ from infer_engines import devices
 from infer_engines.backends.base import Adapter, GenerateJob, Job, Output
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import Regrouping, Tensors
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.requests import Requests
 from infer_engines.backends.lmdeploy.thread import EventThread
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability, EngineStats
+from infer_engines.weights.transfer.grouping import Regrouping, Tensors
 
 _NEVER = {
     Capability.ADAPTERS: "update_weights(model) folds one into the weights",

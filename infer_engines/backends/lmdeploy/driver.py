@@ -8,11 +8,11 @@ import torch
 
 from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sample, score
+from infer_engines.weights.transfer.grouping import Tensors
 
 _SCORED_ROWS = 256  # at a time, since each is as long as the vocabulary
 

@@ -17,9 +17,9 @@ from infer_engines.backends.lmdeploy import models, pytorch, releases, turbomind
 from infer_engines.backends.lmdeploy.backend import LmdeployBackend
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.options import device_indices, pytorch_config, turbomind_config
+from infer_engines.backends.lmdeploy.process_lock import Turns
 from infer_engines.backends.lmdeploy.releases import RELEASES
 from infer_engines.backends.lmdeploy.thread import EventThread
-from infer_engines.backends.lmdeploy.turns import Turns
 from infer_engines.devices import resolve_device
 from infer_engines.errors import BackendUnavailableError, EngineError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import Capability

@@ -14,16 +14,16 @@ from safetensors.torch import save_file
 from infer_engines import devices
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelRequest, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import block_of
 from infer_engines.backends.lmdeploy import images
-from infer_engines.backends.lmdeploy.drawing import Drawing, Draws
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.models import check_tying
+from infer_engines.backends.lmdeploy.sampler_hook import Drawing, Draws
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample
+from infer_engines.weights.transfer.grouping import block_of
 
 _CHECK_VARIABLE = "LMDEPLOY_ENABLE_CHECK_ENV"
 _POLL_SECONDS = 0.001

@@ -12,8 +12,8 @@ from typing import Any, TypeVar, overload
 import torch
 
 from infer_engines import devices
+from infer_engines.engine.loop import result_of
 from infer_engines.errors import EngineError
-from infer_engines.loop import result_of
 
 T = TypeVar("T")
 Turn = Callable[[], contextlib.AbstractContextManager[None]]

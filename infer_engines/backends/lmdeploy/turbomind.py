@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 
 from infer_engines.backends.base import GenerateJob, Job, ModelRequest, Output
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.lmdeploy import releases, turbomind_sampling
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.releases import RELEASES
@@ -21,6 +20,7 @@ from infer_engines.patching import patches
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sample
 from infer_engines.weights.faults import abridged
+from infer_engines.weights.transfer.grouping import Tensors
 
 _LAYER = re.compile(r"\.layers\.\d+\.")
 

@@ -11,7 +11,7 @@ from infer_engines.backends.external.modes import why_modes_differ
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import UnsupportedError
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite
-from infer_engines.seeds import hashed_seed
+from infer_engines.sampling.seeds import hashed_seed
 
 # Past these, TurboMind cuts a setting short or ends the process.
 _MAX_TOP_K = 1024

@@ -9,12 +9,12 @@ import torch
 from infer_engines.backends.base import Adapter, Backend, Job, ModelInfo, Output
 from infer_engines.backends.remote.adapters import NEEDS_ADMIN_KEY, call_with
 from infer_engines.backends.remote.batches import Batcher
-from infer_engines.backends.remote.courier import Courier
-from infer_engines.backends.remote.link import Link, Message
-from infer_engines.backends.remote.sending import Route
-from infer_engines.backends.transit.tensors import specs_from
+from infer_engines.backends.remote.client import Courier
+from infer_engines.backends.remote.transport import Link, Message
+from infer_engines.backends.remote.weight_writer import Route
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.transfer.serialization import specs_from
 
 _FOR_ADMINS = (Capability.WEIGHT_UPDATE, Capability.WEIGHT_READ_BACK, Capability.SLEEP)
 

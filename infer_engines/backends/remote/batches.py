@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from infer_engines.backends.base import Job
-from infer_engines.backends.remote import wire
+from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.adapters import reference_to
-from infer_engines.backends.remote.link import Message
+from infer_engines.backends.remote.transport import Message
 from infer_engines.images.vision import PreparedImage
 
 _ID_BYTES = 8
@@ -32,11 +32,11 @@ class Batcher:
             fresh = {}
             for image in job.images:
                 if image not in self._last_images:
-                    text = known.get(image) or wire.image_text(image)
+                    text = known.get(image) or messages.image_text(image)
                     self._last_images[image] = fresh[image.digest.hex()] = text
             size += _SETTINGS_BYTES + _ID_BYTES * len(job.token_ids) + sum(map(len, fresh.values()))
             if jobs and size > self._max_bytes:
                 break
             jobs.append(job)
             images |= fresh
-        return jobs, {"jobs": [wire.job_message(job, seeded=self._seeded) for job in jobs], "images": images}
+        return jobs, {"jobs": [messages.job_message(job, seeded=self._seeded) for job in jobs], "images": images}

@@ -10,7 +10,7 @@ import time
 import urllib.parse
 from collections.abc import Iterator
 
-from infer_engines.backends.remote.link import Backoff, BusyError, LinkError, Message, error_from
+from infer_engines.backends.remote.transport import Backoff, BusyError, LinkError, Message, error_from
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError
 
 HEARTBEAT_HEADER = "Swiftlite-Heartbeat"

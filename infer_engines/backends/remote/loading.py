@@ -7,15 +7,15 @@ import torch
 
 from infer_engines import checks, devices
 from infer_engines.backends.base import ModelRequest
-from infer_engines.backends.remote import broadcast
 from infer_engines.backends.remote.backend import RemoteBackend
-from infer_engines.backends.remote.front import RemoteEngine
+from infer_engines.backends.remote.core import RemoteEngine
 from infer_engines.backends.remote.http import HttpLink
-from infer_engines.backends.remote.link import FORMAT, MAX_TIMEOUT, Link, LinkError, Message
-from infer_engines.backends.remote.sending import Route
-from infer_engines.backends.transit.description import model_from
-from infer_engines.backends.transit.tensors import MAX_BUCKET_BYTES, dtype_named
+from infer_engines.backends.remote.transport import FORMAT, MAX_TIMEOUT, Link, LinkError, Message
+from infer_engines.backends.remote.weight_writer import Route
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
+from infer_engines.models.serialization import model_from
+from infer_engines.weights.transfer import broadcast
+from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, dtype_named
 
 
 def load(

@@ -10,7 +10,6 @@ from infer_engines.backends.base import Adapter, GenerateJob, Job, Output, Score
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import Regrouping, Tensors, buckets
 from infer_engines.backends.sglang import images
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.requests import Requests
@@ -18,6 +17,7 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.models.info import sliding_window
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.sampling.extras import check_extras
+from infer_engines.weights.transfer.grouping import Regrouping, Tensors, buckets
 
 _MEMORY = ("weights", "kv_cache", "cuda_graph")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.external.outgoing import Tensors
 from infer_engines.backends.sglang import scheduler
 from infer_engines.errors import EngineError, WeightSyncError
+from infer_engines.weights.transfer.grouping import Tensors
 
 _Result = TypeVar("_Result")
 

@@ -9,11 +9,11 @@ from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.checkpoint import open_checkpoint
 from infer_engines.backends.external.releases import Releases
-from infer_engines.backends.hosted.child import in_child
 from infer_engines.backends.sglang.backend import SglangBackend
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.options import checked, server_arguments
 from infer_engines.devices import resolve_device
+from infer_engines.executors.child_process import in_child
 from infer_engines.registry import failing_on_all_ranks
 
 __all__ = ["RELEASES", "load", "probe"]

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from infer_engines.backends.base import Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
-from infer_engines.backends.sglang.drawing import custom_params
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.images import image_data
+from infer_engines.backends.sglang.sampler_hook import custom_params
 from infer_engines.errors import EngineError
 from infer_engines.images.vision import Vision
 from infer_engines.sampling.sampler import Sample, not_finite

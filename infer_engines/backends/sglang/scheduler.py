@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.sglang.drawing import Drawing
-from infer_engines.backends.sglang.receipts import unread_by
+from infer_engines.backends.sglang.load_tracking import unread_by
+from infer_engines.backends.sglang.sampler_hook import Drawing
 
 FACTS = "swiftlite_facts"
 

@@ -7,7 +7,7 @@ from infer_engines.backends.base import GenerateJob, ScoreJob
 from infer_engines.backends.external.modes import why_modes_differ
 from infer_engines.errors import UnsupportedError
 from infer_engines.requests import LogprobsMode
-from infer_engines.seeds import hashed_seed
+from infer_engines.sampling.seeds import hashed_seed
 
 _RANGES = {"temperature": (0.01, 2), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 _MAX_SUPPRESSED, _MAX_STOP_IDS = 1024, 128

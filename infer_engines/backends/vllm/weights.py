@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import Regrouping, Tensors, buckets
 from infer_engines.backends.vllm import readback, worker
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.transfer import transfer_for
 from infer_engines.errors import WeightSyncError
 from infer_engines.weights.faults import abridged
 from infer_engines.weights.lora import Lora
+from infer_engines.weights.transfer.grouping import Regrouping, Tensors, buckets
 
 
 class Weights:

@@ -10,13 +10,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.external.outgoing import Regrouping, Tensors, buckets
 from infer_engines.backends.xllm import configs
-from infer_engines.backends.xllm.spelling import Spelling
+from infer_engines.backends.xllm.id_tokenizer import Spelling
 from infer_engines.errors import InvalidRequestError, WeightSyncError
 from infer_engines.models.loading import reading_model
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.sources import Source
+from infer_engines.weights.transfer.grouping import Regrouping, Tensors, buckets
 
 
 class ModelFolder:

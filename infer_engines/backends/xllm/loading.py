@@ -8,10 +8,10 @@ from torch import nn
 
 from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest
-from infer_engines.backends.hosted.child import in_child
 from infer_engines.backends.xllm import starting
 from infer_engines.backends.xllm.releases import RELEASES
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.executors.child_process import in_child
 from infer_engines.models.loading import language_model
 from infer_engines.registry import failing_on_all_ranks
 

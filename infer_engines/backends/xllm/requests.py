@@ -10,7 +10,7 @@ from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, Output,
 from infer_engines.backends.xllm import settings
 from infer_engines.backends.xllm.driver import Driver
 from infer_engines.backends.xllm.folder import ModelFolder
-from infer_engines.backends.xllm.spelling import data_url
+from infer_engines.backends.xllm.id_tokenizer import data_url
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError, as_swiftlite_error
 from infer_engines.sampling.sampler import Sample, not_finite
 

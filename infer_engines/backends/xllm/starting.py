@@ -15,8 +15,8 @@ from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoi
 from infer_engines.backends.xllm import models
 from infer_engines.backends.xllm.backend import XllmBackend
 from infer_engines.backends.xllm.folder import ModelFolder
+from infer_engines.backends.xllm.id_tokenizer import IMAGE_TYPES
 from infer_engines.backends.xllm.releases import RELEASES
-from infer_engines.backends.xllm.spelling import IMAGE_TYPES
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models import loading
 from infer_engines.protocol import Capability

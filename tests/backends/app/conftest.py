@@ -13,8 +13,8 @@ from swiftlite import RequestConfig, load_engine
 from swiftlite.app.environment import private_gradio
 from swiftlite.app.page import Look, Page
 from swiftlite.app.serving import Server
-from swiftlite.data.answerer import Answerer
-from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.batch.batch_runner import Answerer
+from swiftlite.templates.prompting import Prompting
 from tests.backends.app.tabs import Tab
 from tests.support import models
 from tests.support.engines import PATIENCE, wait_until

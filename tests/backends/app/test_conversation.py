@@ -10,10 +10,10 @@ import pytest
 
 from swiftlite import EngineError, InvalidRequestError, RequestConfig
 from swiftlite.app.conversation import Conversation, Question
+from swiftlite.batch.batch_runner import Answerer
 from swiftlite.cli.app import AppFlags
 from swiftlite.cli.parsing import parse
-from swiftlite.data.answerer import Answerer
-from swiftlite.ms_swift.prompting import Prompting
+from swiftlite.templates.prompting import Prompting
 from tests.support import models
 from tests.support.engines import PATIENCE, assert_idle, load_of, wait_until
 from tests.support.files import chat

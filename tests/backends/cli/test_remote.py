@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from swiftlite import AdapterRequest
-from swiftlite.data.results import ResultFile
+from swiftlite.batch.results import ResultFile
 from swiftlite.server.models import Model
 from tests.cli.checks import assert_written_by
 from tests.support import models

@@ -15,13 +15,13 @@ from tokenizers import Tokenizer, decoders, normalizers, processors
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
+from infer_engines.engine.prompts import PromptEncoder
 from infer_engines.errors import UnsupportedError
-from infer_engines.prompts import PromptEncoder
 from infer_engines.streamer import TokenStreamer
-from infer_engines.vocabulary import Vocabulary
+from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite import RequestConfig
-from swiftlite.ms_swift.prompting import Prompting
-from swiftlite.ms_swift.templates import TEMPLATES
+from swiftlite.templates.prompting import Prompting
+from swiftlite.templates.templates import TEMPLATES
 from tests.support.models import SMOL
 
 NAMES = sorted(TEMPLATES.keys() - {"dummy"})  # that one is the model's own

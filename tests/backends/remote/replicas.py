@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from swiftlite import InvalidRequestError, WeightSyncError, load_engine
-from swiftlite.rollout.follower import Follower
+from swiftlite.rollout.trainer_sync import Follower
 from tests.backends.remote.target import ADMIN_KEY
 from tests.support import models, oracle
 from tests.support.engines import probe

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from infer_engines.backends.remote import wire
+from infer_engines.backends.remote import messages
 from swiftlite import BackendUnavailableError, EngineError, RequestConfig, load_engine
 from tests.backends.remote.conftest import before_each_step
 from tests.support import oracle
@@ -75,9 +75,9 @@ def test_dropped_engine_may_be_collected_on_its_own_reader_thread(server, monkey
     own = [thread for thread in set(threading.enumerate()) - before if "control" not in thread.name]
     assert len(own) == 3
     del engine
-    output_from = wire.output_from
+    output_from = messages.output_from
     collections = iter([gc.collect])
-    monkeypatch.setattr(wire, "output_from", lambda row: (next(collections, int)(), output_from(row))[1])
+    monkeypatch.setattr(messages, "output_from", lambda row: (next(collections, int)(), output_from(row))[1])
     wait_until(lambda: not any(thread.is_alive() for thread in own))
     wait_until(lambda: server.service.gate.admitted == 0)
 

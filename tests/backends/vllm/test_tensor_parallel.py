@@ -7,8 +7,8 @@ import psutil
 import pytest
 import torch
 
-from infer_engines.backends.external import outgoing
 from infer_engines.backends.vllm import loading, transfer, weights
+from infer_engines.weights.transfer import grouping
 from swiftlite import EngineError, WeightSyncError, check_parity
 from tests.backends.vllm import fake_gpus
 from tests.backends.vllm.checks import assert_follows
@@ -49,7 +49,7 @@ def test_through_vllms_own_transfer(start, checkpoint, reference, monkeypatch, t
     fake_gpus.install(set_attribute=monkeypatch.setattr)
     monkeypatch.setattr(loading, "_transport", lambda *_: transport)
     monkeypatch.setattr(weights, "transfer_for", over_fakes)
-    monkeypatch.setattr(weights, "buckets", functools.partial(outgoing.buckets, limit=1 << 16))
+    monkeypatch.setattr(weights, "buckets", functools.partial(grouping.buckets, limit=1 << 16))
     monkeypatch.setattr(transfer, "reduce_tensor", fake_gpus.reduce_tensor)
     monkeypatch.setattr(transfer, "_gpu", lambda index: torch.device("cpu"))
     engine = start(checkpoint, tensor_parallel_size=2)

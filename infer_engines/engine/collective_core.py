@@ -1,0 +1,121 @@
+"""The front for a model that is split between a trainer's ranks, which must all run the same steps."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from torch import distributed
+
+from infer_engines.backends.base import Backend
+from infer_engines.engine.engine import Engine
+from infer_engines.engine.output_processor import Task
+from infer_engines.engine.result_queue import checked
+from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
+from infer_engines.requests import AdapterRequest
+
+
+class ColocatedEngine(Engine):
+    """`infer` and `score` are collective. Each rank runs every rank's requests, in one order, and keeps its own."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._group = backend.colocated_group
+        self._one_call = threading.Lock()
+        self._has_joined = False
+
+    def infer(self, *arguments: Any, **options: Any) -> list[Any]:
+        with self._joining():
+            return super().infer(*arguments, **options)
+
+    def score(self, *arguments: Any, **options: Any) -> list[list[float]]:
+        with self._joining():
+            return super().score(*arguments, **options)
+
+    def infer_iter(self, *arguments: Any, **options: Any) -> NoReturn:
+        self._refuse("infer_iter")
+
+    async def infer_async(self, *arguments: Any, **options: Any) -> NoReturn:
+        self._refuse("infer_async")
+
+    def _refuse(self, call: str) -> NoReturn:
+        raise UnsupportedError(
+            f"under colocated tensor parallelism the {self._backend.name} backend has no {call}: "
+            "call infer on every rank"
+        )
+
+    @contextlib.contextmanager
+    def _joining(self) -> Iterator[None]:
+        """A rank whose own call is refused still has to run the others' requests."""
+        with self._one_call:
+            self._has_joined = False
+            try:
+                yield
+            except Exception:
+                if not self._has_joined:
+                    with contextlib.suppress(SwiftliteError):
+                        self._run([], None, use_tqdm=False, return_exceptions=True)
+                raise
+
+    def _run(
+        self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool
+    ) -> list[Any]:
+        items = [checked(position, _with_images(item), return_exceptions) for position, item in enumerate(items)]
+        self._has_joined = True
+        rank = distributed.get_rank(self._group)
+        outlines = [
+            (item.request_id, replace(item.job, adapter=None), item.continues_text)
+            for item in items
+            if isinstance(item, Task)
+        ]
+        calls = self._exchange((adapter, outlines))
+        by_rank: list[Sequence[object]] = []
+        with self._agreeing():
+            for other, (request, theirs) in enumerate(calls):
+                their_adapter = self._adapter(request)
+                twins = [
+                    self._tasks.of_job(
+                        f"{name} of rank {other}", replace(job, adapter=their_adapter), continues_text=raw
+                    )
+                    for name, job, raw in theirs
+                ]
+                for task in twins:
+                    self._loop.state.check(task.job, self._backend.folded)
+                by_rank.append(items if other == rank else twins)
+        everything = [item for ranks_items in by_rank for item in ranks_items]
+        results = super()._run(everything, adapter, use_tqdm, return_exceptions=True)
+        first = sum(map(len, by_rank[:rank]))
+        own = results[first : first + len(items)]
+        return [checked(position, result, return_exceptions) for position, result in enumerate(own)]
+
+    @contextlib.contextmanager
+    def _agreeing(self) -> Iterator[None]:
+        """Raises on every rank unless all can start, on the same weights."""
+        try:
+            yield
+        except Exception as error:
+            self._exchange(f"cannot run: {error}")
+            raise
+        own = f"has weights of version {self.weight_version}"
+        for rank, state in enumerate(self._exchange(own)):
+            if state != own:
+                raise EngineError(f"this rank {own}, but rank {rank} of its tensor-parallel group {state}")
+
+    def _exchange(self, value: object) -> list[Any]:
+        values: list[Any] = [None] * distributed.get_world_size(self._group)
+        distributed.all_gather_object(values, value, self._group)
+        return values
+
+
+def _with_images(item: object) -> object:
+    """Now, and not in the pool, where the ranks' tasks would become ready in different orders."""
+    if not isinstance(item, Task) or item.prepare is None:
+        return item
+    results: list[object] = []
+    item.deliver = results.append
+    try:
+        item.adopt(item.prepare())
+    except SwiftliteError as error:
+        item.fail(error)
+    return results[0] if results else item

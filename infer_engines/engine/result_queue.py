@@ -1,0 +1,194 @@
+"""The caller's side of a request. Blocking, async and streaming calls all read a `Mailbox`."""
+
+import asyncio
+import contextlib
+import queue
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+from infer_engines.engine.loop import POLL_SECONDS, EngineLoop
+from infer_engines.engine.output_processor import Task
+from infer_engines.engine.progress import Progress
+from infer_engines.errors import SwiftliteError
+from infer_engines.responses import InferChunk
+
+
+class Mailbox:
+    """A queue from the engine's thread to one reader, which is a thread or a coroutine of any event loop."""
+
+    def __init__(self) -> None:
+        self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._wake: Callable[[], object] | None = None
+
+    def __len__(self) -> int:
+        return self._items.qsize()
+
+    def put(self, item: object) -> None:
+        self._items.put(item)
+        if wake := self._wake:
+            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+                wake()
+
+    def get(self, while_waiting: Callable[[], None] = lambda: None) -> Any:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._items.get(timeout=POLL_SECONDS)
+            while_waiting()
+
+    async def get_async(self) -> Any:
+        arrived = asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        try:
+            while self._items.empty():
+                await arrived.wait()
+                arrived.clear()
+            return self._items.get()
+        finally:
+            self._wake = None
+
+
+class Subscription:
+    """One task's results as they come. Closing it, dropping it or interrupting a read stops the task."""
+
+    def __init__(self, loop: EngineLoop, task: Task, keep_alive: object) -> None:
+        self._keep_alive = keep_alive
+        self._mailbox = Mailbox()
+        self._cancel = weakref.finalize(self, loop.cancel, [task])
+        task.deliver = self._mailbox.put
+        loop.submit([task])
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._cancel.alive:
+            raise StopIteration
+        with self._closing_on_error():
+            return self._unwrap(self._mailbox.get())
+
+    async def __anext__(self) -> Any:
+        if not self._cancel.alive:
+            raise StopAsyncIteration
+        with self._closing_on_error():
+            return self._unwrap(await self._mailbox.get_async())
+
+    def close(self) -> None:
+        self._cancel()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def _unwrap(self, item: object) -> object:
+        if isinstance(item, SwiftliteError):
+            raise item
+        if not isinstance(item, InferChunk) or item.usage is not None:
+            self.close()
+        return item
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+
+class Call:
+    """The tasks of one blocking call, numbered as they are added. Leaving the block stops those still running."""
+
+    def __init__(self, loop: EngineLoop, progress: Progress) -> None:
+        self._loop = loop
+        self._progress = progress
+        self._mailbox = Mailbox()
+        self._running: dict[int, Task] = {}
+        self._finished_tokens = 0
+        self.added = 0
+        self.sequences = 0  # of the tasks still running
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._loop.cancel(self._running.values())
+        self._progress.close()
+
+    @property
+    def has_result(self) -> bool:
+        return bool(self._mailbox)
+
+    def add(self, items: Sequence[object]) -> None:
+        """Anything but a task is its own result."""
+        tasks = []
+        for position, item in enumerate(items, self.added):
+            if isinstance(item, Task):
+                item.deliver = partial(_post, self._mailbox, position)
+                self._running[position] = item
+                self.sequences += item.sequences
+                tasks.append(item)
+            else:
+                _post(self._mailbox, position, item)
+        self.added += len(items)
+        self._loop.submit(tasks)
+
+    def next_result(self) -> tuple[int, Any]:
+        position, result = self._mailbox.get(while_waiting=self._show_progress)
+        if task := self._running.pop(position, None):
+            self.sequences -= task.sequences
+            self._finished_tokens += task.tokens
+        self._progress.advance(1, self._tokens)
+        return position, result
+
+    def _show_progress(self) -> None:
+        self._progress.advance(0, self._tokens)
+
+    def _tokens(self) -> int:
+        return self._finished_tokens + sum(task.tokens for task in self._running.values())
+
+
+def _post(mailbox: Mailbox, position: int, result: object) -> None:
+    mailbox.put((position, result))
+
+
+def checked(position: int, result: Any, return_exceptions: bool) -> Any:
+    if isinstance(result, SwiftliteError) and not return_exceptions:
+        result.add_note(f"This is request {position} of the call.")
+        raise result
+    return result
+
+
+def run_all(call: Call, items: Sequence[object], return_exceptions: bool) -> list[Any]:
+    results = [None] * len(items)
+    with call:
+        call.add(items)
+        for _ in items:
+            position, result = call.next_result()
+            results[position] = checked(position, result, return_exceptions)
+    return results
+
+
+def run_lazily(
+    call: Call, items: Iterator[object], *, window: int, ordered: bool, return_exceptions: bool
+) -> Generator[Any, None, None]:
+    """Keeps about `window` sequences in the engine, and a bounded number of results waiting for a slow earlier one."""
+    early: dict[int, tuple[int, Any]] = {}
+    yielded = 0
+    exhausted = False
+    with call:
+        while not exhausted or yielded < call.added:
+            has_room = call.sequences < window and call.added - yielded < 8 * window
+            if has_room and not exhausted and not call.has_result:
+                item = next(items, None)
+                if not (exhausted := item is None):
+                    call.add([item])
+                continue
+            position, result = call.next_result()
+            early[position if ordered else yielded] = position, result
+            while yielded in early:
+                yield checked(*early.pop(yielded), return_exceptions=return_exceptions)
+                yielded += 1

@@ -1,0 +1,228 @@
+"""Runs replicas of a backend as actors on a Ray cluster: the one that is there, or a local one."""
+
+import contextlib
+import inspect
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from infer_engines import checks
+from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRequestError, UnsupportedError
+from infer_engines.executors.backend import HostedBackend, host
+from infer_engines.executors.backend_spec import recipe_for
+from infer_engines.executors.ray_actor import Actor
+from infer_engines.registry import failing_on_all_ranks
+
+MAX_REPLICAS = 1024
+PLACEMENT_SECONDS = 120.0
+GRACE_SECONDS = 10.0
+
+_RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "tp", "dp", "tp_size", "pp_size")
+_LOCAL = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+_OURS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists")
+
+
+def on_ray(
+    load: Callable[..., Backend], request: ModelRequest, options: dict[str, Any], count: object, ray_options: object
+) -> HostedBackend:
+    with failing_on_all_ranks(request.model):
+        count = checks.integer("replicas", count, low=1, high=MAX_REPLICAS)
+        if not isinstance(ray_options := ray_options or {}, Mapping):
+            raise checks.refusal("ray_options", "a dict of the options of a Ray actor", ray_options)
+        for name in ray_options.keys() & _OURS:
+            raise UnsupportedError(f"ray_options cannot have {name}: the engine sees to its replicas' lives itself")
+        if request.share_weights:
+            raise UnsupportedError("replicas keep their own weights, so they refuse share_weights=True")
+        if (kind := str(request.device)) not in ("auto", *_RESOURCES):
+            raise UnsupportedError(
+                f"Ray picks each replica's device, so device is auto, cpu, cuda or npu, not {kind!r}"
+            )
+        is_external = hasattr(inspect.getmodule(load), "RELEASES")
+        recipe = recipe_for(load, request, options, needs_tensors=not is_external)
+        cluster = _Cluster()
+        try:
+            kind = cluster.place(count, kind, _devices_each(options), ray_options)
+        except BaseException:
+            cluster.close()
+            raise
+        recipe = replace(recipe, request=replace(recipe.request, device=kind))
+        return host(cluster, recipe, request, [f"replica {number}" for number in range(count)])
+
+
+def probe() -> str:
+    """Where replicas would run. It starts no cluster, and joins none."""
+    address = os.environ.get("RAY_ADDRESS")
+    where = f"the cluster at {address}" if address else "a cluster that starts on this machine, as RAY_ADDRESS is unset"
+    return f"ray {_import_ray().__version__}: on {where}"
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise BackendUnavailableError("replicas need Ray: install it with `pip install 'swiftlite[ray]'`") from error
+    return ray
+
+
+def _devices_each(options: dict[str, Any]) -> int:
+    listed = [options.get(name) for name in ("devices", "draft_devices", "device_ids")]
+    named = {each for given in listed for each in (given.split(",") if isinstance(given, str) else given or ())}
+    return len(named - {"auto"}) or math.prod(
+        checks.integer(name, options.get(name, 1), low=1) for name in _PARALLEL_SIZES
+    )
+
+
+class _Cluster:
+    restarts = True
+
+    _lock = threading.RLock()  # another engine may be collected, and so closed, while we hold it
+    _users = 0  # of a connection that we have made, which ends with the last
+
+    def __init__(self) -> None:
+        self._ray = ray = _import_ray()
+        self._is_closed = False
+        with _Cluster._lock:
+            self._is_user = not ray.is_initialized() or _Cluster._users > 0
+            if not ray.is_initialized():
+                _connect(ray)
+            _Cluster._users += self._is_user
+
+    def place(self, count: int, kind: str, devices_each: int, given: Mapping[str, Any]) -> str:
+        """Chooses what each replica takes, and returns the kind of its device."""
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        if kind == "auto":
+            kind = next((kind for kind, name in _RESOURCES.items() if any(name in node for node in nodes)), "cpu")
+        wanted: dict[str, Any] = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
+        if kind == "cpu":
+            wanted["num_cpus"] = _most_cores([node.get("CPU", 0) for node in nodes], count)
+        else:
+            wanted |= {"num_gpus": devices_each} if kind == "cuda" else {"resources": {"NPU": devices_each}}
+        wanted |= {**given, "resources": wanted.get("resources", {}) | dict(given.get("resources") or {})}
+        try:
+            self._actors = self._ray.remote(Actor).options(**wanted)
+        except (TypeError, ValueError) as error:
+            raise InvalidRequestError(f"Ray refuses ray_options: {error}") from error
+        self._threads = max(int(wanted["num_cpus"]), 1) if kind == "cpu" else None
+        needs = {"CPU": wanted["num_cpus"], "GPU": wanted.get("num_gpus", 0), **wanted["resources"]}
+        self._needs = {name: amount for name, amount in needs.items() if amount}
+        room = sum(
+            min((node.get(name, 0) // need for name, need in self._needs.items()), default=count) for node in nodes
+        )
+        if room < count:
+            raise BackendUnavailableError(
+                f"the Ray cluster has room for {room:.0f} of {count} replicas: each needs {self._needs} on one node"
+            )
+        return kind
+
+    def start(self, given_up: threading.Event) -> "_Handle":
+        if not self._ray.is_initialized():  # or Ray would start a cluster by itself
+            raise BackendUnavailableError("Ray has been shut down")
+        handle = _Handle(self._ray, self._actors.remote())
+        deadline = time.monotonic() + PLACEMENT_SECONDS
+        placed, ready = handle.call("ping"), handle.call("begin", self._threads)
+        while not ready.done():
+            if given_up.wait(0.05) or (time.monotonic() > deadline and not placed.done()):
+                handle.kill()
+                raise BackendUnavailableError(
+                    f"Ray has had no {self._needs} free for {PLACEMENT_SECONDS:g} s: close an engine that holds them, "
+                    "or have each replica take less by ray_options"
+                )
+        if error := ready.exception():
+            handle.kill()
+            raise EngineError(f"a replica's process could not start. Is swiftlite installed on each node? {error}")
+        return handle
+
+    def share(self, data: bytes) -> Any:
+        with _Cluster._lock:
+            if self._is_closed or not self._ray.is_initialized():  # or Ray would start a cluster by itself
+                raise EngineError("the engine is closed" if self._is_closed else "Ray has been shut down")
+            return self._ray.put(data)
+
+    def close(self) -> None:
+        with _Cluster._lock:
+            _Cluster._users -= self._is_user
+            if self._is_user and not _Cluster._users:
+                self._ray.shutdown()
+            self._is_user, self._is_closed = False, True
+
+
+def _connect(ray: Any) -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    handler, is_local = signal.getsignal(signal.SIGTERM), not os.environ.get("RAY_ADDRESS")
+    try:
+        with _on_loopback() if is_local else contextlib.nullcontext():
+            ray.init(logging_level=logging.WARNING, **(_LOCAL if is_local else {}))
+    except Exception as error:
+        raise BackendUnavailableError(f"Ray could not start, or reach its cluster: {error}") from error
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Given 127.0.0.1, Ray listens on every interface all the same, unless it is told that no node will join."""
+    from unittest import mock
+
+    from ray._private import ray_constants
+
+    for_its_processes = mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"})
+    with for_its_processes, mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+def _most_cores(nodes: list[float], count: int) -> float:
+    """That each replica can have on one node. With more replicas than cores they share."""
+    choices = [*range(int(max(nodes)), 0, -1), *(2.0**-power for power in range(1, 11))]
+    return next((cores for cores in choices if sum(node // cores for node in nodes) >= count), 1)
+
+
+class _Handle:
+    def __init__(self, ray: Any, actor: Any) -> None:
+        self._ray, self._actor = ray, actor
+        self._lock = threading.RLock()
+        self._pending: set[Future[Any]] = set()
+
+    def send(self, *message: Any) -> Future[Any]:
+        return self.call("answer", *message)
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        reply = Future[Any]()
+
+        def pass_on(answered: Future[Any]) -> None:
+            with self._lock:
+                if reply in self._pending:
+                    self._pending.remove(reply)
+                    error = answered.exception()
+                    reply.set_exception(error) if error else reply.set_result(answered.result())
+
+        with self._lock:
+            actor = self._actor
+            self._pending.add(reply)
+        if actor is None or not self._ray.is_initialized():
+            self.kill()
+        else:
+            getattr(actor, method).remote(*arguments).future().add_done_callback(pass_on)
+        return reply
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            self.send("close").result(GRACE_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        with self._lock:
+            actor, pending, self._actor, self._pending = self._actor, self._pending, None, set()
+        if actor is not None and self._ray.is_initialized():
+            self._ray.kill(actor)
+        for reply in pending:
+            reply.set_exception(ConnectionError("it was closed"))

@@ -1,0 +1,174 @@
+"""Reads tool calls out of an answer as it is written, by the tokenizer's `response_template`."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from infer_engines.errors import InvalidRequestError
+from infer_engines.responses import FinishReason
+from infer_engines.streamer import Detokenizer
+from infer_engines.tokenization.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+ToolCall = dict[str, Any]
+
+_CALLS = "tool_calls"  # the template's field
+_REST = "(the rest)"
+_BACKLOG_SHARE = 16
+
+
+def can_parse_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
+    template = getattr(tokenizer, "response_template", None)
+    if not (isinstance(template, Mapping) and hasattr(tokenizer, "get_response_parser")):
+        return False
+    return bool({"open", "open_pattern"}.intersection(template.get("fields", {}).get(_CALLS, ())))
+
+
+class CallFormat:
+    """How a model writes calls to one request's tools."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Sequence[Any]) -> None:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        template = tokenizer.response_template
+        # With a field that takes whatever the others leave, each character is either in an event or in a delimiter.
+        fields = {
+            name: {**field, "optional": True}
+            for name, field in template["fields"].items()
+            if "open" in field or "open_pattern" in field
+        }
+        try:
+            self.template = load_response_template({**template, "fields": fields | {_REST: {}}})
+        except ValueError as error:
+            raise InvalidRequestError(f"the tokenizer's response_template is not valid: {error}") from None
+        self._tokenizer, self._tools = tokenizer, list(tools)
+
+    def readers(
+        self, vocabulary: Vocabulary, prompt: Sequence[int], hidden: frozenset[int], n: int
+    ) -> list[CallReader]:
+        text = vocabulary.decode(prompt)
+        begun = self.template.truncate_past_last_anchor(text) if self.template.start_anchor_re.search(text) else ""
+        salt = xxhash.xxh3_64_intdigest(text.encode())
+        return [CallReader(self, begun, _SpecialTokens(vocabulary, hidden), salt ^ index) for index in range(n)]
+
+    def parser(self) -> Any:
+        return self._tokenizer.get_response_parser(self.template, prefix="", tools=self._tools)
+
+
+class _SpecialTokens:
+    """Puts the hidden tokens back into an answer's text, since a call's delimiters are often among them."""
+
+    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
+        self._vocabulary, self._hidden = vocabulary, hidden
+        self._detokenizer = Detokenizer(vocabulary, continues_text=False)
+        self._waiting: deque[tuple[int, str]] = deque()  # a token's place in the text, and its spelling
+        self._written = self._released = 0  # they differ by the text that may yet become a stop string
+
+    def pieces(self, token_id: int | None, text: str) -> list[tuple[str, bool]]:
+        """Each with whether it is hidden."""
+        if token_id in self._hidden:
+            self._waiting.append((self._written, self._vocabulary.decode([token_id])))
+        elif token_id is not None:
+            self._written += len(self._detokenizer.push(token_id))
+        pieces = []
+        while self._waiting and self._waiting[0][0] <= self._released + len(text):
+            place, spelling = self._waiting.popleft()
+            cut = place - self._released
+            pieces += [(text[:cut], False), (spelling, True)]
+            text, self._released = text[cut:], place
+        self._released += len(text)
+        return [*pieces, (text, False)]
+
+
+class CallReader:
+    """Splits one sample into its calls and the text around them. A call that is cut off or malformed stays text."""
+
+    def __init__(self, form: CallFormat, begun: str, specials: _SpecialTokens, salt: int) -> None:
+        self._fields, self._parser = form.template.fields, form.parser()
+        self._specials, self._salt = specials, salt
+        self._raw = ""  # the answer with its hidden tokens
+        self._hidden: list[bool] = []  # for each of its characters
+        self._given = self._parsed = 0  # how much of it the parser has, and how much its events have covered
+        self._settled = 0  # how much has gone out as text or as a call
+        self._is_cut = False  # unless the model itself ends the answer, a call needs its closing delimiter
+        self._prose: list[str] = []
+        self._calls: list[ToolCall] = []
+        self._add(begun, hidden=True)  # the prompt may have opened the answer, or a region of it
+        self._feed()
+        self._calls.clear()
+
+    def push(
+        self, token_id: int | None, text: str, finish_reason: FinishReason | None, *, is_cut: bool
+    ) -> tuple[str, list[ToolCall]]:
+        """Takes a token and the text that came out with it. `is_cut` is whether a stop string has ended the text."""
+        for piece, hidden in self._specials.pieces(token_id, text):
+            self._add(piece, hidden=hidden)
+        # Each feed scans all that the parser holds back, which with some templates is the whole answer.
+        if finish_reason is not None or len(self._raw) - self._given > (self._given - self._parsed) // _BACKLOG_SHARE:
+            self._feed()
+        if finish_reason is not None:
+            self._is_cut = is_cut or finish_reason != "stop"
+            self._follow(lambda: self._parser.finalize()[1])
+        if finish_reason is not None or self._parser is None:
+            self._release(len(self._raw))
+        prose, calls, self._prose, self._calls = self._prose, self._calls, [], []
+        return "".join(prose), calls
+
+    def _add(self, text: str, *, hidden: bool) -> None:
+        self._raw += text
+        self._hidden += [hidden] * len(text)
+
+    def _feed(self) -> None:
+        fresh, self._given = self._raw[self._given :], len(self._raw)
+        self._follow(lambda: self._parser.feed(fresh))
+
+    def _follow(self, parse: Callable[[], list[dict[str, Any]]]) -> None:
+        if self._parser is None:
+            return
+        try:
+            for event in parse():
+                self._note(event)
+        except Exception:  # each kind of content has errors of its own, and a model may write anything
+            self._parser = None
+
+    def _note(self, event: dict[str, Any]) -> None:
+        field, kind, before = self._fields[event["field"]], event["type"], self._parsed
+        if kind == "region_chunk":
+            self._parsed += len(event["text"])
+        elif (pattern := field.open_re if kind == "region_open" else field.close_re) and (
+            delimiter := pattern.match(self._raw, self._parsed)
+        ):
+            self._parsed = delimiter.end()
+        if field.name != _CALLS:
+            self._release(self._parsed)
+        elif kind == "region_close" and not (self._is_cut and before == len(self._raw)):
+            values = event["value"] if isinstance(event["value"], list) else [event["value"]]
+            self._calls += [self._call(value, position) for position, value in enumerate(values)]
+            self._settled = self._parsed
+
+    def _release(self, end: int) -> None:
+        shown = (self._raw[at] for at in range(self._settled, end) if not self._hidden[at])
+        self._prose.append("".join(shown))
+        self._settled = end
+
+    def _call(self, value: Mapping[str, Any], position: int) -> ToolCall:
+        function = value.get("function", value)
+        name, arguments = function["name"], function.get("arguments", {})
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if not (isinstance(name, str) and isinstance(arguments, dict)):
+            raise TypeError("a call has a name and an object of arguments")
+        # Not random, so that a stream equals the whole answer. Mistral's templates want nine letters or digits.
+        made_up = xxhash.xxh3_64_hexdigest(f"{position} {self._raw[: self._parsed]}".encode(), self._salt)[:9]
+        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        return {
+            "id": str(value.get("id") or made_up),
+            "type": "function",
+            "function": {"name": name, "arguments": written},
+        }

@@ -1,0 +1,1 @@
+"""A resumable run over a dataset, and its result file."""

@@ -1,0 +1,130 @@
+"""Runs a dataset through an engine, and gives a record for each row in order."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError
+from infer_engines.protocol import Capability, InferEngine
+from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
+from infer_engines.responses import InferResponse
+from infer_engines.sampling.seeds import seed_for
+from swiftlite.batch import records
+from swiftlite.batch.records import Record
+from swiftlite.data.dataset import Dataset
+from swiftlite.data.examples import Example
+from swiftlite.templates.prompting import Prompting
+
+_ROW_FAULTS = (InvalidRequestError, UnsupportedError)
+_PLACEHOLDER = InferRequest([])  # fails at once. It keeps a bad row's place, within the engine's bound on memory
+
+_Outcomes = Generator[tuple[Example, InferResponse | SwiftliteError], None, None]
+
+
+@dataclass(frozen=True)
+class Answerer:
+    engine: InferEngine
+    config: RequestConfig
+    prompting: Prompting
+    adapter: AdapterRequest | None = None
+    weight_version: int | None = None  # that every answer must come from, where others can update the engine
+
+    def check(self) -> None:
+        """Raises what would fail every row, which is no row's fault: a setting, the adapter, a broken engine."""
+        request = self.prompting.request([{"role": "user", "content": "Hi"}])
+        config = replace(self.prompting.config(self.config), max_tokens=1, min_tokens=0)
+        self.engine.infer([request], config, adapter_request=self.adapter, use_tqdm=False)
+
+    def records(self, dataset: Dataset, start: int = 0) -> Generator[Record, None, None]:
+        self.check()
+        if not dataset.has_text_rows:
+            self._check_images()
+        while start < dataset.size:
+            with contextlib.closing(self._outcomes_from(dataset, start)) as outcomes:
+                for example, outcome in outcomes:
+                    if isinstance(outcome, EngineError):
+                        break
+                    yield self._record(start, example, outcome)
+                    start += 1
+                else:
+                    return
+            # An engine's error is blamed on the row only if it recurs alone, and the engine still works.
+            [(example, outcome)] = self._outcomes(iter([example]), start, start + 1)
+            if isinstance(outcome, EngineError):
+                self.check()
+            yield self._record(start, example, outcome)
+            start += 1
+
+    def check_versions(self, versions: Iterable[int]) -> None:
+        if self.weight_version is not None and (others := set(versions) - {self.weight_version}):
+            raise EngineError(
+                f"the server's weights went from version {self.weight_version} to {max(others)} during the job, "
+                "and its results would mix the two"
+            )
+
+    def _check_images(self) -> None:
+        request = self.prompting.request([{"role": "user", "content": "Hi"}], images=[b""])
+        if Capability.IMAGES not in self.engine.capabilities:
+            self.engine.infer([request], use_tqdm=False)  # for the engine's own reason
+
+    def _outcomes_from(self, dataset: Dataset, start: int) -> _Outcomes:
+        examples = dataset.starting_at(start)
+        for end in (*dataset.pauses, dataset.size):
+            if end > start:  # the last stretch is read to its end, where a file that has changed is noticed
+                stretch = examples if end == dataset.size else itertools.islice(examples, end - start)
+                yield from self._outcomes(stretch, start, end)
+                start = end
+
+    def _outcomes(self, examples: Iterator[Example], start: int, end: int) -> _Outcomes:
+        to_send, to_pair = itertools.tee((example, self._request(example)) for example in examples)
+        requests = (request if isinstance(request, InferRequest) else _PLACEHOLDER for _, request in to_send)
+        responses = self.engine.infer_iter(
+            _Counted(requests, end - start),
+            self._configs(range(start, end)),
+            adapter_request=self.adapter,
+            return_exceptions=True,
+        )
+        with contextlib.closing(responses):
+            for response, (example, request) in zip(responses, to_pair, strict=True):
+                yield example, request if isinstance(request, SwiftliteError) else response
+
+    def _request(self, example: Example) -> InferRequest | SwiftliteError:
+        if example.problem:
+            return InvalidRequestError(example.problem)
+        messages = example.images.messages if example.images else example.messages
+        images = example.images.listed if example.images else ()
+        try:
+            return self.prompting.request(messages, example.tools, example.template_options, images)
+        except _ROW_FAULTS as error:
+            return error
+
+    def _configs(self, rows: range) -> Iterator[RequestConfig]:
+        """A row's seed depends on its number alone, so it is the same wherever a job starts."""
+        config = self.prompting.config(self.config)
+        for row in rows:
+            yield config if config.seed is None else replace(config, seed=seed_for(config.seed, row))
+
+    def _record(self, row: int, example: Example, outcome: InferResponse | SwiftliteError) -> Record:
+        if isinstance(outcome, (*_ROW_FAULTS, EngineError)):
+            return records.failed(row, example, outcome)
+        if isinstance(outcome, SwiftliteError):
+            raise outcome
+        if any(choice.finish_reason == "abort" for choice in outcome.choices):
+            raise EngineError(f"row {row} was aborted")
+        self.check_versions(version for choice in outcome.choices for version in choice.weight_versions)
+        return records.answered(row, example, outcome, self.prompting)
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """With a length, the engine's progress bar can show the time left."""
+
+    requests: Iterator[InferRequest]
+    length: int
+
+    def __iter__(self) -> Iterator[InferRequest]:
+        return self.requests
+
+    def __len__(self) -> int:
+        return self.length

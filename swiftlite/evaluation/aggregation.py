@@ -1,0 +1,121 @@
+"""From records to scores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from infer_engines.errors import InvalidRequestError, SwiftliteError
+from swiftlite.batch.records import Record, samples_of
+from swiftlite.batch.results import is_truncated
+from swiftlite.data.dataset import Dataset
+from swiftlite.evaluation.metrics import Metric
+from swiftlite.evaluation.scores import Score, is_binary, mean_score, pass_at
+
+# The fields of an `Evaluation` that count rows, and what a table calls them.
+COUNTS = {
+    "total": "rows",
+    "failed": "failed (score 0)",
+    "truncated": "cut at the token limit",
+    "unlabelled": "no reference answer",
+}
+
+_NO_LABELS = (
+    "no row has a reference answer to score against. If there are two, such as answer and solution, or it has "
+    'another name, choose it with --columns \'{"NAME": "response"}\''
+)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, Score]
+    total: int
+    failed: int  # they score 0
+    truncated: int  # an answer was cut at its token limit. They are scored as they are
+    unlabelled: int  # left out by the metrics that need a reference answer
+    rows: list[Record] = field(default_factory=list, repr=False)
+
+
+def check_labelled(dataset: Dataset, metrics: Sequence[Metric]) -> None:
+    if not dataset.labelled and any(metric.needs_label for metric in metrics):
+        raise InvalidRequestError(_NO_LABELS)
+
+
+def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_rows: bool = False) -> Evaluation:
+    tallies = [_Tally(metric) for metric in metrics]
+    rows = []
+    total = failed = truncated = unlabelled = 0
+    for record in records:
+        scores: dict[str, list[float]] = {}
+        has_label = record.get("labels") not in (None, "", [])
+        if samples_of(record)[0].get("response") is None:
+            failed += 1
+            for tally in tallies:  # a row that could not be read may well have had a reference
+                tally.failures += has_label or not (tally.metric.needs_label and record.get("messages"))
+        else:
+            truncated += is_truncated(record)
+            unlabelled += not has_label
+            try:
+                for tally in tallies:
+                    scores |= tally.add(record) if has_label or not tally.metric.needs_label else {}
+            except SwiftliteError as error:
+                raise type(error)(f"row {record.get('row', total)}: {error}") from error
+        total += 1
+        if keep_rows:
+            rows.append(record | {"scores": scores})
+
+    if failed == total:
+        raise InvalidRequestError(f"all {total} rows failed, so there is nothing to score: {record.get('error')}")
+    if not all(tally.values for tally in tallies):
+        raise InvalidRequestError(_NO_LABELS)
+    columns = [(name, values + [0.0] * tally.failures) for tally in tallies for name, values in tally.columns()]
+    means = {name: mean_score(values) for name, values in columns}
+    for name, uses in Counter([*COUNTS, *(name for name, _ in columns)]).items():
+        if uses > 1:
+            raise InvalidRequestError(f"the name {name!r} is taken: give that score another")
+    return Evaluation(means, total, failed, truncated, unlabelled, rows)
+
+
+class _Tally:
+    def __init__(self, metric: Metric) -> None:
+        self.metric = metric
+        self.values: dict[str, list[list[float]]] = defaultdict(list)  # by name, row and sample
+        self.failures = 0
+        self._votes: list[float] = []
+
+    def add(self, record: Record) -> dict[str, list[float]]:
+        answers = [sample["response"] for sample in samples_of(record)]
+        scores = [self.metric.score(answer, record) for answer in answers]
+        names = self.values.keys() or scores[0].keys()
+        if any(score.keys() != names for score in scores):
+            raise InvalidRequestError(f"the metric {self.metric.name} must give the same names for every answer")
+        by_name = {name: [score[name] for score in scores] for name in names}
+        for name, values in by_name.items():
+            self.values[name].append(values)
+        if self.metric.same_answer and len(answers) > 1:
+            self._votes.append(_majority(answers, by_name[self.metric.name], self.metric.same_answer))
+        return by_name
+
+    def columns(self) -> Iterator[tuple[str, list[float]]]:
+        """Each score's name, and its value for each row."""
+        for name, rows in self.values.items():
+            yield name, [fmean(row) for row in rows]
+            if len(counts := {len(row) for row in rows}) > 1:
+                raise InvalidRequestError("the rows have different numbers of samples, so they are not of one job")
+            if (n := counts.pop()) > 1 and self.metric.can_pass and all(map(is_binary, rows)):
+                for k in [*(2**power for power in range(1, (n - 1).bit_length())), n]:
+                    yield f"{name} pass@{k}", [pass_at(k, int(sum(row)), n) for row in rows]
+            if self._votes:
+                yield f"{name} maj@{n}", self._votes
+
+
+def _majority(answers: list[str], scores: list[float], same: Callable[[str, str], bool]) -> float:
+    """The score of the commonest answer. A tie gives the mean, which is what breaking it at random would."""
+    groups: list[list[int]] = []
+    for index, answer in enumerate(answers):
+        if group := next((group for group in groups if same(answers[group[0]], answer)), None):
+            group.append(index)
+        elif same(answer, answer):
+            groups.append([index])
+    most = max(map(len, groups), default=0)
+    return fmean(scores[group[0]] for group in groups if len(group) == most) if groups else 0.0

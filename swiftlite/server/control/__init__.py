@@ -1,5 +1,0 @@
-"""The routes of the remote backend, and those that control the engine."""
-
-from swiftlite.server.control.routes import routers
-
-__all__ = ["routers"]

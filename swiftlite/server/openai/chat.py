@@ -1,0 +1,127 @@
+"""/v1/chat/completions: its requests, and the shape of its choices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from infer_engines import checks
+from infer_engines.errors import InvalidRequestError
+from infer_engines.images.references import has_images
+from infer_engines.protocol import Capability
+from infer_engines.requests import InferRequest
+from infer_engines.responses import TopLogprob
+from infer_engines.tokenization.tool_calls import can_parse_calls
+from swiftlite.server.bodies import load_json
+from swiftlite.server.openai.fields import Body, Order, checked_body, config_of, given, unsupported
+from swiftlite.server.openai.replies import Part, Reply, finite
+from swiftlite.server.service import Service
+
+_FIELDS = ("messages", "max_completion_tokens", "tools", "tool_choice", "chat_template_kwargs")
+_LABELS = ("metadata", "safety_identifier", "prompt_cache_key")  # like `user`, they ask nothing of the answer
+_NO_OPS: dict[str, list[Any]] = {
+    **{name: [] for name in ("audio", "moderation", "prediction", "reasoning_effort", "web_search_options")},
+    **{name: [] for name in ("prompt_cache_options", "prompt_cache_retention")},
+    "function_call": ["none"],
+    "functions": [[]],
+    "modalities": [["text"]],
+    "parallel_tool_calls": [True],
+    "response_format": [{"type": "text"}],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "verbosity": ["medium"],
+}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+_MESSAGE_NO_OPS: dict[str, list[Any]] = {"annotations": [[]], "audio": [], "function_call": [], "refusal": []}
+
+
+class ChatReply(Reply):
+    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    @staticmethod
+    def order(body: Body, service: Service) -> Order:
+        body = checked_body(body, [*_FIELDS, *_LABELS], _NO_OPS)
+        model = service.models.find(body.get("model"))
+        limit = body.get("max_completion_tokens")
+        if limit is not None and body.setdefault("max_tokens", limit) != limit:
+            raise InvalidRequestError("max_tokens and max_completion_tokens differ: send one")
+        config = model.prompting.config(config_of(body, service.defaults))
+
+        options, tools = body.get("chat_template_kwargs"), _tools(body)
+        if isinstance(options, Mapping) and "chat_template" in options:
+            raise unsupported("chat_template_kwargs", "a request cannot bring its own chat_template, which is code")
+        messages = [_message(message) for message in checks.many("messages", body.get("messages"))]
+        request = model.prompting.request(messages, tools, options)
+        if tools and not (request.tools and can_parse_calls(service.engine.tokenizer)):
+            lack = "its tokenizer has no response_template for them" if request.tools else "of ms-swift's template"
+            raise unsupported("tools", f"the tool calls of {model.name} cannot be read, because {lack}")
+        _check_history_is_shown(request, service)
+        if has_images(request) and Capability.IMAGES not in service.engine.capabilities:
+            raise unsupported("messages", f"{model.name} does not take images")
+        return Order.of(body, model, [service.settings.images.admit(request, service.state)], config)
+
+    def choice(self, part: Part) -> dict[str, Any]:
+        order, calls = self._order, part.tool_calls
+        text = part.text
+        if part.starts_text:
+            text = order.model.prompting.answer(text, order.template_options)
+        if order.streams:
+            message: dict[str, Any] = {"role": "assistant", "content": text} if part.is_first else {"content": text}
+            calls = [{"index": index, **call} for index, call in enumerate(calls, part.earlier_calls)]
+        else:
+            message = {"role": "assistant", "content": text or (None if calls else "")}
+        called = part.finish_reason == "stop" and (calls or part.earlier_calls)
+        tokens = [{**_token(token), "top_logprobs": [*map(_token, token.top_logprobs)]} for token in part.logprobs]
+        return {
+            "delta" if order.streams else "message": message | {"tool_calls": calls} if calls else message,
+            "logprobs": {"content": tokens} if order.config.logprobs else None,
+            "finish_reason": "tool_calls" if called else part.finish_reason,
+        }
+
+    def add_prompt_ids(self, reply: dict[str, Any], choice: dict[str, Any], token_ids: list[int]) -> None:
+        reply["prompt_token_ids"] = token_ids
+
+
+def _token(token: TopLogprob) -> dict[str, Any]:
+    return {"token": token.token, "logprob": finite(token.logprob), "bytes": token.bytes}
+
+
+def _tools(body: Body) -> list[Any] | None:
+    tools = list(checks.many("tools", body.get("tools", [])))
+    for tool in tools:
+        tool = given("a tool", tool, ["function"], {"type": ["function"], "custom": []})
+        named = ["name", "description", "parameters", "return"]  # the last is in transformers' schemas
+        checks.label("a tool's name", given("a function", tool.get("function"), named, {"strict": [False]}).get("name"))
+    if (choice := body.get("tool_choice", "auto")) not in ("auto", "none"):
+        raise unsupported("tool_choice", "tool_choice is 'auto' or 'none': nothing can force the model to call a tool")
+    return tools if tools and choice == "auto" else None
+
+
+def _message(raw: object) -> dict[str, Any]:
+    """In the form that chat templates read."""
+    message = given("a message", raw, _MESSAGE_FIELDS, _MESSAGE_NO_OPS)
+    if checks.one_of("a message's role", message.get("role"), _ROLES) == "developer":
+        message["role"] = "system"
+    if calls := [*map(_call, checks.many("tool_calls", message.pop("tool_calls", [])))]:
+        return {"content": "", **message, "tool_calls": calls}
+    return message
+
+
+def _call(raw: object) -> dict[str, Any]:
+    """OpenAI's arguments are JSON text, which a template would quote a second time."""
+    call = given("a tool call", raw, ["id", "function", "index"], {"type": ["function"]})
+    function = given("a call's function", call.get("function"), ["name", "arguments", "parsed_arguments"], {})
+    name, arguments = checks.label("a call's name", function.get("name")), function.get("arguments") or {}
+    try:
+        arguments = load_json(arguments) if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise InvalidRequestError(f"the arguments of the call to {name[:100]!r} are not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise checks.refusal("a call's arguments", "a JSON object", arguments)
+    known_as = {"id": call["id"]} if "id" in call else {}
+    return {**known_as, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _check_history_is_shown(request: InferRequest, service: Service) -> None:
+    has_calls = any(isinstance(message, Mapping) and "tool_calls" in message for message in request.messages or ())
+    if has_calls and "tool_calls" not in str(service.engine.tokenizer.chat_template):
+        raise unsupported("messages", "the model's chat template ignores a message's tool_calls")

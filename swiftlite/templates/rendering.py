@@ -1,0 +1,93 @@
+"""Renders rounds through a template, into the pieces that ms-swift tokenises one by one."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from infer_engines.errors import UnsupportedError
+from swiftlite.templates.agents import AGENTS, Agent, read_tools
+from swiftlite.templates.rounds import Round
+from swiftlite.templates.templates import Template
+
+WAY_OUT = "`--template_backend jinja` uses the model's own chat template"
+
+_PLACEHOLDER = re.compile(r"\{\{(QUERY|RESPONSE|SYSTEM|ROUND[01])\}\}")
+_EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*")
+
+_Span = tuple[str, float]  # text, and its weight in ms-swift's training loss
+
+
+@dataclass(frozen=True)
+class Renderer:
+    template: Template
+    agent_name: str | None
+    response_prefix: str
+    keeps_reasoning: bool
+
+    def pieces(self, system: str | None, rounds: Sequence[Round], tools: object) -> list[str]:
+        """ms-swift cuts a prompt wherever the loss weight changes, at inference too."""
+        spans = [span for span in self._spans(system, rounds, tools) if span[0]]
+        if found := _PLACEHOLDER.search("".join(text for text, weight in spans if not weight)):
+            raise UnsupportedError(f"ms-swift may rewrite the {found[0]} in this prompt: {WAY_OUT}")
+        return ["".join(text for text, _ in run) for _, run in itertools.groupby(spans, key=lambda span: span[1])]
+
+    @property
+    def _agent(self) -> Agent:
+        if self.agent_name not in AGENTS:
+            known, given = " or ".join(AGENTS), self.agent_name or "not set"
+            raise UnsupportedError(f"tools need --agent_template {known}, and it is {given}; {WAY_OUT}")
+        return AGENTS[self.agent_name]
+
+    def _spans(self, system: str | None, rounds: Sequence[Round], tools: object) -> Iterator[_Span]:
+        start, first = self._opening(system, rounds[0], tools)
+        yield start, 0
+        replies: list[str] = []
+        for index, round_ in enumerate([first, *rounds[1:]]):
+            if not round_.results:
+                yield (self.template.separator if index else "") + self.template.query.format(query=round_.query), 0
+            elif "Action:" in replies[-1] and "Action Input:" in replies[-1]:
+                raise UnsupportedError(f"tool calls in the ReAct format are not supported: {WAY_OUT}")
+            else:
+                yield self._agent.results(round_.results, self.template), 0
+            if not round_.replies:
+                yield self.response_prefix, 0
+                return
+            replies = self._reply_texts(round_, is_last=index == len(rounds) - 1)
+            for text, reply in zip(replies, round_.replies, strict=True):
+                yield from self._weighted(text, reply.loss_scale)
+
+    def _opening(self, system: str | None, first: Round, tools: object) -> tuple[str, Round]:
+        query, start_with_system = first.query, self.template.start_with_system
+        if start_with_system is None and system is not None:
+            system, query = None, f"{system}\n\n{query}"
+        if tools:
+            system, query = self._agent.offer(read_tools(tools), system or "", query)
+        if query and not first.query and first.replies:
+            raise UnsupportedError(f"this template needs the messages to start with a query: {WAY_OUT}")
+        if not system:
+            return self.template.start, replace(first, query=query)
+        if start_with_system is None:
+            raise UnsupportedError(f"this template has no system turn to put the tools in: {WAY_OUT}")
+        return start_with_system.format(system=system), replace(first, query=query)
+
+    def _reply_texts(self, round_: Round, *, is_last: bool) -> list[str]:
+        first, *rest = [
+            reply.content if isinstance(reply.content, str) else "\n".join(map(self._agent.call, reply.content))
+            for reply in round_.replies
+        ]
+        if self.template.trims_newlines and not rest:
+            first = first.strip("\n")
+        if is_last and not first.startswith("<think>"):
+            first = self.template.no_thinking_prefix + first
+        if not is_last and not self.keeps_reasoning:
+            first = first.rpartition("</think>")[2].strip()
+        return [first, *rest]
+
+    def _weighted(self, reply: str, loss_scale: float | None) -> list[_Span]:
+        if loss_scale is not None:
+            return [(reply, loss_scale)]
+        if self.template.is_hybrid and (thought := _EMPTY_THOUGHT.match(reply)):
+            rest = reply[thought.end() :]  # training skips an empty thought, and all that follows a second one
+            return [(thought[0], 0), (rest, 0 if _EMPTY_THOUGHT.match(rest) else 1)]
+        return [(reply, 1)]

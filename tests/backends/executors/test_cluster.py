@@ -1,0 +1,173 @@
+"""Replicas on a real Ray cluster of two nodes, on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from examples import grpo
+from infer_engines.executors.ray_actor import Actor
+from infer_engines.executors.ray_cluster import _Cluster
+from swiftlite import (
+    BackendUnavailableError,
+    EngineError,
+    InvalidRequestError,
+    UnsupportedError,
+    check_parity,
+    load_engine,
+)
+from tests.backends.executors.nodes import cluster_of
+from tests.support import models, oracle
+from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
+from tests.support.programs import SWIFT
+from tests.support.servers import COMPLETIONS, deployed
+
+
+@pytest.fixture(scope="module")
+def address():
+    with cluster_of({"num_cpus": 1}, {"num_cpus": 1}) as address, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ADDRESS", address)
+        yield address
+
+
+def actors():
+    """The process of each, by its node."""
+    import ray
+
+    alive = [actor for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
+    return {actor["Address"]["NodeID"]: psutil.Process(actor["Pid"]) for actor in alive}
+
+
+def test_grpo_example(address, checkpoint, monkeypatch, capsys):
+    nodes = set()
+
+    def reward(text, *_):  # a random model never gets a sum right
+        nodes.update(actors())
+        return float(len(text))
+
+    monkeypatch.setattr(grpo, "reward", reward)
+    grpo.main(["--replicas", "2", "--model", checkpoint, "--steps", "3"])
+    rows = [line.split() for line in capsys.readouterr().out.split("\n") if " -> " in line]
+    assert [float(row[4]) < grpo.MAX_GAP for row in rows] == [True] * 3
+    assert len(nodes) == 2
+
+
+def test_replica_killed_in_mid_batch_loses_nothing_and_comes_back_current(address, checkpoint, load, threads, caplog):
+    trained = models.tiny(seed=1)
+    requests, config = [request(seed=seed) for seed in range(8)], rollout(n=2, max_tokens=120)
+    expected = load(trained).infer(requests, config)
+    engine = load(checkpoint, replicas=2)
+    engine.update_weights(trained)
+    answered = threads.submit(engine.infer, requests, config)
+    wait_until(lambda: sum(task.tokens > 20 for task in [*engine._loop._started.values()]) == len(requests))
+    victim, survivor = actors().values()
+    victim.kill()
+    assert ids_of(answered.result(PATIENCE)) == ids_of(expected)
+    assert "Its requests go to the others" in caplog.text
+    assert_idle(engine)
+
+    wait_until(lambda: "is back" in caplog.text)
+    survivor.kill()
+    oracle.assert_matches(trained, probe(engine))
+    assert check_parity(engine, trained).weights_match
+
+    stream = engine.stream(request(), ENDLESS)
+    next(stream)
+    processes = actors().values()
+    engine.close()
+    assert [*stream][-1].choices[0].finish_reason == "abort"
+    assert not psutil.wait_procs(processes, PATIENCE)[1]
+
+
+def test_replica_has_its_place_before_it_imports_torch():
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {Actor.__module__}; assert 'torch' not in sys.modules"], check=True
+    )
+
+
+def test_slow_node_is_not_taken_for_a_full_cluster(address, monkeypatch, tmp_path):
+    """Faked: a node whose imports take an hour, and then fail."""
+    an_hour_later = tmp_path / "later"
+
+    class Slow(Actor):
+        def begin(self, threads):
+            time.sleep(2)
+            an_hour_later.touch()
+            time.sleep(1)
+            raise ImportError("No module named 'torch'")
+
+    clock = SimpleNamespace(monotonic=lambda: 3600 * an_hour_later.exists())
+    monkeypatch.setattr("infer_engines.executors.ray_cluster.Actor", Slow)
+    monkeypatch.setattr("infer_engines.executors.ray_cluster.time", clock)
+    with closing(_Cluster()) as cluster:
+        cluster.place(1, "cpu", 1, {})
+        with pytest.raises(EngineError, match=r"(?s)installed on each node.*No module named 'torch'"):
+            cluster.start(threading.Event())
+
+
+def test_job_on_replicas_answers_as_on_one_engine(address, checkpoint, tmp_path):
+    rows = [{"query": f"What is {number} + 1?", "response": "2"} for number in range(4)]
+    (dataset := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = ["--model", checkpoint, "--val_dataset", dataset, "--max_new_tokens", "4", "--torch_dtype", "float32"]
+    answers = []
+    for name, *more in (["infer"], ["eval", "--metric", "acc", "--replicas", "2"]):
+        command = [SWIFT, name, *job, "--result_path", results := tmp_path / f"{name}.jsonl", *more]
+        subprocess.run(command, check=True, timeout=2 * PATIENCE)
+        answers.append([json.loads(line)["response"] for line in results.read_text().splitlines()])
+    assert answers[0] == answers[1]
+
+
+def test_server_on_replicas(address, checkpoint, reference):
+    with deployed(checkpoint, "--torch_dtype", "float32", "--replicas", "2", "--max_batch_size", "1") as server:
+        body = {"prompt": [70, 80], "max_tokens": 4, "logprobs": 0, "return_token_ids": True}
+        [choice] = server.post(COMPLETIONS, body).json()["choices"]
+        expected = oracle.logprobs(reference, [70, 80], choice["token_ids"]).tolist()
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=oracle.TOLERANCE)
+        assert server.is_idle()
+    assert server.process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "cause"),
+    [
+        ({"replicas": 0}, InvalidRequestError, "replicas"),
+        ({"ray_options": {}}, InvalidRequestError, "need replicas"),
+        ({"replicas": 2, "backend": "remote"}, UnsupportedError, "--replicas"),
+        ({"replicas": 2, "device": "cuda:1"}, UnsupportedError, "Ray picks"),
+        ({"replicas": 2, "share_weights": True}, UnsupportedError, "share_weights"),
+        ({"replicas": 2, "ray_options": {"max_restarts": 1}}, UnsupportedError, "max_restarts"),
+        ({"replicas": 2, "ray_options": {"num_gpu": 1}}, InvalidRequestError, "num_gpu"),
+        ({"replicas": 2, "device": "cuda"}, BackendUnavailableError, "room for 0 of 2"),
+        ({"replicas": 3, "ray_options": {"num_cpus": 1}}, BackendUnavailableError, "room for 2 of 3"),
+    ],
+)
+def test_refusals(address, checkpoint, options, kind, cause):
+    with pytest.raises(kind, match=cause):
+        load_engine(checkpoint, **options)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "count", "each", "kind", "needs"),
+    [
+        ([{"CPU": 8}, {"CPU": 4}], 3, 1, "cpu", {"CPU": 4}),
+        ([{"CPU": 2}], 4, 1, "cpu", {"CPU": 0.5}),
+        ([{"CPU": 8}, {"CPU": 8, "GPU": 4}], 2, 2, "cuda", {"CPU": 1, "GPU": 2}),
+        ([{"CPU": 8, "NPU": 2}], 2, 1, "npu", {"CPU": 1, "NPU": 1}),
+    ],
+)
+def test_placement_by_accelerator(address, monkeypatch, nodes, count, each, kind, needs):
+    """Faked: the nodes' hardware."""
+    monkeypatch.setattr("ray.nodes", lambda: [{"Resources": node, "Alive": True} for node in nodes])
+    cluster = _Cluster()
+    try:
+        assert (cluster.place(count, "auto", each, {}), cluster._needs) == (kind, needs)
+    finally:
+        cluster.close()
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"

@@ -1,0 +1,377 @@
+"""What happens when replicas are lost, at moments that the test chooses.
+
+Faked: the processes. Each real worker, with a real native backend, runs on a thread, and messages are pickled.
+"""
+
+import contextlib
+import gc
+import pickle
+import queue
+import threading
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.native.backend import load as load_native
+from infer_engines.executors import backend as hosted
+from infer_engines.executors import replica_group, worker
+from infer_engines.executors.backend_spec import recipe_for
+from infer_engines.executors.worker import Worker
+from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
+from tests.support import models, oracle
+from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
+
+
+class Thread:
+    def __init__(self, site):
+        self.site, self.received, self.is_dead = site, [], False
+        self._inbox, self._pending, self._lock = queue.SimpleQueue(), [], threading.RLock()
+        self.worker = Worker(self._receive, self._reply)
+        threading.Thread(target=self._serve, daemon=False).start()  # Python must not exit while it is in torch
+
+    @property
+    def prompts(self):
+        return [job.token_ids for name, jobs, *_ in self.turns for job, _ in jobs]
+
+    @property
+    def turns(self):
+        return [message for message in self.received if message[0] == "turn"]
+
+    def send(self, *message):
+        with self._lock:
+            self._pending.append(reply := Future())
+            self.close() if self.is_dead else self._inbox.put(pickle.dumps(message))
+        return reply
+
+    def close(self):
+        with self._lock:
+            self.is_dead = True
+            self._inbox.put(None)
+            while self._pending:
+                self._pending.pop().set_exception(ConnectionError("it was killed"))
+
+    def _serve(self):
+        with contextlib.suppress(EOFError):
+            self.worker.serve()
+
+    def _receive(self):
+        if (data := self._inbox.get()) is not None:
+            self.received.append(message := pickle.loads(data))
+            if self.site.dies_on(self, message):
+                self.close()
+        if self.is_dead:
+            raise EOFError
+        return message
+
+    def _reply(self, reply):
+        with self._lock:
+            if not self.is_dead:
+                self._pending.pop(0).set_result(pickle.loads(pickle.dumps(reply)))
+
+
+class Threads:
+    restarts = True
+
+    def __init__(self):
+        self.started, self.shared, self.may_start = [], 0, threading.Event()
+        self.dies_on = lambda thread, message: False
+        self.may_start.set()
+
+    def start(self, given_up):
+        wait_until(lambda: self.may_start.is_set() or given_up.is_set())
+        self.started.append(thread := Thread(self))
+        return thread
+
+    def share(self, data):
+        self.shared += len(data)
+        return data
+
+    def close(self):
+        assert all(thread.is_dead for thread in self.started)
+
+
+@pytest.fixture
+def site():
+    return Threads()
+
+
+@pytest.fixture
+def start(site, checkpoint, monkeypatch):
+    monkeypatch.setattr(hosted, "BUCKET_BYTES", 1 << 16)
+    monkeypatch.setattr(worker, "TURN_SECONDS", 0)  # one step a turn, however fast the machine is
+    monkeypatch.setattr(replica_group, "WATCH_SECONDS", 600)  # so that only a test's own calls find a loss
+    with contextlib.ExitStack() as engines:
+
+        def start(count=2, model=checkpoint, load=load_one_at_a_time, **options):
+            wanted = ModelRequest(model, None, "float32", "cpu", None, None, False)
+            recipe = recipe_for(load, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
+            backend = hosted.host(site, recipe, wanted, [f"replica {number}" for number in range(count)])
+            site.may_start.clear()
+            return engines.enter_context(backend.front(backend))
+
+        yield start
+
+
+def load_one_at_a_time(request, _lock=threading.Lock(), **options):  # noqa: B008
+    with _lock:  # transformers changes torch's defaults as it loads
+        return load_native(request, **options)
+
+
+def load_in_a_child(request, **options):
+    (site := Threads()).restarts = False
+    return hosted.host(site, recipe_for(load_one_at_a_time, request, options, needs_tensors=True), request, ["a child"])
+
+
+def live(engine):
+    return engine._backend._fleet.live
+
+
+def replace_all(engine, site):
+    """So that every answer afterwards is from a replica that has joined since."""
+    site.may_start.set()
+    for old in live(engine):
+        count = len(live(engine))
+        old.handle.close()
+        engine.stats()
+        wait_until(lambda: len(live(engine)) == count and old not in live(engine))  # noqa: B023
+
+
+def after_some_turns(thread, message):
+    return len(thread.turns) == 4 and thread is thread.site.started[0]
+
+
+def test_largest_go_first_to_the_least_loaded_and_equal_prompts_stay_together(start, site):
+    engine = start()
+    lengths = {0: 10, 1: 20, 2: 30, 3: 50}
+    requests = [request(seed=seed) for seed in lengths for _ in range(2)]
+    engine.infer(requests, [rollout(n=3, max_tokens=length) for length in lengths.values() for _ in range(2)])
+    seed_of = {tuple(request(seed=seed).token_ids): seed for seed in lengths}
+    assert sorted(sorted(map(seed_of.get, each.prompts)) for each in site.started) == [[0, 0, 3, 3], [1, 1, 2, 2]]
+
+
+def test_requests_wait_for_whichever_replica_has_room_first(start, site):
+    engine = start(max_num_seqs=1)
+    with contextlib.closing(engine.stream(request(), ENDLESS)) as endless:
+        next(endless)
+        engine.infer([request(seed=seed) for seed in range(1, 6)], rollout(max_tokens=2))
+    assert sorted(len(each.prompts) for each in site.started) == [1, 5]
+
+
+def test_lost_requests_are_answered_once_with_the_same_seeds(start, site, load, checkpoint):
+    requests, config = [request(seed=seed) for seed in range(4)], rollout(n=2, max_tokens=60)
+    expected = load(checkpoint).infer(requests, config)
+    engine, site.dies_on = start(), after_some_turns
+    assert ids_of(engine.infer(requests, config)) == ids_of(expected)
+    assert site.started[0].is_dead
+    assert_idle(engine)
+
+
+def test_stream_and_score_go_on_where_they_were(start, site, load, checkpoint, reference):
+    [expected] = load(checkpoint).infer([request()], rollout(max_tokens=100))
+    engine = start(3, max_batch_tokens=4)
+    site.dies_on = lambda thread, message: len(thread.turns) == 8 and not any(each.is_dead for each in site.started)
+    streamed = [
+        token for chunk in engine.stream(request(), rollout(max_tokens=100)) for token in chunk.choices[0].token_ids
+    ]
+    assert (streamed, len(live(engine))) == (expected.choices[0].token_ids, 2)
+
+    ids, turns = models.random_ids(300), {each: len(each.turns) for each in site.started}
+    site.dies_on = lambda thread, message: len(thread.turns) == turns[thread] + 4 and len(live(engine)) == 2
+    [scores] = engine.score([ids])
+    assert scores == pytest.approx(oracle.logprobs(reference, ids[:1], ids[1:]).tolist(), abs=oracle.TOLERANCE)
+    assert len(live(engine)) == 1
+
+
+@pytest.mark.parametrize("penalty", [0, 0.5])
+def test_answer_that_cannot_be_repeated_is_continued_or_fails(start, site, reference, penalty):
+    engine, trained = start(), models.tiny(seed=1)
+    stream = engine.stream(request(), rollout(temperature=0, max_tokens=400, presence_penalty=penalty))
+    choices = [next(stream).choices[0]]
+    engine.update_weights(trained, in_flight="keep")
+    next(each for each in site.started if each.prompts).close()
+    if penalty:
+        with pytest.raises(EngineError, match="did not repeat"):
+            list(stream)
+        return
+    choices += [chunk.choices[0] for chunk in stream]
+    ids, logprobs, versions = (
+        [value for choice in choices for value in getattr(choice, name)]
+        for name in ("token_ids", "token_logprobs", "weight_versions")
+    )
+    old, new = (oracle.logprobs(model, request().token_ids, ids) for model in (reference, trained))
+    assert (len(ids), versions[0], versions[-1]) == (400, 0, 1)
+    assert logprobs[0] == pytest.approx(old[0].item(), abs=oracle.TOLERANCE)
+    assert logprobs[-100:] == pytest.approx(new[-100:].tolist(), abs=oracle.TOLERANCE)
+    assert_idle(engine)
+
+
+def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, site):
+    engine, trained = start(3), models.tiny(seed=1)
+    site.dies_on = lambda thread, message: thread is site.started[1] and len(thread.received) == 6
+    report = engine.update_weights(trained)
+    assert site.started[1].received[-1][0] == "write"
+    assert report.bytes <= site.shared < 1.01 * report.bytes
+    assert (len(live(engine)), check_parity(engine, trained).weights_match) == (2, True)
+
+
+def test_replica_joins_with_every_update_and_adapter(start, site):
+    engine, trained = start(), models.tiny(seed=1)
+    engine.update_weights(models.tiny(seed=2))
+    engine.update_weights(trained)
+    trained.model.norm.weight.data.mul_(0.5)
+    engine.update_weights({"model.norm.weight": trained.model.norm.weight}, partial=True)
+    policy = models.with_lora(pickle.loads(pickle.dumps(trained)))
+    engine.update_weights(policy, adapter="policy")
+    replace_all(engine, site)
+    oracle.assert_matches(trained, probe(engine))
+    oracle.assert_matches(policy, probe(engine, "policy"))
+    assert check_parity(engine, policy, adapter_request=AdapterRequest("policy")).weights_match
+
+
+def test_replica_joins_with_the_latest_of_two_tied_names(start, site, tmp_path):
+    engine = start(model=models.save(models.tiny(tie_word_embeddings=True), tmp_path))
+    trained = models.tiny(seed=1, tie_word_embeddings=True)
+    engine.update_weights(trained)
+    trained.lm_head.weight.data.mul_(0.5)
+    engine.update_weights({"lm_head.weight": trained.lm_head.weight}, partial=True)
+    replace_all(engine, site)
+    oracle.assert_matches(trained, probe(engine))
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_replica_joins_asleep(start, site, level):
+    engine, trained = start(), models.tiny(seed=1)
+    engine.sleep(level)
+    engine.update_weights(trained)
+    replace_all(engine, site)
+    assert not any(each.handle.worker._backend._cache.layers for each in live(engine))
+    engine.wake_up()
+    oracle.assert_matches(trained, probe(engine))
+
+
+def test_parity_sees_one_replica_that_differs(start, site, reference):
+    engine = start()
+    site.started[1].worker._backend.write_weights(
+        [("model.norm.weight", torch.zeros_like(reference.model.norm.weight))]
+    )
+    assert check_parity(engine, reference).mismatched == ("model.norm.weight",)
+
+
+def test_request_that_kills_its_replicas_fails_alone(start, site, reference):
+    engine, deadly = start(4), request(seed=9)
+    site.dies_on = lambda thread, message: tuple(deadly.token_ids) in thread.prompts
+    with pytest.raises(EngineError, match="3 replicas were lost"):
+        engine.infer([deadly], rollout())
+    oracle.assert_matches(reference, probe(engine))
+
+
+def test_replicas_that_died_while_idle_do_not_count_against_a_request(start, site, reference):
+    engine = start(4)
+    for each in live(engine)[:3]:
+        each.handle.close()
+    oracle.assert_matches(reference, probe(engine))
+
+
+@pytest.mark.parametrize("load", [load_one_at_a_time, load_in_a_child])
+def test_replica_that_dies_while_idle_is_replaced_with_no_call(start, site, reference, monkeypatch, load):
+    monkeypatch.setattr(replica_group, "WATCH_SECONDS", 0.01)
+    engine = start(1, load=load)
+    [dying] = site.started if load is load_one_at_a_time else site.started[0].worker._backend._fleet.site.started
+    dying.close()
+    wait_until(lambda: not live(engine))
+    with pytest.raises(EngineError, match="no replica is left"):
+        engine.check_ready()
+    site.may_start.set()
+    wait_until(lambda: live(engine))
+    oracle.assert_matches(reference, probe(engine))
+
+
+def test_engine_that_is_collected_on_one_of_its_own_threads_closes(site, checkpoint):
+    wanted = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
+    backend = hosted.host(site, recipe_for(load_one_at_a_time, wanted, {}, needs_tensors=True), wanted, ["replica 0"])
+    last_reference = [backend.front(backend)]
+    loop = last_reference[0]._loop
+    backend._fleet._in_background(lambda: (last_reference.clear(), gc.collect()))
+    wait_until(lambda: not loop._thread.is_alive())
+    assert site.started[0].is_dead
+
+
+def test_warning_of_every_replicas_loading_is_logged_once(site, checkpoint, caplog):
+    request = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
+    recipe = recipe_for(load_native, request, {"kv_cache_bytes": 1 << 19}, needs_tensors=True)
+    hosted.host(site, recipe, request, ["one", "two"]).close()
+    [record] = caplog.records
+    assert "context" in record.getMessage()
+    assert record.thread == threading.get_ident()
+
+
+def test_adapter_is_shared_once(start, site):
+    report = start(3).update_weights(models.with_lora(models.tiny()), adapter="policy")
+    assert report.bytes <= site.shared < 1.9 * report.bytes
+
+
+def test_replica_whose_backend_is_broken_does_not_fail_an_update(start, site):
+    engine, trained = start(), models.tiny(seed=1)
+    site.started[0].worker._backend.write_weights = lambda weights: 1 / 0
+    engine.update_weights(trained)
+    assert len(live(engine)) == 1
+    oracle.assert_matches(trained, probe(engine))
+
+
+def test_replica_does_not_join_from_a_checkpoint_that_has_changed(start, site, reference, tmp_path, caplog):
+    engine = start(model=models.save(reference, tmp_path))
+    models.save(models.tiny(seed=1), tmp_path)
+    site.started[0].close()
+    site.may_start.set()
+    engine.stats()
+    wait_until(lambda: "no longer has the weights" in caplog.text)
+    assert len(live(engine)) == 1
+
+
+def test_abort_reaches_a_worker_that_has_a_job_still_to_be_sent(start, site):
+    engine, is_held, release = start(1), threading.Event(), threading.Event()
+    next(running := engine.stream(request(), ENDLESS))
+    site.dies_on = lambda thread, message: is_held.set() or not release.wait(PATIENCE)
+    assert is_held.wait(PATIENCE)
+    wait_until(lambda: engine._loop.call(lambda: [not turn.done() for turn, _ in live(engine)[0].turns] == [True] * 2))
+    unsent = engine.stream(request(seed=1), ENDLESS)
+    wait_until(lambda: live(engine)[0]._jobs)
+    engine.abort()
+    assert [[*stream][-1].choices[0].finish_reason for stream in (running, unsent)] == ["abort"] * 2
+    release.set()
+    assert_idle(engine)
+
+
+def test_failed_step_in_a_child_does_not_reach_the_next_request(start, site, reference):
+    site.restarts = False
+    engine = start(1)
+    backend = site.started[0].worker._backend
+    backend.step = lambda: 1 / 0
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        probe(engine)
+    assert_idle(engine)
+    del backend.step
+    oracle.assert_matches(reference, probe(engine))
+
+
+def test_replicas_of_a_backend_that_has_a_child_of_its_own(start):
+    engine, trained = start(load=load_in_a_child), models.tiny(seed=1)
+    engine.update_weights(trained)
+    oracle.assert_matches(trained, probe(engine))
+    assert_idle(engine)
+
+
+def test_with_none_left_callers_get_an_error_until_one_is_back(start, site, reference):
+    engine = start()
+    stream = engine.stream(request(), ENDLESS)
+    next(stream)
+    for each in site.started:
+        each.close()
+    for call in (lambda: list(stream), lambda: probe(engine), lambda: engine.update_weights(reference), engine.stats):
+        with pytest.raises((EngineError, WeightSyncError), match="no replica is left"):
+            call()
+    site.may_start.set()
+    wait_until(lambda: live(engine))
+    oracle.assert_matches(reference, probe(engine))

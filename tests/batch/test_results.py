@@ -1,0 +1,76 @@
+"""A result file resumes from any byte, and what is not this job's is left as it is."""
+
+from pathlib import Path
+
+import pytest
+
+from swiftlite import InvalidRequestError
+from swiftlite.batch.results import ResultFile
+from tests.support.files import jsonl, write
+
+JOB = {"rows": 3, "model": "m", "data": "d", "stop_words": ("a",)}
+RECORDS = [{"row": row, "response": "\u95eb\ud800\n\u2028", "usage": None} for row in range(3)]
+PATH = Path("out.jsonl")
+
+
+def finish(job=JOB):
+    with ResultFile(PATH, job) as results:
+        kept = results.rows
+        for record in RECORDS[kept:]:
+            results.append(record)
+    return kept
+
+
+@pytest.fixture
+def whole():
+    finish()
+    return PATH.read_bytes()
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0" * 50], ids=["torn", "padded with zeros"])
+def test_resumes_from_every_byte(whole, padding):
+    for size in range(bool(padding), len(whole)):
+        write(PATH, whole[:size] + padding)
+        assert finish() == whole[:size].count(b"\n")
+        assert PATH.read_bytes() == whole
+
+
+def assert_refused(cause, job=JOB):
+    before = PATH.read_bytes()
+    with pytest.raises(InvalidRequestError, match=cause):
+        finish(job)
+    assert PATH.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["notes", "\n", b"\0" * 99, '{"response": "torn', jsonl([{"response": "a"}]), '{"row": 0, "response": "a"}'],
+)
+def test_file_that_is_not_ours(content):
+    write(PATH, content)
+    assert_refused("not a result file of swiftlite")
+
+
+@pytest.mark.parametrize("order", [[0, 2], [0, 0], [0, "notes"], [0, '{"row": 1, "response": "a\n', 2]])
+def test_file_that_was_edited(whole, order):
+    lines = whole.splitlines(keepends=True)
+    write(PATH, b"".join(lines[item] if isinstance(item, int) else item.encode() for item in order))
+    assert_refused("line 2 is not the record of row 1")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model": "n"}, "the model differs"),
+        ({"data": "e", "rows": 4}, "the data differs"),
+        ({"top_k": 5}, "top_k was unset and is now 5"),
+    ],
+)
+def test_another_job_keeps_even_its_torn_line(whole, change, cause):
+    write(PATH, whole[:-9])
+    assert_refused(cause, JOB | change)
+
+
+def test_newer_format(whole):
+    write(PATH, whole.replace(b'"format": 1', b'"format": 2'))
+    assert_refused("format 2, which needs a newer swiftlite")
