@@ -16,8 +16,9 @@ from rollout import peak_gb
 from transformers.utils.logging import disable_progress_bar
 from workloads import Workload
 
-from infer_engines.backends.native import graphs, runner
+from infer_engines.backends.native import runner
 from infer_engines.backends.native.backend import NativeBackend
+from infer_engines.backends.native.graphs import runner as graphs
 from infer_engines.sampling.sampler import Sampler
 from swiftlite import load_engine
 

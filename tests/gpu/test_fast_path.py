@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import save_random_model
-from infer_engines.backends.native.attention import LayerShape
+from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.kernels import Kernels
 from tests.gpu.target import DEVICE, FAST
 from tests.native.test_architectures import ARCHITECTURES, family

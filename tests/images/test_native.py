@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from infer_engines.backends.native import encoder
+from infer_engines.backends.native.vision import encoder
 from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import oracle, vision
 from tests.support.engines import ENDLESS, assert_idle, rollout, wait_until

@@ -8,10 +8,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from infer_engines import devices
-from infer_engines.backends.native import host_reads, memory, paths
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.cpu import recorder
 from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.graphs import host_reads
+from infer_engines.backends.native.startup import kernel_selection, memory
 from swiftlite import InferRequest, RequestConfig, UnsupportedError
 from tests.support import graphs, models, oracle
 from tests.support.engines import probe, request, rollout
@@ -108,8 +109,8 @@ def test_graph_follows_the_config(start):
 
 def test_private_engine_on_a_gpu_captures_only_while_its_caller_waits(load, captured, monkeypatch):
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
-    monkeypatch.setattr(paths, "_triton_path", lambda: paths.Path(Kernels(torch.float32).attend))
-    monkeypatch.setattr(paths, "CudaRecorder", recorder.CpuRecorder)
+    monkeypatch.setattr(kernel_selection, "_triton_path", lambda: kernel_selection.Path(Kernels(torch.float32).attend))
+    monkeypatch.setattr(kernel_selection, "CudaRecorder", recorder.CpuRecorder)
     engine = load(model := models.small(), share_weights=False, graphs=True, max_num_seqs=4)
     for level in (1, 2):
         captured.clear()

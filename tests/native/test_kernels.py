@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from infer_engines.backends.native.attention import LayerShape
+from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu import library, matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import Kernels

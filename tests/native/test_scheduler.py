@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from infer_engines.backends.native.attention.segments import bucketed, find_segments
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.plain.segments import bucketed, find_segments
 from infer_engines.backends.native.scheduler import Scheduler, Sequence
 
 BLOCK = 4

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache
-from infer_engines.backends.native.packing import pack
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
+from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
 

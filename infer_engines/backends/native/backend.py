@@ -23,16 +23,16 @@ from infer_engines.backends.base import (
     Token,
 )
 from infer_engines.backends.local import LocalBackend
-from infer_engines.backends.native import memory
-from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.cpu.linears import unpacked
-from infer_engines.backends.native.encoder import ImageEncoder
-from infer_engines.backends.native.graphs import GraphRunner
-from infer_engines.backends.native.paths import Path, Wishes, choose_path, describe_kernels
+from infer_engines.backends.native.graphs.runner import GraphRunner
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
-from infer_engines.backends.native.sights import Sight
-from infer_engines.backends.native.support import NotNativeError, inspect_model
+from infer_engines.backends.native.startup import memory
+from infer_engines.backends.native.startup.kernel_selection import Path, Wishes, choose_path, describe_kernels
+from infer_engines.backends.native.startup.model_support import NotNativeError, inspect_model
+from infer_engines.backends.native.vision.encoder import ImageEncoder
+from infer_engines.backends.native.vision.image_embeddings import Sight
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.logs import Notices

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from infer_engines.backends.native.attention import Attender, KVCache
-from infer_engines.backends.native.packing import PackedSpans, pack
-from infer_engines.backends.native.plain.attention import PlainAttender
+from infer_engines.backends.native.attention.kv_cache import Attender, KVCache
+from infer_engines.backends.native.attention.metadata import PackedSpans, pack
+from infer_engines.backends.native.attention.reference import PlainAttender
 from infer_engines.backends.native.scheduler import Span
-from infer_engines.backends.native.sights import Sight
+from infer_engines.backends.native.vision.image_embeddings import Sight
 
 _TILE_QUERIES = 64
 _NO_WINDOW = 2**30

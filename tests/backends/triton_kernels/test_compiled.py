@@ -8,9 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from infer_engines.backends.native.attention import KVCache, LayerShape
+from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
+from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.cuda.attention import attend
-from infer_engines.backends.native.packing import pack
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
 

@@ -6,10 +6,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.interpreter import InterpretedFunction
 
 from infer_engines import devices
-from infer_engines.backends.native import paths
-from infer_engines.backends.native.attention import LayerShape
+from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.recorder import CpuRecorder, launch
 from infer_engines.backends.native.cuda.attention import attend
+from infer_engines.backends.native.startup import kernel_selection
 from tests.support import graphs, models, oracle
 from tests.support.attention import assert_attends
 from tests.support.engines import request, rollout
@@ -35,7 +35,7 @@ def test_engine_decodes_from_graphs_before_and_after_sleep(load, monkeypatch):
     run_kernel, captured = InterpretedFunction.run, graphs.watch(monkeypatch)
     monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *a, **k: launch(unseen, kernel, a, k))
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
-    monkeypatch.setattr(paths, "CudaRecorder", CpuRecorder)
+    monkeypatch.setattr(kernel_selection, "CudaRecorder", CpuRecorder)
     windows = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
     model = models.small("gemma2", attn_logit_softcapping=2.0, **windows)
     engine = load(model, kernels=True, graphs=True)

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, size_class
-from infer_engines.backends.native.traits import hooks_of, traits_of
+from infer_engines.backends.native.graphs.module_signature import hooks_of, traits_of
 from infer_engines.weights.trees import home_of
 
 _ROTARY = "apply_rotary_pos_emb"  # the function that transformers' attention modules look up among their globals

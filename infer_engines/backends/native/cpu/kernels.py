@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infer_engines.backends.native.attention import KVCache, LayerShape
+from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
+from infer_engines.backends.native.attention.metadata import PackedSpans
 from infer_engines.backends.native.cpu.library import load_library
 from infer_engines.backends.native.cpu.recorder import launch
-from infer_engines.backends.native.packing import PackedSpans
 
 _LANES = 16  # of the widest vector
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}

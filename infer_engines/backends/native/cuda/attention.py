@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache, LayerShape
-from infer_engines.backends.native.packing import PackedSpans
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
+from infer_engines.backends.native.attention.metadata import PackedSpans
 
 _SMALLEST_DOT = 16
 _STAGES = 2

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.native import trials
-from infer_engines.backends.native.attention import LayerShape, use_paged_attention_
+from infer_engines.backends.native.attention.kv_cache import LayerShape, use_paged_attention_
 from infer_engines.backends.native.runner import Runner, forward
+from infer_engines.backends.native.startup import self_test
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.local import LocalModel
 
@@ -32,8 +32,8 @@ def inspect_model(model: LocalModel, info: ModelInfo) -> list[LayerShape]:
             forward(use_paged_attention_(view), recorder, torch.zeros_like(positions), positions, positions[1:])
             if not recorder.shapes:
                 raise NotNativeError("never calls a registered attention function")
-            trials.compare_logits(Runner(trials.small_cache(recorder.shapes, model.device)), view, model, info)
-        except trials.MismatchError as error:
+            self_test.compare_logits(Runner(self_test.small_cache(recorder.shapes, model.device)), view, model, info)
+        except self_test.MismatchError as error:
             raise NotNativeError("gives other logits with paged attention than with its own") from error
         except (TypeError, KeyError, AttributeError, IndexError, ValueError, RuntimeError) as error:
             raise NotNativeError(f"fails with paged attention ({type(error).__name__}: {error})") from error

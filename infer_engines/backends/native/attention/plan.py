@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.backends.native.plain.segments import Segment, bucketed
+from infer_engines.backends.native.attention.segments import Segment, bucketed
 
 Indices = NDArray[np.int64]
 

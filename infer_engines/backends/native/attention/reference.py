@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from infer_engines import devices
-from infer_engines.backends.native.attention import KVCache
-from infer_engines.backends.native.packing import PackedSpans
-from infer_engines.backends.native.plain.plan import Bucket, LayerKind, Plan, build_plan
-from infer_engines.backends.native.plain.segments import find_segments
+from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.metadata import PackedSpans
+from infer_engines.backends.native.attention.plan import Bucket, LayerKind, Plan, build_plan
+from infer_engines.backends.native.attention.segments import find_segments
 from infer_engines.backends.native.scheduler import Span
 
 

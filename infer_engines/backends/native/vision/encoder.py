@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from infer_engines import devices
 from infer_engines.backends.base import Adapter, GenerateJob, Job, ModelInfo, Output
-from infer_engines.backends.native.sights import Features, Sight
-from infer_engines.backends.native.support import NotNativeError
+from infer_engines.backends.native.startup.model_support import NotNativeError
+from infer_engines.backends.native.vision.image_embeddings import Features, Sight
 from infer_engines.backends.transformers.calls import image_inputs
 from infer_engines.backends.transformers.stepper import Emit, Stepper
 from infer_engines.images.cache import SharedCache

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native import scheduler
-from infer_engines.backends.native.attention import BLOCK_SIZE, KVCache, LayerShape
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
+from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.packing import pack
 from infer_engines.backends.native.runner import AttentionKernel, Runner
 from infer_engines.backends.native.scheduler import Scheduler, Span
 from infer_engines.models.local import LocalModel

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.backends.native.attention import BLOCK_SIZE
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE
 from infer_engines.backends.native.scheduler import Span
 
 _ALIGNMENT = 4  # integers. Triton compiles a kernel again for each way in which its pointers are aligned

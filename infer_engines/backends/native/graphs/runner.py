@@ -14,12 +14,12 @@ from torch import Tensor
 
 from infer_engines import devices
 from infer_engines.backends.native import scheduler
-from infer_engines.backends.native.attention import KVCache
-from infer_engines.backends.native.host_reads import host_reads_refused
-from infer_engines.backends.native.packing import PackedSpans, buffer_for_decoding, pack
+from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.metadata import PackedSpans, buffer_for_decoding, pack
+from infer_engines.backends.native.graphs.host_reads import host_reads_refused
+from infer_engines.backends.native.graphs.module_signature import hooks_of, traits_of
 from infer_engines.backends.native.runner import AttentionKernel, Runner
 from infer_engines.backends.native.scheduler import Span
-from infer_engines.backends.native.traits import hooks_of, traits_of
 
 logger = logging.getLogger("swiftlite")
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
-from infer_engines.backends.native.attention import BLOCK_SIZE
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models.local import LocalModel
 

@@ -11,16 +11,16 @@ import torch
 
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.native import trials
-from infer_engines.backends.native.attention import KVCache, LayerShape, use_paged_attention_
+from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape, use_paged_attention_
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.library import NotHereError
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
-from infer_engines.backends.native.graphs import GraphRunner, Recorder
+from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
 from infer_engines.backends.native.runner import AttentionKernel, Runner
+from infer_engines.backends.native.startup import self_test
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.local import LocalModel
 
@@ -119,9 +119,11 @@ def _tried(path: Path, model: LocalModel, info: ModelInfo, shapes: Sequence[Laye
     with devices.inference_on(model.device):
         if path.attention and not path.recorder:
             for shape in set(shapes):
-                trials.compare_attention(path.attention, shape, model.device)
-        runner = path.runner(trials.small_cache(shapes, model.device), max_num_seqs=2, max_model_len=trials.LENGTH)
-        trials.compare_logits(runner, path.prepare_(model.view()), model, info)
+                self_test.compare_attention(path.attention, shape, model.device)
+        runner = path.runner(
+            self_test.small_cache(shapes, model.device), max_num_seqs=2, max_model_len=self_test.LENGTH
+        )
+        self_test.compare_logits(runner, path.prepare_(model.view()), model, info)
     if isinstance(runner, GraphRunner) and runner.obstacle:
         raise NotHereError(runner.obstacle)  # of which the runner has already warned
     return path

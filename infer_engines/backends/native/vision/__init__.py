@@ -1,0 +1,1 @@
+"""Turns the images of a prompt into embeddings for the decoder."""
