@@ -26,7 +26,7 @@ class Machine:
         """By whichever of torch, oneDNN and our kernel does best, so that the limit is never flattering."""
         device, dtype = devices.resolve_device(device_name), getattr(torch, dtype_name)
         ways = [(torch.nn.functional.linear, torch.clone), (matmuls.transposed, torch.clone)]
-        if devices.can_pack_weights(device, dtype):
+        if matmuls.can_pack_weights(device, dtype):
             ways.append((matmuls.onednn, matmuls.pack_weight))
         with contextlib.suppress(NotHereError):
             ways += [(Kernels(dtype).linear, torch.clone)] if device.type == "cpu" else []

@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
-from infer_engines import devices
+from infer_engines.backends.native.cpu import matmuls
 from swiftlite import InferRequest, RequestConfig, load_engine
 
 ROUNDS = 15
@@ -38,7 +38,7 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
 
     options = {"share_weights": False, "kv_cache_bytes": 1 << 29}
     private, folding = (load_engine(model, **options) for _ in range(2))
-    packing = load_engine(model, pack_weights=devices.can_pack_weights(model.device, model.dtype), **options)
+    packing = load_engine(model, pack_weights=matmuls.can_pack_weights(model.device, model.dtype), **options)
     shared = load_engine(model, share_weights=True, kv_cache_bytes=1 << 29)
     cases: dict[str, Callable[[], object]] = {
         BASELINE: plain_copy,

@@ -2,16 +2,13 @@
 
 import contextlib
 import ctypes
-import functools
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 
-from infer_engines import checks
+from infer_engines import checks, cpu
 from infer_engines.errors import BackendUnavailableError, UnsupportedError
 
 _ACCELERATORS = ("cuda", "npu")  # torch_npu adds `torch.npu` as torch is imported
@@ -20,8 +17,6 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16"), torch.float16),
 }
-_CGROUP = Path("/sys/fs/cgroup")
-_OMP_PAUSE_SOFT = 1
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -49,8 +44,8 @@ def describe(device: str) -> str:
     if kind != "cpu":
         properties = _runtime(kind).get_device_properties(int(index))
         return f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
-    instructions = f"{torch.backends.cpu.get_cpu_capability()}, {'with' if cpu_has_bf16() else 'without'} bf16"
-    return f"{torch.get_num_threads()} threads, {instructions}, {free_bytes(torch.device('cpu')) / 2**30:.0f} GiB free"
+    instructions = f"{torch.backends.cpu.get_cpu_capability()}, {'with' if cpu.has_bf16() else 'without'} bf16"
+    return f"{torch.get_num_threads()} threads, {instructions}, {cpu.free_bytes() / 2**30:.0f} GiB free"
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
@@ -61,26 +56,13 @@ def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
 
 def default_dtype(device: torch.device, saved: object) -> torch.dtype:
     """The checkpoint's, except on a CPU that would have to emulate 16-bit arithmetic."""
-    if device.type == "cpu" and not cpu_has_bf16():
+    if device.type == "cpu" and not cpu.has_bf16():
         return torch.float32
     return _DTYPES.get(str(saved).removeprefix("torch."), torch.float32)
 
 
-def cpu_has_bf16() -> bool:
-    if hasattr(torch.cpu, "get_capabilities"):
-        found = torch.cpu.get_capabilities()
-        return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        return int(_runtime(device.type).mem_get_info(device)[0])
-    free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
-        limit = int((_CGROUP / "memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return max(free, 0)
+    return cpu.free_bytes() if device.type == "cpu" else int(_runtime(device.type).mem_get_info(device)[0])
 
 
 def activate(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -89,13 +71,6 @@ def activate(device: torch.device) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     scope: contextlib.AbstractContextManager[Any] = _runtime(device.type).device(device)
     return scope
-
-
-@contextlib.contextmanager
-def inference_on(device: torch.device) -> Iterator[None]:
-    """For a forward pass that must be the same on any thread, whatever gradients or autocast its caller has on."""
-    with torch.inference_mode(), activate(device), torch.autocast(device.type, enabled=False):
-        yield
 
 
 @contextlib.contextmanager
@@ -139,45 +114,6 @@ def empty_cache(device: torch.device) -> None:
             _runtime(device.type).empty_cache()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def can_pack_weights(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether oneDNN has a packed matmul for this dtype here."""
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return dtype == torch.float32
-
-
-def has_fused_attention(device: torch.device) -> bool:
-    """Whether torch has an attention kernel here that takes a mask and also returns the softmax's denominator."""
-    return device.type == "cpu"
-
-
-def release_cpu_workers() -> None:
-    """Let go of the calling thread's idle OpenMP workers. They come back, in about 0.1 ms, with its next operator.
-
-    GNU OpenMP keeps a team for each thread that has computed, and stops spinning between operators once the teams
-    outnumber the cores. That slows the engine's thread, and the trainer's too, so whichever rests gives up its team.
-    """
-    if pause := _gnu_openmp_pause():
-        pause(_OMP_PAUSE_SOFT)
-
-
-@functools.cache
-def _gnu_openmp_pause() -> Callable[[int], int] | None:
-    if sys.platform != "linux":
-        return None
-    libraries = ctypes.CDLL(torch._C.__file__)
-    # In Intel's and LLVM's runtimes a pause reaches every thread, and they do not have the problem.
-    if hasattr(libraries, "__kmpc_fork_call") or hasattr(ctypes.CDLL(None), "__kmpc_fork_call"):
-        return None
-    return getattr(libraries, "omp_pause_resource_all", None)
 
 
 def _runtime(kind: str) -> Any:

@@ -8,7 +8,7 @@ from functools import partial
 
 import psutil
 
-from infer_engines import devices
+from infer_engines import cpu
 from infer_engines.backends.base import Job
 from infer_engines.engine.output_processor import Task
 from infer_engines.images.sources import is_wanted
@@ -64,4 +64,4 @@ def _run(task: Task) -> Job:
         assert task.prepare is not None
         return task.prepare()
     finally:
-        devices.release_cpu_workers()
+        cpu.release_workers()

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from infer_engines import devices
+from infer_engines import cpu
 from infer_engines.backends.base import Aborted, Backend, Failure, Job, Output
 from infer_engines.engine.image_pool import ImagePool
 from infer_engines.engine.output_processor import Task
@@ -128,7 +128,7 @@ class EngineLoop:
         self.check_open()
         if _serving.get() is self._thread:
             raise EngineError("the engine cannot be called from inside its own forward pass")
-        devices.release_cpu_workers()
+        cpu.release_workers()
         return self._post(command)
 
     def _post(self, command: Callable[[], T]) -> Future[T]:
@@ -177,7 +177,7 @@ class EngineLoop:
 
     def _run_commands(self, *, block: bool) -> None:
         if block:
-            devices.release_cpu_workers()
+            cpu.release_workers()
         # Only those already queued, so that a stream of commands cannot starve the steps.
         for _ in range(max(self._commands.qsize(), block)):
             if self._closed:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from infer_engines import devices
+from infer_engines import cpu, devices
 from swiftlite import BackendUnavailableError, InvalidRequestError, UnsupportedError, load_engine
 from tests.support import models, oracle
 from tests.support.engines import probe
@@ -58,7 +58,7 @@ def test_bad_argument_is_named(load, reference, option):
 
 @pytest.mark.parametrize(("has_bf16", "itemsize"), [(True, 2), (False, 4)])
 def test_auto_dtype_avoids_emulated_bf16(load, tmp_path, monkeypatch, has_bf16, itemsize):
-    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(cpu, "has_bf16", lambda: has_bf16)
     model = models.tiny().bfloat16()
     engine = load(models.save(model, tmp_path), dtype="auto")
     assert engine.update_weights(model).bytes == itemsize * model.num_parameters()

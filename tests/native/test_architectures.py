@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from infer_engines import devices
+from infer_engines.backends.native.attention import reference
 from swiftlite import InferRequest, RequestConfig
 from tests.support import models, oracle
 from tests.support.engines import ids_of, request, rollout
@@ -48,7 +48,7 @@ def load_native(load, model, **options):
 @pytest.mark.parametrize("path", ["shared, C kernels", "private, torch's kernel", "private, plain"])
 def test_tiny_models(load, monkeypatch, model_type, path):
     if "plain" in path:  # what an NPU runs
-        monkeypatch.setattr(devices, "has_fused_attention", lambda device: False)
+        monkeypatch.setattr(reference, "has_fused_attention", lambda device: False)
     model = models.tiny(model_type, vocab_size=1024, **ARCHITECTURES[model_type])
     engine = load_native(load, model, share_weights="shared" in path, kernels="C" in path, max_batch_tokens=29)
     oracle.assert_matches(model, engine.infer(family(), rollout(n=2, max_tokens=20)))

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infer_engines import devices
 from infer_engines.backends.native.backend import NativeBackend
+from infer_engines.backends.native.cpu import matmuls
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.lora import Weight
 from swiftlite import Capability, check_parity
@@ -35,7 +35,7 @@ def test_float32_trainer_matches_its_bf16_engine(load):
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_packed_copy_that_was_not_refreshed_is_caught(load, monkeypatch, model_type):
-    packs = devices.can_pack_weights(torch.device("cpu"), torch.float32)
+    packs = matmuls.can_pack_weights(torch.device("cpu"), torch.float32)
     engine = load(models.small(model_type), share_weights=False, pack_weights=packs)
     trained = models.small(model_type, seed=1)
     monkeypatch.setattr(NativeBackend, "refresh", lambda self, adapter=None: self.flush_cache())

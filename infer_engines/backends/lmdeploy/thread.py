@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from infer_engines import devices
+from infer_engines import cpu, devices
 from infer_engines.engine.loop import result_of
 from infer_engines.errors import EngineError
 
@@ -44,7 +44,7 @@ class EventThread:
             if self._closed:
                 raise EngineError("the engine is closed")
             self._calls.put((function, future))
-        devices.release_cpu_workers()
+        cpu.release_workers()
         return result_of(future)
 
     def close(self) -> None:

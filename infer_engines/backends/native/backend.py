@@ -27,6 +27,7 @@ from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.cpu.linears import unpacked
 from infer_engines.backends.native.graphs.runner import GraphRunner
+from infer_engines.backends.native.runner import inference_on
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
 from infer_engines.backends.native.startup import memory
 from infer_engines.backends.native.startup.kernel_selection import Path, Wishes, choose_path, describe_kernels
@@ -203,7 +204,7 @@ class NativeBackend(LocalBackend):
         if not (is_idle and devices.is_cuda(model.device) and not model.shared and model.is_on_device):
             return  # a trainer that shares its tensors waits for each request anyway
         if isinstance(self._runner, GraphRunner):
-            with devices.inference_on(model.device):
+            with inference_on(model.device):
                 self._runner.capture_all(self._views.get(None))
 
     def _read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
@@ -253,7 +254,7 @@ class NativeBackend(LocalBackend):
             job_ids = {_job_of(self._owners[member]).id for span in spans for member in (span.sequence, *span.forks)}
             try:
                 assert self._cache.layers, "a kernel would write to the freed cache"
-                with devices.inference_on(self._model.device):
+                with inference_on(self._model.device):
                     if step.copies:
                         self._cache.copy_blocks(step.copies)
                         step.copies.clear()

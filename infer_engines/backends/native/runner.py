@@ -1,12 +1,14 @@
 """Runs the spans of a step through the model."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from infer_engines import devices
 from infer_engines.backends.native.attention.kv_cache import Attender, KVCache
 from infer_engines.backends.native.attention.metadata import PackedSpans, pack
 from infer_engines.backends.native.attention.reference import PlainAttender
@@ -70,6 +72,13 @@ class Runner:
 
     def release_weights(self) -> None:
         """Let go of all that refers to the weights, which are about to move or be freed."""
+
+
+@contextlib.contextmanager
+def inference_on(device: torch.device) -> Iterator[None]:
+    """For a forward pass that must be the same on any thread, whatever gradients or autocast its caller has on."""
+    with torch.inference_mode(), devices.activate(device), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def forward(view: Any, attender: Attender, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from infer_engines import devices
+from infer_engines import cpu, devices
 from infer_engines.backends.base import Output
 
 Emit = Callable[[list[Output]], None]
@@ -37,7 +37,7 @@ class Stepper:
 
     def step(self) -> list[Output]:
         """Raises what `work` raised."""
-        devices.release_cpu_workers()
+        cpu.release_workers()
         self._resume.put(True)
         result = self._results.get()
         if isinstance(result, BaseException):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infer_engines import devices
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.attention.metadata import PackedSpans
 from infer_engines.backends.native.attention.plan import Bucket, LayerKind, Plan, build_plan
@@ -40,6 +39,11 @@ class PlainAttender:
         return self._plans[kind]
 
 
+def has_fused_attention(device: torch.device) -> bool:
+    """Whether torch has an attention kernel here that takes a mask and also returns the softmax's denominator."""
+    return device.type == "cpu"
+
+
 def _attend_bucket(
     bucket: Bucket, queries: Tensor, cache: Tensor, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -48,7 +52,7 @@ def _attend_bucket(
     query = queries.index_select(0, bucket.queries).view(bucket.segments, -1, kv_heads, key_dim).transpose(1, 2)
     stored = cache.index_select(0, bucket.slots).view(bucket.segments, -1, *cache.shape[1:]).transpose(1, 2)
     key, value = stored[..., :key_dim], stored[..., key_dim:]  # [segments, kv_heads, keys, dim]
-    if softcap is None and devices.has_fused_attention(cache.device) and key.shape == value.shape:
+    if softcap is None and has_fused_attention(cache.device) and key.shape == value.shape:
         output, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             query, key, value, attn_mask=bucket.mask, scale=scale
         )

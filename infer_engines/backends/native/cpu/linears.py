@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from infer_engines import devices
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.matmuls import PACKED, ROW_LIMITS, ROWS, Matmul
+from infer_engines.backends.native.runner import inference_on
 from infer_engines.models.local import LocalModel
 
 KERNEL = "kernel"
@@ -35,7 +35,7 @@ class Linears:
         self._kernels = kernels
         self._matmuls: dict[str, Matmul] = {KERNEL: kernels.linear} if kernels else {}
         self._matmuls |= {"torch": functional.linear, "transposed": matmuls.transposed}
-        if devices.can_pack_weights(model.device, model.dtype):
+        if matmuls.can_pack_weights(model.device, model.dtype):
             self._matmuls |= {"oneDNN": matmuls.onednn, **({} if packs is False else {PACKED: matmuls.onednn})}
         view = model.view()
         self._takes_head = _head_is_safe(view)
@@ -143,6 +143,6 @@ def _head_is_safe(view: Any) -> bool:
     largest = []
     head.register_forward_hook(lambda layer, inputs, logits: largest.append(logits.abs().max().item()))
     input_ids = torch.arange(min(len(head.weight), 8))[None]
-    with devices.inference_on(input_ids.device):
+    with inference_on(input_ids.device):
         view(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
     return all(logit < _LARGE_LOGIT for logit in largest)

@@ -12,8 +12,8 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional
 
-from infer_engines import devices
 from infer_engines.backends.native.cpu.library import cache_folder
+from infer_engines.backends.native.runner import inference_on
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the input, the weight and the bias
 Timings = dict[str, list[float]]  # seconds, for each of `ROWS`
@@ -28,6 +28,19 @@ _RACE_BYTES = 96 << 20  # more than a cache holds, so that the weights come from
 _LAPS = 3
 
 _timings: dict[str, Timings] = {}
+
+
+def can_pack_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether oneDNN has a packed matmul for this dtype here."""
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
 
 
 def pack_weight(weight: Tensor) -> Tensor:
@@ -71,7 +84,7 @@ def timings_of(matmuls: Mapping[str, Matmul], shape: torch.Size, dtype: torch.dt
             saved = json.loads(path.read_text()) if path else {}
             _timings[key] = {name: [float(saved[name][str(rows)]) for rows in ROWS] for name in matmuls}
             return _timings[key]
-        with devices.inference_on(torch.device("cpu")):
+        with inference_on(torch.device("cpu")):
             _timings[key] = timings = _race(matmuls, shape, dtype)
         with contextlib.suppress(OSError):
             if path:

@@ -19,7 +19,7 @@ from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
-from infer_engines.backends.native.runner import AttentionKernel, Runner
+from infer_engines.backends.native.runner import AttentionKernel, Runner, inference_on
 from infer_engines.backends.native.startup import self_test
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.local import LocalModel
@@ -116,7 +116,7 @@ def _with_graphs(path: Path, model: LocalModel) -> Path:
 
 
 def _tried(path: Path, model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape]) -> Path:
-    with devices.inference_on(model.device):
+    with inference_on(model.device):
         if path.attention and not path.recorder:
             for shape in set(shapes):
                 self_test.compare_attention(path.attention, shape, model.device)

@@ -9,6 +9,7 @@ from torch import nn
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE
+from infer_engines.backends.native.cpu import matmuls
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models.local import LocalModel
 
@@ -68,7 +69,7 @@ def fit_context(info: ModelInfo, cache_tokens: int, *, was_asked_for: bool) -> M
 
 def may_pack(model: LocalModel, wanted: bool | None) -> bool | None:
     """None leaves it to whether packing is faster."""
-    possible = not model.shared and devices.can_pack_weights(model.device, model.dtype)
+    possible = not model.shared and matmuls.can_pack_weights(model.device, model.dtype)
     if wanted and not possible:
         raise UnsupportedError(
             "the native backend takes pack_weights=True only for weights of its own, on an x86 CPU that has their dtype"

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infer_engines import devices
 from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native.attention.kv_cache import LayerShape, use_paged_attention_
-from infer_engines.backends.native.runner import Runner, forward
+from infer_engines.backends.native.runner import Runner, forward, inference_on
 from infer_engines.backends.native.startup import self_test
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.local import LocalModel
@@ -26,7 +25,7 @@ def inspect_model(model: LocalModel, info: ModelInfo) -> list[LayerShape]:
     view = model.view()
     _check_declarations(view, info)
     recorder = _Recorder(view.config.get_text_config())
-    with devices.inference_on(model.device):
+    with inference_on(model.device):
         try:
             positions = torch.arange(2, device=model.device)
             forward(use_paged_attention_(view), recorder, torch.zeros_like(positions), positions, positions[1:])

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infer_engines import devices
+from infer_engines import cpu
 from infer_engines.backends.base import Adapter, GenerateJob, Job, ModelInfo, Output
 from infer_engines.backends.native.startup.model_support import NotNativeError
 from infer_engines.backends.native.vision.image_embeddings import Features, Sight
@@ -108,7 +108,7 @@ class ImageEncoder:
         def rest_if_due() -> None:
             nonlocal resumed
             if time.monotonic() > resumed + SLICE_SECONDS:
-                devices.release_cpu_workers()
+                cpu.release_workers()
                 emit([])
                 resumed = time.monotonic()
 
