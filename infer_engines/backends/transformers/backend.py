@@ -20,8 +20,8 @@ from infer_engines.backends.base import (
 )
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.local import probe as probe
+from infer_engines.backends.stepper import Stepper
 from infer_engines.backends.transformers import calls
-from infer_engines.backends.transformers.stepper import Stepper
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.loading import load_model

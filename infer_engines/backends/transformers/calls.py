@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from infer_engines.backends.base import GenerateJob, ModelInfo, Output, ScoreJob, Token
-from infer_engines.backends.transformers.stepper import Emit
+from infer_engines.backends.stepper import Emit
 from infer_engines.generation_config import to_generation_config
 from infer_engines.images.vision import PreparedImage
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite, report, score

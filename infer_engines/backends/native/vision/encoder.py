@@ -17,8 +17,8 @@ from infer_engines import cpu
 from infer_engines.backends.base import Adapter, GenerateJob, Job, ModelInfo, Output
 from infer_engines.backends.native.startup.model_support import NotNativeError
 from infer_engines.backends.native.vision.image_embeddings import Features, Sight
+from infer_engines.backends.stepper import Emit, Stepper
 from infer_engines.backends.transformers.calls import image_inputs
-from infer_engines.backends.transformers.stepper import Emit, Stepper
 from infer_engines.images.cache import SharedCache
 from infer_engines.images.vision import PreparedImage
 from infer_engines.models.local import LocalModel
