@@ -13,7 +13,7 @@ from workloads import Workload
 from infer_engines import devices
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.kernels import Kernels
-from infer_engines.backends.native.cpu.library import NotHereError
+from infer_engines.backends.native.cpu.library import KernelUnavailableError
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Machine:
         ways = [(torch.nn.functional.linear, torch.clone), (matmuls.transposed, torch.clone)]
         if matmuls.can_pack_weights(device, dtype):
             ways.append((matmuls.onednn, matmuls.pack_weight))
-        with contextlib.suppress(NotHereError):
+        with contextlib.suppress(KernelUnavailableError):
             ways += [(Kernels(dtype).linear, torch.clone)] if device.type == "cpu" else []
 
         def best_seconds(rows: int, columns: int, depth: int) -> float:

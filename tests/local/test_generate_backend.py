@@ -15,7 +15,7 @@ def generated(model, prompt_ids, **settings):
     return output[:, 1 if model.config.is_encoder_decoder else len(prompt_ids) :].tolist()
 
 
-def hand_overs(caplog):
+def fallbacks(caplog):
     return [record for record in caplog.records if "model.generate" in record.getMessage()]
 
 
@@ -65,9 +65,9 @@ def test_beam_search_refuses_what_it_would_ignore(start, reference):
         start(reference).infer([request()], RequestConfig(num_beams=2, presence_penalty=1.0))
 
 
-def test_native_logs_the_hand_over_of_beams_once(load, reference, caplog):
+def test_native_logs_the_fallback_for_beams_once(load, reference, caplog):
     load(reference).infer([request()] * 2, RequestConfig(num_beams=2, max_tokens=2))
-    assert len(hand_overs(caplog)) == 1
+    assert len(fallbacks(caplog)) == 1
 
 
 def test_encoder_decoder(load, caplog):
@@ -84,7 +84,7 @@ def test_encoder_decoder(load, caplog):
             assert (choice.token_ids, choice.finish_reason) == (expected, "stop")
             assert choice.message.content == tokenizer.decode(expected, skip_special_tokens=True)
     oracle.assert_matches(model, engine.infer(requests, rollout(n=2, max_tokens=4)))
-    assert len(hand_overs(caplog)) == 1
+    assert len(fallbacks(caplog)) == 1
     with pytest.raises(UnsupportedError, match="score"):
         engine.score([[5, 6]])
 
@@ -97,17 +97,17 @@ HYBRIDS = {
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS)
-def test_state_space_models_are_handed_over(load, caplog, model_type):
+def test_state_space_models_fall_back(load, caplog, model_type):
     model, trained = (models.tiny(model_type, seed, vocab_size=1024, **HYBRIDS[model_type]) for seed in (0, 1))
     engine = load(model, share_weights=False)
     requests = [request(5), request(19), request(19, seed=1)]
     oracle.assert_matches(model, engine.infer(requests, rollout(n=2, max_tokens=5)))
     engine.update_weights(trained)
     oracle.assert_matches(trained, engine.infer(requests, rollout(max_tokens=5)))
-    assert len(hand_overs(caplog)) == 1
+    assert len(fallbacks(caplog)) == 1
 
 
-def test_native_option_is_refused_for_a_model_that_is_handed_over(load):
+def test_native_option_is_refused_for_a_model_that_falls_back(load):
     with pytest.raises(UnsupportedError, match=r"kv_cache_bytes, because Mamba"):
         load(models.tiny("mamba"), kv_cache_bytes=10**8)
 

@@ -1,4 +1,4 @@
-"""The filters against transformers' own, and the race against the distribution that it should have."""
+"""The filters against transformers' own, and Gumbel sampling against the distribution that it should have."""
 
 import pytest
 import torch
@@ -43,8 +43,8 @@ def test_tiny_temperature_does_not_overflow():
 
 
 @pytest.mark.parametrize("varied", [0, 1, 2], ids=["seed", "sample", "position"])
-def test_race_draws_from_the_distribution(varied):
-    draws, vocab = 20_000, 700  # two whole blocks of the race and a part of one
+def test_gumbel_sampling_draws_from_the_distribution(varied):
+    draws, vocab = 20_000, 700  # two whole blocks of the draw and a part of one
     chances = torch.rand(vocab, generator=torch.Generator().manual_seed(0)).add(0.3).mul(torch.linspace(1, 3, vocab))
     chances[::7] = 0
     chances /= chances.sum()

@@ -40,7 +40,7 @@ def family():
 
 def load_native(load, model, **options):
     engine = load(model, **options)
-    assert engine.stats().kv_blocks_total > 0, "the model was handed over to generate"
+    assert engine.stats().kv_blocks_total > 0, "the model fell back to generate"
     return engine
 
 

@@ -18,16 +18,16 @@ def model():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_preemptions_and_aborts_change_no_token(load, model, seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     stem = models.random_ids(60)
-    requests = [InferRequest(token_ids=stem[: dice.randint(1, 60)], request_id=str(n)) for n in range(10)]
-    configs = [rollout(n=dice.randint(1, 4), max_tokens=dice.randint(10, 40), seed=n) for n in range(10)]
+    requests = [InferRequest(token_ids=stem[: rng.randint(1, 60)], request_id=str(n)) for n in range(10)]
+    configs = [rollout(n=rng.randint(1, 4), max_tokens=rng.randint(10, 40), seed=n) for n in range(10)]
     roomy = load(model).infer(requests, configs)
     oracle.assert_matches(model, roomy)
 
-    engine = load(model, kv_cache_bytes=12 * BLOCK_BYTES, max_model_len=100, max_batch_tokens=dice.choice([7, 64]))
+    engine = load(model, kv_cache_bytes=12 * BLOCK_BYTES, max_model_len=100, max_batch_tokens=rng.choice([7, 64]))
     streams = [engine.stream(*pair) for pair in zip(requests, configs, strict=True)]
-    aborted = set(dice.sample(range(10), 3))
+    aborted = set(rng.sample(range(10), 3))
     for number, (stream, expected) in enumerate(zip(streams, roomy, strict=True)):
         parts = next(stream).choices
         if number in aborted:

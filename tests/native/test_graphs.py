@@ -28,7 +28,7 @@ def captured(monkeypatch, caplog):
 def start(load, captured):
     def start(model, **options):
         engine = load(model, graphs=True, **options)
-        captured.clear()  # of the trial
+        captured.clear()  # of the self-test
         return engine
 
     return start
@@ -109,7 +109,9 @@ def test_graph_follows_the_config(start):
 
 def test_private_engine_on_a_gpu_captures_only_while_its_caller_waits(load, captured, monkeypatch):
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
-    monkeypatch.setattr(kernel_selection, "_triton_path", lambda: kernel_selection.Path(Kernels(torch.float32).attend))
+    monkeypatch.setattr(
+        kernel_selection, "_triton_kernels", lambda: kernel_selection.KernelSelection(Kernels(torch.float32).attend)
+    )
     monkeypatch.setattr(kernel_selection, "CudaRecorder", recorder.CpuRecorder)
     engine = load(model := models.small(), share_weights=False, graphs=True, max_num_seqs=4)
     for level in (1, 2):

@@ -153,16 +153,16 @@ def test_callers_autocast_does_not_reach_the_engine(load, kernels):
     oracle.assert_matches(model, responses)
 
 
-@pytest.mark.parametrize("way", ["kernel", "torch", "transposed", "oneDNN", "packed"])
+@pytest.mark.parametrize("matmul", ["kernel", "torch", "transposed", "oneDNN", "packed"])
 @pytest.mark.parametrize("model_type", ["qwen2", "gpt2"])
-def test_whichever_matmul_wins_the_race(load, monkeypatch, way, model_type):
-    """It wins only at some numbers of rows."""
-    monkeypatch.setattr("infer_engines.backends.native.cpu.linears._WORTH_A_RACE", 0)
+def test_whichever_matmul_is_fastest(load, monkeypatch, matmul, model_type):
+    """It is the fastest only at some numbers of rows."""
+    monkeypatch.setattr("infer_engines.backends.native.cpu.linears._MIN_TUNED_SIZE", 0)
     timings = {
-        name: [1, 9, 1, 1, 9] if name == way else [5] * 5
+        name: [1, 9, 1, 1, 9] if name == matmul else [5] * 5
         for name in ("kernel", "torch", "transposed", "oneDNN", "packed")
     }
-    monkeypatch.setattr(matmuls, "timings_of", lambda ways, *_: {name: timings[name] for name in ways})
+    monkeypatch.setattr(matmuls, "timings_of", lambda names, *_: {name: timings[name] for name in names})
     model = models.small(model_type)
     with torch.no_grad():
         for name, bias in model.named_parameters():
@@ -173,22 +173,22 @@ def test_whichever_matmul_wins_the_race(load, monkeypatch, way, model_type):
     oracle.assert_matches(model, probe(engine))
 
 
-def test_race_is_run_once_for_a_machine(monkeypatch, tmp_path):
+def test_matmuls_are_benchmarked_once_for_a_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(matmuls, "_RACE_BYTES", 2**16)
+    monkeypatch.setattr(matmuls, "_BENCHMARK_BYTES", 2**16)
     calls = []
 
     def timings():
         monkeypatch.setattr(matmuls, "_timings", {})
         calls.clear()
-        return matmuls.timings_of({"way": lambda *_: calls.append(1)}, torch.Size([32, 32]), torch.float32)
+        return matmuls.timings_of({"matmul": lambda *_: calls.append(1)}, torch.Size([32, 32]), torch.float32)
 
     assert timings() == timings()
     assert not calls
     [path] = (tmp_path / "swiftlite").iterdir()
-    for damaged in ("", "[]", '{"way": {"1": null}}'):
+    for damaged in ("", "[]", '{"matmul": {"1": null}}'):
         path.write_text(damaged)
-        assert len(timings()["way"]) == len(matmuls.ROWS)
+        assert len(timings()["matmul"]) == len(matmuls.ROWS)
         assert calls
 
 

@@ -1,18 +1,18 @@
-"""The scheduler and allocator under random traffic, on a pretend model whose cache can be audited."""
+"""The scheduler and allocator under random traffic, on a fake model whose cache can be audited."""
 
 import random
 from collections import Counter
 
 import pytest
 
-from infer_engines.backends.native.attention.segments import bucketed, find_segments
+from infer_engines.backends.native.attention.reference import bucketed, find_segments
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.scheduler import Scheduler, Sequence
 
 BLOCK = 4
 
 
-class PretendEngine:
+class FakeEngine:
     """A slot holds the whole prefix that was computed into it, so a wrong, stale or overwritten one cannot pass."""
 
     def __init__(self, num_blocks, max_num_seqs, max_batch_tokens):
@@ -97,24 +97,24 @@ def slot(blocks, position):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_traffic_reads_only_its_own_keys_and_leaks_no_block(seed):
-    dice = random.Random(seed)
-    engine = PretendEngine(dice.choice([8, 12, 60]), dice.choice([1, 3, 16]), dice.choice([1, 5, 64]))
-    stems = [tuple(dice.choices((0, 1), k=18)) for _ in range(3)]
+    rng = random.Random(seed)
+    engine = FakeEngine(rng.choice([8, 12, 60]), rng.choice([1, 3, 16]), rng.choice([1, 5, 64]))
+    stems = [tuple(rng.choices((0, 1), k=18)) for _ in range(3)]
 
     def next_token():
-        return dice.randrange(2)  # so few that answers often grow into other sequences' prefixes
+        return rng.randrange(2)  # so few that answers often grow into other sequences' prefixes
 
     for _ in range(150):
-        if (action := dice.random()) < 0.2:
-            prompt = dice.choice(stems)[: dice.randint(1, 18)]
-            for _ in range(dice.choice([1, 1, 4])):
-                engine.add(prompt, dice.randint(1, 14))
+        if (action := rng.random()) < 0.2:
+            prompt = rng.choice(stems)[: rng.randint(1, 18)]
+            for _ in range(rng.choice([1, 1, 4])):
+                engine.add(prompt, rng.randint(1, 14))
         elif action < 0.23:
             engine.update_weights()
         elif action < 0.35 and engine.final_length:
-            engine.remove(dice.choice([*engine.final_length]))
+            engine.remove(rng.choice([*engine.final_length]))
         elif engine.final_length:
-            engine.step(next_token, window=dice.choice([None, 3, 9]))
+            engine.step(next_token, window=rng.choice([None, 3, 9]))
     engine.drain(next_token)
     scheduler = engine.scheduler
     assert (len(scheduler.running), len(scheduler.waiting)) == (0, 0)
@@ -122,7 +122,7 @@ def test_random_traffic_reads_only_its_own_keys_and_leaks_no_block(seed):
 
 
 def test_prompt_and_common_prefix_are_each_computed_once():
-    engine = PretendEngine(num_blocks=100, max_num_seqs=64, max_batch_tokens=16)
+    engine = FakeEngine(num_blocks=100, max_num_seqs=64, max_batch_tokens=16)
     for ending in (7, 8, 7):
         for _ in range(8):
             engine.add((*range(20), ending, ending), answer_length=1)
@@ -131,7 +131,7 @@ def test_prompt_and_common_prefix_are_each_computed_once():
 
 
 def test_decoding_reads_a_shared_prefix_once():
-    engine = PretendEngine(num_blocks=100, max_num_seqs=64, max_batch_tokens=64)
+    engine = FakeEngine(num_blocks=100, max_num_seqs=64, max_batch_tokens=64)
     for ending in (7, 8):
         for _ in range(8):
             engine.add((*range(20), *[ending] * 8), answer_length=5)
@@ -144,7 +144,7 @@ def test_decoding_reads_a_shared_prefix_once():
 def test_quarter_of_the_wanted_cache_does_not_thrash():
     """The worst case: short prompts, so that all are let in, and answers that never end early."""
     sequences, prompt, answer = 32, 4, 60
-    engine = PretendEngine(sequences * (prompt + answer) // BLOCK // 4, max_num_seqs=64, max_batch_tokens=256)
+    engine = FakeEngine(sequences * (prompt + answer) // BLOCK // 4, max_num_seqs=64, max_batch_tokens=256)
     for number in range(sequences):
         engine.add((number,) * prompt, answer)
     engine.drain(lambda: 0)

@@ -48,8 +48,8 @@ def assert_attends(kernel, shape, window=None, length=100, device="cpu"):
         *inputs, wanted = (
             torch.cat([each[which][:, start:end] for which, start, end in step], 1) for each in (*tensors, expected)
         )
-        attender = runner.attender(spans, pack(spans, runner.tile_tokens, cache.device))
-        found = attender.attend(nn.Identity(), *(each[None].to(device) for each in inputs), options)
+        attention = runner.attention(spans, pack(spans, runner.tile_tokens, cache.device))
+        found = attention.attend(nn.Identity(), *(each[None].to(device) for each in inputs), options)
         torch.testing.assert_close(
             found[0].transpose(0, 1).cpu().double(), wanted, atol=TOLERANCES[shape.dtype], rtol=0
         )

@@ -30,10 +30,15 @@ from infer_engines.backends.native.graphs.runner import GraphRunner
 from infer_engines.backends.native.runner import inference_on
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span, Step
 from infer_engines.backends.native.startup import memory
-from infer_engines.backends.native.startup.kernel_selection import Path, Wishes, choose_path, describe_kernels
+from infer_engines.backends.native.startup.kernel_selection import (
+    KernelOptions,
+    KernelSelection,
+    describe_kernels,
+    select_kernels,
+)
 from infer_engines.backends.native.startup.model_support import NotNativeError, inspect_model
 from infer_engines.backends.native.vision.encoder import ImageEncoder
-from infer_engines.backends.native.vision.image_embeddings import Sight
+from infer_engines.backends.native.vision.image_embeddings import PromptImages
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.logs import Notices
@@ -81,7 +86,7 @@ def load(
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
-    path = choose_path(model, info, shapes, Wishes(kernels, graphs, memory.may_pack(model, pack_weights)))
+    path = select_kernels(model, info, shapes, KernelOptions(kernels, graphs, pack_weights))
     block_bytes = BLOCK_SIZE * sum(shape.bytes_per_token for shape in shapes)
     num_blocks = memory.count_blocks(request, model.device, info, block_bytes, max_num_seqs, kv_cache_bytes)
     info = memory.fit_context(info, num_blocks * BLOCK_SIZE, was_asked_for=request.max_model_len is not None)
@@ -98,7 +103,9 @@ def probe() -> str:
 class NativeBackend(LocalBackend):
     name = "native"
 
-    def __init__(self, model: LocalModel, info: ModelInfo, scheduler: Scheduler, cache: KVCache, path: Path) -> None:
+    def __init__(
+        self, model: LocalModel, info: ModelInfo, scheduler: Scheduler, cache: KVCache, path: KernelSelection
+    ) -> None:
         super().__init__(model, info, Views(model, path.prepare_), scheduler.max_num_seqs)
         self._linears = path.linears
         self._runner = path.runner(cache, scheduler.max_num_seqs, info.max_model_len)
@@ -107,8 +114,8 @@ class NativeBackend(LocalBackend):
         self._sequences: dict[int, list[Sequence]] = {}  # by job id
         self._owners: dict[Sequence, Sample | ScoreJob] = {}
         self._beams = TransformersBackend(model, info, min(scheduler.max_num_seqs, DEFAULT_BATCH))
-        self._encoder = ImageEncoder(model, info, path.speed_up_)
-        self._sights: dict[int, Sight] = {}  # by job id
+        self._encoder = ImageEncoder(model, info, path.use_kernels_)
+        self._sights: dict[int, PromptImages] = {}  # by job id
         self._notices = Notices()
         self.wake_up()
 
@@ -215,7 +222,7 @@ class NativeBackend(LocalBackend):
 
     def _look(self) -> Iterator[Failure]:
         for job, seen in self._encoder.step(self._wants_images):
-            if isinstance(seen, Sight):
+            if isinstance(seen, PromptImages):
                 self._schedule(job, seen)
             elif isinstance(seen, NotNativeError):
                 self._hand_over(job, f"{self.info.name} {seen}, so a request with images")
@@ -223,11 +230,11 @@ class NativeBackend(LocalBackend):
                 yield Failure(job.id, as_swiftlite_error(seen))
 
     def _wants_images(self) -> bool:
-        """Features lie on the device until their request has run, so few are made ahead of the scheduler."""
+        """ImageEmbeddings lie on the device until their request has run, so few are made ahead of the scheduler."""
         waiting = (_job_of(self._owners[sequence]).id for sequence in self._scheduler.waiting)
         return not self._sights or len(self._sights.keys() & waiting) < _IMAGES_AHEAD
 
-    def _schedule(self, job: Job, sight: Sight | None) -> None:
+    def _schedule(self, job: Job, sight: PromptImages | None) -> None:
         owners: dict[Sequence, Sample | ScoreJob] = {}
         new_sequence = partial(Sequence, adapter_id=job.adapter.id if job.adapter else 0)
         if sight:
@@ -269,7 +276,7 @@ class NativeBackend(LocalBackend):
             return self._runner.run_with_images(view, spans, sights)
         return self._runner.run(view, spans, is_adapted=adapter is not None)
 
-    def _sight_within(self, span: Span) -> Sight | None:
+    def _sight_within(self, span: Span) -> PromptImages | None:
         sight = self._sights.get(_job_of(self._owners[span.sequence]).id)
         return sight if sight and span.start < sight.end else None
 

@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def digest_of(previous: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a full block by its tokens and, through the previous block's digest, by all the tokens before them."""
+def hash_block(previous: bytes, token_ids: Sequence[int]) -> bytes:
+    """Identifies a full block by its tokens and, through the previous block's hash, by all the tokens before them."""
     return hashlib.blake2b(previous + array("q", token_ids).tobytes(), digest_size=16).digest()
 
 
 class BlockAllocator:
-    """A block is in use (it has references), cached (it has none, but a digest), or empty."""
+    """A block is in use (it has references), cached (it has none, but a hash), or empty."""
 
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks = num_blocks
@@ -21,7 +21,7 @@ class BlockAllocator:
         self._empty = list(reversed(range(num_blocks)))  # a stack, so that few pages of memory are ever touched
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -35,7 +35,7 @@ class BlockAllocator:
             block = self._empty.pop()
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._digest_of.pop(block)]
+            del self._block_of[self._hash_of.pop(block)]
         self._references[block] = 1
         return block
 
@@ -48,21 +48,21 @@ class BlockAllocator:
         for block in reversed(blocks):  # so that a prefix is evicted from its end
             self._references[block] -= 1
             if self._references[block] == 0:
-                if block in self._digest_of:
+                if block in self._hash_of:
                     self._cached[block] = None
                 else:
                     self._empty.append(block)
 
-    def publish(self, block: int, digest: bytes) -> None:
-        if digest not in self._block_of:
-            self._block_of[digest] = block
-            self._digest_of[block] = digest
+    def publish(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
 
-    def lookup(self, digests: Iterable[bytes]) -> list[int]:
+    def lookup(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest published prefix."""
         blocks = []
-        for digest in digests:
-            if (block := self._block_of.get(digest)) is None:
+        for block_hash in block_hashes:
+            if (block := self._block_of.get(block_hash)) is None:
                 break
             blocks.append(block)
         return blocks
@@ -71,4 +71,4 @@ class BlockAllocator:
         self._empty += self._cached
         self._cached.clear()
         self._block_of.clear()
-        self._digest_of.clear()
+        self._hash_of.clear()

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from infer_engines.backends.native.blocks import BlockAllocator, digest_of
+from infer_engines.backends.native.blocks import BlockAllocator, hash_block
 
 
 @dataclass(eq=False, slots=True)
@@ -12,7 +12,7 @@ class Sequence:
     token_ids: list[int]  # its owner appends each sampled token
     logits_from: int  # the first position whose logits are still wanted
     blocks: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # of its full blocks
+    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
     computed: int = 0  # tokens whose keys and values are in `blocks`, or will be by the end of the step
     cached_tokens: int | None = None  # of the prompt, when it first started
     prompt: tuple[int, ...] | None = None  # set while it can still be forked from an equal prompt
@@ -90,7 +90,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self.max_num_seqs:
             return False
-        reused = self.allocator.lookup(self._digests(sequence, sequence.logits_from // self._block_size))
+        reused = self.allocator.lookup(self._block_hashes(sequence, sequence.logits_from // self._block_size))
         fresh = -(-len(sequence.token_ids) // self._block_size) - len(reused)
         revived = sum(self.allocator.references(block) == 0 for block in reused)
         # A spare block for each running sequence keeps a newcomer from being preempted straight away.
@@ -142,9 +142,9 @@ class Scheduler:
         # Published now, not after the step: each layer stores all of a step's keys before it reads any.
         filled = range(start // self._block_size, end // self._block_size)
         if filled and not sequence.stale:
-            digests = self._digests(sequence, filled.stop)
+            block_hashes = self._block_hashes(sequence, filled.stop)
             for index in filled:
-                self.allocator.publish(sequence.blocks[index], digests[index])
+                self.allocator.publish(sequence.blocks[index], block_hashes[index])
 
     def _fork(self, leader: Sequence) -> list[Sequence]:
         """Start the waiting sequences with the same prompt on the leader's blocks."""
@@ -155,7 +155,7 @@ class Scheduler:
         twins = [*waiting][: self.max_num_seqs - len(self.running)]
         for twin in twins:
             self._start(twin, leader.blocks, computed=len(prompt))
-            twin.prompt, twin.digests = None, [*leader.digests]
+            twin.prompt, twin.block_hashes = None, [*leader.block_hashes]
         return twins
 
     def _stop_waiting(self, sequence: Sequence) -> None:
@@ -167,10 +167,12 @@ class Scheduler:
                 if not twins:
                     del self._waiting_by_prompt[sequence.fork_key]
 
-    def _digests(self, sequence: Sequence, count: int) -> list[bytes]:
-        digests, size = sequence.digests, self._block_size
-        for index in range(len(digests), count):
+    def _block_hashes(self, sequence: Sequence, count: int) -> list[bytes]:
+        block_hashes, size = sequence.block_hashes, self._block_size
+        for index in range(len(block_hashes), count):
             tokens = sequence.token_ids[index * size : (index + 1) * size]
             tokens += [number for image in sequence.images if image[0] // size == index for number in image]
-            digests.append(digest_of(digests[-1] if digests else sequence.adapter_id.to_bytes(16), tokens))
-        return digests[:count]
+            block_hashes.append(
+                hash_block(block_hashes[-1] if block_hashes else sequence.adapter_id.to_bytes(16), tokens)
+            )
+        return block_hashes[:count]

@@ -44,10 +44,10 @@ def test_prefill_and_decode(compiled, shape):
     sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
     for tokens in (40, 33, 1):
         spans = [Span(Sequence([0] * tokens, 0, blocks=[0, 1, 2]), 0, tokens, 0, [])]
-        attender = runner.attender(spans, pack(spans, runner.tile_tokens, runner.cache.device))
+        attention = runner.attention(spans, pack(spans, runner.tile_tokens, runner.cache.device))
         for window in (None, 21):
             heads = [torch.empty(1, tokens, *size, dtype=shape.dtype).transpose(1, 2) for size in sizes]
-            attender.attend(None, *heads, {"softcap": shape.softcap, "sliding_window": window})
+            attention.attend(None, *heads, {"softcap": shape.softcap, "sliding_window": window})
 
     # Neither the layer, the window nor the number of tokens costs another compilation.
     kernels = list({kernel.hash: kernel for kernel in compiled}.values())

@@ -1,16 +1,13 @@
-"""The paged cache, and the attention function through which transformers' own model classes reach it."""
+"""The paged KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.models.processors import has_vision
 
-IMPLEMENTATION = "swiftlite"
 BLOCK_SIZE = 16
 
 
@@ -61,27 +58,3 @@ class KVCache:
         for layer in self.layers:
             blocks = layer.unflatten(0, (-1, self.block_size))
             blocks[targets] = blocks[sources]
-
-
-class Attender(Protocol):
-    """The state of one forward pass, whose tokens are packed into one row. It travels as a keyword argument."""
-
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        """query: [1, heads, tokens, dim]; key, value: [1, kv_heads, tokens, dim] -> [1, tokens, heads, dim]"""
-
-
-def attention_forward(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
-) -> tuple[Tensor, None]:
-    attender: Attender = options.pop("attender")
-    options["attention_mask"] = attention_mask
-    return attender.attend(module, query, key, value, options), None
-
-
-def use_paged_attention_(view: Any) -> Any:
-    from transformers import AttentionInterface
-
-    AttentionInterface.register(IMPLEMENTATION, attention_forward)
-    config = view.config
-    (config.get_text_config() if has_vision(config) else config)._attn_implementation = IMPLEMENTATION
-    return view

@@ -15,7 +15,7 @@ _ALIGNMENT = 4  # integers. Triton compiles a kernel again for each way in which
 
 
 @dataclass(frozen=True, slots=True)
-class PackedSpans:
+class BatchMetadata:
     """All are int32. A tile is a few neighbouring tokens of one span, which a kernel takes together."""
 
     token_ids: Tensor  # [tokens]
@@ -28,7 +28,7 @@ class PackedSpans:
     tile_tokens: int  # at most
 
 
-def pack(spans: Sequence[Span], tile_tokens: int, device: torch.device, buffer: Tensor | None = None) -> PackedSpans:
+def pack(spans: Sequence[Span], tile_tokens: int, device: torch.device, buffer: Tensor | None = None) -> BatchMetadata:
     """In a `buffer`, the same numbers of tokens, logits and tiles always lie at the same addresses."""
     sections = token_ids, positions, rotary, slots, logit_rows, tiles, tables = [array("i") for _ in range(7)]
     for span in spans:
@@ -52,7 +52,7 @@ def pack(spans: Sequence[Span], tile_tokens: int, device: torch.device, buffer: 
         sent, places[-1] = buffer, slice(places[-1].start, None)
     ids_at, positions_at, rotary_at, slots_at, rows_at, tiles_at, tables_at = (sent[place] for place in places)
     widest = 1 if len(token_ids) == len(spans) else tile_tokens
-    return PackedSpans(ids_at, positions_at, rotary_at, slots_at, rows_at, tiles_at, tables_at, widest)
+    return BatchMetadata(ids_at, positions_at, rotary_at, slots_at, rows_at, tiles_at, tables_at, widest)
 
 
 def buffer_for_decoding(sequences: int, blocks_each: int, device: torch.device) -> Tensor:

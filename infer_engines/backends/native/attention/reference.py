@@ -1,26 +1,83 @@
-"""Gathers each segment's keys from the pages, attends to them, and merges each query's parts."""
+"""Paged attention in plain PyTorch: the reference for the kernels, and what runs where they cannot.
 
-from collections.abc import Sequence
+A step's attention is cut into segments, each a set of queries and one run of keys that they all read. A prefix that
+many decoding sequences share becomes a single segment, so it is read once. Segments of about the same shape are then
+bucketed, so that a layer needs a few padded calls. Last, each query's partial results are merged.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from infer_engines import devices
 from infer_engines.backends.native.attention.kv_cache import KVCache
-from infer_engines.backends.native.attention.metadata import PackedSpans
-from infer_engines.backends.native.attention.plan import Bucket, LayerKind, Plan, build_plan
-from infer_engines.backends.native.attention.segments import find_segments
+from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.scheduler import Span
 
+Indices = NDArray[np.int64]
 
-class PlainAttender:
-    def __init__(self, spans: Sequence[Span], packed: PackedSpans, cache: KVCache) -> None:
+# Bounds on one segment and one bucket, and so on the size of masks and scores.
+_MAX_ROWS = 256
+_MAX_KEYS = 2048
+_MAX_BUCKET_COST = 1 << 19
+# Costs are in query-key pairs: fetching a key is worth a few, and one more call is worth a few thousand.
+_FETCH_COST = 4
+_CALL_COST = 4000
+
+
+@dataclass(slots=True)
+class Segment:
+    rows: Sequence[int]  # of the step's packed tokens
+    blocks: list[int]  # the whole block table of any sequence among them
+    start: int  # key positions
+    end: int
+
+    @property
+    def keys(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    heads: int
+    kv_heads: int
+    window: int | None
+    dtype: torch.dtype
+
+
+@dataclass(slots=True)
+class Bucket:
+    """The query heads that share a KV head count as further rows, so keys are never repeated for them."""
+
+    segments: int
+    queries: Tensor  # [segments * rows * group * kv_heads], into the step's [tokens * heads]
+    slots: Tensor  # [segments * keys], into the cache
+    mask: Tensor | None  # [segments, 1, rows * group, keys], added to the scores
+
+
+@dataclass(slots=True)
+class Plan:
+    """The index tensors of a step. It is built once, and used by every layer of the same kind."""
+
+    buckets: list[Bucket]
+    parts: Tensor  # [tokens * heads, most parts]: each query's results among the buckets', laid end to end
+    absent: Tensor  # the same shape: -inf where a query has fewer parts
+
+
+class ReferenceAttention:
+    def __init__(self, spans: Sequence[Span], batch: BatchMetadata, cache: KVCache) -> None:
         self._spans = spans
         self._block_size = cache.block_size
         self._layers = iter(cache.layers)  # by order of call, which holds even where a model reuses a layer
         self._plans: dict[LayerKind, Plan] = {}
         self._positions = [position for span in spans for position in range(span.start, span.end)]
-        self._slots = packed.slots.long()
+        self._slots = batch.slots.long()
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         _, heads, tokens, key_dim = query.shape
@@ -37,6 +94,133 @@ class PlainAttender:
             segments = find_segments(self._spans, self._positions, self._block_size, kind.window)
             self._plans[kind] = build_plan(segments, self._positions, self._block_size, kind, self._slots.device)
         return self._plans[kind]
+
+
+def find_segments(
+    spans: Sequence[Span], positions: Sequence[int], block_size: int, window: int | None
+) -> list[Segment]:
+    """Every key that a query may see is in exactly one of its segments."""
+    segments = []
+    decoding = []
+    row = 0
+    for span in spans:
+        length = span.end - span.start
+        if length == 1:
+            decoding.append((row, span))
+        else:
+            for first in range(0, length, _MAX_ROWS):
+                last = min(first + _MAX_ROWS, length)
+                segments.append(Segment(range(row + first, row + last), span.sequence.blocks, 0, span.start + last))
+        row += length
+    segments += _prefix_tree(decoding, block_size)
+
+    pieces = []
+    for segment in segments:
+        earliest = min(positions[row] for row in segment.rows) - window + 1 if window else 0
+        for start in range(max(segment.start, earliest), segment.end, _MAX_KEYS):
+            pieces.append(Segment(segment.rows, segment.blocks, start, min(start + _MAX_KEYS, segment.end)))
+    return pieces
+
+
+def _prefix_tree(decoding: list[tuple[int, Span]], block_size: int) -> Iterator[Segment]:
+    """One segment for each run of blocks that the same sequences share."""
+    pending = [(0, decoding)]
+    while pending:
+        depth, members = pending.pop()
+        branches = defaultdict(list)
+        for row, span in members:
+            if depth * block_size < span.end:
+                branches[span.sequence.blocks[depth]].append((row, span))
+        for branch in branches.values():
+            tables = [span.sequence.blocks for _, span in branch]
+            # What the least and the greatest table have in common, all have.
+            least, greatest = min(tables), max(tables)
+            shared = depth + 1 if len(branch) > 1 else len(least)
+            while shared < min(len(least), len(greatest)) and least[shared] == greatest[shared]:
+                shared += 1
+            end = min(shared * block_size, max(span.end for _, span in branch))
+            yield Segment([row for row, _ in branch], least, depth * block_size, end)
+            if len(branch) > 1:
+                pending.append((shared, branch))
+
+
+def bucketed(segments: list[Segment]) -> list[list[Segment]]:
+    """Largest first, a bucket grows until its padding would cost more than another call."""
+    buckets: list[list[Segment]] = []
+    rows = keys = useful = 0
+    for segment in sorted(segments, key=lambda segment: (len(segment.rows).bit_length(), segment.keys), reverse=True):
+        own = _cost(len(segment.rows), segment.keys)
+        rows, keys, useful = max(rows, len(segment.rows)), max(keys, segment.keys), useful + own
+        if buckets and (len(buckets[-1]) + 1) * _cost(rows, keys) <= min(useful + _CALL_COST, _MAX_BUCKET_COST):
+            buckets[-1].append(segment)
+        else:
+            buckets.append([segment])
+            rows, keys, useful = len(segment.rows), segment.keys, own
+    return buckets
+
+
+def _cost(rows: int, keys: int) -> int:
+    return (rows + _FETCH_COST) * keys
+
+
+def build_plan(
+    segments: list[Segment], positions: Sequence[int], block_size: int, kind: LayerKind, device: torch.device
+) -> Plan:
+    # Padding always repeats real rows and slots. A masked NaN from somebody else's slot would still spread.
+    group = kind.heads // kind.kv_heads
+    head_order = np.arange(kind.heads).reshape(kind.kv_heads, group).T.ravel()
+    position_of = np.asarray(positions)
+    buckets, owners = [], []
+    for members in bucketed(segments):
+        rows, is_real = _padded([segment.rows for segment in members])
+        slots, key_positions = _keys(members, block_size)
+        distance = position_of[rows][:, :, None] - key_positions[:, None, :]  # [segments, rows, keys]
+        hidden = (distance < 0) | (distance >= kind.window) if kind.window else distance < 0
+        queries = (rows[:, :, None] * kind.heads + head_order).ravel()
+        mask = _mask(hidden, group, kind.dtype, device) if hidden.any() else None
+        buckets.append(Bucket(len(members), devices.send(queries, device), devices.send(slots.ravel(), device), mask))
+        owners.append(np.where(is_real, rows, -1).ravel())
+
+    parts, is_real = _parts(np.concatenate(owners), len(positions))  # [tokens, most parts]
+    parts = parts[:, None, :] * kind.heads + np.argsort(head_order)[None, :, None]
+    absent = np.where(is_real, 0, -np.inf).astype(np.float32).repeat(kind.heads, axis=0)
+    return Plan(buckets, devices.send(parts.reshape(absent.shape), device), devices.send(absent, device))
+
+
+def _padded(lists: Sequence[Sequence[int]]) -> tuple[Indices, NDArray[np.bool_]]:
+    lengths = np.array([len(items) for items in lists])
+    width = int(lengths.max())
+    table = np.array([[*items, *[items[0]] * (width - len(items))] for items in lists], dtype=np.int64)
+    return table, np.arange(width) < lengths[:, None]
+
+
+def _keys(segments: list[Segment], block_size: int) -> tuple[Indices, Indices]:
+    """Cache slots and positions, each [segments, keys]. Padding has a position past every query's."""
+    starts = np.array([[segment.start] for segment in segments])
+    ends = np.array([[segment.end] for segment in segments])
+    positions = starts + np.arange((ends - starts).max())
+    is_real = positions < ends
+    read = np.where(is_real, positions, starts)
+    tables, _ = _padded([s.blocks[s.start // block_size : (s.end - 1) // block_size + 1] for s in segments])
+    blocks = np.take_along_axis(tables, read // block_size - starts // block_size, axis=1)
+    return blocks * block_size + read % block_size, np.where(is_real, positions, np.iinfo(np.int32).max)
+
+
+def _mask(hidden: NDArray[np.bool_], group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Finite, because a window can hide a whole segment from some of its rows.
+    mask = torch.zeros(hidden.shape, dtype=dtype, device=device)
+    mask.masked_fill_(devices.send(hidden, device), torch.finfo(dtype).min)
+    segments, rows, keys = hidden.shape
+    return mask[:, None, :, None].expand(segments, 1, rows, group, keys).reshape(segments, 1, rows * group, keys)
+
+
+def _parts(owners: Indices, tokens: int) -> tuple[Indices, NDArray[np.bool_]]:
+    """Inverts `owners`, the token that each row of results belongs to, or -1."""
+    by_token = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+    counts = np.bincount(owners[by_token], minlength=tokens)
+    ranks = np.arange(counts.max())
+    is_real = ranks < counts[:, None]
+    return by_token[(counts.cumsum() - counts)[:, None] + ranks * is_real], is_real
 
 
 def has_fused_attention(device: torch.device) -> bool:

@@ -1,6 +1,6 @@
 """Puts a kernel in the place of each RMS norm, gated MLP and rotary embedding.
 
-No architecture is named. Each kind of module is tried on random numbers, and replaced only if it computes what the
+No architecture is named. Each kind of module is tested on random numbers, and replaced only if it computes what the
 kernel does.
 """
 
@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, size_class
-from infer_engines.backends.native.graphs.module_signature import hooks_of, traits_of
+from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
 from infer_engines.weights.trees import home_of
 
 _ROTARY = "apply_rotary_pos_emb"  # the function that transformers' attention modules look up among their globals
@@ -29,7 +29,7 @@ _HARMLESS_DECORATORS = ("transformers.utils.deprecation", "kernels.")
 class Fusions:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._findings: dict[object, Any] = {}
+        self._matches: dict[object, Any] = {}
 
     def use_in_(self, view: Any) -> None:
         """After the linear layers have theirs."""
@@ -43,9 +43,9 @@ class Fusions:
         weight = module._parameters.get("weight")
         if weight is None or weight.ndim != 1 or module._modules or module._buffers or not self._kernels.takes(weight):
             return None
-        if not (found := self._find(_as_rms_norm, module)):
+        if not (found := self._match(_as_rms_norm, module)):
             return None
-        rms_norm, own, (offset, epsilon) = self._kernels.rms_norm, _twin(module).forward, found
+        rms_norm, own, (offset, epsilon) = self._kernels.rms_norm, _shallow_copy(module).forward, found
         width, dtype = len(weight), weight.dtype
 
         def norm(x: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Fusions:
         children = list(module._modules.values())
         if len(children) != 4 or any(child is None or hooks_of(child) for child in children):
             return None
-        if not (names := self._find(_as_gated_mlp, module)):
+        if not (names := self._match(_as_gated_mlp, module)):
             return None
         gate, up, down = (module._modules[name] for name in names)
         if not (isinstance(gate.forward, FastLinear) and isinstance(up.forward, FastLinear)):
@@ -67,7 +67,11 @@ class Fusions:
             gate.weight.shape == up.weight.shape and a == b == KERNEL
             for a, b in zip(gate.forward.names, up.forward.names, strict=True)
         ]
-        linear, own, weights = self._kernels.linear, _twin(module).forward, (up.weight, up.bias, gate.weight, gate.bias)
+        linear, own, weights = (
+            self._kernels.linear,
+            _shallow_copy(module).forward,
+            (up.weight, up.bias, gate.weight, gate.bias),
+        )
         return lambda x: down.forward(linear(x, *weights)) if fuses[size_class(x)] else own(x)
 
     def _rotary(self, module: Any) -> Callable[..., Any] | None:
@@ -78,19 +82,19 @@ class Fusions:
             return None
         if (own := forward.__globals__.get(_ROTARY)) is None:
             return None
-        if (forward, own) not in self._findings:
-            self._findings[forward, own] = _with_rotary_kernel(forward, own, self._kernels)
-        return MethodType(self._findings[forward, own], _twin(module))
+        if (forward, own) not in self._matches:
+            self._matches[forward, own] = _with_rotary_kernel(forward, own, self._kernels)
+        return MethodType(self._matches[forward, own], _shallow_copy(module))
 
-    def _find(self, trial: Callable[[Any], Any], module: Any) -> Any:
+    def _match(self, test: Callable[[Any], Any], module: Any) -> Any:
         shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
-        if (key := (*map(traits_of, module.modules()), *shapes)) not in self._findings:
+        if (key := (*map(signature_of, module.modules()), *shapes)) not in self._matches:
             takes_one = len(inspect.signature(module.forward).parameters) == 1
-            self._findings[key] = trial(module) if takes_one else None
-        return self._findings[key]
+            self._matches[key] = test(module) if takes_one else None
+        return self._matches[key]
 
 
-def _twin(module: Any) -> Any:
+def _shallow_copy(module: Any) -> Any:
     """A `forward` that referred to its own module would be a cycle, and keep the weights after they are dropped."""
     return copy.copy(module)
 
@@ -99,11 +103,11 @@ def _as_rms_norm(module: Any) -> tuple[float, float] | None:
     """What it adds to its weight, and to the mean square."""
     if any(parameter is not None for name, parameter in module._parameters.items() if name != "weight"):
         return None
-    twin, x = copy.copy(module), _spread(len(module.weight))
-    twin._parameters = module._parameters | {"weight": (weight := _noise(len(module.weight)))}
+    clone, x = copy.copy(module), _spread(len(module.weight))
+    clone._parameters = module._parameters | {"weight": (weight := _random(len(module.weight)))}
     for offset, epsilon in itertools.product((0.0, 1.0), (v for v in vars(module).values() if type(v) is float)):
-        if _gives(
-            partial(twin.forward, x), x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight + offset)
+        if _computes(
+            partial(clone.forward, x), x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight + offset)
         ):
             return offset, epsilon
     return None
@@ -116,34 +120,34 @@ def _as_gated_mlp(module: Any) -> tuple[str, ...] | None:
         len(list(module._modules[n].parameters())) for n in names
     ):
         return None
-    twin, x = copy.copy(module), _spread(8)
+    clone, x = copy.copy(module), _spread(8)
     layers = {
-        name: partial(functional.linear, weight=weight) for name, weight in zip(names, _noise(3, 8, 8), strict=True)
+        name: partial(functional.linear, weight=weight) for name, weight in zip(names, _random(3, 8, 8), strict=True)
     }
-    twin._modules = module._modules | layers
+    clone._modules = module._modules | layers
     for gate, up, down in itertools.permutations(names):
-        if _gives(partial(twin.forward, x), layers[down](functional.silu(layers[gate](x)) * layers[up](x))):
+        if _computes(partial(clone.forward, x), layers[down](functional.silu(layers[gate](x)) * layers[up](x))):
             return gate, up, down
     return None
 
 
 def _with_rotary_kernel(forward: FunctionType, own: Callable[..., Any], kernels: Kernels) -> FunctionType:
     """The same code over a copy of its globals, so that the trainer's class is not touched."""
-    verdicts: dict[tuple[int, int], bool] = {}  # by the width of a head, and of the part that turns
+    is_same: dict[tuple[int, int], bool] = {}  # by the width of a head, and of the part that is rotated
 
     def rotary(*arguments: Any, **options: Any) -> Any:
         if len(arguments) == 4 and not options and _can_rotate(kernels, *arguments):
             query, key, cos, sin = arguments
-            if (widths := (query.shape[3], cos.shape[2])) not in verdicts:
-                verdicts[widths] = _turns_halves(own, *widths)
-            if verdicts[widths]:
+            if (widths := (query.shape[3], cos.shape[2])) not in is_same:
+                is_same[widths] = _rotates_halves(own, *widths)
+            if is_same[widths]:
                 return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
         return own(*arguments, **options)
 
     scope = forward.__globals__ | {_ROTARY: rotary}
-    twin = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
-    twin.__kwdefaults__ = forward.__kwdefaults__
-    return twin
+    clone = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
+    clone.__kwdefaults__ = forward.__kwdefaults__
+    return clone
 
 
 def _can_rotate(kernels: Kernels, query: Any, key: Any, cos: Any, sin: Any) -> bool:
@@ -151,35 +155,35 @@ def _can_rotate(kernels: Kernels, query: Any, key: Any, cos: Any, sin: Any) -> b
         type(query) is type(key) is type(cos) is type(sin) is Tensor and query.ndim == key.ndim == 4 and cos.ndim == 3
     ):
         return False
-    (batch, _, tokens, dim), (key_batch, _, key_tokens, key_dim), turned = query.shape, key.shape, cos.shape[2]
+    (batch, _, tokens, dim), (key_batch, _, key_tokens, key_dim), rotated = query.shape, key.shape, cos.shape[2]
     return bool(
         (batch, key_batch, key_tokens, key_dim) == (1, 1, tokens, dim)
-        and cos.shape == sin.shape == (1, tokens, turned)
-        and turned <= dim
-        and turned % 2 == 0
+        and cos.shape == sin.shape == (1, tokens, rotated)
+        and rotated <= dim
+        and rotated % 2 == 0
         and query.dtype is key.dtype is cos.dtype is sin.dtype is kernels.dtype
         and cos.is_contiguous()
         and sin.is_contiguous()
     )
 
 
-def _turns_halves(rotary: Callable[..., Any], dim: int, turned: int) -> bool:
-    both, (cos, sin) = _noise(2, 1, 2, 3, dim), _noise(2, 1, 3, turned)
-    first, second, rest = both.split([turned // 2, turned // 2, dim - turned], -1)
+def _rotates_halves(rotary: Callable[..., Any], dim: int, rotated: int) -> bool:
+    both, (cos, sin) = _random(2, 1, 2, 3, dim), _random(2, 1, 3, rotated)
+    first, second, rest = both.split([rotated // 2, rotated // 2, dim - rotated], -1)
     expected = torch.cat([torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin, rest], -1)
-    return _gives(lambda: torch.stack(rotary(*both, cos, sin)), expected)
+    return _computes(lambda: torch.stack(rotary(*both, cos, sin)), expected)
 
 
-def _noise(*shape: int) -> Tensor:
+def _random(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=torch.float32, device="cpu")
 
 
 def _spread(width: int) -> Tensor:
     """Rows from tiny to huge, so that an epsilon or a clamp shows."""
-    return _noise(1, 3, 10, width) * torch.logspace(-5, 4, 10, dtype=torch.float32, device="cpu")[:, None]
+    return _random(1, 3, 10, width) * torch.logspace(-5, 4, 10, dtype=torch.float32, device="cpu")[:, None]
 
 
-def _gives(compute: Callable[[], Any], expected: Tensor) -> bool:
+def _computes(compute: Callable[[], Any], expected: Tensor) -> bool:
     try:
         with torch.no_grad():
             found = compute()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
-from infer_engines.backends.native.attention.metadata import PackedSpans
+from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.cpu.library import load_library
 from infer_engines.backends.native.cpu.recorder import launch
 
@@ -89,7 +89,7 @@ class Kernels:
         value: Tensor,
         cache: KVCache,
         layer: int,
-        packed: PackedSpans,
+        batch: BatchMetadata,
         window: int,
         scale: float,
         softcap: float,
@@ -100,8 +100,8 @@ class Kernels:
         self._attend(
             *(query.data_ptr(), *query.stride()[1:3], key.data_ptr(), *key.stride()[1:3]),
             *(value.data_ptr(), *value.stride()[1:3], out.data_ptr(), cache.addresses.data_ptr(), layer),
-            *(packed.slots.data_ptr(), packed.positions.data_ptr(), packed.tiles.data_ptr(), packed.tables.data_ptr()),
-            *(tokens, packed.tiles.shape[0] // 3, heads, key.shape[1], dim, window),
+            *(batch.slots.data_ptr(), batch.positions.data_ptr(), batch.tiles.data_ptr(), batch.tables.data_ptr()),
+            *(tokens, batch.tiles.shape[0] // 3, heads, key.shape[1], dim, window),
             *(scale, softcap, torch.get_num_threads()),
         )
         return out

@@ -16,11 +16,11 @@ import xxhash
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
 _ELEMENTS = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
-class NotHereError(Exception):
-    """Says why a fast path is not for this machine or model."""
+class KernelUnavailableError(Exception):
+    """Says why kernels or graphs cannot be used on this machine or model."""
 
 
 def cache_folder() -> Path | None:
@@ -34,10 +34,10 @@ def cache_folder() -> Path | None:
 
 def load_library(dtype: torch.dtype) -> ctypes.CDLL:
     if dtype not in _ELEMENTS:
-        raise NotHereError(f"there are none for {dtype}")
+        raise KernelUnavailableError(f"there are none for {dtype}")
     compiler = shlex.split(os.environ.get("CC") or shutil.which("gcc") or "cc")
     if not shutil.which(compiler[0]):
-        raise NotHereError(f"there is no C compiler ({compiler[0]})")
+        raise KernelUnavailableError(f"there is no C compiler ({compiler[0]})")
     return _load(tuple(compiler), (*_FLAGS, _ELEMENTS[dtype]))
 
 
@@ -55,7 +55,7 @@ def _load(compiler: tuple[str, ...], flags: tuple[str, ...]) -> ctypes.CDLL:
             built = _build(compiler, flags, Path(scratch, name))
             return ctypes.CDLL(str(built.replace(folder / name) if folder else built))
     except OSError as error:
-        raise NotHereError(f"they do not load ({error})") from error
+        raise KernelUnavailableError(f"they do not load ({error})") from error
 
 
 def _build(compiler: tuple[str, ...], flags: tuple[str, ...], library: Path) -> Path:
@@ -69,10 +69,10 @@ def _build(compiler: tuple[str, ...], flags: tuple[str, ...], library: Path) -> 
 
 def _run(*command: str) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise NotHereError(f"{command[0]} does not run ({error})") from error
+        raise KernelUnavailableError(f"{command[0]} does not run ({error})") from error
     if done.returncode:
         complaint = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[:200])
-        raise NotHereError(f"{command[0]} does not build them ({complaint.strip()})")
+        raise KernelUnavailableError(f"{command[0]} does not build them ({complaint.strip()})")
     return done.stdout

@@ -19,9 +19,9 @@ from infer_engines.models.local import LocalModel
 
 KERNEL = "kernel"
 
-# A way must be this much faster to displace an earlier one, so that noise decides nothing. Packing costs memory too.
+# A matmul must be this much faster to displace an earlier one, so that noise decides nothing. Packing costs memory too.
 _MARGIN = 1.15
-_WORTH_A_RACE = 1 << 17  # elements of a weight. Below that, the call costs more than the arithmetic
+_MIN_TUNED_SIZE = 1 << 17  # elements of a weight. Below that, the call costs more than the arithmetic
 # The head's rounding goes straight into the logprobs, and grows with the logits. With some as large as GPT-2's, only
 # the trainer's own kernel stays within 1e-4 of the trainer.
 _LARGE_LOGIT = 50
@@ -61,11 +61,11 @@ class Linears:
             packed = self._packed.get(layer.weight)
             names = self._choices(layer, can_pack=packed is not None)
             weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-            ways = [(self._matmuls[name], packed if name == PACKED else weight) for name in names]
-            vars(layer)["forward"] = FastLinear(names, ways, layer.bias)
+            chosen = [(self._matmuls[name], packed if name == PACKED else weight) for name in names]
+            vars(layer)["forward"] = FastLinear(names, chosen, layer.bias)
 
     def _choices(self, layer: Any, *, can_pack: bool) -> list[str]:
-        """The best way that can take this layer, for each of `ROWS`."""
+        """The best matmul that can take this layer, for each of `ROWS`."""
         unfit = set() if can_pack else {PACKED}
         if type(layer) is Conv1D or not layer.weight.is_contiguous():
             unfit |= {KERNEL, "oneDNN"}
@@ -77,7 +77,7 @@ class Linears:
         shapes = Counter(layer.weight.shape[:: -1 if type(layer) is Conv1D else 1] for layer in layers)
         repeated = [shape for shape, count in shapes.items() if count > 1]  # which leaves out the head
         shape = max(repeated, key=lambda shape: (shape.numel() * shapes[shape], shape), default=torch.Size([1, 1]))
-        if shape.numel() < _WORTH_A_RACE:
+        if shape.numel() < _MIN_TUNED_SIZE:
             timings = {name: [1.0] * len(ROWS) for name in self._matmuls}
         else:  # the kernel needs whole vectors
             timings = matmuls.timings_of(
@@ -102,11 +102,11 @@ class Linears:
 @dataclass(eq=False, slots=True)
 class FastLinear:
     names: list[str]  # for each of `ROWS`
-    ways: list[tuple[Matmul, Any]]  # with the form of the weight that each takes
+    matmuls: list[tuple[Matmul, Any]]  # with the form of the weight that each takes
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        matmul, weight = self.ways[size_class(x)]
+        matmul, weight = self.matmuls[size_class(x)]
         return matmul(x, weight, self.bias)
 
 
@@ -120,7 +120,7 @@ def unpacked(view: Any, name: str) -> Tensor | None:
     layer = view.get_submodule(path)
     if leaf != "weight" or not isinstance(fast := layer.forward, FastLinear) or PACKED not in fast.names:
         return None
-    weight: Tensor = fast.ways[fast.names.index(PACKED)][1].to_dense()
+    weight: Tensor = fast.matmuls[fast.names.index(PACKED)][1].to_dense()
     return weight.T if type(layer) is Conv1D else weight
 
 

@@ -1,4 +1,4 @@
-"""The ways in which a CPU can compute a linear layer, and a race that finds the fastest for each number of rows."""
+"""A CPU's matmuls for a linear layer, and a benchmark that finds the fastest for each number of rows."""
 
 import contextlib
 import json
@@ -24,8 +24,8 @@ PACKED = "packed"
 
 _TYPICAL_BATCH = 32
 _MOST_TRANSPOSED = 1024  # rows. For a vision encoder's thousands, turning the product back costs more than it saves
-_RACE_BYTES = 96 << 20  # more than a cache holds, so that the weights come from memory as a model's do
-_LAPS = 3
+_BENCHMARK_BYTES = 96 << 20  # more than a cache holds, so that the weights come from memory as a model's do
+_REPEATS = 3
 
 _timings: dict[str, Timings] = {}
 
@@ -85,7 +85,7 @@ def timings_of(matmuls: Mapping[str, Matmul], shape: torch.Size, dtype: torch.dt
             _timings[key] = {name: [float(saved[name][str(rows)]) for rows in ROWS] for name in matmuls}
             return _timings[key]
         with inference_on(torch.device("cpu")):
-            _timings[key] = timings = _race(matmuls, shape, dtype)
+            _timings[key] = timings = _benchmark(matmuls, shape, dtype)
         with contextlib.suppress(OSError):
             if path:
                 draft = path.with_suffix(f".{os.getpid()}")
@@ -94,19 +94,19 @@ def timings_of(matmuls: Mapping[str, Matmul], shape: torch.Size, dtype: torch.dt
     return _timings[key]
 
 
-def _race(matmuls: Mapping[str, Matmul], shape: torch.Size, dtype: torch.dtype) -> Timings:
-    columns, depth = min(shape[0], _RACE_BYTES // (shape[1] * dtype.itemsize)), shape[1]
-    count = _RACE_BYTES // (columns * depth * dtype.itemsize)
+def _benchmark(matmuls: Mapping[str, Matmul], shape: torch.Size, dtype: torch.dtype) -> Timings:
+    columns, depth = min(shape[0], _BENCHMARK_BYTES // (shape[1] * dtype.itemsize)), shape[1]
+    count = _BENCHMARK_BYTES // (columns * depth * dtype.itemsize)
     weights = [torch.full((columns, depth), 0.01, dtype=dtype, device="cpu") for _ in range(count)]
     packed = list(map(pack_weight, weights)) if PACKED in matmuls else []
     timings = {name: [float("inf")] * len(ROWS) for name in matmuls}
     for index, rows in enumerate(ROWS):
         x = torch.ones(1, rows, depth, dtype=dtype, device="cpu")
         used = max(count * 16 // max(rows, 16), 1)  # with many rows, where a weight comes from hardly counts
-        for lap in range(_LAPS):
+        for repeat in range(_REPEATS):
             for name, matmul in matmuls.items():
                 started = time.perf_counter()
-                for weight in ((packed if name == PACKED else weights) * _LAPS)[lap * used : (lap + 1) * used]:
+                for weight in ((packed if name == PACKED else weights) * _REPEATS)[repeat * used : (repeat + 1) * used]:
                     matmul(x, weight, None)
                 timings[name][index] = min(timings[name][index], (time.perf_counter() - started) / used)
     return timings

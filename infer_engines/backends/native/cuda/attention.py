@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
-from infer_engines.backends.native.attention.metadata import PackedSpans
+from infer_engines.backends.native.attention.metadata import BatchMetadata
 
 _SMALLEST_DOT = 16
 _STAGES = 2
@@ -17,7 +17,7 @@ def attend(
     value: Tensor,
     cache: KVCache,
     layer: int,
-    packed: PackedSpans,
+    batch: BatchMetadata,
     window: int,
     scale: float,
     softcap: float,
@@ -26,14 +26,14 @@ def attend(
     shape, tokens = cache.shapes[layer], query.shape[2]
     out = query.new_empty(1, tokens, shape.heads, shape.value_dim)
     store_kernel[tokens, shape.kv_heads](
-        *(key, *key.stride()[1:3], value, *value.stride()[1:3], cache.addresses, layer, packed.slots),
+        *(key, *key.stride()[1:3], value, *value.stride()[1:3], cache.addresses, layer, batch.slots),
         **_widths(shape),
     )
-    attend_kernel[len(packed.tiles) // 3, shape.kv_heads](
-        *(query, *query.stride()[1:3], out, cache.addresses, layer, packed.positions, packed.tiles, packed.tables),
+    attend_kernel[len(batch.tiles) // 3, shape.kv_heads](
+        *(query, *query.stride()[1:3], out, cache.addresses, layer, batch.positions, batch.tiles, batch.tables),
         *(window, float(scale), float(softcap)),
         **_widths(shape),
-        **_tiling(shape, packed.tile_tokens),
+        **_tiling(shape, batch.tile_tokens),
         CAPS=bool(softcap),
         num_stages=_STAGES,
     )

@@ -8,7 +8,7 @@ from torch.nn.modules import module as all_modules
 from transformers import PretrainedConfig
 
 
-def traits_of(module: Any) -> tuple[object, ...]:
+def signature_of(module: Any) -> tuple[object, ...]:
     """Its code, and settings such as a LoRA's scale and whether it is on. Not those of its children."""
     found: list[object] = [type(module), type(module).forward]
     for name, value in vars(module).items():

@@ -1,4 +1,4 @@
-"""Decoding steps replayed from graphs, one for each bucket of batch sizes, captured at its first use.
+"""Decode steps replayed from graphs, one for each bucket of batch sizes, captured at its first use.
 
 A graph reads fixed addresses: the step's integers from one buffer, the cache through `KVCache.addresses`, and the
 weights where they lie. So it outlives updates in place and a freed cache, and is captured again if a weight moves.
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from infer_engines import devices
 from infer_engines.backends.native import scheduler
+from infer_engines.backends.native.attention.interface import AttentionKernel
 from infer_engines.backends.native.attention.kv_cache import KVCache
-from infer_engines.backends.native.attention.metadata import PackedSpans, buffer_for_decoding, pack
+from infer_engines.backends.native.attention.metadata import BatchMetadata, buffer_for_decoding, pack
 from infer_engines.backends.native.graphs.host_reads import host_reads_refused
-from infer_engines.backends.native.graphs.module_signature import hooks_of, traits_of
-from infer_engines.backends.native.runner import AttentionKernel, Runner
+from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
+from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Span
 
 logger = logging.getLogger("swiftlite")
@@ -46,7 +47,7 @@ class GraphRunner(Runner):
         self.release_weights()
 
     def release_weights(self) -> None:
-        self.obstacle: str | None = None
+        self.disabled_reason: str | None = None
         self._replays: dict[int, Replay] = {}
         self._recorder: Recorder | None = None
         self._buffer: Tensor | None = None
@@ -59,24 +60,24 @@ class GraphRunner(Runner):
     def run(self, view: Any, spans: Sequence[Span], *, is_adapted: bool = False) -> Tensor:
         decodes = all(span.logits_from == span.start == span.end - 1 for span in spans)
         if decodes and not is_adapted and len(spans) <= self._largest:
-            self._follow(view)
+            self._check_view(view)
             if (logits := self._replay(spans)) is not None:
                 return logits
         return super().run(view, spans)
 
     def capture_all(self, view: Any) -> None:
         """It writes to block 0, so the cache must be empty."""
-        self._follow(view)
+        self._check_view(view)
         span = Span(scheduler.Sequence([0], 0, blocks=[0]), 0, 1, 0, [])
         for size in sorted(
             {bucket_of(count + 1) for count in range(self._largest)} - self._replays.keys(), reverse=True
         ):
             self._replay([span] * size)
 
-    def _follow(self, view: Any) -> None:
+    def _check_view(self, view: Any) -> None:
         """There is a new view after each update, and whenever a sharing engine has been idle."""
         if view is not self._latest():
-            if (signature := _signature(view)) != self._signature or not _same_buffers(view, self._view):
+            if (signature := _view_signature(view)) != self._signature or not _same_buffers(view, self._view):
                 self.release_weights()
                 self._view, self._signature = view, signature
                 # Or a trainer that replaces a tensor under a running request would crash the process.
@@ -84,37 +85,39 @@ class GraphRunner(Runner):
             self._latest = weakref.ref(view)
 
     def _replay(self, spans: Sequence[Span]) -> Tensor | None:
-        if self.obstacle is not None:
+        if self.disabled_reason is not None:
             return None
         if self._buffer is None:
             self._buffer = buffer_for_decoding(self._largest, self._blocks_each, self.cache.device)
         size = bucket_of(len(spans))
         padded = [*spans, *[spans[0]] * (size - len(spans))]  # a spare row stores the same keys in the same slot again
-        packed = pack(padded, self.tile_tokens, self.cache.device, self._buffer)
+        batch = pack(padded, self.tile_tokens, self.cache.device, self._buffer)
         if size not in self._replays:
             try:
-                self._replays[size] = self._capture(packed)
+                self._replays[size] = self._capture(batch)
             except RuntimeError as error:
-                self.obstacle = str(error)
+                self.disabled_reason = str(error)
                 level = logging.WARNING if devices.is_cuda(self.cache.device) else logging.INFO  # a CPU loses little
-                logger.log(level, "The native engine decodes without graphs, which is slower: %s.", self.obstacle)
+                logger.log(
+                    level, "The native engine decodes without graphs, which is slower: %s.", self.disabled_reason
+                )
                 return None
         self._replays[size]()
         assert self._logits is not None
         return self._logits[: len(spans)]
 
-    def _capture(self, packed: PackedSpans) -> Replay:
+    def _capture(self, batch: BatchMetadata) -> Replay:
         view = self._view
         if hook := next((hook for hook in _hooks(view) if not _is_known(hook)), None):
             raise RuntimeError(f"the model has the hook {getattr(hook, '__name__', type(hook).__name__)}")
         with host_reads_refused():  # first, as a capture that fails half way can leave CUDA's state broken
-            logits = self.forward(view, (), packed)
+            logits = self.forward(view, (), batch)
         if self._logits is None:
             self._logits = logits.new_empty(self._largest, logits.shape[1])
         target = self._logits[: len(logits)]
 
         def step() -> None:
-            target.copy_(self.forward(view, (), packed))
+            target.copy_(self.forward(view, (), batch))
 
         self._recorder = self._recorder or self._new_recorder()
         return self._recorder.capture(step)
@@ -134,7 +137,7 @@ def _is_known(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(_KNOWN_HOOKS)
 
 
-def _signature(view: Any) -> object:
+def _view_signature(view: Any) -> object:
     """All that a graph has baked in."""
     modules = []
     for module in view.modules():
@@ -144,7 +147,7 @@ def _signature(view: Any) -> object:
             for t in (*module._parameters.values(), *stored)
             if t is not None
         ]
-        modules.append((traits_of(module), tensors))
+        modules.append((signature_of(module), tensors))
     return modules, _hooks(view)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.native.attention.kv_cache import LayerShape, use_paged_attention_
+from infer_engines.backends.native.attention.interface import use_paged_attention_
+from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.runner import Runner, forward, inference_on
 from infer_engines.backends.native.startup import self_test
 from infer_engines.models.info import fixed_rope_length
@@ -24,19 +25,19 @@ def inspect_model(model: LocalModel, info: ModelInfo) -> list[LayerShape]:
     """The shape of each layer's keys and values, if paged attention gives this model's own logits."""
     view = model.view()
     _check_declarations(view, info)
-    recorder = _Recorder(view.config.get_text_config())
+    probe = _ShapeProbe(view.config.get_text_config())
     with inference_on(model.device):
         try:
             positions = torch.arange(2, device=model.device)
-            forward(use_paged_attention_(view), recorder, torch.zeros_like(positions), positions, positions[1:])
-            if not recorder.shapes:
+            forward(use_paged_attention_(view), probe, torch.zeros_like(positions), positions, positions[1:])
+            if not probe.shapes:
                 raise NotNativeError("never calls a registered attention function")
-            self_test.compare_logits(Runner(self_test.small_cache(recorder.shapes, model.device)), view, model, info)
+            self_test.compare_logits(Runner(self_test.small_cache(probe.shapes, model.device)), view, model, info)
         except self_test.MismatchError as error:
             raise NotNativeError("gives other logits with paged attention than with its own") from error
         except (TypeError, KeyError, AttributeError, IndexError, ValueError, RuntimeError) as error:
             raise NotNativeError(f"fails with paged attention ({type(error).__name__}: {error})") from error
-    return recorder.shapes
+    return probe.shapes
 
 
 def _check_declarations(view: Any, info: ModelInfo) -> None:
@@ -53,7 +54,7 @@ def _check_declarations(view: Any, info: ModelInfo) -> None:
         raise NotNativeError(f"changes its rotary embedding past {fixed} tokens, and max_model_len is above that")
 
 
-class _Recorder:
+class _ShapeProbe:
     """Stands in for attention, to learn what each layer asks of it."""
 
     def __init__(self, config: Any) -> None:
@@ -65,7 +66,7 @@ class _Recorder:
             raise NotNativeError(f"passes {', '.join(sorted(unknown))} to its attention")
         if options.get("is_causal") is False or not getattr(module, "is_causal", True):
             raise NotNativeError("has attention that is not causal")
-        # A short trial would never reach the edge of a window that only the model's mask knows of.
+        # The short self-test would never reach the edge of a window that only the model's mask knows of.
         if "sliding_window" not in options and self._config_has_window(getattr(module, "layer_idx", 0)):
             raise NotNativeError("does not tell its attention function of its sliding window")
         sizes = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]

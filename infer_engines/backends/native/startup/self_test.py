@@ -1,4 +1,4 @@
-"""Short runs at load, which show whether a way to run the model gives the model's own numbers."""
+"""Short runs at load, which show whether a choice of kernels gives the model's own numbers."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native import scheduler
+from infer_engines.backends.native.attention.interface import AttentionKernel
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.runner import AttentionKernel, Runner
+from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Scheduler, Span
 from infer_engines.models.local import LocalModel
 
@@ -64,31 +65,31 @@ def compare_logits(runner: Runner, view: Any, model: LocalModel, info: ModelInfo
 def compare_attention(kernel: AttentionKernel, shape: LayerShape, device: torch.device) -> None:
     """On random numbers, which reach what a short sequence does not: many pages, a window's edge and the cap."""
     outputs = [
-        torch.cat([*_attend_to_noise(Runner(small_cache([shape], device), way), shape)], 1).float()
-        for way in (kernel, None)
+        torch.cat([*_attend_to_random(Runner(small_cache([shape], device), each), shape)], 1).float()
+        for each in (kernel, None)
     ]
     gaps = (outputs[0] - outputs[1]).std(-1) / outputs[1].std(-1)
     if not gaps.max() < _ATTENTION_TOLERANCES[shape.dtype != torch.float32]:
         raise MismatchError("its attention differs from plain PyTorch's")
 
 
-def _attend_to_noise(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
+def _attend_to_random(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
     generator, device = torch.Generator().manual_seed(0), runner.cache.device
     sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
-    leader = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 5, 1, 9, 2])
-    follower = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 4])  # on the leader's first two blocks
+    parent = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 5, 1, 9, 2])
+    fork = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 4])  # on the parent's first two blocks
     for window, pieces in [
-        (None, [(leader, 0, 70), (follower, 32, 37)]),
-        (21, [(follower, 37, 38), (leader, 70, 89)]),
-        (None, [(leader, 89, 90), (follower, 38, 39)]),
+        (None, [(parent, 0, 70), (fork, 32, 37)]),
+        (21, [(fork, 37, 38), (parent, 70, 89)]),
+        (None, [(parent, 89, 90), (fork, 38, 39)]),
     ]:
         spans = [Span(sequence, start, end, end, []) for sequence, start, end in pieces]
-        packed = pack(spans, runner.tile_tokens, device)
+        batch = pack(spans, runner.tile_tokens, device)
         query, key, value = (
-            torch.randn(1, len(packed.slots), *size, generator=generator, device="cpu")
+            torch.randn(1, len(batch.slots), *size, generator=generator, device="cpu")
             .to(device, shape.dtype)
             .transpose(1, 2)
             for size in sizes
         )
         options = {"sliding_window": window, "softcap": shape.softcap and 2.0}
-        yield runner.attender(spans, packed).attend(nn.Identity(), query, key, value, options)
+        yield runner.attention(spans, batch).attend(nn.Identity(), query, key, value, options)

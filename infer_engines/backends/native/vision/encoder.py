@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from infer_engines import cpu
 from infer_engines.backends.base import Adapter, GenerateJob, Job, ModelInfo, Output
 from infer_engines.backends.native.startup.model_support import NotNativeError
-from infer_engines.backends.native.vision.image_embeddings import Features, Sight
+from infer_engines.backends.native.vision.image_embeddings import ImageEmbeddings, PromptImages
 from infer_engines.backends.stepper import Emit, Stepper
 from infer_engines.backends.transformers.calls import image_inputs
 from infer_engines.images.cache import SharedCache
@@ -35,13 +35,13 @@ class _DecoderCalled(BaseException):
 
 
 class ImageEncoder:
-    def __init__(self, model: LocalModel, info: ModelInfo, speed_up_: Callable[[Any], Any]) -> None:
+    def __init__(self, model: LocalModel, info: ModelInfo, use_kernels_: Callable[[Any], Any]) -> None:
         self._device = model.device
         self._info = info
-        self._views = Views(model, lambda view: _add_hooks_(speed_up_(view)))
-        self._cache: SharedCache[Features] = SharedCache(CACHE_BYTES)
+        self._views = Views(model, lambda view: _add_hooks_(use_kernels_(view)))
+        self._cache: SharedCache[ImageEmbeddings] = SharedCache(CACHE_BYTES)
         self._jobs: dict[int, Job] = {}
-        self._found: list[Features] = []  # of the first job's images
+        self._found: list[ImageEmbeddings] = []  # of the first job's images
         self._stepper: Stepper | None = None
         self._obstacle: str | None = None
 
@@ -65,12 +65,12 @@ class ImageEncoder:
         self._interrupt()
         self._cache.clear()
 
-    def step(self, is_wanted: Callable[[], bool]) -> Iterator[tuple[Job, Sight | Exception]]:
+    def step(self, is_wanted: Callable[[], bool]) -> Iterator[tuple[Job, PromptImages | Exception]]:
         """The jobs that it is done with, in the order they came."""
         deadline = time.monotonic() + SLICE_SECONDS
         while self._jobs and time.monotonic() < deadline and is_wanted():
             job = next(iter(self._jobs.values()))
-            seen: Sight | Exception | None
+            seen: PromptImages | Exception | None
             try:
                 seen = self._advance(job)
             except Exception as error:
@@ -80,7 +80,7 @@ class ImageEncoder:
                 self.cancel(job.id)
                 yield job, seen
 
-    def _advance(self, job: Job) -> Sight | None:
+    def _advance(self, job: Job) -> PromptImages | None:
         if self._obstacle:
             raise NotNativeError(self._obstacle)
         for image in job.images[len(self._found) :]:
@@ -95,7 +95,7 @@ class ImageEncoder:
                 return None
             self._found.append(features)
         assert self._info.vision is not None
-        return Sight(self._info.vision.starts(job.token_ids, job.images), self._found)
+        return PromptImages(self._info.vision.starts(job.token_ids, job.images), self._found)
 
     def _interrupt(self) -> None:
         if self._stepper is not None:
@@ -129,7 +129,7 @@ def _add_hooks_(view: Any) -> None:
             layer.register_forward_pre_hook(lambda layer, arguments: _between_layers.get()())
 
 
-def _features(view: Any, info: ModelInfo, image: PreparedImage) -> Features:
+def _features(view: Any, info: ModelInfo, image: PreparedImage) -> ImageEmbeddings:
     input_ids = torch.tensor([[0, *image.body, 0]], device=view.device)  # between two tokens of text
     try:
         view(input_ids=input_ids, **image_inputs(view, info, input_ids, [[image]]), use_cache=False)
@@ -148,4 +148,4 @@ def _features(view: Any, info: ModelInfo, image: PreparedImage) -> Features:
     positions = in_order if positions is None else positions.flatten(0, -2).long().cpu()  # [axes, tokens]
     if positions[:, 0].any() or (positions[:, -1] != positions[0, -1]).any():
         raise NotNativeError("gives text other positions beside an image")
-    return Features(embeddings[0, 1:-1].clone(), positions[:, 1:] - 1)
+    return ImageEmbeddings(embeddings[0, 1:-1].clone(), positions[:, 1:] - 1)

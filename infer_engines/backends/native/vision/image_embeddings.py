@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Features:
+class ImageEmbeddings:
     """Of one image under one set of weights. Cached blocks are named by `serial`, so they cannot outlive those."""
 
     embeddings: Tensor  # [tokens, hidden]
@@ -21,10 +21,10 @@ class Features:
         return self.embeddings.nbytes
 
 
-class Sight:
+class PromptImages:
     """A prompt up to the end of its last image. Qwen2-VL gives an image fewer positions than it has tokens."""
 
-    def __init__(self, starts: Sequence[int], features: Sequence[Features]) -> None:
+    def __init__(self, starts: Sequence[int], features: Sequence[ImageEmbeddings]) -> None:
         self._images = list(zip(starts, features, strict=True))
         self.names = tuple((start, image.serial) for start, image in self._images)
         self.end = starts[-1] + len(features[-1].embeddings)

@@ -1,0 +1,80 @@
+"""The attention function through which transformers' own model classes reach the paged KV cache."""
+
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.metadata import BatchMetadata
+from infer_engines.models.processors import has_vision
+
+IMPLEMENTATION = "swiftlite"
+_NO_WINDOW = 2**30
+
+
+class PagedAttention(Protocol):
+    """The state of one forward pass, whose tokens are packed into one row. It travels as a keyword argument."""
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        """query: [1, heads, tokens, dim]; key, value: [1, kv_heads, tokens, dim] -> [1, tokens, heads, dim]"""
+
+
+class AttentionKernel(Protocol):
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: KVCache,
+        layer: int,
+        batch: BatchMetadata,
+        window: int,
+        scale: float,
+        softcap: float,
+    ) -> Tensor:
+        """Stores the keys and values, then attends. Shapes are `PagedAttention`'s, and a `softcap` of 0 is none."""
+
+
+def attention_forward(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
+) -> tuple[Tensor, None]:
+    attention: PagedAttention = options.pop("paged_attention")
+    options["attention_mask"] = attention_mask
+    return attention.attend(module, query, key, value, options), None
+
+
+def use_paged_attention_(view: Any) -> Any:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(IMPLEMENTATION, attention_forward)
+    config = view.config
+    (config.get_text_config() if has_vision(config) else config)._attn_implementation = IMPLEMENTATION
+    return view
+
+
+class KernelAttention:
+    def __init__(self, kernel: AttentionKernel, batch: BatchMetadata, cache: KVCache) -> None:
+        self._kernel = kernel
+        self._batch = batch
+        self._cache = cache
+        self._layers = count()
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        layer = next(self._layers)
+        shape, tokens = self._cache.shapes[layer], self._batch.slots.shape[0]
+        # A kernel takes bare addresses, so nothing else would notice a tensor of another shape.
+        sizes = (1, shape.heads, tokens, shape.key_dim), (1, shape.kv_heads, tokens, shape.key_dim)
+        if (query.shape, key.shape) != sizes or value.shape != (1, shape.kv_heads, tokens, shape.value_dim):
+            raise ValueError(f"layer {layer} attends with other shapes than it did at load")
+        dtype = shape.dtype
+        window = min(options.get("sliding_window") or _NO_WINDOW, _NO_WINDOW)
+        scale, softcap = options.get("scaling") or shape.key_dim**-0.5, options.get("softcap") or 0.0
+        heads = _dense(query, dtype), _dense(key, dtype), _dense(value, dtype)
+        output = self._kernel(*heads, self._cache, layer, self._batch, window, scale, softcap)
+        return output if value.dtype is dtype else output.to(value.dtype)
+
+
+def _dense(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    return heads if heads.dtype is dtype and heads.stride(3) == 1 else heads.to(dtype).contiguous()
