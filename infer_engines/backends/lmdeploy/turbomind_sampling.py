@@ -4,13 +4,12 @@ import itertools
 import math
 from typing import Any
 
-import torch
-
-from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, Token
+from infer_engines.backends.base import Failure, GenerateJob, ModelInfo
 from infer_engines.backends.external.modes import why_modes_differ
+from infer_engines.backends.external.outputs import Resampler, append_token, check_finite
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import UnsupportedError
-from infer_engines.sampling.sampler import Sample, Sampler, not_finite
+from infer_engines.sampling.sampler import Sample
 from infer_engines.sampling.seeds import hashed_seed
 
 # Past these, TurboMind cuts a setting short or ends the process.
@@ -60,16 +59,14 @@ def to_settings(sample: Sample) -> dict[str, Any]:
 
 
 class Sampling:
-    """TurboMind may draw an id that pads the vocabulary, and can ban only 32. We draw such a position again."""
+    """TurboMind can ban only 32 ids, so a position at which it picks an unsampleable one is sampled again."""
 
     def __init__(self, info: ModelInfo, *, is_cumulative: bool) -> None:
-        self._sampler = Sampler(info, torch.device("cpu"))
-        self._vocab_size = info.vocab_size
-        self._unsampleable = frozenset(info.unsampleable_ids)
+        self._resampler = Resampler(info)
         self._is_cumulative = is_cumulative  # whether each output repeats the earlier ones
 
     async def generate(self, session: Session, sample: Sample) -> bool:
-        for request in itertools.cycle([self._follow, self._draw_one]):
+        for request in itertools.cycle([self._follow, self._resample]):
             if not await request(session, sample):
                 break
             if _has_ended(sample):
@@ -83,30 +80,27 @@ class Sampling:
         def read(output: Any) -> bool:
             for place in range(sample.generated - start if self._is_cumulative else 0, len(output.token_ids)):
                 token_id = output.token_ids[place]
-                if token_id in self._unsampleable or token_id >= self._vocab_size:
+                if self._resampler.rejects(token_id):
                     return True
-                logprob, top = None, []
+                logprobs = output.logprobs[place] if job.decoding.logprobs_mode else {}
+                logprob = logprobs.get(token_id, math.nan)
                 if job.decoding.logprobs_mode:
-                    logprobs = output.logprobs[place]
-                    if not math.isfinite(logprob := logprobs.get(token_id, math.nan)):
-                        raise not_finite(job.id).error
-                    top = sorted(logprobs.items(), key=lambda pair: -pair[1])[: job.decoding.top_logprobs]
-                reason = sample.append(token_id)
-                session.emit(Token(job.id, sample.index, token_id, logprob, top, reason))
-                if reason:
+                    check_finite(sample, logprob)
+                session.emit(token := append_token(sample, token_id, logprob, logprobs.items()))
+                if token.finish_reason:
                     return True
             return False
 
         return await session.request(sample.token_ids.copy(), to_settings(sample), read)
 
-    async def _draw_one(self, session: Session, sample: Sample) -> bool:
+    async def _resample(self, session: Session, sample: Sample) -> bool:
         def read(output: Any) -> bool:
             if not output.token_ids:
                 return False
-            [drawn] = self._sampler.advance(output.logits[:1], [sample])
-            if isinstance(drawn, Failure):
-                raise drawn.error
-            session.emit(drawn)
+            token = self._resampler.advance(sample, output.logits[:1])
+            if isinstance(token, Failure):
+                raise token.error
+            session.emit(token)
             return True
 
         settings = {"max_new_tokens": 1, "output_logits": "generation"}

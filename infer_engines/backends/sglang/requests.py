@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from infer_engines.backends.base import Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
+from infer_engines.backends.base import Failure, GenerateJob, Job, Output, ScoreJob
+from infer_engines.backends.external import outputs
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.images import image_data
 from infer_engines.backends.sglang.sampler_hook import custom_params
 from infer_engines.errors import EngineError
 from infer_engines.images.vision import Vision
-from infer_engines.sampling.sampler import Sample, not_finite
+from infer_engines.sampling.sampler import Sample
 
 _STEP_SECONDS = 0.05
 
@@ -149,18 +150,16 @@ class Requests:
         cached_tokens = self._cached_tokens.setdefault(job.id, facts["cached_tokens"])
         tops = facts["output_top_logprobs"] if job.decoding.top_logprobs else [[] for _ in entries]
         for (logprob, token_id, _), top in zip(entries, tops, strict=True):
-            rivals, reason = [(rival, value) for value, rival, _ in top or ()], sample.append(token_id)
-            reported = logprob if job.decoding.logprobs_mode else None
-            yield Token(job.id, sample.index, token_id, reported, rivals, reason, cached_tokens)
-            if reason is not None:
+            likeliest = [(each, value) for value, each, _ in top or ()]
+            yield (token := outputs.append_token(sample, token_id, logprob, likeliest, cached_tokens))
+            if token.finish_reason:
                 self._jobs[job.id].pop(sample.index).rid = None
                 return
         if ending := facts["finish_reason"]:
-            yield Failure(job.id, EngineError(f"SGLang ended the request early, with {ending}"))
+            yield Failure(job.id, outputs.ended_early("SGLang", ending))
 
 
 def _scores(job: ScoreJob, entries: list[tuple[float | None, int, None]]) -> Output:
     if tuple(token_id for _, token_id, _ in entries) != job.token_ids[job.start :]:
         return Failure(job.id, EngineError("SGLang scored other tokens than it was given"))
-    logprobs = [math.nan if logprob is None else logprob for logprob, _, _ in entries]
-    return not_finite(job.id) if any(map(math.isnan, logprobs)) else Scores(job.id, logprobs)
+    return outputs.scores(job, [math.nan if logprob is None else logprob for logprob, _, _ in entries])

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Scores, Token
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
+from infer_engines.backends.external import outputs
 from infer_engines.backends.vllm import settings
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.errors import EngineError
-from infer_engines.sampling.sampler import Sample, Sampler, not_finite
+from infer_engines.sampling.sampler import Sample, not_finite
 
 
 @dataclass(slots=True)
@@ -25,17 +26,13 @@ class _Request:
 
 
 class Requests:
-    """vLLM may sample an id that pads the vocabulary, and banning those would change the logprobs of all the others.
-
-    So such a draw, which is rare, is dropped. We fetch that position's distribution and draw from it ourselves.
-    """
+    """To sample a position again, we ask vLLM for its whole distribution."""
 
     def __init__(self, driver: Driver, info: ModelInfo, lora_for: Callable[[Job], Any], images: Images | None) -> None:
         self._images = images
         self._driver = driver
         self._vocab_size = info.vocab_size
-        self._unsampleable = frozenset(info.unsampleable_ids)
-        self._sampler = Sampler(info, torch.device("cpu"))
+        self._resampler = outputs.Resampler(info)
         self._lora_for = lora_for
         self._ids = map(str, itertools.count())
         self._running: dict[str, _Request] = {}
@@ -78,54 +75,42 @@ class Requests:
             return
         if result.finished:
             del self._running[result.request_id]
-        [completion] = result.outputs
-        if result.finished and not completion.token_ids:
-            yield Failure(request.job.id, EngineError(f"vLLM ended the request with {completion.finish_reason!r}"))
-        elif not completion.token_ids:
-            return
+        job, [completion] = request.job, result.outputs
+        if not completion.token_ids:
+            if result.finished:
+                yield Failure(job.id, EngineError(f"vLLM ended the request with {completion.finish_reason!r}"))
         elif request.sample is None:
-            assert isinstance(request.job, ScoreJob)
-            yield _scores(request.job, result.prompt_logprobs)
+            assert isinstance(job, ScoreJob)
+            positions = range(job.start, len(job.token_ids))
+            yield outputs.scores(job, [result.prompt_logprobs[at][job.token_ids[at]].logprob for at in positions])
         elif request.is_sampled_here:
-            yield self._draw(request.sample, completion.logprobs[0])
+            yield self._resample(request.sample, completion.logprobs[0])
         else:
             yield from self._tokens(request.sample, result)
 
     def _tokens(self, sample: Sample, result: Any) -> Iterator[Output]:
         job, [completion], reason = sample.job, result.outputs, None
-        for token_id, logprobs in zip(completion.token_ids, completion.logprobs, strict=True):
-            if token_id not in logprobs or not math.isfinite(logprob := logprobs[token_id].logprob):
+        for token_id, entries in zip(completion.token_ids, completion.logprobs, strict=True):
+            logprobs = {each: entry.logprob for each, entry in entries.items()}
+            if not math.isfinite(logprob := logprobs.get(token_id, math.nan)):
                 yield not_finite(job.id)
                 return
-            if token_id in self._unsampleable:
+            if self._resampler.rejects(token_id):
                 self.cancel(job.id, sample.index)
                 self._continue(sample, sampled_here=True)
                 return
-            top, reason = _top(logprobs, job.decoding.top_logprobs), sample.append(token_id)
-            reported = logprob if job.decoding.logprobs_mode else None
-            yield Token(job.id, sample.index, token_id, reported, top, reason, result.num_cached_tokens or 0)
+            token = outputs.append_token(sample, token_id, logprob, logprobs.items(), result.num_cached_tokens or 0)
+            reason = token.finish_reason
+            yield token
         if result.finished and reason is None:
-            yield Failure(job.id, EngineError(f"vLLM ended the request early, with {completion.finish_reason!r}"))
+            yield Failure(job.id, outputs.ended_early("vLLM", completion.finish_reason))
 
-    def _draw(self, sample: Sample, logprobs: dict[int, Any]) -> Output:
+    def _resample(self, sample: Sample, logprobs: dict[int, Any]) -> Output:
         logits = torch.full((1, self._vocab_size), -torch.inf, device="cpu")
         logits[0, list(logprobs)] = torch.tensor([entry.logprob for entry in logprobs.values()], device="cpu")
-        [output] = self._sampler.advance(logits, [sample])
+        output = self._resampler.advance(sample, logits)
         if isinstance(output, Token) and output.finish_reason is None:
             # These two count only an answer's tokens, which a new request would take for its prompt.
             decoding = sample.job.decoding
             self._continue(sample, sampled_here=bool(decoding.presence_penalty or decoding.frequency_penalty))
         return output
-
-
-def _top(logprobs: dict[int, Any], count: int) -> list[tuple[int, float]]:
-    if not count:
-        return []
-    possible = [(token_id, entry.logprob) for token_id, entry in logprobs.items() if entry.logprob > -math.inf]
-    return sorted(possible, key=lambda pair: -pair[1])[:count]
-
-
-def _scores(job: ScoreJob, prompt_logprobs: list[dict[int, Any]]) -> Output:
-    positions = range(job.start, len(job.token_ids))
-    logprobs = [prompt_logprobs[position][job.token_ids[position]].logprob for position in positions]
-    return not_finite(job.id) if any(map(math.isnan, logprobs)) else Scores(job.id, logprobs)

@@ -1,18 +1,18 @@
 """Our jobs as xLLM's requests, and its whole answers as our tokens."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, Output, Token
+from infer_engines.backends.external.outputs import Resampler, append_token, check_finite, ended_early
 from infer_engines.backends.xllm import settings
 from infer_engines.backends.xllm.driver import Driver
 from infer_engines.backends.xllm.folder import ModelFolder
 from infer_engines.backends.xllm.id_tokenizer import data_url
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError, as_swiftlite_error
-from infer_engines.sampling.sampler import Sample, not_finite
+from infer_engines.sampling.sampler import Sample
 
 DRAWS = 16  # of one sample, while it has an id that must not be sampled
 
@@ -31,8 +31,7 @@ class Requests:
         eos = folder.config.get("eos_token_id")
         self._eos_ids = [eos] if isinstance(eos, int) else eos or []
         self._spelling = folder.spelling
-        self._unsampleable = frozenset(info.unsampleable_ids)
-        self._vocab_size = info.vocab_size
+        self._is_rejected = Resampler(info).rejects
         self._keys = itertools.count()
         self._waiting: dict[int, _Request] = {}
         self._running: dict[int, _Request] = {}
@@ -79,8 +78,7 @@ class Requests:
         _check(request, result)
         for index, answer in zip(request.indices, result.outputs, strict=True):
             tokens = [*_tokens(Sample(job, index, []), answer, result.usage.num_cached_tokens)]
-            ids = (token.token_id for token in tokens)
-            banned = next((each for each in ids if each in self._unsampleable or each >= self._vocab_size), None)
+            banned = next(filter(self._is_rejected, (token.token_id for token in tokens)), None)
             if banned is None:
                 yield from tokens
             elif job.decoding.greedy or request.draw == DRAWS:
@@ -111,16 +109,12 @@ def _check(request: _Request, result: Any) -> None:
 
 
 def _tokens(sample: Sample, answer: Any, cached_tokens: int) -> Iterator[Token]:
-    job, entries = sample.job, answer.logprobs or []
+    entries = answer.logprobs or []
     if [entry.token_id for entry in entries] != answer.token_ids:
         raise EngineError("xLLM's logprobs are not those of its tokens")
     for entry in entries:
-        if not math.isfinite(entry.logprob):
-            raise not_finite(job.id).error
-        rivals = (entry.top_logprobs or [])[: job.decoding.top_logprobs]
-        top = [(rival.token_id, rival.logprob) for rival in rivals if rival.logprob > -math.inf]
-        logprob, reason = entry.logprob if job.decoding.logprobs_mode else None, sample.append(entry.token_id)
-        yield Token(job.id, sample.index, entry.token_id, logprob, top, reason, cached_tokens)
-        if reason:
+        top = [(each.token_id, each.logprob) for each in entry.top_logprobs or ()]
+        yield (token := append_token(sample, entry.token_id, check_finite(sample, entry.logprob), top, cached_tokens))
+        if token.finish_reason:
             return
-    raise EngineError(f"xLLM ended the request early, with {answer.finish_reason!r}")
+    raise ended_early("xLLM", answer.finish_reason)

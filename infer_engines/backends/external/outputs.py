@@ -1,0 +1,55 @@
+"""From the ids and logprobs that another library returns to our tokens and scores."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from infer_engines.backends.base import Failure, ModelInfo, ScoreJob, Scores, Token
+from infer_engines.errors import EngineError
+from infer_engines.sampling.sampler import Sample, Sampler, not_finite
+
+
+def append_token(
+    sample: Sample, token_id: int, logprob: float, top: Iterable[tuple[int, float]], cached_tokens: int = 0
+) -> Token:
+    """Add a token to the sample, and report as much about it as the request asked for. `top` may be in any order."""
+    job, count = sample.job, sample.job.decoding.top_logprobs
+    likeliest = sorted((pair for pair in top if pair[1] > -math.inf), key=lambda pair: -pair[1]) if count else []
+    reported = logprob if job.decoding.logprobs_mode else None
+    return Token(job.id, sample.index, token_id, reported, likeliest[:count], sample.append(token_id), cached_tokens)
+
+
+def check_finite(sample: Sample, logprob: float) -> float:
+    """A library's own sampler picks some token even from NaN logits, and only its logprob shows that."""
+    if not math.isfinite(logprob):
+        raise not_finite(sample.job.id).error
+    return logprob
+
+
+def scores(job: ScoreJob, logprobs: list[float]) -> Scores | Failure:
+    return not_finite(job.id) if any(map(math.isnan, logprobs)) else Scores(job.id, logprobs)
+
+
+def ended_early(library: str, reason: object) -> EngineError:
+    return EngineError(f"{library} ended the request early, with {reason!r}")
+
+
+class Resampler:
+    """A library's own sampler may pick an id that pads the vocabulary or stands for an image.
+
+    Banning those ids would change the logprobs of all the others, so such a token, which is rare, is sampled again.
+    """
+
+    def __init__(self, info: ModelInfo) -> None:
+        self._vocab_size = info.vocab_size
+        self._unsampleable = frozenset(info.unsampleable_ids)
+        self._sampler = Sampler(info, torch.device("cpu"))
+
+    def rejects(self, token_id: int) -> bool:
+        return token_id in self._unsampleable or token_id >= self._vocab_size
+
+    def advance(self, sample: Sample, logits: Tensor) -> Token | Failure:
+        """Add a token from our sampler to the sample. logits: [1, vocab], on the CPU."""
+        return self._sampler.advance(logits, [sample])[0]
