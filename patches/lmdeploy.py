@@ -1,5 +1,7 @@
 """Patches to LMDeploy's PyTorch engine, and the list of all that are to LMDeploy."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from . import turbomind_devices, turbomind_reloads
@@ -64,6 +66,31 @@ def _with_configured_activation(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {"__init__": __init__})
 
 
+def _unless_scored(match: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(match)
+    def wrapper(trie: Any, sequence: Any) -> None:
+        if not sequence.return_logits:  # a prefix from the cache is not computed, and so would have no logits
+            match(trie, sequence)
+
+    return wrapper
+
+
+def _generating_a_token(add_message: Callable[..., None]) -> Callable[..., None]:
+    """Logits must be asked for with max_new_tokens=0.
+
+    Such a sequence stays in the model's batch but not in the scheduler's, and the requests after it would each be
+    continued from another's state.
+    """
+
+    @functools.wraps(add_message)
+    def wrapper(engine: Any, requests: list[Any]) -> None:
+        for settings in (request.data["sampling_param"] for request in requests):
+            settings.max_new_tokens = max(settings.max_new_tokens, 1)
+        add_message(engine, requests)
+
+    return wrapper
+
+
 SINGLE_DEVICE_RELOAD = Patch(
     name="lmdeploy-single-device-reload",
     package="lmdeploy",
@@ -100,10 +127,22 @@ VISION_ACTIVATION = Patch(
     wraps={"lmdeploy.pytorch.models.qwen2_vl:VisionMlp": _with_configured_activation},
 )
 
+SCORING = Patch(
+    name="lmdeploy-scoring",
+    package="lmdeploy",
+    versions=_VERSIONS,
+    reason="a request for a prompt's logits gets none for a cached prefix, and corrupts the requests batched with it",
+    wraps={
+        "lmdeploy.pytorch.paging.block_trie:BlockTrie.match": _unless_scored,
+        f"{_ENGINE}:Engine._add_message": _generating_a_token,
+    },
+)
+
 PATCHES: tuple[Patch, ...] = (
     turbomind_devices.PATCH,
     turbomind_reloads.PATCH,
     SINGLE_DEVICE_RELOAD,
     OWN_GENERATOR,
     VISION_ACTIVATION,
+    SCORING,
 )

@@ -1,6 +1,7 @@
 """Patches to vLLM."""
 
 import functools
+import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,6 +34,44 @@ def _aborting_children(abort_request: Callable[..., None]) -> Callable[..., None
     return wrapper
 
 
+def _starting_afresh(preempt_by_recompute: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(preempt_by_recompute)
+    def wrapper(scheduler: Any, seq_group: Any) -> None:
+        preempt_by_recompute(scheduler, seq_group)
+        seq_group.prompt_logprobs = None  # vLLM would append them to those that it has
+        params, generated = seq_group.sampling_params, seq_group.first_seq.get_output_len()
+        if generated and params.seed is not None:  # it seeds the request again, which would repeat its first noise
+            params.seed = random.Random(f"{params.seed} {generated}").getrandbits(63)
+
+    return wrapper
+
+
+def _forgetting_cache_hits(free_seq: Callable[..., None]) -> Callable[..., None]:
+    """vLLM counts them once, while a request waits, and drops the count only with the request's blocks."""
+
+    @functools.wraps(free_seq)
+    def wrapper(scheduler: Any, seq: Any) -> None:
+        free_seq(scheduler, seq)
+        tracker = getattr(scheduler.block_manager, "_computed_blocks_tracker", None)  # a pooling model has none
+        if tracker and seq.seq_id in tracker._seq_id_to_num_tokens_computed:
+            tracker.remove_seq(seq.seq_id)
+
+    return wrapper
+
+
+def _reporting_cache_hits(allocate_and_set_running: Callable[..., None]) -> Callable[..., None]:
+    """Only the GPU's runner reports them."""
+
+    @functools.wraps(allocate_and_set_running)
+    def wrapper(scheduler: Any, seq_group: Any) -> None:
+        sequence = seq_group.first_seq
+        hits = scheduler.block_manager.get_num_cached_tokens(sequence)
+        sequence.data.update_num_cached_tokens(min(hits, sequence.get_prompt_len() - 1))
+        allocate_and_set_running(scheduler, seq_group)
+
+    return wrapper
+
+
 def _keeping_the_device(set_up: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(set_up)
     def wrapper(*arguments: Any, **options: Any) -> None:
@@ -56,6 +95,8 @@ def _why_no_cuda() -> str | None:
     return None if torch.cuda.device_count() else "there is no CUDA device"  # is_available() would rule out a fork
 
 
+_SCHEDULER = "vllm.core.scheduler:Scheduler"
+
 PATCHES = (
     Patch(
         name="vllm-parallel-samples",
@@ -65,6 +106,23 @@ PATCHES = (
         wraps={
             "vllm.outputs:RequestOutput.from_seq_group": _forgetting_finished_children,
             "vllm.engine.llm_engine:LLMEngine.abort_request": _aborting_children,
+        },
+    ),
+    Patch(
+        name="vllm-preemption",
+        package="vllm",
+        versions=">=0.7.3,<0.7.4",
+        reason="a preempted request with a seed repeats its first noise, and its prompt's logprobs come twice",
+        wraps={f"{_SCHEDULER}._preempt_by_recompute": _starting_afresh},
+    ),
+    Patch(
+        name="vllm-cache-hits",
+        package="vllm",
+        versions=">=0.7.3,<0.7.4",
+        reason="a request that never ran keeps its count of prefix cache hits, and on a CPU none reports its hits",
+        wraps={
+            f"{_SCHEDULER}.free_seq": _forgetting_cache_hits,
+            f"{_SCHEDULER}._allocate_and_set_running": _reporting_cache_hits,
         },
     ),
     Patch(

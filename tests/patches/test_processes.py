@@ -56,7 +56,7 @@ def run(tmp_path):
 
 
 def test_importing_changes_nothing(run, tmp_path):
-    for package, version in [("vllm", "0.7.3"), ("vllm_ascend", "0.18.0"), ("lmdeploy", "0.8.0")]:
+    for package, version in [("vllm", "0.7.3"), ("vllm_ascend", "0.18.0"), ("lmdeploy", "0.8.0"), ("sglang", "1.0.1")]:
         (tmp_path / f"{package}.py").write_text("")
         (tmp_path / f"{package}-0.dist-info").mkdir()
         (tmp_path / f"{package}-0.dist-info/METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
@@ -66,7 +66,7 @@ before = dict(os.environ), list(sys.path), list(sys.meta_path)
 import patches, infer_engines.patching
 assert (dict(os.environ), sys.path, sys.meta_path) == before
 assert infer_engines.patching.patches is patches
-assert not {"torch", "vllm", "vllm_ascend", "lmdeploy"} & sys.modules.keys()
+assert not {"torch", "vllm", "vllm_ascend", "lmdeploy", "sglang"} & sys.modules.keys()
 print(*sorted({status.state.replace(" ", "-") for status in patches.status()}))
 """
     assert run(script) == ["needed", "not-needed"]

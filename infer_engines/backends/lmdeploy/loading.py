@@ -29,7 +29,12 @@ __all__ = ["RELEASES", "load", "probe"]
 ENGINES = ("pytorch", "turbomind")
 
 _PATCHES = {
-    "pytorch": ("lmdeploy-single-device-reload", "lmdeploy-own-generator", "lmdeploy-vision-activation"),
+    "pytorch": (
+        "lmdeploy-single-device-reload",
+        "lmdeploy-own-generator",
+        "lmdeploy-vision-activation",
+        "lmdeploy-scoring",
+    ),
     "turbomind": ("turbomind-devices-and-reload", "turbomind-repeated-reloads"),
 }
 

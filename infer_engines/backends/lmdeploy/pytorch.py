@@ -66,7 +66,6 @@ class PytorchDriver(Driver):
         self.lacking = lacking_for(checkpoint, config)
         self._drawing = Drawing(self._engine.executor.model_agent, checkpoint.info, device)
         self._count_forwards(self._engine.executor)
-        self._mend_scoring(self._engine)
 
     def check(self, job: GenerateJob) -> None:
         check_extras(job, "lmdeploy")
@@ -195,20 +194,3 @@ class PytorchDriver(Driver):
             return output
 
         executor.forward_async, executor.get_output_async = forward_async, get_output_async
-
-    @staticmethod
-    def _mend_scoring(engine: Any) -> None:
-        match, add = engine.scheduler.block_trie.match, engine._add_message
-
-        def match_unless_scored(sequence: Any) -> None:
-            if not sequence.return_logits:  # a prefix from the cache is not computed, and so would have no logits
-                match(sequence)
-
-        def add_message(requests: list[Any]) -> None:
-            # Logits must be asked for with max_new_tokens=0. Such a sequence stays in the model's batch but not in the
-            # scheduler's, and the requests after it would each be continued from another's state.
-            for settings in (request.data["sampling_param"] for request in requests):
-                settings.max_new_tokens = max(settings.max_new_tokens, 1)
-            add(requests)
-
-        engine.scheduler.block_trie.match, engine._add_message = match_unless_scored, add_message

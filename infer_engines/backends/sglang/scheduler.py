@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.sglang.load_tracking import unread_by
 from infer_engines.backends.sglang.sampler_hook import Drawing
+from infer_engines.patching import patches
 
 FACTS = "swiftlite_facts"
 
 
 def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> None:
+    from sglang.srt.distributed.communication_op import control_request_all_gather_object
     from sglang.srt.managers import scheduler
     from sglang.srt.managers.io_struct import RpcReqOutput
 
@@ -27,7 +28,7 @@ def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> 
 
         @_noting_errors(last_error)
         def run_event_loop(self) -> None:
-            self.never_loaded = sorted(set.intersection(*_of_all_ranks(unread)))
+            self.never_loaded = sorted(set.intersection(*control_request_all_gather_object(unread)))
             Drawing(self.tp_worker, info)
             gc.freeze()  # or a collection, as at a flush, takes half a second
             super().run_event_loop()
@@ -44,7 +45,7 @@ def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> 
             return RpcReqOutput(success=True, message=json.dumps(_facts(self)))
 
     unread = _watch_first_load()
-    _check_updates()
+    patches.apply("sglang")
     scheduler.Scheduler = Scheduler
     scheduler.run_scheduler_process(*arguments, **keywords)
 
@@ -79,12 +80,6 @@ def _facts(scheduler: Any) -> dict[str, Any]:
     }
 
 
-def _of_all_ranks(value: Any) -> list[Any]:
-    from sglang.srt.distributed.communication_op import control_request_all_gather_object
-
-    return list(control_request_all_gather_object(value))
-
-
 def _watch_first_load() -> set[str]:
     """A set that will have the names of the checkpoint's tensors which this rank skipped."""
     from sglang.srt.model_loader.loader import DefaultModelLoader
@@ -94,31 +89,8 @@ def _watch_first_load() -> set[str]:
     def load(model: Any, *arguments: Any, **keywords: Any) -> Any:
         DefaultModelLoader.load_weights_only = staticmethod(upstream)
         is_plain = getattr(model, "quant_config", None) is None
-        with unread_by(model, unread) if is_plain else contextlib.nullcontext():
+        with patches.sglang.tracking_loads(model, unread) if is_plain else contextlib.nullcontext():
             return upstream(model, *arguments, **keywords)
 
     DefaultModelLoader.load_weights_only = staticmethod(load)
     return unread
-
-
-def _check_updates() -> None:
-    """SGLang's loaders skip a name that they do not know and report success. If they raise, its scheduler dies."""
-    from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
-
-    upstream = WeightUpdater.update_weights_from_tensor
-
-    def update(updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
-        unread: set[str] = set()
-        try:
-            with unread_by(updater.get_model(), unread):
-                succeeded, message = upstream(updater, named_tensors, load_format)
-        except Exception as error:
-            succeeded, message = False, f"its loader raised {type(error).__name__}: {error}"
-        outcomes = _of_all_ranks((None if succeeded else message, unread))
-        if errors := [error for error, _ in outcomes if error is not None]:
-            return False, errors[0]
-        if skipped := set.intersection(*(names for _, names in outcomes)):  # a rank may skip another's experts
-            return False, f"its model has no place for {', '.join(sorted(skipped)[:5])}"
-        return True, message
-
-    WeightUpdater.update_weights_from_tensor = update

@@ -6,7 +6,6 @@ from typing import Any
 from infer_engines.errors import UnsupportedError
 from infer_engines.weights.sharding import in_process_group
 
-_SCHEDULER = "infer_engines.backends.vllm.legacy_scheduler.Scheduler"
 # Prefix caching is left off, as that release has it: it rules out sliding windows, and on a CPU needs IPEX.
 _RECENT_DEFAULTS = ("logprobs_mode", "kv_cache_memory_bytes", "enable_prefix_caching")
 # With other values a step would not run the model once, in this process, and return all that it has sampled.
@@ -16,7 +15,7 @@ _ONLY = {
     "num_scheduler_steps": (1,),
     "pipeline_parallel_size": (1,),
     "preemption_mode": (None, "recompute"),
-    "scheduler_cls": (_SCHEDULER,),
+    "scheduler_cls": ("vllm.core.scheduler.Scheduler",),
     "speculative_model": (None,),
 }
 _REFUSED_VARIABLES = {
@@ -50,7 +49,6 @@ def adapted(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
         "distributed_executor_backend": _executor(arguments),
         "generation_config": None,
         "max_model_len": None if arguments["max_model_len"] == -1 else arguments["max_model_len"],
-        "scheduler_cls": _SCHEDULER,
     }
 
 

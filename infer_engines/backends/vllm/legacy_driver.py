@@ -34,13 +34,21 @@ class LegacyDriver(Driver):
             settings = settings | {"logit_bias": None, "logits_processors": [_adding(bias)]}
         with self._using():
             super().add(request_id, prompt, settings, lora)
-            if "prompt_logprobs" in settings:
-                self._scheduler.keep_from_cache()
+            if "prompt_logprobs" in settings:  # vLLM computes none for the part of a prompt that is in its cache
+                sequence = self._scheduler.waiting[-1].first_seq
+                salt = hash(("uncached", sequence.seq_id))
+                sequence.extra_hash = lambda: salt
 
     def reset_caches(self) -> None:
-        """It has no cache of encoder outputs."""
+        """It has no cache of encoder outputs, and resets its prefix cache only while no request holds a block."""
         with self._using() as engine:
-            self._scheduler.restart_requests()
+            scheduler = self._scheduler
+            while scheduler.running:
+                group = scheduler.running.pop()
+                scheduler._preempt_by_recompute(group)
+                scheduler.waiting.appendleft(group)
+            for group in scheduler.waiting:
+                scheduler.free_seq(group.first_seq)  # which drops its count of cache hits
             if not engine.reset_prefix_cache():
                 raise EngineError("vLLM did not reset its prefix cache")
 

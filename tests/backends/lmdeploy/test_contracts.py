@@ -151,7 +151,9 @@ def test_pytorch_engine(version, source):
     assert_has(source, f"{PYTORCH}.paging.scheduler:Scheduler", "sessions block_trie")
     trie = f"{PYTORCH}.paging.block_trie:BlockTrie"
     source.assert_binds(f"{trie}.evict", 1)
-    source.assert_binds(f"{trie}.match", 1)
+    assert source.parameters(f"{trie}.match") == ["seq"]
+    assert "return_logits" not in source.find(f"{trie}.match").text  # which lmdeploy-scoring looks at
+    assert "req.data['sampling_param']" in source.find(f"{ENGINE}._add_message").text
     source.find(f"{trie}.leaves")
     assert_has(source, f"{PYTORCH}.messages:SchedulerSequence", "return_logits logical_blocks cached_tokens")
     source.find(f"{PYTORCH}.messages:SchedulerSession.sequences")

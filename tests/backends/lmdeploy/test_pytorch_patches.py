@@ -5,6 +5,7 @@ Faked: the device and the attention kernel (cpu_engine.py).
 
 import asyncio
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from infer_engines.patching import patches
 from tests.support import models, oracle
 
 PROMPT = models.random_ids(50)
+LOGITS = {"max_new_tokens": 0, "output_logits": "all"}
 
 
 @pytest.fixture(autouse=True)
@@ -23,33 +25,50 @@ def unpatched(pytorch_options):
     patches.revert("lmdeploy")
 
 
-@contextlib.contextmanager
-def plain_engine(checkpoint):
-    """Yields the engine, and a function that gives the gap between its next logprobs and a model's."""
-    from lmdeploy.messages import GenerationConfig, PytorchEngineConfig
-    from lmdeploy.pytorch.engine import Engine
+class PlainEngine:
+    def __init__(self, checkpoint, **options):
+        from lmdeploy.messages import PytorchEngineConfig
+        from lmdeploy.pytorch.engine import Engine
 
-    async def answer():
-        config = GenerationConfig(max_new_tokens=3, top_k=1, logprobs=1, random_seed=0)
-        instance, ids, logprobs = engine.create_instance(), [], []
-        async for output in instance.async_stream_infer(1, PROMPT, gen_config=config):
-            ids += output.token_ids
-            logprobs += output.logprobs or []
-        await instance.async_end(1)
-        await asyncio.sleep(0.1)  # for the step that it runs ahead
-        return ids, [row[token_id] for token_id, row in zip(ids, logprobs, strict=True)]
+        config = PytorchEngineConfig(
+            dtype="float32", block_size=16, max_prefill_token_num=256, logprobs_mode="raw_logprobs", **options
+        )
+        self.thread, self.session_ids = EventThread(resolve_device("cpu")), itertools.count(1)
+        self.engine = self.thread.call(lambda: Engine(checkpoint, config))
 
-    def gap_to(model):
-        ids, logprobs = thread.call(answer)
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.closing(self.thread):
+            self.thread.call(self.engine.close)
+
+    def run(self, *requests):
+        """The outputs of each of these prompts and settings, which are sent together."""
+
+        async def together():
+            outputs = await asyncio.gather(*itertools.starmap(self._outputs, requests))
+            await asyncio.sleep(0.1)  # for the step that it runs ahead
+            return outputs
+
+        return self.thread.call(together)
+
+    def gap_to(self, model, *before):
+        """Between its next logprobs and a model's, for a request that is batched after these others."""
+        *_, outputs = self.run(*before, (PROMPT, {"max_new_tokens": 3, "logprobs": 1}))
+        ids = [token_id for output in outputs for token_id in output.token_ids]
+        rows = [row for output in outputs for row in output.logprobs or []]
+        logprobs = [row[token_id] for token_id, row in zip(ids, rows, strict=True)]
         return np.abs(oracle.logprobs(model, PROMPT, ids).numpy() - logprobs).max()
 
-    config = PytorchEngineConfig(
-        dtype="float32", block_size=16, max_prefill_token_num=256, logprobs_mode="raw_logprobs"
-    )
-    with contextlib.closing(EventThread(resolve_device("cpu"))) as thread:
-        engine = thread.call(lambda: Engine(checkpoint, config))
-        yield engine, gap_to
-        thread.call(engine.close)
+    async def _outputs(self, prompt, settings):
+        from lmdeploy.messages import GenerationConfig
+
+        instance, session_id = self.engine.create_instance(), next(self.session_ids)
+        config = GenerationConfig(top_k=1, random_seed=0, **settings)
+        outputs = [output async for output in instance.async_stream_infer(session_id, prompt, gen_config=config)]
+        await instance.async_end(session_id)
+        return outputs
 
 
 def update(tensors, finished=True):
@@ -59,7 +78,8 @@ def update(tensors, finished=True):
 
 
 def test_single_device_executor_reloads_only_with_the_patch(checkpoint, reference):
-    with plain_engine(checkpoint) as (engine, gap_to):
+    with PlainEngine(checkpoint) as plain:
+        engine, gap_to = plain.engine, plain.gap_to
         assert type(engine.executor).__name__ == "UniExecutor"
         with pytest.raises(NotImplementedError):
             engine.update_params(update(reference.state_dict()))
@@ -78,9 +98,9 @@ def test_single_device_executor_reloads_only_with_the_patch(checkpoint, referenc
 
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_numpys_global_generator_is_left_alone_only_with_the_patch(checkpoint, reference, is_patched):
-    with patches.applied(*["lmdeploy-own-generator"] * is_patched), plain_engine(checkpoint) as (_, gap_to):
+    with patches.applied(*["lmdeploy-own-generator"] * is_patched), PlainEngine(checkpoint) as plain:
         _, keys, position, *_ = np.random.get_state()
-        assert gap_to(reference) < oracle.TOLERANCE
+        assert plain.gap_to(reference) < oracle.TOLERANCE
         _, keys_after, position_after, *_ = np.random.get_state()
     assert ((keys.tolist(), position) == (keys_after.tolist(), position_after)) == is_patched
 
@@ -104,3 +124,21 @@ def test_torchs_global_generator_is_left_alone_only_with_the_patch(is_patched):
     with patches.applied(*["lmdeploy-own-generator"] * is_patched):
         make_dummy_inputs(2, 4, False, device="cpu", vocab_size=100)
     assert torch.equal(torch.get_rng_state(), before) == is_patched
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_cached_prompt_has_all_its_logits_only_with_the_patch(checkpoint, is_patched):
+    with (
+        patches.applied(*["lmdeploy-scoring"] * is_patched),
+        PlainEngine(checkpoint, enable_prefix_caching=True) as plain,
+    ):
+        plain.run((PROMPT, {"max_new_tokens": 3}))
+        [outputs] = plain.run((PROMPT, LOGITS))
+    assert (len(outputs[-1].logits) == len(PROMPT)) == is_patched
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_request_batched_after_one_for_logits_is_right_only_with_the_patch(checkpoint, reference, is_patched):
+    with patches.applied(*["lmdeploy-scoring"] * is_patched), PlainEngine(checkpoint) as plain:
+        gap = plain.gap_to(reference, (models.random_ids(60, seed=1), LOGITS))
+    assert (gap < oracle.TOLERANCE) == is_patched

@@ -58,6 +58,7 @@ RECENT_CLASSES = CONFIGS | {
 LEGACY_CLASSES = CONFIGS | {
     **dict.fromkeys(["engine", "_engine"], "vllm.engine.llm_engine:LLMEngine"),
     "model": "vllm.config:ModelConfig",
+    **dict.fromkeys(["scheduler", "_scheduler"], "vllm.core.scheduler:Scheduler"),
     "CuMemAllocator.instance": "vllm.device_allocator.cumem:CuMemAllocator",
     "worker": "vllm.worker.worker:Worker",
     "model_runner": "vllm.worker.model_runner:ModelRunner",

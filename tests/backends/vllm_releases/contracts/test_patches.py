@@ -36,6 +36,11 @@ def test_the_wrappers_for_parallel_samples_restate_the_right_signatures():
     assert vllm(LEGACY).find(from_seq_group).decorators == ["classmethod"]
 
 
+def test_the_wrappers_for_the_scheduler_restate_the_right_signatures():
+    symbols = [*OURS["vllm-preemption"].wraps, *OURS["vllm-cache-hits"].wraps]
+    assert [*map(vllm(LEGACY).parameters, symbols)] == [["seq_group"], ["seq"], ["seq_group"]]
+
+
 @pytest.mark.parametrize("version", VLLM[1:])
 def test_the_worker_chooses_its_device_and_then_calls_the_set_up_by_the_patched_name(version):
     before, call, _ = (
