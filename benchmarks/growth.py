@@ -49,7 +49,7 @@ def measure(model: str, workload: Workload, cache_bytes: int | None) -> dict[str
         return run_step(backend, step)
 
     run_step, NativeBackend._run = NativeBackend._run, counted
-    for owner, name in [(engine._backend._runner, "run"), (Sampler, "advance"), (runner, "pack"), (graphs, "pack")]:
+    for owner, name in [(engine.core.backend._runner, "run"), (Sampler, "advance"), (runner, "pack"), (graphs, "pack")]:
         timed(owner, name)
     started = time.perf_counter()
     tokens = run_on(engine, workload)

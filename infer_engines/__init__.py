@@ -1,1 +1,3 @@
 """The `InferEngine` protocol and its engines. Programs import the public names from `swiftlite`."""
+
+__version__ = "0.1.0"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.requests import LogprobsMode, RequestConfig
+from infer_engines.requests import RequestConfig
+from infer_engines.sampling.jobs import Decoding
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -58,37 +59,6 @@ _BEAM_OPTIONS: dict[str, Any] = {"early_stopping": False, "renormalize_logits": 
 _NO_LENGTH_LIMIT = 10**9  # a tokenizer that knows no limit reports 1e30
 
 
-@dataclass(frozen=True)
-class Decoding:
-    """The settings in effect, with nothing left to a library's default. `temperature` 0 is greedy."""
-
-    max_tokens: int | None
-    min_tokens: int
-    max_length: int | None  # the checkpoint's bounds, which count the prompt too
-    min_length: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    n: int
-    stop: tuple[str, ...]
-    stop_token_ids: tuple[int, ...]  # every id that ends a sample, EOS included
-    skip_special_tokens: bool
-    logprobs_mode: LogprobsMode | None  # None when no logprobs are wanted
-    top_logprobs: int
-    num_beams: int
-    length_penalty: float
-    pad_token_id: int
-    extras: Mapping[str, Any]  # the checkpoint's other fields that are on: a backend applies them or raises
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature == 0
-
-
 def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenizer: PreTrainedTokenizerBase) -> Decoding:
     saved = _saved_fields(checkpoint)
     merged = _fill_from_checkpoint(config, saved)
@@ -125,7 +95,7 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
         num_beams=num_beams,
         length_penalty=1.0 if merged.length_penalty is None or num_beams == 1 else merged.length_penalty,
         pad_token_id=next(token_id for token_id in pad_ids if token_id >= 0),
-        extras=extras if config._checkpoint_filters else {},
+        extras=extras if config.takes_checkpoint_filters else {},
     )
 
 
@@ -152,7 +122,7 @@ def _fill_from_checkpoint(config: RequestConfig, saved: Mapping[str, Any]) -> Re
         filled["temperature"] = saved.get("temperature", 1.0)
     if config.num_beams is None and config.temperature is None:
         filled["num_beams"] = saved.get("num_beams")
-    if config.stop is None and config._checkpoint_filters:
+    if config.stop is None and config.takes_checkpoint_filters:
         filled["stop"] = saved.get("stop_strings")
     try:
         return replace(config, **filled)  # type: ignore[arg-type]

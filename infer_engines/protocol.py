@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, overload, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, TypeGuard, overload, runtime_checkable
 
 if TYPE_CHECKING:
     from os import PathLike
 
     from torch import Tensor, nn
-    from transformers import PreTrainedTokenizerBase
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
 
     from infer_engines.errors import SwiftliteError
     from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig, RequestLike
@@ -75,7 +75,26 @@ class InferEngine(Protocol):
     """Safe to call from any thread and any event loop. Concurrent calls share batches."""
 
     @property
+    def model_name(self) -> str: ...
+
+    @property
+    def backend_name(self) -> str:
+        """What really runs the model, which is `transformers` after a fallback from `native`."""
+
+    @property
+    def max_model_len(self) -> int:
+        """The context: the most tokens that a prompt and its answer can have together."""
+
+    @property
     def tokenizer(self) -> PreTrainedTokenizerBase: ...
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        """The checkpoint's, which fills what a `RequestConfig` leaves unset."""
+
+    @property
+    def vision(self) -> Any:
+        """The `Vision` with which the rollouts prepare images as the engine does, or None for a text model."""
 
     @property
     def capabilities(self) -> frozenset[Capability]: ...
@@ -85,6 +104,10 @@ class InferEngine(Protocol):
 
     @property
     def shares_weights(self) -> bool: ...
+
+    @property
+    def server_id(self) -> str | None:
+        """The same for all engines that are clients of one server process, and None for any other engine."""
 
     @overload
     def infer(
@@ -202,6 +225,9 @@ class InferEngine(Protocol):
     ) -> SyncReport:
         """`update_weights`, off the event loop. Cancelling the call does not stop the update."""
 
+    def mismatched_weights(self, source: WeightSource, *, adapter_request: AdapterRequest | None = None) -> list[str]:
+        """The names whose tensors differ between the source and the engine, or that only one of them has."""
+
     def sleep(self, level: int = 1) -> None:
         """Free the KV cache and offload the weights (level 1) or discard them (level 2)."""
 
@@ -219,3 +245,8 @@ class InferEngine(Protocol):
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *exc_info: object) -> None: ...
+
+
+def is_engine(value: object) -> TypeGuard[InferEngine]:
+    """Tells an engine from a model or a path. `isinstance` would refuse a wrapper that forwards only what it needs."""
+    return callable(getattr(value, "infer", None)) and hasattr(value, "capabilities")

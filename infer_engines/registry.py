@@ -1,15 +1,15 @@
-"""Finds a backend by name and puts the front on it."""
+"""`load_engine`: finds a backend by name, and starts an engine on it."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
-from importlib.metadata import entry_points
+from collections.abc import Callable, Mapping
+from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
-from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines import __version__
+from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError, name_choices
 from infer_engines.protocol import InferEngine
 
@@ -17,7 +17,18 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
 
-ENTRY_POINT_GROUP = "swiftlite.backends"
+ENTRY_POINT_GROUP = "swiftlite.backends"  # for other packages' backends
+
+# Not entry points, so that a checkout works without being installed.
+_BUILT_IN = {
+    "native": "infer_engines.backends.native.backend:load",
+    "transformers": "infer_engines.backends.transformers.backend:load",
+    "vllm": "infer_engines.backends.vllm.loading:load",
+    "lmdeploy": "infer_engines.backends.lmdeploy.loading:load",
+    "sglang": "infer_engines.backends.sglang.loading:load",
+    "xllm": "infer_engines.backends.xllm.loading:load",
+    "remote": "infer_engines.backends.remote.loading:load",
+}
 
 
 def load_engine(
@@ -35,8 +46,14 @@ def load_engine(
     **backend_options: Any,
 ) -> InferEngine:
     """Start an engine on a hub id, a folder or a trainer's live module, which is never changed."""
+    from infer_engines.engine.collective_core import CollectiveCore
+    from infer_engines.engine.core import EngineCore
+    from infer_engines.engine.engine import Engine
+    from infer_engines.engine.local_core import LocalCore
+    from infer_engines.weights.sources import failing_on_all_ranks
+
     with failing_on_all_ranks(model):
-        load = _find_backend(backend)
+        load = find_backend(backend)
         if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
             check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
         request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
@@ -45,16 +62,15 @@ def load_engine(
         if replicas is not None and backend == "remote":
             raise UnsupportedError("the remote backend cannot take replicas: give its server --replicas")
 
-    from infer_engines.engine.collective_core import ColocatedEngine
-    from infer_engines.engine.engine import Engine
-
     if replicas is None:
         loaded = load(request, **backend_options)
     else:
         from infer_engines.executors.ray_cluster import on_ray
 
         loaded = on_ray(load, request, backend_options, replicas, ray_options)
-    engine = (loaded.front or (Engine if loaded.colocated_group is None else ColocatedEngine))(loaded)
+    if isinstance(loaded, EngineCore):  # the weights are not its own
+        return Engine(loaded)
+    engine = Engine(LocalCore(loaded) if loaded.colocated_group is None else CollectiveCore(loaded))
     source, loaded.first_update = loaded.first_update, None
     if source is not None:
         try:
@@ -66,44 +82,34 @@ def load_engine(
 
 
 def backend_names() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+    return sorted(_entry_points())
+
+
+def find_backend(name: str) -> Callable[..., Any]:
+    """Its `load` function, from a `ModelRequest` and its own options to a `Backend`."""
+    found = _entry_points()
+    if not isinstance(name, str) or name not in found:
+        raise BackendUnavailableError(f"there is no backend {name!r}: {name_choices(str(name), found)}")
+    try:
+        load: Callable[..., Any] = found[name].load()
+    except ImportError as error:
+        raise BackendUnavailableError(f"the {name} backend cannot be imported: {error}") from error
+    return load
 
 
 def describe_backend(name: str) -> str:
     """Its version and what it can do here, by the `probe` and `RELEASES` that its module may have beside `load`."""
-    module = inspect.getmodule(_find_backend(name))
+    module = inspect.getmodule(find_backend(name))
     if releases := getattr(module, "RELEASES", None):
         origin = f"{releases.package} {releases.require()}"
+    elif package := _entry_points()[name].dist:
+        origin = f"{package.name} {package.version}"
     else:
-        package = entry_points(group=ENTRY_POINT_GROUP)[name].dist
-        origin = f"{package.name} {package.version}" if package else "installed"
+        origin = f"swiftlite {__version__}"
     probe = getattr(module, "probe", None)
     return f"{origin}: {probe()}" if probe else origin
 
 
-def check_options(backend: str, given: Iterable[str], known: Collection[str]) -> None:
-    for name in set(given).difference(known):
-        choices = name_choices(name, [*known, *inspect.getfullargspec(load_engine).kwonlyargs])
-        raise UnsupportedError(f"the {backend} backend has no option {name!r}: {choices}")
-
-
-def failing_on_all_ranks(model: object) -> contextlib.AbstractContextManager[object]:
-    """If `model` is a sharded module, an error in the block is raised on each of its ranks."""
-    if not hasattr(model, "named_modules"):
-        return contextlib.nullcontext()
-    from infer_engines.weights.sources import Source
-
-    return Source(model)
-
-
-def _find_backend(name: str) -> Callable[..., Backend]:
-    found = entry_points(group=ENTRY_POINT_GROUP)
-    if not found:
-        raise BackendUnavailableError("no backend is registered: install swiftlite with `pip install -e .`")
-    if name not in found.names:
-        raise BackendUnavailableError(f"there is no backend {name!r}: {name_choices(str(name), found.names)}")
-    try:
-        load: Callable[..., Backend] = found[name].load()
-    except ImportError as error:
-        raise BackendUnavailableError(f"the {name} backend cannot be imported: {error}") from error
-    return load
+def _entry_points() -> dict[str, EntryPoint]:
+    built_in = [EntryPoint(name, value, ENTRY_POINT_GROUP) for name, value in _BUILT_IN.items()]
+    return {entry.name: entry for entry in [*entry_points(group=ENTRY_POINT_GROUP), *built_in]}

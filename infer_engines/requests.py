@@ -140,6 +140,10 @@ class RequestConfig(_KnownFields):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs=True")
 
+    @property
+    def takes_checkpoint_filters(self) -> bool:
+        return self._checkpoint_filters
+
     @classmethod
     def for_rollout(cls, **overrides: Any) -> Self:
         """Sample from the policy itself, whatever the checkpoint says, with the logprobs that a trainer computes."""

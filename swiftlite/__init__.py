@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from infer_engines import __version__
 from infer_engines.errors import (
     BackendUnavailableError,
     EngineError,
@@ -43,6 +44,7 @@ __all__ = [
     "SyncReport",
     "UnsupportedError",
     "WeightSyncError",
+    "__version__",
     "check_parity",
     "evaluate",
     "gather_weights",

@@ -1,172 +1,55 @@
-"""The boundary between the front and a backend: jobs go in, outputs come out."""
+"""All that the engine knows of a backend: jobs go in, and outputs come out."""
 
 from __future__ import annotations
 
-import itertools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import fields
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from infer_engines import checks
+from infer_engines.errors import UnsupportedError, name_choices
+from infer_engines.models.spec import ModelInfo, ModelRequest
+from infer_engines.sampling.jobs import Aborted, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
+from infer_engines.weights.transfer.writer import InPlaceWriter, WeightWriter
 
 if TYPE_CHECKING:
     import torch
-    from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-    from infer_engines.engine.engine import Engine
-    from infer_engines.errors import SwiftliteError
-    from infer_engines.generation_config import Decoding
-    from infer_engines.images.vision import PreparedImage, Vision
     from infer_engines.protocol import Capability, EngineStats
-    from infer_engines.responses import FinishReason
     from infer_engines.weights.layout import Layout
-    from infer_engines.weights.lora import AdapterWeights
+    from infer_engines.weights.lora import Adapter, AdapterWeights
 
-
-@dataclass(frozen=True)
-class ModelRequest:
-    """The arguments of `load_engine` that every backend takes."""
-
-    model: str | os.PathLike[str] | torch.nn.Module
-    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None
-    dtype: str | torch.dtype
-    device: str | torch.device
-    max_model_len: int | None
-    share_weights: bool | None
-    trust_remote_code: bool
-
-    def __post_init__(self) -> None:
-        if self.max_model_len is not None:
-            checks.integer("max_model_len", self.max_model_len, low=2)
-        if self.share_weights is not None:
-            checks.flag("share_weights", self.share_weights)
-        checks.flag("trust_remote_code", self.trust_remote_code)
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """What the front must know about a loaded model."""
-
-    name: str
-    tokenizer: PreTrainedTokenizerBase
-    generation_config: GenerationConfig
-    vocab_size: int
-    max_model_len: int
-    is_encoder_decoder: bool
-    unsampleable_ids: tuple[int, ...]  # vocabulary padding and media placeholders
-    vision: Vision | None = None
-    why_no_vision: str = "it has no vision encoder"
-
-
-@dataclass(eq=False)
-class Adapter:
-    """The front owns it, in host memory. An update replaces `weights`, then calls `Backend.refresh` with it."""
-
-    weights: AdapterWeights
-    id: int = field(default_factory=itertools.count(1).__next__, init=False)
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    token_ids: tuple[int, ...]
-    adapter: Adapter | None = field(default=None, kw_only=True)
-    images: tuple[PreparedImage, ...] = field(default=(), kw_only=True)  # `token_ids` has the ids of each, in order
-    id: int = field(default_factory=itertools.count().__next__, init=False)
-
-
-@dataclass(frozen=True, eq=False)
-class GenerateJob(Job):
-    """`decoding.n` samples after `token_ids`. The lengths here are final: the context is allowed for."""
-
-    decoding: Decoding
-    max_tokens: int
-    min_tokens: int
-    seed: int
-
-
-@dataclass(frozen=True, eq=False)
-class ScoreJob(Job):
-    """The logprobs of `token_ids[start:]`."""
-
-    start: int
-    temperature: float
-
-
-@dataclass(slots=True)
-class Token:
-    """The next token of one sample."""
-
-    job_id: int
-    index: int
-    token_id: int
-    logprob: float | None
-    top_logprobs: list[tuple[int, float]]
-    finish_reason: FinishReason | None
-    cached_tokens: int = 0
-    weight_version: int | None = None  # from a backend whose weights others can update
-
-
-@dataclass(slots=True)
-class Scores:
-    """The next logprobs of a score job."""
-
-    job_id: int
-    logprobs: list[float]
-
-
-@dataclass(slots=True)
-class Failure:
-    """Ends a job. The front then cancels whatever is left of it."""
-
-    job_id: int
-    error: SwiftliteError
-
-
-@dataclass(slots=True)
-class Aborted:
-    """Ends a job as `abort` does, for a backend that others can tell to abort."""
-
-    job_id: int
-
-
-Output = Token | Scores | Failure | Aborted
+__all__ = [
+    "Aborted",
+    "Backend",
+    "Failure",
+    "GenerateJob",
+    "Job",
+    "ModelInfo",
+    "ModelRequest",
+    "Output",
+    "ScoreJob",
+    "Scores",
+    "Token",
+    "check_options",
+]
 
 
 class Backend(ABC):
-    """Called on the engine's thread, but for the checks, `layout`, `follows` and `write_weights`, on the caller's.
+    """A backend must set the first three attributes and write the four abstract methods. The rest is optional.
 
-    `write_weights` never overlaps a step.
+    The checks, `layout`, `follows` and a weight writer run on the caller's thread, and all else on the engine's.
+    A writer never overlaps a step.
     """
 
     name: str
     info: ModelInfo
-    capabilities: frozenset[Capability]
-    lacking: Mapping[Capability, str] = MappingProxyType({})  # why it has not got one, or how to get it
     max_num_seqs: int
-    folded: set[str]  # tensors that have an adapter folded in. The front keeps it true after loading.
-    first_update: torch.nn.Module | str | None = None  # a source that the front must send before the first request
-    front: type[Engine] | None = None  # a subclass to stand in for the usual one
+    capabilities: frozenset[Capability] = frozenset()  # the engine refuses the others by name
+    lacking: Mapping[Capability, str] = MappingProxyType({})  # why it has not got one, or how to get it
+    first_update: torch.nn.Module | str | None = None  # a source that must be sent before the first request
     colocated_group: Any = None  # the process group whose ranks each hold a part of this model, and step together
-
-    @property
-    @abstractmethod
-    def shares_weights(self) -> bool: ...
-
-    @abstractmethod
-    def check(self, job: Job) -> None:
-        """Raise `UnsupportedError` for a setting that this backend cannot honour."""
-
-    def check_alive(self) -> None:  # noqa: B027
-        """Raise if it has crashed for good, or a process that does its work has died. It must not wait."""
-
-    def check_update(self, names: Collection[str] | None) -> None:  # noqa: B027
-        """Raise if these tensors cannot be written. First called with None, before the source is read."""
-
-    def check_adapter(self, adapter: AdapterWeights) -> None:  # noqa: B027
-        """Raise `UnsupportedError` for an adapter that this backend cannot keep apart from the base."""
 
     @abstractmethod
     def add(self, job: Job) -> None: ...
@@ -180,40 +63,87 @@ class Backend(ABC):
         """Forget one sample or a whole job. Every job gets this call at its end, however it ended."""
 
     @abstractmethod
-    def layout(self) -> Layout: ...
-
-    @abstractmethod
-    def follows(self, module: torch.nn.Module) -> bool:
-        """Whether this backend runs on that very module's tensors."""
-
-    @abstractmethod
-    def write_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> int:
-        """Take checked tensors under the names of `layout`, also while asleep, and return the bytes copied."""
-
-    @abstractmethod
-    def refresh(self, adapter: Adapter | None = None) -> None:
-        """The weights may have changed, or only this adapter's: drop or rebuild all that was made from them."""
-
-    @abstractmethod
-    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
-        """Of the tensors that a request with this adapter would really be computed with."""
-
-    @abstractmethod
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int | None:
-        """Of one tensor cast to `dtype`, without any adapter, also while asleep. None if it cannot be read."""
-
-    @abstractmethod
-    def sleep(self, *, discard: bool) -> None:
-        """Called when idle, and possibly when already asleep."""
-
-    @abstractmethod
-    def wake_up(self) -> None: ...
-
-    @abstractmethod
-    def flush_cache(self) -> None: ...
-
-    @abstractmethod
     def stats(self) -> EngineStats: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def check(self, job: Job) -> None:
+        """Raise `UnsupportedError` for a setting that this backend cannot honour."""
+        if isinstance(job, GenerateJob) and job.decoding.extras:
+            self._refuse(f"apply {min(job.decoding.extras)} from the checkpoint's generation config")
+
+    def check_alive(self) -> None:
+        """Raise if it has crashed for good, or a process that does its work has died. It must not wait."""
+
+    def flush_cache(self) -> None:
+        """Forget every cached prefix."""
+
+    def close(self) -> None:
+        """Give back threads, processes and tensors."""
+
+    # For `Capability.WEIGHT_UPDATE`.
+
+    def layout(self) -> Layout:
+        self._refuse("name its tensors")
+
+    def check_update(self, names: Collection[str] | None) -> None:
+        """Raise if these tensors cannot be written. First called with None, before the source is read."""
+
+    def write_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> int:
+        """Copy in some checked tensors, named as in `layout`, also while asleep. Returns the bytes copied."""
+        self._refuse("take new weights")
+
+    def weight_writer(self) -> WeightWriter:
+        """For one update. Override this in place of `write_weights` if an update has a beginning or an end."""
+        return InPlaceWriter(self.write_weights)
+
+    def refresh(self, adapter: Adapter | None = None) -> None:
+        """The weights may have changed, or only this adapter's: drop or rebuild all that was made from them."""
+        self.flush_cache()
+
+    def set_weight_version(self, version: int) -> None:
+        """For a backend that computes ahead of `step`, and so has to set `Token.weight_version` itself."""
+
+    # For a backend that can run on a trainer's own module.
+
+    @property
+    def shares_weights(self) -> bool:
+        return False
+
+    def follows(self, module: torch.nn.Module) -> bool:
+        """Whether this backend runs on that very module's tensors."""
+        return False
+
+    def take_merged(self) -> set[str]:
+        """The tensors into which it has merged a LoRA by itself since the last call, as in copying a module."""
+        return set()
+
+    # For `Capability.ADAPTERS` and `Capability.WEIGHT_READ_BACK`.
+
+    def check_adapter(self, adapter: AdapterWeights) -> None:
+        """Raise `UnsupportedError` for an adapter that this backend cannot keep apart from the base."""
+
+    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
+        """Of the tensors that a request with this adapter would really be computed with."""
+        self._refuse("read its weights back")
+
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int | None:
+        """Of one tensor cast to `dtype`, without any adapter, also while asleep. None if it cannot be read."""
+        return None
+
+    # For `Capability.SLEEP`.
+
+    def sleep(self, *, discard: bool) -> None:
+        """Called when idle, and possibly when already asleep."""
+        self._refuse("sleep")
+
+    def wake_up(self) -> None:
+        self._refuse("sleep")
+
+    def _refuse(self, action: str) -> NoReturn:
+        raise UnsupportedError(f"the {self.name} backend cannot {action}")
+
+
+def check_options(backend: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuses the options of `load_engine` that this backend does not have."""
+    shared = [*(each.name for each in fields(ModelRequest) if each.name != "model"), "replicas", "ray_options"]
+    for name in set(given).difference(known):
+        raise UnsupportedError(f"the {backend} backend has no option {name!r}: {name_choices(name, [*known, *shared])}")

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from infer_engines.backends.base import Adapter, Backend, ModelInfo
+from infer_engines.backends.base import Backend, ModelInfo
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sampler
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
+from infer_engines.weights.lora import Adapter, Weight
+from infer_engines.weights.transfer.writer import WeightWriter
 
 
 class LocalBackend(Backend):
@@ -20,7 +21,6 @@ class LocalBackend(Backend):
         self.info = info
         self.max_num_seqs = max_num_seqs
         self.capabilities = _capabilities(model, info)
-        self.folded = model.folded
         self._model = model
         self._views = views
         self._sampler = Sampler(info, model.device)
@@ -35,8 +35,11 @@ class LocalBackend(Backend):
     def follows(self, module: nn.Module) -> bool:
         return self._model.follows(module)
 
-    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        return self._model.write(weights)
+    def take_merged(self) -> set[str]:
+        return self._model.take_merged()
+
+    def weight_writer(self) -> WeightWriter:
+        return self._model.writer()
 
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
         specs = self.layout().specs

@@ -1,22 +1,22 @@
-"""The front for a model that is split between a trainer's ranks, which must all run the same steps."""
+"""The core of a model that is split between a trainer's ranks, which must all run the same steps."""
 
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import distributed
 
 from infer_engines.backends.base import Backend
-from infer_engines.engine.engine import Engine
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.local_core import LocalCore
+from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.result_queue import checked
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.requests import AdapterRequest
 
 
-class ColocatedEngine(Engine):
+class CollectiveCore(LocalCore):
     """`infer` and `score` are collective. Each rank runs every rank's requests, in one order, and keeps its own."""
 
     def __init__(self, backend: Backend) -> None:
@@ -25,28 +25,14 @@ class ColocatedEngine(Engine):
         self._one_call = threading.Lock()
         self._has_joined = False
 
-    def infer(self, *arguments: Any, **options: Any) -> list[Any]:
-        with self._joining():
-            return super().infer(*arguments, **options)
-
-    def score(self, *arguments: Any, **options: Any) -> list[list[float]]:
-        with self._joining():
-            return super().score(*arguments, **options)
-
-    def infer_iter(self, *arguments: Any, **options: Any) -> NoReturn:
-        self._refuse("infer_iter")
-
-    async def infer_async(self, *arguments: Any, **options: Any) -> NoReturn:
-        self._refuse("infer_async")
-
-    def _refuse(self, call: str) -> NoReturn:
+    def check_nonblocking(self, call: str) -> None:
         raise UnsupportedError(
-            f"under colocated tensor parallelism the {self._backend.name} backend has no {call}: "
+            f"under colocated tensor parallelism the {self.backend.name} backend has no {call}: "
             "call infer on every rank"
         )
 
     @contextlib.contextmanager
-    def _joining(self) -> Iterator[None]:
+    def blocking_call(self) -> Iterator[None]:
         """A rank whose own call is refused still has to run the others' requests."""
         with self._one_call:
             self._has_joined = False
@@ -55,10 +41,10 @@ class ColocatedEngine(Engine):
             except Exception:
                 if not self._has_joined:
                     with contextlib.suppress(SwiftliteError):
-                        self._run([], None, use_tqdm=False, return_exceptions=True)
+                        self.run([], None, use_tqdm=False, return_exceptions=True)
                 raise
 
-    def _run(
+    def run(
         self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool
     ) -> list[Any]:
         items = [checked(position, _with_images(item), return_exceptions) for position, item in enumerate(items)]
@@ -67,24 +53,24 @@ class ColocatedEngine(Engine):
         outlines = [
             (item.request_id, replace(item.job, adapter=None), item.continues_text)
             for item in items
-            if isinstance(item, Task)
+            if isinstance(item, RequestState)
         ]
         calls = self._exchange((adapter, outlines))
         by_rank: list[Sequence[object]] = []
         with self._agreeing():
             for other, (request, theirs) in enumerate(calls):
-                their_adapter = self._adapter(request)
+                their_adapter = self.find_adapter(request)
                 twins = [
-                    self._tasks.of_job(
+                    self.input_processor.of_job(
                         f"{name} of rank {other}", replace(job, adapter=their_adapter), continues_text=raw
                     )
                     for name, job, raw in theirs
                 ]
-                for task in twins:
-                    self._loop.state.check(task.job, self._backend.folded)
+                for twin in twins:
+                    self.weights.check(twin.job)
                 by_rank.append(items if other == rank else twins)
         everything = [item for ranks_items in by_rank for item in ranks_items]
-        results = super()._run(everything, adapter, use_tqdm, return_exceptions=True)
+        results = super().run(everything, adapter, use_tqdm, return_exceptions=True)
         first = sum(map(len, by_rank[:rank]))
         own = results[first : first + len(items)]
         return [checked(position, result, return_exceptions) for position, result in enumerate(own)]
@@ -97,7 +83,7 @@ class ColocatedEngine(Engine):
         except Exception as error:
             self._exchange(f"cannot run: {error}")
             raise
-        own = f"has weights of version {self.weight_version}"
+        own = f"has weights of version {self.weights.version}"
         for rank, state in enumerate(self._exchange(own)):
             if state != own:
                 raise EngineError(f"this rank {own}, but rank {rank} of its tensor-parallel group {state}")
@@ -109,8 +95,8 @@ class ColocatedEngine(Engine):
 
 
 def _with_images(item: object) -> object:
-    """Now, and not in the pool, where the ranks' tasks would become ready in different orders."""
-    if not isinstance(item, Task) or item.prepare is None:
+    """Now, and not in the pool, where the ranks' requests would become ready in different orders."""
+    if not isinstance(item, RequestState) or item.prepare is None:
         return item
     results: list[object] = []
     item.deliver = results.append

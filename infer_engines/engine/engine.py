@@ -1,4 +1,4 @@
-"""The one front that every backend shares. `protocol.InferEngine` documents its methods."""
+"""The one `InferEngine`: it checks a call's arguments, and has its core do the work. The protocol documents it."""
 
 from __future__ import annotations
 
@@ -9,32 +9,35 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Si
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from infer_engines import checks
-from infer_engines.backends.base import Adapter, Backend, ModelInfo
-from infer_engines.engine.input_processor import TaskFactory
-from infer_engines.engine.loop import EngineLoop
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.core import EngineCore, UpdateOptions
+from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.progress import Progress
-from infer_engines.engine.result_queue import Call, Subscription, checked, run_all, run_lazily
-from infer_engines.engine.weight_updater import WeightKeeper
+from infer_engines.engine.result_queue import BlockingCall, ResultStream, checked, run_lazily
+from infer_engines.engine.weight_updater import WeightUpdater
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.protocol import Capability, Configs, EngineStats, InFlight, Stream, SyncReport, WeightSource
 from infer_engines.requests import MAX_SCALE, AdapterRequest, InferRequest, RequestConfig, RequestLike
 from infer_engines.responses import InferResponse
+from infer_engines.weights.lora import Adapter
 from infer_engines.weights.sources import Source
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+    from infer_engines.images.vision import Vision
 
 
 class Engine:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._tasks = TaskFactory(backend)
-        self._loop, self._weights = self._start()
-        weakref.finalize(self, self._loop.abandon)  # also at exit, where a thread inside torch would crash Python
+    def __init__(self, core: EngineCore) -> None:
+        self.core = core
+        self._info = core.backend.info
+        self._inputs = core.input_processor
+        self._updater = WeightUpdater(core)
+        # Also at exit, where a thread inside torch would crash Python.
+        weakref.finalize(self, core.loop.thread.abandon)
 
     def __repr__(self) -> str:
-        return f"<InferEngine {self._backend.info.name} on {self._backend.name}, weights v{self.weight_version}>"
+        return f"<InferEngine {self.model_name} {self.core.describe()}>"
 
     def __enter__(self) -> Self:
         return self
@@ -43,34 +46,44 @@ class Engine:
         self.close()
 
     @property
+    def model_name(self) -> str:
+        return self._info.name
+
+    @property
+    def backend_name(self) -> str:
+        return self.core.backend.name
+
+    @property
+    def max_model_len(self) -> int:
+        return self._info.max_model_len
+
+    @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._backend.info.tokenizer
+        return self._info.tokenizer
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return self._info.generation_config
+
+    @property
+    def vision(self) -> Vision | None:
+        return self._info.vision
 
     @property
     def capabilities(self) -> frozenset[Capability]:
-        return self._backend.capabilities
+        return self.core.backend.capabilities
 
     @property
     def weight_version(self) -> int:
-        return self._loop.state.version
+        return self.core.weight_version()
 
     @property
     def shares_weights(self) -> bool:
-        return self._backend.shares_weights
+        return self.core.backend.shares_weights
 
     @property
-    def info(self) -> ModelInfo:
-        """For the rollouts, the server and the app, like the next two, and no part of the protocol."""
-        return self._backend.info
-
-    @property
-    def sent_adapters(self) -> list[str]:
-        return list(self._weights.adapters.sent)
-
-    def check_ready(self) -> None:
-        """Raises what a request would now, without waiting for a step."""
-        self._loop.check_alive()
-        self._loop.state.check_ready()
+    def server_id(self) -> str | None:
+        return self.core.server_id
 
     def infer(
         self,
@@ -81,10 +94,11 @@ class Engine:
         use_tqdm: bool | None = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        adapter = self._adapter(adapter_request)
-        prepared = self._prepare(_paired(requests, config), adapter)
-        tasks = [checked(position, task, return_exceptions) for position, task in enumerate(prepared)]
-        return self._run(tasks, adapter_request, use_tqdm, return_exceptions)
+        with self.core.blocking_call():
+            adapter = self.core.find_adapter(adapter_request)
+            prepared = self._prepare(_paired(requests, config), adapter)
+            states = [checked(position, state, return_exceptions) for position, state in enumerate(prepared)]
+            return self.core.run(states, adapter_request, use_tqdm, return_exceptions)
 
     def infer_iter(
         self,
@@ -96,13 +110,15 @@ class Engine:
         use_tqdm: bool | None = None,
         return_exceptions: bool = False,
     ) -> Generator[Any, None, None]:
-        adapter = self._adapter(adapter_request)
-        tasks = self._prepare(_paired(requests, config), adapter)
+        self.core.check_nonblocking("infer_iter")
+        adapter = self.core.find_adapter(adapter_request)
+        states = self._prepare(_paired(requests, config), adapter)
 
         def results() -> Generator[Any, None, None]:
-            call = Call(self._loop, Progress(use_tqdm, len(requests) if isinstance(requests, Sized) else None))
-            window = 2 * self._backend.max_num_seqs
-            yield from run_lazily(call, tasks, window=window, ordered=ordered, return_exceptions=return_exceptions)
+            total = len(requests) if isinstance(requests, Sized) else None
+            call = BlockingCall(self.core.loop, Progress(use_tqdm, total))
+            window = 2 * self.core.backend.max_num_seqs
+            yield from run_lazily(call, states, window=window, ordered=ordered, return_exceptions=return_exceptions)
 
         return results()
 
@@ -113,10 +129,9 @@ class Engine:
         *,
         adapter_request: AdapterRequest | None = None,
     ) -> InferResponse:
-        adapter = self._adapter(adapter_request)
-        response: InferResponse = await anext(
-            Subscription(self._loop, self._tasks.generation(request, config, adapter), self)
-        )
+        self.core.check_nonblocking("infer_async")
+        state = self._inputs.generation(request, config, self.core.find_adapter(adapter_request))
+        response: InferResponse = await anext(ResultStream(self.core.loop, state, self))
         return response
 
     def stream(
@@ -126,9 +141,9 @@ class Engine:
         *,
         adapter_request: AdapterRequest | None = None,
     ) -> Stream:
-        adapter = self._adapter(adapter_request)
-        self._tasks.require(Capability.STREAMING, "streaming")
-        return Subscription(self._loop, self._tasks.generation(request, config, adapter, streaming=True), self)
+        adapter = self.core.find_adapter(adapter_request)
+        self._inputs.require(Capability.STREAMING, "streaming")
+        return ResultStream(self.core.loop, self._inputs.generation(request, config, adapter, streaming=True), self)
 
     stream_async = stream
 
@@ -140,23 +155,25 @@ class Engine:
         temperature: float = 1.0,
         adapter_request: AdapterRequest | None = None,
     ) -> list[list[float]]:
-        adapter = self._adapter(adapter_request)
-        self._tasks.require(Capability.SCORE, "score")
-        start = checks.integer("start", start, low=1)
-        temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE) or 1.0
-        tasks = []
-        for position, sequence in enumerate(checks.many("sequences", sequences)):
-            try:
-                tasks.append(self._tasks.scoring(sequence, start, temperature, adapter))
-            except SwiftliteError as error:
-                checked(position, error, return_exceptions=False)
-        return self._run([task if task.wanted or task.prepare else [] for task in tasks], adapter_request, None, False)
+        with self.core.blocking_call():
+            adapter = self.core.find_adapter(adapter_request)
+            self._inputs.require(Capability.SCORE, "score")
+            start = checks.integer("start", start, low=1)
+            temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE) or 1.0
+            states = []
+            for position, sequence in enumerate(checks.many("sequences", sequences)):
+                try:
+                    states.append(self._inputs.scoring(sequence, start, temperature, adapter))
+                except SwiftliteError as error:
+                    checked(position, error, return_exceptions=False)
+            items: list[object] = [state if state.wanted or state.prepare else [] for state in states]
+            return self.core.run(items, adapter_request, use_tqdm=None, return_exceptions=False)
 
     def abort(self, request_id: str | None = None) -> None:
-        self._tasks.require(Capability.ABORT, "abort")
+        self._inputs.require(Capability.ABORT, "abort")
         if not isinstance(request_id, str | None):
             raise checks.refusal("request_id", "a string", request_id)
-        self._loop.abort(request_id)
+        self.core.loop.abort(request_id)
 
     def update_weights(
         self,
@@ -168,18 +185,18 @@ class Engine:
         version: int | None = None,
     ) -> SyncReport:
         with Source(source, "all" if adapter is None else "adapter") as reader:
-            self._require(Capability.WEIGHT_UPDATE, "update_weights")
+            self.core.require(Capability.WEIGHT_UPDATE, "update_weights")
             checks.one_of("in_flight", in_flight, get_args(InFlight))
             checks.flag("partial", partial)
             if version is not None:
                 version = checks.integer("version", version, low=0)
+            options = UpdateOptions(partial, in_flight, version)
             if adapter is None and reader.part != "adapter":
-                return self._weights.update(reader, partial=partial, in_flight=in_flight, version=version)
-            self._require(Capability.ADAPTERS, "adapter")
+                return self._updater.update(reader, options)
+            self.core.require(Capability.ADAPTERS, "adapter")
             if partial:
                 raise InvalidRequestError("an adapter is replaced whole, so partial=True does not go with adapter=")
-            name = checks.label("adapter", adapter)
-            return self._weights.update_adapter(name, reader, in_flight=in_flight, version=version)
+            return self._updater.update_adapter(checks.label("adapter", adapter), reader, options)
 
     async def update_weights_async(
         self,
@@ -196,58 +213,34 @@ class Engine:
         # A collective must run on the thread, and so the device, that the trainer's others run on.
         return update() if Source(source).may_gather else await asyncio.to_thread(update)
 
-    def mismatched_weights(self, source: Source, adapter_request: AdapterRequest | None) -> list[str]:
-        """For `check_parity`, and no part of the protocol."""
-        return self._weights.mismatched(source, self._adapter(adapter_request))
+    def mismatched_weights(self, source: WeightSource, *, adapter_request: AdapterRequest | None = None) -> list[str]:
+        with Source(source) as reader:
+            self.core.require(Capability.WEIGHT_READ_BACK, "reading weights back")
+            return self._updater.mismatched(reader, self.core.find_adapter(adapter_request))
 
     def sleep(self, level: int = 1) -> None:
-        self._require(Capability.SLEEP, "sleep")
-        self._weights.sleep(discard=checks.integer("level", level, low=1, high=2) == 2)
+        self.core.require(Capability.SLEEP, "sleep")
+        self.core.sleep(discard=checks.integer("level", level, low=1, high=2) == 2)
 
     def wake_up(self) -> None:
-        self._require(Capability.SLEEP, "wake_up")
-        self._weights.wake_up()
+        self.core.require(Capability.SLEEP, "wake_up")
+        self.core.wake_up()
 
     def flush_cache(self) -> None:
-        self._loop.call(self._backend.flush_cache)
+        self.core.flush_cache()
 
     def stats(self) -> EngineStats:
-        return self._loop.stats()
+        return self.core.stats()
 
     def close(self) -> None:
-        self._loop.close()
-        self._weights.adapters.clear()
-        if vision := self.info.vision:
-            vision.forget()
-
-    def _start(self) -> tuple[EngineLoop, WeightKeeper]:
-        loop = EngineLoop(self._backend)
-        return loop, WeightKeeper(self._backend, loop)
-
-    def _run(
-        self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool
-    ) -> list[Any]:
-        """`ColocatedEngine` makes this collective, and names the adapter to the other ranks."""
-        return run_all(Call(self._loop, Progress(use_tqdm, len(items))), items, return_exceptions)
-
-    def _require(self, capability: Capability, option: str) -> None:
-        self._loop.check_open()
-        self._tasks.require(capability, option)
-
-    def _adapter(self, request: AdapterRequest | None) -> Adapter | None:
-        """Each call that generates starts here."""
-        self._loop.check_open()
-        if request is None:
-            return None
-        self._tasks.require(Capability.ADAPTERS, "adapter_request")
-        return self._weights.adapters.find(request)
+        self.core.close()
 
     def _prepare(
         self, paired: Iterable[tuple[object, object, int]], adapter: Adapter | None
-    ) -> Iterator[Task | SwiftliteError]:
+    ) -> Iterator[RequestState | SwiftliteError]:
         for request, config, seed_position in paired:
             try:
-                yield self._tasks.generation(request, config, adapter, seed_position)
+                yield self._inputs.generation(request, config, adapter, seed_position)
             except SwiftliteError as error:
                 yield error
 

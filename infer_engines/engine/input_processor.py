@@ -1,4 +1,4 @@
-"""Checks a request in full and makes the task that runs it. Nothing that fails here reaches a backend."""
+"""Checks a request in full, and turns it into a job. Nothing that fails here reaches a backend."""
 
 import logging
 import secrets
@@ -7,21 +7,23 @@ from dataclasses import replace
 from functools import partial
 
 from infer_engines import checks
-from infer_engines.backends.base import Adapter, Backend, GenerateJob, Job, ScoreJob
-from infer_engines.engine.output_processor import GenerateTask, ScoreTask, Task
+from infer_engines.backends.base import Backend, GenerateJob, Job, ScoreJob
+from infer_engines.engine.output_processor import GenerateState, RequestState, ScoreState
 from infer_engines.engine.prompts import Prompt, PromptEncoder
 from infer_engines.errors import ContextFullError, InvalidRequestError, SwiftliteError, UnsupportedError
-from infer_engines.generation_config import Decoding, resolve, taken_from_checkpoint
+from infer_engines.generation_config import resolve, taken_from_checkpoint
 from infer_engines.images.references import has_images
 from infer_engines.logs import Notices
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig, as_request
+from infer_engines.sampling.jobs import Decoding
 from infer_engines.sampling.seeds import seed_for
 from infer_engines.tokenization.tool_calls import CallFormat, can_parse_calls
 from infer_engines.tokenization.vocabulary import Vocabulary
+from infer_engines.weights.lora import Adapter
 
 
-class TaskFactory:
+class InputProcessor:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._info = backend.info
@@ -39,7 +41,7 @@ class TaskFactory:
 
     def generation(
         self, given: object, config: object, adapter: Adapter | None, position: int = 0, *, streaming: bool = False
-    ) -> Task:
+    ) -> RequestState:
         request = as_request(given)
         try:
             config = self._checked(RequestConfig() if config is None else config)
@@ -52,10 +54,10 @@ class TaskFactory:
             error.request_id = request.request_id
             raise
         continues_text = request.messages is None and not self._info.is_encoder_decoder
-        task = self.of_job(_id_of(request), job, continues_text=continues_text, streaming=streaming, calls=calls)
+        state = self.of_job(_id_of(request), job, continues_text=continues_text, streaming=streaming, calls=calls)
         if prompt.images:
-            task.prepare = lambda: make_job(self._prompts.prepare(prompt))
-        return task
+            state.prepare = lambda: make_job(self._prompts.prepare(prompt))
+        return state
 
     def of_job(
         self,
@@ -65,12 +67,12 @@ class TaskFactory:
         continues_text: bool,
         streaming: bool = False,
         calls: CallFormat | None = None,
-    ) -> Task:
+    ) -> RequestState:
         """For a job that has been checked."""
         if isinstance(job, ScoreJob):
-            return ScoreTask(request_id, job)
+            return ScoreState(request_id, job)
         assert isinstance(job, GenerateJob)
-        return GenerateTask(
+        return GenerateState(
             request_id,
             job,
             model=self._info.name,
@@ -80,7 +82,7 @@ class TaskFactory:
             calls=calls,
         )
 
-    def scoring(self, given: object, start: int, temperature: float, adapter: Adapter | None) -> ScoreTask:
+    def scoring(self, given: object, start: int, temperature: float, adapter: Adapter | None) -> ScoreState:
         is_ids = not isinstance(given, InferRequest | str | dict)
         request = as_request({"token_ids": given} if is_ids else given)
         prompt = self._encode(request, finished=True)
@@ -93,10 +95,10 @@ class TaskFactory:
             return job
 
         if not prompt.images:
-            return ScoreTask(_id_of(request), make_job(prompt, start))
-        task = ScoreTask(_id_of(request), make_job(replace(prompt, images=()), 1))
-        task.prepare = lambda: make_job(self._prompts.prepare(prompt), start)
-        return task
+            return ScoreState(_id_of(request), make_job(prompt, start))
+        state = ScoreState(_id_of(request), make_job(replace(prompt, images=()), 1))
+        state.prepare = lambda: make_job(self._prompts.prepare(prompt), start)
+        return state
 
     def _encode(self, request: InferRequest, *, finished: bool = False) -> Prompt:
         if has_images(request):

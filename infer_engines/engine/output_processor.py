@@ -24,7 +24,7 @@ from infer_engines.tokenization.tool_calls import CallFormat, CallReader, ToolCa
 from infer_engines.tokenization.vocabulary import Vocabulary
 
 
-class Task(ABC):
+class RequestState(ABC):
     """Changed only on the engine's thread. Sends its results, or one error, to `deliver`."""
 
     deliver: Callable[[Any], None]
@@ -58,7 +58,7 @@ class Task(ABC):
             self.deliver(result)
 
 
-class ScoreTask(Task):
+class ScoreState(RequestState):
     job: ScoreJob
 
     def __init__(self, request_id: str, job: ScoreJob) -> None:
@@ -99,7 +99,7 @@ class _Answer:
         return Message("assistant", "".join(self.contents), self.calls or None)
 
 
-class GenerateTask(Task):
+class GenerateState(RequestState):
     job: GenerateJob
 
     def __init__(

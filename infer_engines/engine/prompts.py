@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from infer_engines import checks
-from infer_engines.backends.base import ModelInfo
 from infer_engines.errors import ContextFullError, InvalidRequestError
 from infer_engines.images.references import check_count, listed_images, separate_images
+from infer_engines.models.spec import ModelInfo
 from infer_engines.requests import InferRequest
 from infer_engines.tokenization.chat_template import ChatTemplate, Messages, text_of
 

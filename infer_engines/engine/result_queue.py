@@ -1,4 +1,4 @@
-"""The caller's side of a request. Blocking, async and streaming calls all read a `Mailbox`."""
+"""The caller's side of a request. Blocking, async and streaming calls all read a `ResultQueue`."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
-from infer_engines.engine.loop import POLL_SECONDS, EngineLoop
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.commands import POLL_SECONDS
+from infer_engines.engine.loop import EngineLoop
+from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.progress import Progress
 from infer_engines.errors import SwiftliteError
 from infer_engines.responses import InferChunk
 
 
-class Mailbox:
+class ResultQueue:
     """A queue from the engine's thread to one reader, which is a thread or a coroutine of any event loop."""
 
     def __init__(self) -> None:
@@ -49,15 +50,15 @@ class Mailbox:
             self._wake = None
 
 
-class Subscription:
-    """One task's results as they come. Closing it, dropping it or interrupting a read stops the task."""
+class ResultStream:
+    """One request's results as they come. Closing it, dropping it or interrupting a read stops the request."""
 
-    def __init__(self, loop: EngineLoop, task: Task, keep_alive: object) -> None:
+    def __init__(self, loop: EngineLoop, request: RequestState, keep_alive: object) -> None:
         self._keep_alive = keep_alive
-        self._mailbox = Mailbox()
-        self._cancel = weakref.finalize(self, loop.cancel, [task])
-        task.deliver = self._mailbox.put
-        loop.submit([task])
+        self._results = ResultQueue()
+        self._cancel = weakref.finalize(self, loop.cancel, [request])
+        request.deliver = self._results.put
+        loop.submit([request])
 
     def __iter__(self) -> Self:
         return self
@@ -69,13 +70,13 @@ class Subscription:
         if not self._cancel.alive:
             raise StopIteration
         with self._closing_on_error():
-            return self._unwrap(self._mailbox.get())
+            return self._unwrap(self._results.get())
 
     async def __anext__(self) -> Any:
         if not self._cancel.alive:
             raise StopAsyncIteration
         with self._closing_on_error():
-            return self._unwrap(await self._mailbox.get_async())
+            return self._unwrap(await self._results.get_async())
 
     def close(self) -> None:
         self._cancel()
@@ -99,17 +100,17 @@ class Subscription:
             raise
 
 
-class Call:
-    """The tasks of one blocking call, numbered as they are added. Leaving the block stops those still running."""
+class BlockingCall:
+    """The requests of one blocking call, numbered as they are added. Leaving the block stops those still running."""
 
     def __init__(self, loop: EngineLoop, progress: Progress) -> None:
         self._loop = loop
         self._progress = progress
-        self._mailbox = Mailbox()
-        self._running: dict[int, Task] = {}
+        self._results = ResultQueue()
+        self._running: dict[int, RequestState] = {}
         self._finished_tokens = 0
         self.added = 0
-        self.sequences = 0  # of the tasks still running
+        self.sequences = 0  # of the requests still running
 
     def __enter__(self) -> Self:
         return self
@@ -120,27 +121,27 @@ class Call:
 
     @property
     def has_result(self) -> bool:
-        return bool(self._mailbox)
+        return bool(self._results)
 
     def add(self, items: Sequence[object]) -> None:
-        """Anything but a task is its own result."""
-        tasks = []
+        """Anything but a request is its own result."""
+        requests = []
         for position, item in enumerate(items, self.added):
-            if isinstance(item, Task):
-                item.deliver = partial(_post, self._mailbox, position)
+            if isinstance(item, RequestState):
+                item.deliver = partial(_post, self._results, position)
                 self._running[position] = item
                 self.sequences += item.sequences
-                tasks.append(item)
+                requests.append(item)
             else:
-                _post(self._mailbox, position, item)
+                _post(self._results, position, item)
         self.added += len(items)
-        self._loop.submit(tasks)
+        self._loop.submit(requests)
 
     def next_result(self) -> tuple[int, Any]:
-        position, result = self._mailbox.get(while_waiting=self._show_progress)
-        if task := self._running.pop(position, None):
-            self.sequences -= task.sequences
-            self._finished_tokens += task.tokens
+        position, result = self._results.get(while_waiting=self._show_progress)
+        if request := self._running.pop(position, None):
+            self.sequences -= request.sequences
+            self._finished_tokens += request.tokens
         self._progress.advance(1, self._tokens)
         return position, result
 
@@ -148,11 +149,11 @@ class Call:
         self._progress.advance(0, self._tokens)
 
     def _tokens(self) -> int:
-        return self._finished_tokens + sum(task.tokens for task in self._running.values())
+        return self._finished_tokens + sum(request.tokens for request in self._running.values())
 
 
-def _post(mailbox: Mailbox, position: int, result: object) -> None:
-    mailbox.put((position, result))
+def _post(results: ResultQueue, position: int, result: object) -> None:
+    results.put((position, result))
 
 
 def checked(position: int, result: Any, return_exceptions: bool) -> Any:
@@ -162,7 +163,7 @@ def checked(position: int, result: Any, return_exceptions: bool) -> Any:
     return result
 
 
-def run_all(call: Call, items: Sequence[object], return_exceptions: bool) -> list[Any]:
+def run_all(call: BlockingCall, items: Sequence[object], return_exceptions: bool) -> list[Any]:
     results = [None] * len(items)
     with call:
         call.add(items)
@@ -173,7 +174,7 @@ def run_all(call: Call, items: Sequence[object], return_exceptions: bool) -> lis
 
 
 def run_lazily(
-    call: Call, items: Iterator[object], *, window: int, ordered: bool, return_exceptions: bool
+    call: BlockingCall, items: Iterator[object], *, window: int, ordered: bool, return_exceptions: bool
 ) -> Generator[Any, None, None]:
     """Keeps about `window` sequences in the engine, and a bounded number of results waiting for a slow earlier one."""
     early: dict[int, tuple[int, Any]] = {}

@@ -1,13 +1,10 @@
-"""Whether an engine's weights are fit to generate with."""
+"""Which weights an engine holds, and whether they are fit to generate with."""
 
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from infer_engines.backends.base import Job
 from infer_engines.errors import EngineError, UnsupportedError, WeightSyncError
-
-DISCARDED = "sleep(level=2) discarded the weights"
-TORN = "the last weight update failed part-way"
 
 
 @dataclass
@@ -16,6 +13,7 @@ class WeightState:
 
     version: int = 0
     asleep: bool = False
+    merged: set[str] = field(default_factory=set)  # tensors that are not the base's, since an adapter is merged in
     lacking: frozenset[str] = frozenset()  # tensors that must be sent again
     why_lacking: str = ""
 
@@ -25,15 +23,16 @@ class WeightState:
         if self.lacking:
             raise WeightSyncError(f"{self.why_lacking}: send a complete update before generating")
 
-    def check(self, job: Job, folded: Set[str]) -> None:
+    def check(self, job: Job) -> None:
         self.check_ready()
         if job.adapter is not None:
-            check_no_adapter_folded(folded - job.adapter.weights.replaced.keys())
+            self.check_is_base(replaced=job.adapter.weights.replaced)
 
-
-def check_no_adapter_folded(folded: Set[str]) -> None:
-    if folded:
-        raise UnsupportedError(
-            f"the engine's weights have an adapter folded in (see {min(folded)}), and another would add to it: "
-            'load the engine from the base model, or send that with update_weights(gather_weights(model, part="base"))'
-        )
+    def check_is_base(self, replaced: Iterable[str]) -> None:
+        """For an adapter that brings its own values for the tensors in `replaced`."""
+        if merged := self.merged.difference(replaced):
+            raise UnsupportedError(
+                f"the engine's weights have an adapter folded in (see {min(merged)}), and another would add to it: "
+                "load the engine from the base model, or send that with "
+                'update_weights(gather_weights(model, part="base"))'
+            )

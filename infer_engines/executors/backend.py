@@ -2,31 +2,29 @@
 
 import contextlib
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import astuple, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from infer_engines.backends.base import Adapter, Backend, Job, ModelRequest, Output, Token
-from infer_engines.engine.engine import Engine
-from infer_engines.engine.loop import EngineLoop
-from infer_engines.engine.weight_state import WeightState
-from infer_engines.engine.weight_updater import WeightKeeper
+from infer_engines.backends.base import Backend, Job, ModelRequest, Output, Token
 from infer_engines.errors import SwiftliteError
 from infer_engines.executors.backend_spec import Recipe
 from infer_engines.executors.dispatcher import Dispatcher
 from infer_engines.executors.replica import LostError, Replica, Site
-from infer_engines.executors.replica_group import Fleet
+from infer_engines.executors.replica_group import Fleet, Sent
 from infer_engines.executors.worker import Description
 from infer_engines.models.serialization import model_from
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import AdapterWeights, Weight
+from infer_engines.weights.lora import Adapter, AdapterWeights, Weight
 from infer_engines.weights.transfer import serialization
+from infer_engines.weights.transfer.buckets import BucketWriter
+from infer_engines.weights.transfer.writer import WeightWriter
 
 BUCKET_BYTES = 64 << 20
 
@@ -46,10 +44,10 @@ def host(site: Site, recipe: Recipe, request: ModelRequest, names: Sequence[str]
 
 class HostedBackend(Backend):
     def __init__(self, fleet: Fleet, description: Description, request: ModelRequest) -> None:
-        self.name, self.folded, self.front = description.name, description.folded, _HostedEngine
+        self.name, self._merged = description.name, description.merged
         self.max_num_seqs = description.max_num_seqs * len(fleet.live)
         self.first_update = request.model if isinstance(request.model, nn.Module) else description.first_update
-        self.state = WeightState()  # the front's, once there is one
+        self._weight_version = 0
         self._fleet = fleet
         self._scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
         self.info, skeleton = model_from(description.model, request, self._scratch.name)
@@ -59,10 +57,6 @@ class HostedBackend(Backend):
         room = description.max_num_seqs * (1 if len(fleet.live) > 1 else 2)  # with no other, more may wait there
         self._dispatcher = Dispatcher(room, answers_follow_prompts=not self.info.is_encoder_decoder)
         self._parcels: WeakKeyDictionary[AdapterWeights, Any] = WeakKeyDictionary()
-
-    @property
-    def shares_weights(self) -> bool:
-        return False
 
     def check(self, job: Job) -> None:
         """The worker does, when it gets the job."""
@@ -88,7 +82,7 @@ class HostedBackend(Backend):
             self._send_adapter(replica, job.adapter)
         for replica in filter(self._dispatcher.is_busy, replicas):
             while len(replica.turns) < _TURNS_AHEAD:
-                replica.begin_turn(self.state.version)
+                replica.begin_turn(self._weight_version)
         wait([replica.turns[0][0] for replica in replicas if replica.turns], _WAIT_SECONDS, FIRST_COMPLETED)
         outputs = [output for replica in replicas for output in self._read(replica)]
         self._flush_idle()
@@ -103,15 +97,15 @@ class HostedBackend(Backend):
             self._layout, self._is_layout_current = self._layout.with_specs(self._fleet.on_any("specs")), True
         return self._layout
 
-    def follows(self, module: nn.Module) -> bool:
-        return False
+    def take_merged(self) -> set[str]:
+        merged, self._merged = self._merged, set()
+        return merged
 
-    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        layout, named = self.layout(), (Weight(name, tensor) for name, tensor in weights)
-        try:
-            return self._fleet.write(serialization.buckets(named, layout, BUCKET_BYTES, torch.device("cpu")), layout)
-        finally:
-            self._is_layout_current = False
+    def weight_writer(self) -> WeightWriter:
+        return _Writer(self._fleet, self.layout(), on_end=lambda: setattr(self, "_is_layout_current", False))
+
+    def set_weight_version(self, version: int) -> None:
+        self._weight_version = version
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         for replica in self._fleet.live:
@@ -194,10 +188,34 @@ class HostedBackend(Backend):
         replica.adapters[adapter] = adapter.weights
 
 
-class _HostedEngine(Engine):
-    _backend: HostedBackend
+class _Writer(BucketWriter):
+    """Each bucket is packed while the replicas write the one before."""
 
-    def _start(self) -> tuple[EngineLoop, WeightKeeper]:
-        loop, keeper = super()._start()
-        self._backend.state = loop.state
-        return loop, keeper
+    def __init__(self, fleet: Fleet, layout: Layout, on_end: Callable[[], None]) -> None:
+        super().__init__(layout, BUCKET_BYTES, torch.device("cpu"))
+        self._fleet = fleet
+        self._sent: Sent = []
+        self._exits = contextlib.ExitStack()
+        self._exits.callback(on_end)
+
+    def begin(self) -> None:
+        self._exits.enter_context(self._fleet.updating())
+        self._fleet.on_all("begin_write")
+
+    def send(self, bucket: list[Weight]) -> None:
+        parcel, names = self._fleet.site.share(serialization.pack_bucket(bucket)), {weight.name for weight in bucket}
+        self._fleet.replies(self._sent)
+        self._fleet.remember(parcel, names, self._layout)
+        self._sent = [(replica, replica.send("write", parcel, names)) for replica in self._fleet.live]
+
+    def commit(self) -> int:
+        self.flush()
+        self._fleet.replies(self._sent)
+        copied = self._fleet.commit_write(self._layout)
+        self._exits.close()
+        return copied
+
+    def abort(self) -> None:
+        with self._exits:
+            for replica in self._fleet.live:
+                replica.send("abort_write")

@@ -27,7 +27,7 @@ from infer_engines.executors.backend import HostedBackend, host
 from infer_engines.executors.backend_spec import recipe_for
 from infer_engines.executors.worker import Worker
 from infer_engines.models.loading import language_model
-from infer_engines.registry import failing_on_all_ranks
+from infer_engines.weights.sources import failing_on_all_ranks
 
 GRACE_SECONDS = 10.0  # for the backend to close, before its processes are killed
 

@@ -19,7 +19,7 @@ from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRe
 from infer_engines.executors.backend import HostedBackend, host
 from infer_engines.executors.backend_spec import recipe_for
 from infer_engines.executors.ray_actor import Actor
-from infer_engines.registry import failing_on_all_ranks
+from infer_engines.weights.sources import failing_on_all_ranks
 
 MAX_REPLICAS = 1024
 PLACEMENT_SECONDS = 120.0

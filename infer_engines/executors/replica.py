@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-from infer_engines.backends.base import Adapter, Job
-from infer_engines.engine.loop import result_of
+from infer_engines.backends.base import Job
+from infer_engines.engine.commands import result_of
 from infer_engines.errors import EngineError, SwiftliteError
 from infer_engines.executors.worker import Cancel, with_adapter
-from infer_engines.weights.lora import AdapterWeights
+from infer_engines.weights.lora import Adapter, AdapterWeights
 
 
 class LostError(EngineError):

@@ -4,18 +4,16 @@ import contextlib
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
-from infer_engines.engine.loop import result_of
+from infer_engines.engine.commands import result_of
 from infer_engines.errors import EngineError, SwiftliteError
 from infer_engines.executors.backend_spec import Recipe
 from infer_engines.executors.replica import LostError, Replica, Site
 from infer_engines.executors.worker import Description
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
-from infer_engines.weights.transfer import serialization
 
 logger = logging.getLogger("swiftlite")
 
@@ -107,29 +105,17 @@ class Fleet:
         self.check_live()
         return replies
 
-    def write(self, buckets: Iterable[list[Weight]], layout: Layout) -> int:
-        """Each bucket is packed while the replicas write the one before."""
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
         with self._changing:
             self._updates += 1
-            sent: Sent = []
-            try:
-                for bucket in buckets:
-                    parcel, names = (
-                        self.site.share(serialization.pack_bucket(bucket)),
-                        {weight.name for weight in bucket},
-                    )
-                    self.replies(sent)
-                    self._remember(parcel, names, layout)
-                    sent = [(replica, replica.send("write", parcel, names)) for replica in self.live]
-                self.replies(sent)
-            except BaseException:
-                for replica in self.live:
-                    replica.send("end_write", False)
-                raise
-            copied = max(self.on_all("end_write", True))
-            if {layout.specs[name].owner for name in self._written} >= {spec.owner for spec in layout.specs.values()}:
-                self._origin = None
-            return int(copied)
+            yield
+
+    def commit_write(self, layout: Layout) -> int:
+        copied = max(self.on_all("commit_write"))
+        if {layout.specs[name].owner for name in self._written} >= {spec.owner for spec in layout.specs.values()}:
+            self._origin = None
+        return int(copied)
 
     def sleep(self, *, discard: bool) -> None:
         with self._changing:
@@ -189,7 +175,7 @@ class Fleet:
         with self._lock, contextlib.suppress(ValueError):
             self._started.remove(replica)
 
-    def _remember(self, parcel: Any, names: set[str], layout: Layout) -> None:
+    def remember(self, parcel: Any, names: set[str], layout: Layout) -> None:
         if not self.site.restarts:
             return
         tied = layout.tied_owners.intersection(layout.specs[name].owner for name in names)
@@ -224,9 +210,11 @@ class Fleet:
                 for name, (_, parcel) in self._written.items():
                     names_in[id(parcel)].add(name)
                     parcels[id(parcel)] = parcel
-                for key, parcel in parcels.items():
-                    replica.call("write", parcel, names_in[key])
-                replica.call("end_write", True)
+                if parcels:
+                    replica.call("begin_write")
+                    for key, parcel in parcels.items():
+                        replica.call("write", parcel, names_in[key])
+                    replica.call("commit_write")
                 replica.call("call", "refresh")
                 if self._asleep is not None:
                     replica.call("sleep", self._asleep and not self._written)

@@ -6,19 +6,19 @@ import itertools
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from infer_engines import logs
-from infer_engines.backends.base import Adapter, Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
-from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError, WeightSyncError
+from infer_engines.backends.base import Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
+from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend_spec import Recipe
 from infer_engines.models.serialization import model_message
 from infer_engines.protocol import Capability
+from infer_engines.weights.lora import Adapter
 from infer_engines.weights.transfer import serialization
+from infer_engines.weights.transfer.writer import WeightWriter
 
 Message = Sequence[Any]  # the name of a method of `Worker`, and its arguments
 Cancel = tuple[int, int | None]  # a job, and a sample or all
@@ -32,7 +32,7 @@ class Description:
     capabilities: frozenset[Capability]
     lacking: dict[Capability, str]
     max_num_seqs: int
-    folded: set[str]
+    merged: set[str]
     first_update: str | None
     model: Any
     origin: str | None
@@ -47,6 +47,7 @@ def with_adapter(job: Job, adapter: Adapter | None) -> Job:
 
 class Worker:
     _backend: Backend
+    _writer: WeightWriter
 
     def __init__(self, receive: Callable[[], Message], send: Callable[[Any], None]) -> None:
         self._receive, self._send = receive, send
@@ -73,9 +74,9 @@ class Worker:
             capabilities=backend.capabilities,
             lacking=dict(backend.lacking),
             max_num_seqs=backend.max_num_seqs,
-            folded=backend.folded,
+            merged=backend.take_merged(),
             first_update=source if isinstance(source, str) else None,
-            model=model_message(backend, backend.info.name),
+            model=model_message(backend.info, backend.layout().skeleton, backend.info.name),
             origin=recipe.origin(backend.layout().skeleton) if is_one_of_many else None,
             warnings=warnings,
         )
@@ -114,26 +115,23 @@ class Worker:
                 self._backend.cancel(job_id, index)
                 self._to_come.pop(job_id) if index is None else self._to_come[job_id].discard(index)
 
-    def write(self, bucket: bytes, names: Collection[str]) -> int:
-        """The backend pulls its tensors, so this takes the further buckets itself, up to `end_write`."""
+    def begin_write(self) -> None:
+        self._writer = self._backend.weight_writer()
+        self._writer.begin()
 
-        def weights(message: Message) -> Iterator[tuple[str, Tensor]]:
-            while message[0] != "end_write":
-                if message[0] == "write":
-                    wanted = (weight for weight in serialization.unpack_bucket(message[1]) if weight.name in message[2])
-                    yield from ((weight.name, weight.tensor) for weight in wanted)
-                    self._send(None)
-                else:
-                    self._answer(message)
-                message = self._receive()
-            if not message[1]:
-                raise WeightSyncError("the update was given up")
+    def write(self, bucket: bytes, names: Collection[str]) -> None:
+        for weight in serialization.unpack_bucket(bucket):
+            if weight.name in names:
+                self._writer.write(weight)
 
-        return self._backend.write_weights(weights(("write", bucket, names)))
+    def commit_write(self) -> int:
+        copied = self._writer.commit()
+        del self._writer
+        return copied
 
-    def end_write(self, is_complete: bool) -> int:
-        """Reached only if no write is under way."""
-        return 0
+    def abort_write(self) -> None:
+        if writer := vars(self).pop("_writer", None):  # another replica may have failed to commit
+            writer.abort()
 
     def specs(self) -> Any:
         return self._backend.layout().specs

@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from infer_engines.backends.base import ModelInfo
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.vision import Vision
 from infer_engines.models.processors import NoProcessor, with_template_of
+from infer_engines.models.spec import ModelInfo
 
 DEFAULT_CONTEXT = 8192  # for a model that states none
 _PLACEHOLDER_FIELDS = [f"{media}_token_{suffix}" for media in ("image", "video", "audio") for suffix in ("id", "index")]

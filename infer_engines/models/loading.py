@@ -11,12 +11,12 @@ import transformers
 from torch import nn
 
 from infer_engines import checks, devices
-from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError, WeightSyncError
 from infer_engines.models.info import describe
 from infer_engines.models.local import LocalModel, why_unshareable
 from infer_engines.models.processors import has_vision
 from infer_engines.models.processors import load_processor as load_processor
+from infer_engines.models.spec import ModelInfo, ModelRequest
 from infer_engines.weights.checkpoints import adapter_base, attach_adapter
 from infer_engines.weights.modules import main_dtype, slots, unwrap
 from infer_engines.weights.sharding import why_unreadable
@@ -56,7 +56,7 @@ def place_of(model: object) -> str:
 
 
 def auto_class_for(config: Any) -> Any:
-    if has_vision(config) and type(config) in transformers.AutoModelForImageTextToText._model_mapping:
+    if has_vision(config) and type(config) in transformers.AutoModelForImageTextToText._model_mapping:  # noqa: SLF001
         return transformers.AutoModelForImageTextToText
     is_seq2seq = getattr(config, "is_encoder_decoder", False)
     return transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM

@@ -1,7 +1,6 @@
 """The weights that an in-process backend runs on: its own, or a trainer's."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +10,11 @@ from infer_engines import devices
 from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.models.skeleton import skeleton_of
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import Weight
 from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded, why_unreadable
 from infer_engines.weights.sources import Source
+from infer_engines.weights.transfer.writer import WeightWriter, write_all
 from infer_engines.weights.trees import install_, mirror, with_tensors
 from infer_engines.weights.validation import same_memory
 
@@ -23,7 +24,7 @@ class LocalModel:
         self.device = device
         self.dtype = dtype
         self.shared = shared
-        self.folded: set[str] = set()
+        self._merged: set[str] = set()
         self._module = module
         self._layout: Layout | None = None
         self._embedding_shape = self._current_embedding_shape() if shared else None
@@ -66,25 +67,13 @@ class LocalModel:
     def base_tensor(self, name: str) -> Tensor:
         return next(slot.tensor for slot in slots(self._module, trained_copies=False) if slot.name == name)
 
-    def write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        if self.shared:
-            ours = {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers}
-            weights = itertools.dropwhile(lambda pair: same_memory(ours.get(pair[0]), pair[1]), weights)
-        targets: dict[str, Tensor] = {}
-        written: set[Tensor] = set()
-        for name, tensor in weights:
-            targets = targets or self._writable_tensors()
-            target = targets[name]
-            with torch.inference_mode():  # also permits writing to tensors that were made in that mode
-                if target in written:
-                    if torch.equal(target, tensor.to(target)):
-                        continue
-                    # Tied here but not in the source, as when LoRA trains the output head alone.
-                    target, self._layout = install_(self._module, name, torch.empty_like(target)), None
-                target.copy_(tensor)
-            written.add(target)
-        devices.synchronize(self.device)
-        return sum(target.nbytes for target in written)
+    def take_merged(self) -> set[str]:
+        merged, self._merged = self._merged, set()
+        return merged
+
+    def writer(self) -> WeightWriter:
+        shared = {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers} if self.shared else {}
+        return _Writer(self.device, shared, self._writable_tensors, self._untie)
 
     def offload(self, *, discard: bool) -> None:
         if not self.shared and not self._is_discarded():
@@ -111,13 +100,17 @@ class LocalModel:
         )
         self._module, self.shared = private.to(self.device), False
 
-        def folded() -> Iterator[tuple[str, Tensor]]:
+        def merged() -> Iterator[Weight]:
             for weight in source.as_given():
                 if (weight := weight.folded()).adapted:
-                    self.folded.add(weight.name)
-                yield weight.name, weight.tensor
+                    self._merged.add(weight.name)
+                yield weight
 
-        self.write(folded())
+        write_all(self.writer(), merged())
+
+    def _untie(self, name: str, tied: Tensor) -> Tensor:
+        self._layout = None
+        return install_(self._module, name, torch.empty_like(tied))
 
     def _writable_tensors(self) -> dict[str, Tensor]:
         if self.shared:
@@ -137,6 +130,39 @@ class LocalModel:
     def _current_embedding_shape(self) -> torch.Size:
         shape: torch.Size = self._module.get_input_embeddings().weight.shape
         return shape
+
+
+class _Writer(WeightWriter):
+    """An engine goes on sharing a trainer's tensors for as long as it is sent those very ones."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        shared: dict[str, Tensor],
+        writable_tensors: Callable[[], dict[str, Tensor]],
+        untie: Callable[[str, Tensor], Tensor],
+    ) -> None:
+        self._device, self._shared, self._writable_tensors, self._untie = device, shared, writable_tensors, untie
+        self._targets: dict[str, Tensor] = {}
+        self._written: set[Tensor] = set()
+
+    def write(self, weight: Weight) -> None:
+        if not self._targets and same_memory(self._shared.get(weight.name), weight.tensor):
+            return
+        self._targets = self._targets or self._writable_tensors()
+        target = self._targets[weight.name]
+        with torch.inference_mode():  # also permits writing to tensors that were made in that mode
+            if target in self._written:
+                if torch.equal(target, weight.tensor.to(target)):
+                    return
+                # Tied here but not in the source, as when LoRA trains the output head alone.
+                target = self._untie(weight.name, target)
+            target.copy_(weight.tensor)
+        self._written.add(target)
+
+    def commit(self) -> int:
+        devices.synchronize(self._device)
+        return sum(target.nbytes for target in self._written)
 
 
 def why_unshareable(module: Any, device: torch.device, dtype: torch.dtype) -> str | None:

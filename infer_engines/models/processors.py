@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from infer_engines.backends.base import ModelRequest
+from infer_engines.models.spec import ModelRequest
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,15 @@ from typing import Any
 
 import transformers
 
-from infer_engines.backends.base import Backend, ModelInfo, ModelRequest
 from infer_engines.errors import EngineError
 from infer_engines.models import loading
 from infer_engines.models.info import describe
+from infer_engines.models.spec import ModelInfo, ModelRequest
 from infer_engines.weights.modules import main_dtype
 from infer_engines.weights.transfer.serialization import dtype_name, dtype_named
 
 
-def model_message(backend: Backend, name: str) -> dict[str, Any]:
-    info, skeleton = backend.info, backend.layout().skeleton
+def model_message(info: ModelInfo, skeleton: Any, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "files": saved_files(skeleton.config, info.vision and info.vision.processor, info.tokenizer),

@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from infer_engines.backends.base import GenerateJob
 from infer_engines.errors import UnsupportedError
+from infer_engines.sampling.jobs import GenerateJob
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 

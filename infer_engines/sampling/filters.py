@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.generation_config import Decoding
+from infer_engines.sampling.jobs import Decoding
 
 _SHORTLIST = 1024  # top-p nearly always ends within this many tokens, and sorting a vocabulary is slow
 _MIN_TEMPERATURE = 1e-30  # float32 would round a smaller one to zero

@@ -4,16 +4,16 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, ScoreJob, Scores, Token
 from infer_engines.errors import EngineError
-from infer_engines.generation_config import Decoding
 from infer_engines.responses import FinishReason
 from infer_engines.sampling import filters, gumbel
 from infer_engines.sampling.extras import Processor, processors_for
+from infer_engines.sampling.jobs import Decoding, Failure, GenerateJob, ScoreJob, Scores, Token
 
 _NO_TOKEN = -1
 _NOT_FINITE = "the model gave NaN or infinite logits: its weights have diverged, or it overflows in this dtype"
@@ -37,8 +37,17 @@ class Sample:
         return "length" if self.generated >= self.job.max_tokens else None
 
 
+class _Model(Protocol):
+    """What the sampler reads of a `ModelInfo`."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def unsampleable_ids(self) -> tuple[int, ...]: ...
+
+
 class Sampler:
-    def __init__(self, info: ModelInfo, device: torch.device) -> None:
+    def __init__(self, info: _Model, device: torch.device) -> None:
         self._vocab_size = info.vocab_size
         self._unsampleable_ids = sorted(info.unsampleable_ids)
         self._unsampleable = torch.tensor(self._unsampleable_ids, dtype=torch.long, device=device)
@@ -99,7 +108,7 @@ class Sampler:
         if greedy:
             at = filters.indices(greedy, logprobs)
             chosen[at] = logprobs[at].argmax(-1)
-        return chosen.clamp_(max=logprobs.shape[1] - 1)  # a row of NaN may pick the race's padding
+        return chosen.clamp_(max=logprobs.shape[1] - 1)  # a row of NaN may pick the noise's padding
 
 
 def _has_restrictions(sample: Sample) -> bool:

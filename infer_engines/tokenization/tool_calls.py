@@ -11,7 +11,7 @@ import xxhash
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.responses import FinishReason
-from infer_engines.streamer import Detokenizer
+from infer_engines.tokenization.detokenizer import Detokenizer
 from infer_engines.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ class Conversions:
 
     def __init__(self, skeleton: Any) -> None:
         self._model = copy.copy(skeleton)
-        self._model._weight_conversions = None  # those that one checkpoint happened to need
+        self._model._weight_conversions = None  # those that one checkpoint happened to need  # noqa: SLF001
         self._tensors = {slot.name: slot.tensor for slot in slots(skeleton)}
         self._prefix = f"{skeleton.base_model_prefix}."
         self._renamings: list[Any] = []
@@ -76,7 +76,7 @@ class Conversions:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         model, mapping = copy.copy(self._model), get_model_conversion_mapping(self._model, add_legacy=False)
-        model._weight_conversions = [
+        model._weight_conversions = [  # noqa: SLF001
             transform
             for transform in mapping
             if getattr(transform, "prefix_to_remove", "vision_model") == "vision_model"

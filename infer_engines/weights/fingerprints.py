@@ -1,6 +1,7 @@
 """A number for a tensor that changes with any one of its bits, and is the same on every device."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,14 @@ from infer_engines.weights.lora import Weight
 
 _CHUNK = 1 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class BaseFingerprint(NamedTuple):
+    """Of one tensor of the base that an adapter was trained on."""
+
+    name: str
+    dtype: torch.dtype
+    fingerprint: int
 
 
 def fingerprint(weight: Weight, dtype: torch.dtype) -> int:

@@ -1,7 +1,8 @@
 """A weight and its low-rank updates as plain tensors, free of the trainer that they came from."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -81,3 +82,11 @@ class AdapterWeights:
 
     def on(self, name: str, base: Tensor) -> Weight:
         return Weight(name, self.replaced.get(name, base), self.loras.get(name, ()), adapted=name in self.replaced)
+
+
+@dataclass(eq=False)
+class Adapter:
+    """The engine owns it, in host memory. An update replaces `weights`, then calls `Backend.refresh` with it."""
+
+    weights: AdapterWeights
+    id: int = field(default_factory=itertools.count(1).__next__, init=False)

@@ -128,6 +128,11 @@ class Source:
             self.finish()
 
 
+def failing_on_all_ranks(model: object) -> contextlib.AbstractContextManager[object]:
+    """If `model` is a sharded module, an error in the block is raised on each of its ranks."""
+    return Source(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
+
+
 def _read_folder(folder: str, layout: Layout, faults: Faults) -> Iterator[Weight]:
     base = checkpoints.adapter_base(folder)
     stored = (Weight(*pair) for pair in checkpoints.read_tensors(base or folder))

@@ -6,7 +6,6 @@ from typing import Any
 
 import gradio as gr
 
-from infer_engines.engine.engine import Engine
 from infer_engines.generation_config import resolve
 from infer_engines.requests import RequestConfig
 from swiftlite.batch.batch_runner import Answerer
@@ -23,14 +22,16 @@ _SLIDERS = {
 
 class Controls:
     def __init__(self, answerer: Answerer) -> None:
-        assert isinstance(answerer.engine, Engine)
-        info, self._config = answerer.engine.info, answerer.config
-        in_effect = resolve(self._config, info.generation_config, info.tokenizer)
+        engine, self._config = answerer.engine, answerer.config
+        in_effect = resolve(self._config, engine.generation_config, engine.tokenizer)
         # Greedy decoding turns the filters off, and these are the ones that a higher temperature would bring.
-        sampling = resolve(replace(self._config, temperature=1.0), info.generation_config, info.tokenizer)
+        sampling = resolve(replace(self._config, temperature=1.0), engine.generation_config, engine.tokenizer)
         self._starts: dict[str, Any] = {name: getattr(sampling, name) for name in _SLIDERS}
-        self._starts |= {"temperature": in_effect.temperature, "max_tokens": in_effect.max_tokens or info.max_model_len}
-        self._ranges = _SLIDERS | {"max_tokens": (1, info.max_model_len, 1)}
+        self._starts |= {
+            "temperature": in_effect.temperature,
+            "max_tokens": in_effect.max_tokens or engine.max_model_len,
+        }
+        self._ranges = _SLIDERS | {"max_tokens": (1, engine.max_model_len, 1)}
 
     def draw(self) -> list[gr.Slider]:
         sliders = []

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from infer_engines import checks
-from infer_engines.engine.engine import Engine
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.protocol import Capability
@@ -49,8 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         answerer = engines.answerer(checkpoint, config)
         answerer.check()
         engine = answerer.engine
-        assert isinstance(engine, Engine)
-        name = (checkpoint.served_adapter or engine.info.name) if flags.backend == "remote" else checkpoint.short_name
+        name = (checkpoint.served_adapter or engine.model_name) if flags.backend == "remote" else checkpoint.short_name
         if given.base_url and given.model not in ((), (name,)):
             raise InvalidRequestError(
                 f"{given.base_url} serves {name}, not {given.model[0]}: an adapter goes in --adapters"

@@ -90,8 +90,8 @@ def _service(
     ]
     for model in models:
         engine.infer([{"token_ids": [0]}], RequestConfig(max_tokens=1), adapter_request=model.adapter, use_tqdm=False)
-    front = cast("Engine", engine)
-    return Service(front, Models(front, *models), settings, defaults)
+    served = cast("Engine", engine)  # as `load_engine` made it: the server also uses its core
+    return Service(served, Models(served, *models), settings, defaults)
 
 
 def _named_checkpoints(flags: DeployFlags) -> dict[str, Checkpoint]:

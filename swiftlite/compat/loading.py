@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import InferEngine
@@ -16,7 +16,7 @@ from swiftlite.templates.prompting import Prompting
 from swiftlite.templates.saved import SavedArguments
 
 if TYPE_CHECKING:
-    from infer_engines.engine.engine import Engine
+    pass
 
 _ONLY_TEXT = "the engines only generate text"
 _LACKING = {
@@ -45,7 +45,7 @@ def start(model: Any, backend: str, given: Mapping[str, Any]) -> tuple[InferEngi
     try:
         if adapter:
             engine.infer([], adapter_request=adapter)  # reads it, so that a wrong one fails here
-        if vision := cast("Engine", engine).info.vision:
+        if vision := engine.vision:
             warn_of_resizing({})
         return engine, template or Template.of(vision.processor if vision else engine.tokenizer, prompting), adapter
     except BaseException:

@@ -8,7 +8,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
-from infer_engines.protocol import InferEngine
+from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
 from swiftlite.batch.batch_runner import Answerer
 from swiftlite.batch.results import read_records
@@ -38,7 +38,7 @@ def evaluate(
             raise InvalidRequestError("with no engine nothing is generated, so there are no options but the metrics")
         return score_records(read_records(Path(dataset)), found, keep_rows=True)
 
-    if not isinstance(engine, InferEngine):
+    if not is_engine(engine):
         raise checks.refusal("engine", "what load_engine returns, or None", engine)
     if not isinstance(config := config or RequestConfig(temperature=0), RequestConfig):
         raise checks.refusal("config", "a RequestConfig", config)

@@ -1,6 +1,5 @@
 """lm-evaluation-harness's `swiftlite` model. As a program, the harness's command line with this model registered."""
 
-import bisect
 import itertools
 import math
 import os
@@ -24,7 +23,6 @@ from tqdm.auto import tqdm
 
 from infer_engines import checks
 from infer_engines.errors import (
-    ContextFullError,
     EngineError,
     InvalidRequestError,
     SwiftliteError,
@@ -32,7 +30,7 @@ from infer_engines.errors import (
     name_choices,
 )
 from infer_engines.logs import Notices
-from infer_engines.protocol import Capability, InferEngine
+from infer_engines.protocol import Capability, InferEngine, is_engine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.sampling.seeds import hashed_seed
@@ -96,11 +94,11 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
         self._think_end = None if think_end_token is None else checks.label("think_end_token", think_end_token)
         self._seed = seed
 
-        self._owns_engine = not isinstance(pretrained, InferEngine)
+        self._owns_engine = not is_engine(pretrained)
         self.engine = _engine_for(pretrained, engine_options)
         self.tokenizer = self.engine.tokenizer
         try:
-            context, scorable = _length_limits(self.engine)
+            context, scorable = _length_limits(self.engine, max_length)
             if (max_length or 0) > context:
                 raise InvalidRequestError(f"max_length={max_length} is past the engine's context of {context} tokens")
         except BaseException:
@@ -293,7 +291,7 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
 
 
 def _engine_for(pretrained: Any, options: dict[str, Any]) -> InferEngine:
-    if isinstance(pretrained, InferEngine):
+    if is_engine(pretrained):
         if options:
             raise InvalidRequestError(f"a running engine cannot take the loading options {', '.join(sorted(options))}")
         return pretrained
@@ -302,24 +300,17 @@ def _engine_for(pretrained: Any, options: dict[str, Any]) -> InferEngine:
     return load_engine(pretrained, **options)
 
 
-def _length_limits(engine: InferEngine) -> tuple[int, int]:
-    """The context, and the longest sequence that can be scored. Asked for no logprobs, `score` only checks a length."""
+def _length_limits(engine: InferEngine, max_length: int | None) -> tuple[int, int]:
+    """The context, and the longest sequence that can be scored."""
     if Capability.SCORE not in engine.capabilities:
         raise UnsupportedError("the harness needs an engine that can score, which rules out encoder-decoder models")
-
-    def refusal(length: int) -> SwiftliteError | None:
-        try:
-            engine.score([[0] * length], start=length)
-        except (ContextFullError, UnsupportedError) as error:
-            return error
-        return None
-
-    fits = 1
-    while refusal(2 * fits) is None:
-        fits *= 2
-    fits += bisect.bisect_left(range(fits + 1, 2 * fits), True, key=lambda length: refusal(length) is not None)
-    # vLLM scores one token fewer than its context holds.
-    return (fits if isinstance(refusal(fits + 1), ContextFullError) else fits + 1), fits
+    if (context := getattr(engine, "max_model_len", max_length)) is None:
+        raise InvalidRequestError(f"{type(engine).__name__} does not forward max_model_len: add it, or set max_length")
+    try:
+        engine.score([[0] * context], start=context)  # asked for no logprobs, it only checks the length
+    except UnsupportedError:
+        return context, context - 1  # as on vLLM
+    return context, context
 
 
 def _calls(ordered: Iterable[_Target]) -> Iterator[list[_Target]]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from infer_engines import checks
-from infer_engines.engine.loop import result_of
+from infer_engines.engine.commands import result_of
 from infer_engines.errors import ContextFullError, InvalidRequestError
 from infer_engines.images.references import has_images
 from infer_engines.protocol import InferEngine

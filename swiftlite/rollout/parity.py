@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from infer_engines import checks
-from infer_engines.engine.engine import Engine
 from infer_engines.errors import EngineError
-from infer_engines.protocol import Capability, InferEngine
+from infer_engines.logs import logger
+from infer_engines.protocol import Capability, InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.responses import InferResponse
 from infer_engines.weights.modules import unwrap
@@ -58,12 +58,13 @@ def check_parity(
         raise checks.refusal("model", "a torch module", model)
     response = mismatched = None
     with Source(model) as source:
-        if not isinstance(engine, InferEngine | None):
+        if engine is not None and not is_engine(engine):
             raise checks.refusal("engine", "an InferEngine or None", engine)
         if engine is not None:
             response = _sample(engine, model, adapter_request)
-        if isinstance(engine, Engine) and Capability.WEIGHT_READ_BACK in engine.capabilities:
-            mismatched = tuple(engine.mismatched_weights(source, adapter_request))
+        if engine is not None and _can_read_back(engine):
+            weights: Any = source.as_given()
+            mismatched = tuple(engine.mismatched_weights(weights, adapter_request=adapter_request))
         elif source.sharded:
             for _ in source.as_given():
                 pass
@@ -80,6 +81,14 @@ def check_parity(
     return ParityReport(
         gaps.max().item(), gaps.mean().item(), None if mismatched is None else not mismatched, mismatched
     )
+
+
+def _can_read_back(engine: InferEngine) -> bool:
+    if Capability.WEIGHT_READ_BACK not in engine.capabilities:
+        return False
+    if not hasattr(engine, "mismatched_weights"):
+        logger.warning("%s does not forward mismatched_weights, so only logprobs are compared.", type(engine).__name__)
+    return hasattr(engine, "mismatched_weights")
 
 
 def _sample(engine: InferEngine, model: nn.Module, adapter_request: AdapterRequest | None) -> InferResponse:

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import distributed
 
-from infer_engines.backends.remote.core import RemoteEngine
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
@@ -55,7 +54,7 @@ class Follower:
 
     def _sync_replicas(self, engine: InferEngine, trainer: Any) -> None:
         """Each rank has the whole model, so of those that share a server the first sends it and the others wait."""
-        servers = _of_each_rank(server := engine.instance if isinstance(engine, RemoteEngine) else None)
+        servers = _of_each_rank(server := getattr(engine, "server_id", None))
         if not any(servers):
             self._sync(engine, trainer)
             return

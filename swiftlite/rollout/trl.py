@@ -9,7 +9,7 @@ from typing import Any
 from infer_engines import checks
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.images.references import images_of, map_images
-from infer_engines.protocol import InferEngine
+from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.tokenization.chat_template import text_of
 from swiftlite.rollout.settings import config_for_step, reseeded
@@ -33,7 +33,7 @@ def trl_rollout(engine: InferEngine | None = None) -> Callable[[list[Any], Any],
 
     With no engine it starts one on the trainer's model, which sleeps while the trainer works.
     """
-    if not isinstance(engine, InferEngine | None):
+    if engine is not None and not is_engine(engine):
         raise checks.refusal("engine", "an InferEngine or None", engine)
     return _Hook(engine)
 

@@ -55,7 +55,7 @@ def _openai_routes(service: Service, metrics: Metrics) -> APIRouter:
     def card(model: Model) -> dict[str, Any]:
         parent = service.models.base.name if model.adapter else None
         described = {"id": model.name, "object": "model", "created": started, "owned_by": "swiftlite"}
-        return described | {"parent": parent, "max_model_len": service.engine.info.max_model_len}
+        return described | {"parent": parent, "max_model_len": service.engine.max_model_len}
 
     router = APIRouter(lifespan=lifespan)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import SwiftliteError
 from infer_engines.protocol import EngineStats
 from swiftlite.server.errors import CLIENT_LEFT
@@ -32,7 +32,7 @@ class Metrics:
         self._service = service
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._in_flight: dict[Task, int] = {}  # with the tokens that are counted already
+        self._in_flight: dict[RequestState, int] = {}  # with the tokens that are counted already
         self._reading: asyncio.Future[EngineStats] | None = None
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -61,13 +61,13 @@ class Metrics:
                 self._cached_tokens.inc(result.usage.cached_tokens)
 
     @contextlib.contextmanager
-    def counting_tokens(self, tasks: Sequence[Task]) -> Iterator[None]:
+    def counting_tokens(self, states: Sequence[RequestState]) -> Iterator[None]:
         """They are added up at a scrape and at the end, so that a token costs nothing here."""
-        self._in_flight |= dict.fromkeys(tasks, 0)
+        self._in_flight |= dict.fromkeys(states, 0)
         try:
             yield
         finally:
-            self._generated_tokens.inc(sum(task.tokens - self._in_flight.pop(task) for task in tasks))
+            self._generated_tokens.inc(sum(state.tokens - self._in_flight.pop(state) for state in states))
 
     async def render(self) -> bytes:
         # The engine answers between two steps. Scrapes share one reading, so a long step cannot use up the threads.
@@ -77,8 +77,8 @@ class Metrics:
             stats = await asyncio.shield(self._reading)
             for field, gauge in self._stats.items():
                 gauge.set(getattr(stats, field))
-        for task, counted in self._in_flight.items():
-            self._in_flight[task] = tokens = task.tokens
+        for state, counted in self._in_flight.items():
+            self._in_flight[state] = tokens = state.tokens
             self._generated_tokens.inc(tokens - counted)
         return generate_latest(self._registry)
 

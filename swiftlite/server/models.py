@@ -28,7 +28,7 @@ class Models:
         """An adapter that a trainer sends takes the place of a checkpoint with its name."""
         sent = {
             name: Model(name, self._given.get(name, self.base).prompting, AdapterRequest(name))
-            for name in self._engine.sent_adapters
+            for name in self._engine.core.sent_adapters()
             if name != self.base.name
         }
         return {self.base.name: self.base} | self._given | sent

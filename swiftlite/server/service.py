@@ -24,9 +24,9 @@ class Service:
 
     def state(self) -> str:
         """Raises if the engine is closed or dead. It does not wait for a step."""
-        loop = self.engine._loop
+        core = self.engine.core
         try:
-            loop.check_alive()
+            core.check_alive()
         except EngineError as error:
             raise HttpError(503, "engine_unavailable", str(error)) from None
-        return "asleep" if loop.state.asleep else "awaiting_weights" if loop.state.lacking else "ok"
+        return "asleep" if core.weights.asleep else "awaiting_weights" if core.weights.lacking else "ok"

@@ -226,7 +226,7 @@ def test_a_backend_that_scores_less_than_its_context_gets_shorter_windows(load, 
     def check_as_vllm(job):
         check_scoring(job, MAX_LENGTH + 2)
 
-    monkeypatch.setattr(engine._backend, "check", check_as_vllm)
+    monkeypatch.setattr(engine.core.backend, "check", check_as_vllm)
     ours, text = SwiftliteLM(engine), requests((LONG,))
     assert ours.max_length == MAX_LENGTH + 2
     assert ours.loglikelihood_rolling(text) == pytest.approx(theirs.loglikelihood_rolling(text), abs=1e-3)

@@ -126,7 +126,7 @@ def test_close_answers_first_and_leaves_no_thread(engine, pending, reading, thre
 
 def test_update_waits_for_a_request_that_came_before_it(engine, pending, reading, threads, vlm):
     updated = threads.submit(engine.update_weights, vision.tiny_vlm("llava", seed=1)[0])
-    wait_until(lambda: engine._loop._pause is not None)
+    wait_until(lambda: engine.core.loop._pause is not None)
     reading.may_end.set()
     vision.assert_matches(*vlm, [SLOW], pending.result(PATIENCE))
     assert updated.result(PATIENCE).version == 1

@@ -119,7 +119,7 @@ def test_dropped_weights_do_not_wait_for_the_garbage_collector(load):
     try:
         engine = load(models.small(), share_weights=False, kernels=True, graphs=True)
         probe(engine)
-        weights = [weakref.ref(weight) for weight in engine._backend._model.view().parameters()]
+        weights = [weakref.ref(weight) for weight in engine.core.backend._model.view().parameters()]
         engine.sleep(2)
         assert not [weight().shape for weight in weights if weight() is not None]
     finally:

@@ -1,9 +1,8 @@
 """The released backends' names and options. Those that go on to another library are that library's to keep."""
 
-from importlib.metadata import entry_points
-
 import pytest
 
+from infer_engines.registry import find_backend
 from swiftlite import BackendUnavailableError, UnsupportedError, load_engine
 from tests.release.signatures import assert_compatible
 
@@ -29,7 +28,7 @@ SGLANG_OPTIONS = """max_num_seqs mem_fraction_static enable_memory_saver tp_size
 
 @pytest.mark.parametrize("backend", OPTIONS)
 def test_options(backend):
-    assert_compatible(entry_points(group="swiftlite.backends")[backend].load(), OPTIONS[backend])
+    assert_compatible(find_backend(backend), OPTIONS[backend])
 
 
 def test_sglang_options(checkpoint):

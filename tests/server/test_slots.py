@@ -71,7 +71,7 @@ def test_abort_ends_an_answer_with_its_tokens(server, engine, threads):
 
 def test_engines_failure_is_a_500_or_the_last_event(server, engine, monkeypatch):
     with server.begin(CHAT, ENDLESS | {"stream": True}) as connection, response_on(connection) as response:
-        monkeypatch.setattr(engine._backend, "step", lambda: 1 / 0)
+        monkeypatch.setattr(engine.core.backend, "step", lambda: 1 / 0)
         *chunks, last = events_of(response.read().decode())
     assert chunks[0]["choices"][0]["delta"]["role"] == "assistant"
     assert last["error"]["code"] == "engine_error"
@@ -113,7 +113,7 @@ def test_health_fails_once_the_backends_process_has_died(load, reference):
         raise EngineError("its scheduler has died")
 
     with served(engine := load(reference)) as server:
-        engine._backend.check_alive = check_alive
+        engine.core.backend.check_alive = check_alive
         assert refusal(response := server.get("/health")) == (503, "engine_unavailable")
         assert "scheduler has died" in response.text
 

@@ -69,7 +69,7 @@ def test_tensor_that_only_one_side_has_is_a_mismatch(load):
 def test_backend_that_cannot_read_back_still_gives_the_gap(load, monkeypatch):
     model = models.small()
     engine = load(model)
-    monkeypatch.setattr(engine._backend, "capabilities", engine.capabilities - {Capability.WEIGHT_READ_BACK})
+    monkeypatch.setattr(engine.core.backend, "capabilities", engine.capabilities - {Capability.WEIGHT_READ_BACK})
     report = check_parity(engine, model)
     assert (report.weights_match, report.mismatched) == (None, None)
     assert report.max_gap < oracle.TOLERANCE

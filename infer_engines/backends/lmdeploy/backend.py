@@ -2,15 +2,12 @@
 
 import contextlib
 import gc
-import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
 from infer_engines import devices
-from infer_engines.backends.base import Adapter, GenerateJob, Job, Output
+from infer_engines.backends.base import GenerateJob, Job, Output
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.lmdeploy.driver import Driver
@@ -18,7 +15,9 @@ from infer_engines.backends.lmdeploy.requests import Requests
 from infer_engines.backends.lmdeploy.thread import EventThread
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability, EngineStats
-from infer_engines.weights.transfer.grouping import Regrouping, Tensors
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.transfer.grouping import GroupWriter, Tensors
+from infer_engines.weights.transfer.writer import WeightWriter
 
 _NEVER = {
     Capability.ADAPTERS: "update_weights(model) folds one into the weights",
@@ -60,24 +59,8 @@ class LmdeployBackend(ExternalBackend):
     def cancel(self, job_id: int, index: int | None = None) -> None:
         self._thread.call(partial(self._requests.cancel, job_id, index))
 
-    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        regrouping = Regrouping(self.layout(), self._driver.group_of)
-        groups = self._groups(regrouping, weights)
-        if (group := next(groups, None)) is None:  # a source that fails at once leaves the engine as it was
-            return 0
-        self._thread.call(self._requests.suspend)
-        self._thread.call(self._driver.begin_update)
-        for following in itertools.chain(groups, [None]):  # one ahead, since the last must say that it is the last
-            assert group is not None
-            tensors = self.layout().conversions.as_saved(group)
-            for device in {tensor.device for tensor in tensors.values()}:
-                devices.synchronize(device)  # they were made on the caller's stream
-            self._thread.call(partial(self._driver.write, tensors, is_last=following is None))
-            group = following
-        return regrouping.bytes
-
-    def refresh(self, adapter: Adapter | None = None) -> None:
-        self.flush_cache()
+    def weight_writer(self) -> WeightWriter:
+        return _Writer(self.layout(), self._driver, self._thread, self._requests)
 
     def sleep(self, *, discard: bool) -> None:
         self.flush_cache()  # the index of cached prefixes would outlive their blocks
@@ -105,10 +88,31 @@ class LmdeployBackend(ExternalBackend):
                 self._thread.call(self._requests.suspend)
             self._thread.call(self._driver.close)
 
-    def _groups(self, regrouping: Regrouping, weights: Iterable[tuple[str, Tensor]]) -> Iterator[Tensors]:
-        sent: set[str] = set()
-        for group in regrouping.whole_groups(weights):
-            sent.update(group)
-            yield group
-        self._driver.check_update(sent.union(*regrouping.unfinished.values()))
-        yield from regrouping.unfinished.values()
+
+class _Writer(GroupWriter):
+    """Sends one group at a time, and holds the latest back, since the last must say that it is the last."""
+
+    def __init__(self, layout: Layout, driver: Driver, thread: EventThread, requests: Requests) -> None:
+        super().__init__(layout, driver.group_of, bucket_bytes=0)
+        self._driver, self._thread, self._requests = driver, thread, requests
+        self._held: Tensors | None = None
+
+    def send(self, bucket: Tensors) -> None:
+        if self._held is None:
+            self._thread.call(self._requests.suspend)
+            self._thread.call(self._driver.begin_update)
+        else:
+            self._write_held(is_last=False)
+        self._held = bucket
+
+    def commit(self) -> int:
+        self._driver.check_update(self.received)
+        self.flush(unfinished_too=True)
+        self._write_held(is_last=True)
+        return self.bytes
+
+    def _write_held(self, *, is_last: bool) -> None:
+        assert self._held is not None
+        for device in {tensor.device for tensor in self._held.values()}:
+            devices.synchronize(device)  # they were made on the caller's stream
+        self._thread.call(partial(self._driver.write, self._held, is_last=is_last))

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from infer_engines import checks, devices
-from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.registry import check_options
 
 _OURS = ("engine", "devices", "max_num_seqs")
 _SHARE_BESIDE_A_TRAINER = 0.3  # of the free memory, for the KV cache

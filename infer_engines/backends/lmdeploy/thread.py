@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from infer_engines import cpu, devices
-from infer_engines.engine.loop import result_of
+from infer_engines.engine.commands import result_of
 from infer_engines.errors import EngineError
 
 T = TypeVar("T")

@@ -11,7 +11,6 @@ from torch import Tensor
 from infer_engines import checks, devices
 from infer_engines.backends import local
 from infer_engines.backends.base import (
-    Adapter,
     Backend,
     Failure,
     GenerateJob,
@@ -48,7 +47,7 @@ from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample, score
-from infer_engines.weights.lora import Weight
+from infer_engines.weights.lora import Adapter, Weight
 
 logger = logging.getLogger("swiftlite")
 

@@ -1,13 +1,11 @@
 """The backend of an engine that lives elsewhere."""
 
 import tempfile
-from collections.abc import Collection, Iterable
-from typing import Any, NoReturn
+from collections.abc import Collection
+from typing import Any
 
-import torch
-
-from infer_engines.backends.base import Adapter, Backend, Job, ModelInfo, Output
-from infer_engines.backends.remote.adapters import NEEDS_ADMIN_KEY, call_with
+from infer_engines.backends.base import Backend, Job, ModelInfo, Output
+from infer_engines.backends.remote.adapters import NEEDS_ADMIN_KEY
 from infer_engines.backends.remote.batches import Batcher
 from infer_engines.backends.remote.client import Courier
 from infer_engines.backends.remote.transport import Link, Message
@@ -37,15 +35,10 @@ class RemoteBackend(Backend):
         self.max_num_seqs = host["max_num_seqs"]
         self.lacking = _lacking(host, info, link)
         self.capabilities = frozenset(Capability).difference(self.lacking)
-        self.folded = set()  # the host knows
         self._layout = Layout(skeleton)
         self._scratch = scratch
         batcher = Batcher(host["max_message_bytes"], seeded=Capability.SEED in self.capabilities)
         self.courier = Courier(link, batcher, max_jobs=max(2 * self.max_num_seqs, 64))
-
-    @property
-    def shares_weights(self) -> bool:
-        return False
 
     def check(self, job: Job) -> None:
         """The host does, when it gets the job."""
@@ -67,30 +60,6 @@ class RemoteBackend(Backend):
     def layout(self) -> Layout:
         """Asked anew each time, since anybody's update can untie two tensors."""
         return self._layout.with_specs(specs_from(self.link.call("admin/layout")["specs"]))
-
-    def follows(self, module: torch.nn.Module) -> bool:
-        return False
-
-    def write_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> NoReturn:
-        raise AssertionError("RemoteKeeper sends weights itself, along with the terms of the update")
-
-    def refresh(self, adapter: Adapter | None = None) -> None:
-        """Nothing here is made from weights."""
-
-    def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
-        return dict(call_with(self.link, "admin/fingerprints", {}, adapter)["fingerprints"])
-
-    def base_fingerprint(self, name: str, dtype: torch.dtype) -> None:
-        """The host compares an adapter's base itself."""
-
-    def sleep(self, *, discard: bool) -> None:
-        self.link.call("admin/sleep", {"level": 2 if discard else 1})
-
-    def wake_up(self) -> None:
-        self.link.call("admin/wake_up")
-
-    def flush_cache(self) -> None:
-        self.link.call("admin/flush_cache")
 
     def stats(self) -> EngineStats:
         return EngineStats(**self.link.call("engine/stats"))

@@ -8,7 +8,7 @@ import torch
 from infer_engines import checks, devices
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.remote.backend import RemoteBackend
-from infer_engines.backends.remote.core import RemoteEngine
+from infer_engines.backends.remote.core import RemoteCore
 from infer_engines.backends.remote.http import HttpLink
 from infer_engines.backends.remote.transport import FORMAT, MAX_TIMEOUT, Link, LinkError, Message
 from infer_engines.backends.remote.weight_writer import Route
@@ -26,7 +26,7 @@ def load(
     timeout: float = 120.0,
     transport: str = "http",
     bucket_bytes: int = 16 << 20,  # from 32 MiB on, malloc maps each buffer anew
-) -> RemoteBackend:
+) -> RemoteCore:
     if not isinstance(request.model, str | os.PathLike):
         raise InvalidRequestError("the remote backend takes a server's URL: send it a module with update_weights")
     if request.share_weights:
@@ -40,7 +40,7 @@ def probe() -> str:
     return "what the server's backend can do, over HTTP to swift deploy"
 
 
-def connect(link: Link, route: Route, request: ModelRequest) -> RemoteBackend:
+def connect(link: Link, route: Route, request: ModelRequest) -> RemoteCore:
     host = _greet(link)
     model = _as_requested(host["model"], request)
     scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
@@ -49,8 +49,7 @@ def connect(link: Link, route: Route, request: ModelRequest) -> RemoteBackend:
     except BaseException:
         scratch.cleanup()
         raise
-    backend.front = RemoteEngine
-    return backend
+    return RemoteCore(backend)
 
 
 def _greet(link: Link) -> Message:

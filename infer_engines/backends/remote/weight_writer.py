@@ -1,7 +1,7 @@
 """The trainer's end of one update. Until it is committed, closing it makes the host give the update up."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,8 @@ from infer_engines.errors import WeightSyncError
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.lora import Weight
 from infer_engines.weights.transfer import broadcast, serialization
+from infer_engines.weights.transfer.buckets import BucketWriter
+from infer_engines.weights.transfer.writer import write_all
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,19 @@ class Route:
     collective: str | None  # a backend of torch.distributed, or None for safetensors over the link
     device: torch.device
     bucket_bytes: int
+
+
+class _Buckets(BucketWriter):
+    def __init__(self, layout: Layout, route: Route, send: Callable[[list[Weight]], None]) -> None:
+        super().__init__(layout, route.bucket_bytes, route.device)
+        self._send = send
+
+    def send(self, bucket: list[Weight]) -> None:
+        self._send(bucket)
+
+    def commit(self) -> int:
+        self.flush()
+        return 0
 
 
 class Sending:
@@ -46,13 +61,15 @@ class Sending:
             for _ in weights:  # its shards are part of what the leader gathers
                 pass
             return
-        for bucket in serialization.buckets(weights, layout, self._route.bucket_bytes, self._route.device):
-            if self._pair is None:
-                self.send_packed(serialization.pack_bucket(bucket))
-            else:
-                manifest, work = self._pair.send(bucket)
-                self._link.call("admin/announce", {"update": self._id, "manifest": manifest})
-                self._pair.wait(work)
+        write_all(_Buckets(layout, self._route, self._send_bucket), weights)
+
+    def _send_bucket(self, bucket: list[Weight]) -> None:
+        if self._pair is None:
+            self.send_packed(serialization.pack_bucket(bucket))
+        else:
+            manifest, work = self._pair.send(bucket)
+            self._link.call("admin/announce", {"update": self._id, "manifest": manifest})
+            self._pair.wait(work)
 
     def send_packed(self, packed: bytes) -> None:
         if self._leads:

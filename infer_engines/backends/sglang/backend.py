@@ -1,12 +1,10 @@
 """SGLang behind our backend interface, in the process that holds its `Engine`."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
-from infer_engines.backends.base import Adapter, GenerateJob, Job, Output, ScoreJob
+from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
@@ -17,7 +15,9 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.models.info import sliding_window
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.sampling.extras import check_extras
-from infer_engines.weights.transfer.grouping import Regrouping, Tensors, buckets
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.transfer.grouping import GroupWriter, Tensors
+from infer_engines.weights.transfer.writer import WeightWriter
 
 _MEMORY = ("weights", "kv_cache", "cuda_graph")
 
@@ -58,26 +58,8 @@ class SglangBackend(ExternalBackend):
     def cancel(self, job_id: int, index: int | None = None) -> None:
         self._requests.cancel(job_id, index)
 
-    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        regrouping = Regrouping(self.layout())
-
-        def groups() -> Iterator[Tensors]:
-            yield from regrouping.whole_groups(weights)
-            yield from regrouping.unfinished.values()
-
-        self.flush_cache()
-        with contextlib.ExitStack() as afterwards:
-            if self._is_asleep:
-                self._driver.resume("weights")
-                afterwards.callback(self._driver.release, "weights")
-            self._driver.begin_update()
-            afterwards.callback(self._driver.end_update)
-            for bucket in buckets(groups()):
-                self._driver.write(self._as_saved(bucket))
-        return regrouping.bytes
-
-    def refresh(self, adapter: Adapter | None = None) -> None:
-        self.flush_cache()
+    def weight_writer(self) -> WeightWriter:
+        return _Writer(self.layout(), self._driver, self.flush_cache, is_asleep=self._is_asleep)
 
     def sleep(self, *, discard: bool) -> None:
         self.flush_cache()  # which waits for aborted requests, as releasing does not
@@ -116,12 +98,6 @@ class SglangBackend(ExternalBackend):
                 f"the sglang backend cannot run this model: SGLang's has no place for {', '.join(needed[:5])}"
             )
 
-    def _as_saved(self, bucket: Tensors) -> Tensors:
-        """Each with a storage of its own, by which the scheduler tells whether it was read."""
-        saved = self.layout().conversions.as_saved(bucket)
-        is_whole = {name: tensor.nbytes == tensor.untyped_storage().nbytes() for name, tensor in saved.items()}
-        return {name: tensor if is_whole[name] else tensor.clone() for name, tensor in saved.items()}
-
     def _lacking(self, *, is_packed: bool) -> dict[Capability, str]:
         lacking = {
             Capability.ADAPTERS: "update_weights(model) folds one into the weights",
@@ -139,6 +115,34 @@ class SglangBackend(ExternalBackend):
         elif self._driver.arguments.get("cpu_offload_gb"):
             lacking[Capability.WEIGHT_UPDATE] = "some of the weights are offloaded by cpu_offload_gb"
         return lacking
+
+
+class _Writer(GroupWriter):
+    def __init__(self, layout: Layout, driver: Driver, flush_cache: Callable[[], None], *, is_asleep: bool) -> None:
+        super().__init__(layout)
+        self._driver, self._flush_cache, self._is_asleep = driver, flush_cache, is_asleep
+        self._afterwards = contextlib.ExitStack()
+
+    def begin(self) -> None:
+        self._flush_cache()
+        if self._is_asleep:
+            self._driver.resume("weights")
+            self._afterwards.callback(self._driver.release, "weights")
+        self._driver.begin_update()
+        self._afterwards.callback(self._driver.end_update)
+
+    def send(self, bucket: Tensors) -> None:
+        """Each with a storage of its own, by which the scheduler tells whether it was read."""
+        is_whole = {name: tensor.nbytes == tensor.untyped_storage().nbytes() for name, tensor in bucket.items()}
+        self._driver.write({name: tensor if is_whole[name] else tensor.clone() for name, tensor in bucket.items()})
+
+    def commit(self) -> int:
+        self.flush(unfinished_too=True)
+        self._afterwards.close()
+        return self.bytes
+
+    def abort(self) -> None:
+        self._afterwards.close()
 
 
 def _fit_context(checkpoint: Checkpoint, facts: dict[str, Any]) -> None:

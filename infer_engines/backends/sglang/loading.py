@@ -14,7 +14,7 @@ from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.options import checked, server_arguments
 from infer_engines.devices import resolve_device
 from infer_engines.executors.child_process import in_child
-from infer_engines.registry import failing_on_all_ranks
+from infer_engines.weights.sources import failing_on_all_ranks
 
 __all__ = ["RELEASES", "load", "probe"]
 

@@ -8,10 +8,9 @@ from typing import Any
 from torch import nn
 
 from infer_engines import checks, devices
-from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.errors import UnsupportedError
-from infer_engines.registry import check_options
 
 # Most of SGLang's several hundred are its HTTP server's, or change what is sampled. These do neither.
 PASSED_ON = frozenset(

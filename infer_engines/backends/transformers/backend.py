@@ -8,7 +8,6 @@ from transformers import GenerationConfig
 
 from infer_engines import checks
 from infer_engines.backends.base import (
-    Adapter,
     Failure,
     GenerateJob,
     Job,
@@ -30,6 +29,7 @@ from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample
+from infer_engines.weights.lora import Adapter
 
 DEFAULT_BATCH = 16
 _BEAM_EXTRAS = (

@@ -11,13 +11,12 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
-from infer_engines.backends.base import Adapter
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.errors import UnsupportedError
 from infer_engines.weights.faults import abridged
-from infer_engines.weights.lora import AdapterWeights, Lora
+from infer_engines.weights.lora import Adapter, AdapterWeights, Lora
 
 
 class Loras:

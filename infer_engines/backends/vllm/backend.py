@@ -1,14 +1,13 @@
 """vLLM behind our backend interface."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from infer_engines.backends.base import Adapter, GenerateJob, Job, Output, ScoreJob
+from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.vllm import settings
@@ -18,7 +17,8 @@ from infer_engines.backends.vllm.images import Images
 from infer_engines.backends.vllm.requests import Requests
 from infer_engines.backends.vllm.weights import Weights
 from infer_engines.protocol import Capability, EngineStats
-from infer_engines.weights.lora import AdapterWeights
+from infer_engines.weights.lora import Adapter, AdapterWeights
+from infer_engines.weights.transfer.writer import WeightWriter
 
 logger = logging.getLogger("swiftlite")
 
@@ -71,8 +71,8 @@ class VllmBackend(ExternalBackend):
     def cancel(self, job_id: int, index: int | None = None) -> None:
         self._requests.cancel(job_id, index)
 
-    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        return self._weights.write(weights)
+    def weight_writer(self) -> WeightWriter:
+        return self._weights.writer()
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         if self._loras is not None and adapter is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from infer_engines import checks
-from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
@@ -22,7 +22,6 @@ from infer_engines.devices import resolve_device
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.processors import has_vision
-from infer_engines.registry import check_options
 from infer_engines.weights.sharding import has_other_ranks
 
 LEGACY = ">=0.7.3,<0.7.4"

@@ -1,20 +1,20 @@
 """Writes vLLM's weights, and reads them back where it keeps them as they were sent."""
 
 import contextlib
-import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
-from torch import Tensor
 
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.vllm import readback, worker
 from infer_engines.backends.vllm.driver import Driver
-from infer_engines.backends.vllm.transfer import transfer_for
+from infer_engines.backends.vllm.transfer import Transfer, transfer_for
 from infer_engines.errors import WeightSyncError
 from infer_engines.weights.faults import abridged
-from infer_engines.weights.lora import Lora
-from infer_engines.weights.transfer.grouping import Regrouping, Tensors, buckets
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import Lora, Weight
+from infer_engines.weights.transfer.grouping import GroupWriter, Tensors, lacking_beside
+from infer_engines.weights.transfer.writer import WeightWriter
 
 
 class Weights:
@@ -30,21 +30,13 @@ class Weights:
         self.can_be_read = self._readable >= self._owners
 
     def check(self, names: Collection[str]) -> None:
-        if lacking := sorted(set(Regrouping(self._layout).lacking(names)) - self._readable):
+        if lacking := sorted(set(lacking_beside(names, self._layout)) - self._readable):
             raise WeightSyncError(
                 f"vLLM reloads a block of this model whole, so this partial update also needs {abridged(lacking)}"
             )
 
-    def write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        regrouping = Regrouping(self._layout)
-        self._reload(regrouping.whole_groups(weights))
-        if regrouping.unfinished:
-            given = [name for group in regrouping.unfinished.values() for name in group]
-            self.check(given)
-            self._driver.wake_up(weights_only=True)
-            [kept] = self._driver.on_workers(readback.read, self._shapes, regrouping.lacking(given))
-            self._reload(Regrouping(self._layout).whole_groups(_merged(kept, *regrouping.unfinished.values())))
-        return regrouping.bytes
+    def writer(self) -> WeightWriter:
+        return _Writer(self._layout, self._driver, self._transfer, self._read_beside)
 
     def fingerprints(self, dtypes: Mapping[str, torch.dtype], loras: Mapping[str, tuple[Lora, ...]]) -> dict[str, int]:
         """Of those among these tensors that can be read."""
@@ -58,38 +50,55 @@ class Weights:
     def close(self) -> None:
         self._transfer.close()
 
-    def _reload(self, groups: Iterator[Tensors]) -> None:
-        if (first := next(groups, None)) is None:  # a source that fails at once leaves the engine as it was
-            return
-        sent: set[str] = set()
-
-        def as_saved(group: Tensors) -> Tensors:
-            sent.update(group)
-            return self._layout.conversions.as_saved(group)
-
+    def _read_beside(self, names: Collection[str]) -> Tensors:
+        """What vLLM holds of the other tensors in the blocks of these."""
+        self.check(names)
         self._driver.wake_up(weights_only=True)
-        with self._reloading() as not_loaded:
-            for bucket in buckets(map(as_saved, itertools.chain([first], groups))):
-                self._transfer.send(bucket)
-        if sent == self._owners and not self._is_quantised and not_loaded:
-            raise WeightSyncError(f"vLLM took every tensor, and loaded none into {abridged(sorted(not_loaded))}")
+        kept: Tensors = self._driver.on_workers(readback.read, self._shapes, lacking_beside(names, self._layout))[0]
+        return kept
 
-    @contextlib.contextmanager
-    def _reloading(self) -> Iterator[set[str]]:
-        not_loaded: set[str] = set()
-        self._driver.on_workers(worker.begin_update)
-        try:
+
+class _Writer(GroupWriter):
+    """One of vLLM's reloads for the whole blocks, and a second for those that a partial update leaves unfinished."""
+
+    def __init__(
+        self, layout: Layout, driver: Driver, transfer: Transfer, read_beside: Callable[[Collection[str]], Tensors]
+    ) -> None:
+        super().__init__(layout)
+        self._driver, self._transfer, self._read_beside = driver, transfer, read_beside
+        self._reload: contextlib.ExitStack | None = None
+        self._not_loaded: set[str] = set()
+
+    def send(self, bucket: Tensors) -> None:
+        if self._reload is None:
+            self._driver.wake_up(weights_only=True)
+            self._driver.on_workers(worker.begin_update)
+            self._reload = contextlib.ExitStack()
+            self._reload.callback(lambda: self._not_loaded.update(*self._driver.on_workers(worker.end_update)))
             self._transfer.start()
-            try:
-                yield not_loaded
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    self._transfer.finish()
-                raise
-            self._transfer.finish()
-        finally:
-            not_loaded.update(*self._driver.on_workers(worker.end_update))
+            self._reload.callback(self._transfer.finish)
+        self._transfer.send(bucket)
 
+    def commit(self) -> int:
+        self._end_reload()
+        is_complete = self.received == {spec.owner for spec in self._layout.specs.values()}
+        if is_complete and self._not_loaded and self._driver.config.model_config.quantization is None:
+            raise WeightSyncError(f"vLLM took every tensor, and loaded none into {abridged(sorted(self._not_loaded))}")
+        copied = self.bytes
+        if self.unfinished:
+            kept = self._read_beside([name for group in self.unfinished.values() for name in group])
+            for name in sorted(kept):
+                self.write(Weight(name, kept[name]))
+            self._end_reload()
+        return copied
 
-def _merged(*groups: Tensors) -> list[tuple[str, Tensor]]:
-    return sorted((pair for group in groups for pair in group.items()), key=lambda pair: pair[0])
+    def abort(self) -> None:
+        if self._reload is not None:
+            with contextlib.suppress(Exception):  # the error that ended the update is the one to raise
+                self._reload.close()
+
+    def _end_reload(self) -> None:
+        self.flush()
+        if self._reload is not None:
+            self._reload.close()
+            self._reload = None

@@ -1,11 +1,8 @@
 """xLLM behind our backend interface. It lives in the child process."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-
-from infer_engines.backends.base import Adapter, GenerateJob, Job, Output
+from infer_engines.backends.base import GenerateJob, Job, Output
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.xllm import settings
@@ -14,6 +11,8 @@ from infer_engines.backends.xllm.folder import ModelFolder
 from infer_engines.backends.xllm.requests import Requests
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.protocol import Capability, EngineStats
+from infer_engines.weights.lora import Adapter
+from infer_engines.weights.transfer.writer import WeightWriter
 
 
 class XllmBackend(ExternalBackend):
@@ -54,11 +53,8 @@ class XllmBackend(ExternalBackend):
         if index is None:  # one sample is cancelled at a stop string, and by then it has been delivered whole
             self._requests.cancel(job_id)
 
-    def write_weights(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        size = self._folder.write(weights)
-        if not self._is_asleep:
-            self._load()
-        return size
+    def weight_writer(self) -> WeightWriter:
+        return self._folder.writer(on_saved=lambda: None if self._is_asleep else self._load())
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         """Loading has emptied the prefix cache."""

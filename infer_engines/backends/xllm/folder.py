@@ -3,11 +3,10 @@
 import itertools
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from safetensors.torch import save_file
-from torch import Tensor
 
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.xllm import configs
@@ -15,8 +14,11 @@ from infer_engines.backends.xllm.id_tokenizer import Spelling
 from infer_engines.errors import InvalidRequestError, WeightSyncError
 from infer_engines.models.loading import reading_model
 from infer_engines.weights.faults import Faults
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.lora import Weight
 from infer_engines.weights.sources import Source
-from infer_engines.weights.transfer.grouping import Regrouping, Tensors, buckets
+from infer_engines.weights.transfer.grouping import GroupWriter, Tensors
+from infer_engines.weights.transfer.writer import WeightWriter, write_all
 
 
 class ModelFolder:
@@ -39,32 +41,22 @@ class ModelFolder:
         if any(original.glob("*.safetensors")) and (has_dtype or checkpoint.is_quantised):
             self._linked = {file: _stamp(file) for file in _link_weights(original, self.path)}
         else:
-            self._save(self.path, self._groups(Regrouping(self._layout), self._read(checkpoint.place)))
+            write_all(_Writer(self._layout, self.path, kept=list, on_saved=lambda: None), self._read(checkpoint.place))
 
-    def write(self, weights: Iterable[tuple[str, Tensor]]) -> int:
-        """xLLM loads only whole models, so a partial update takes the rest from the last. Returns the bytes sent."""
-        regrouping, sent, size = Regrouping(self._layout), set(), 0
-        specs = self._layout.specs
-
-        def completed() -> Iterator[tuple[str, Tensor]]:
-            nonlocal size
-            for name, tensor in weights:
-                sent.add(specs[name].owner)
-                yield name, tensor
-            size = regrouping.bytes
-            if any(spec.owner not in sent for spec in specs.values()):
-                self.check_unchanged()
-                yield from (pair for pair in self._read(str(self.path)) if specs[pair[0]].owner not in sent)
-
+    def writer(self, on_saved: Callable[[], None]) -> WeightWriter:
+        """xLLM loads only whole models, so a partial update takes the rest from the last."""
         path = self._new()
-        try:
-            self._save(path, self._groups(regrouping, completed()))
-        except BaseException:
-            shutil.rmtree(path)
-            raise
-        shutil.rmtree(self.path)
-        self.path, self._linked, self.has_weights = path, {}, True
-        return size
+
+        def kept() -> Iterator[Weight]:
+            self.check_unchanged()
+            return self._read(str(self.path))
+
+        def replace_last() -> None:
+            shutil.rmtree(self.path)
+            self.path, self._linked, self.has_weights = path, {}, True
+            on_saved()
+
+        return _Writer(self._layout, path, kept, replace_last)
 
     def check_unchanged(self) -> None:
         for file in (file for file, stamp in self._linked.items() if _stamp(file) != stamp):
@@ -90,26 +82,45 @@ class ModelFolder:
             vision.processor.image_processor.save_pretrained(path)
         return path
 
-    def _read(self, place: str) -> Iterator[tuple[str, Tensor]]:
-        weights = Source(place).weights(self._layout, Faults())
-        return ((weight.name, weight.tensor) for weight in weights if weight.name in self._layout.specs)
+    def _read(self, place: str) -> Iterator[Weight]:
+        return (weight for weight in Source(place).weights(self._layout, Faults()) if weight.name in self._layout.specs)
 
-    def _groups(self, regrouping: Regrouping, weights: Iterable[tuple[str, Tensor]]) -> Iterator[Tensors]:
-        lacking = {spec.owner for spec in self._layout.specs.values()}
-        for group in regrouping.whole_groups(weights):
-            lacking -= group.keys()
-            yield self._layout.conversions.as_saved(group)
-        if lacking := lacking.difference(*regrouping.unfinished.values()):
+
+class _Writer(GroupWriter):
+    """Saves a whole model in `path`, with those of the `kept` tensors that it has not been sent."""
+
+    def __init__(
+        self, layout: Layout, path: Path, kept: Callable[[], Iterable[Weight]], on_saved: Callable[[], None]
+    ) -> None:
+        super().__init__(layout)
+        self._path, self._kept, self._on_saved = path, kept, on_saved
+        self._file_names = (f"model-{number:05}.safetensors" for number in itertools.count())
+        self._files: dict[str, str] = {}
+        self._is_saved = False
+
+    def send(self, bucket: Tensors) -> None:
+        file = next(self._file_names)
+        save_file({name: tensor.contiguous() for name, tensor in bucket.items()}, self._path / file, {"format": "pt"})
+        self._files |= dict.fromkeys(bucket, file)
+
+    def commit(self) -> int:
+        copied, specs = self.bytes, self._layout.specs
+        if lacking := {spec.owner for spec in specs.values()} - self.received:
+            for weight in self._kept():
+                if specs[weight.name].owner in lacking:
+                    self.write(weight)
+        if lacking := lacking - self.received:
             raise WeightSyncError(f"xLLM needs every tensor, and the checkpoint lacks {min(lacking)}")
+        self.flush()
+        index = {"metadata": {}, "weight_map": self._files}
+        (self._path / "model.safetensors.index.json").write_text(json.dumps(index))
+        self._is_saved = True
+        self._on_saved()
+        return copied
 
-    @staticmethod
-    def _save(path: Path, groups: Iterable[Tensors]) -> None:
-        files: dict[str, str] = {}
-        for number, bucket in enumerate(buckets(groups)):
-            file = f"model-{number:05}.safetensors"
-            save_file({name: tensor.contiguous() for name, tensor in bucket.items()}, path / file, {"format": "pt"})
-            files |= dict.fromkeys(bucket, file)
-        (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    def abort(self) -> None:
+        if not self._is_saved:
+            shutil.rmtree(self._path)
 
 
 def _local(place: str) -> Path:

@@ -13,7 +13,7 @@ from infer_engines.backends.xllm.releases import RELEASES
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.executors.child_process import in_child
 from infer_engines.models.loading import language_model
-from infer_engines.registry import failing_on_all_ranks
+from infer_engines.weights.sources import failing_on_all_ranks
 
 __all__ = ["RELEASES", "load", "probe"]
 

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from infer_engines import checks
-from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.xllm import models
 from infer_engines.backends.xllm.backend import XllmBackend
@@ -20,7 +20,6 @@ from infer_engines.backends.xllm.releases import RELEASES
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models import loading
 from infer_engines.protocol import Capability
-from infer_engines.registry import check_options
 from infer_engines.weights.checkpoints import adapter_base
 
 _REFUSED = {

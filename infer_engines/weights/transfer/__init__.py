@@ -1,1 +1,1 @@
-"""A model and its weights on their way to another process, for the remote and the hosted backends."""
+"""How weights reach a backend or another process: the writer interface, buckets, and their transports."""

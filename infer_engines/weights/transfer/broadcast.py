@@ -100,13 +100,13 @@ class Pair:
 
 def _new_group(transport: str, store: Any, rank: int, address: str, timeout: timedelta) -> Any:
     if transport == "gloo":
-        options = c10d.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [c10d.ProcessGroupGloo.create_device(hostname=address)], timeout
+        options = c10d.ProcessGroupGloo._Options()  # noqa: SLF001
+        options._devices, options._timeout = [c10d.ProcessGroupGloo.create_device(hostname=address)], timeout  # noqa: SLF001
         return c10d.ProcessGroupGloo(store, rank, 2, options)
     if transport == "nccl":
         kind = c10d.ProcessGroupNCCL
     else:
         kind = importlib.import_module("torch_npu._C._distributed_c10d").ProcessGroupHCCL
     options = kind.Options()
-    options._timeout = 4 * timeout  # past this its watchdog ends the process, so our own wait must give up first
+    options._timeout = 4 * timeout  # past this its watchdog ends the process, so our own wait must give up first  # noqa: SLF001
     return kind(store, rank, 2, options)

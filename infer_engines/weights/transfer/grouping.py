@@ -1,6 +1,8 @@
-"""Turns the front's stream of tensors into what another library's loader takes."""
+"""Gathers tensors into the whole groups that another library's loader fuses."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from infer_engines.errors import WeightSyncError
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.lora import Weight
+from infer_engines.weights.transfer.writer import WeightWriter
 
 BUCKET_BYTES = 256 << 20
 
@@ -21,36 +24,60 @@ def block_of(name: str) -> str:
     return ".".join(parts[:-1] if layer is None else parts[: layer + 2])
 
 
-class Regrouping:
-    """One update, as whole groups of tensors. Each is a copy in the engine's dtype, which a loader may hold on to."""
+def lacking_beside(names: Iterable[str], layout: Layout, group_of: Callable[[str], str] = block_of) -> list[str]:
+    """The tensors that would have to go with these."""
+    owners = {layout.specs[name].owner for name in names}
+    groups = set(map(group_of, owners))
+    return sorted({spec.owner for spec in layout.specs.values() if group_of(spec.owner) in groups} - owners)
 
-    def __init__(self, layout: Layout, group_of: Callable[[str], str] = block_of) -> None:
+
+class GroupWriter(WeightWriter):
+    """Sends buckets of whole groups, as a checkpoint stores them. No group is split, so a bucket may pass the limit.
+
+    Each tensor is a copy in the engine's dtype, which a loader may hold on to.
+    """
+
+    def __init__(
+        self, layout: Layout, group_of: Callable[[str], str] = block_of, bucket_bytes: int | None = None
+    ) -> None:
+        self.received: set[str] = set()  # by the name that owns each tensor
+        self.unfinished: dict[str, Tensors] = {}  # the groups that a partial update leaves
+        self.bytes = 0
         self._layout = layout
         self._group_of = group_of
-        self._members: dict[str, set[str]] = {}
-        for name, spec in layout.specs.items():
-            if spec.owner == name:
-                self._members.setdefault(group_of(name), set()).add(name)
+        self._bucket_bytes = BUCKET_BYTES if bucket_bytes is None else bucket_bytes
+        self._group_sizes = Counter(map(group_of, {spec.owner for spec in layout.specs.values()}))
         self._tied: dict[str, int] = {}
-        self.unfinished: dict[str, Tensors] = {}  # what a partial update leaves
-        self.bytes = 0
+        self._bucket: Tensors = {}
+        self._size = 0
 
-    def whole_groups(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[Tensors]:
-        for name, tensor in weights:
-            spec = self._layout.specs[name]
-            tensor = tensor.detach().to(spec.dtype, copy=True).contiguous()
-            if spec.owner in self._layout.tied_owners and self._is_repeat(name, spec.owner, tensor):
-                continue
-            self.bytes += tensor.nbytes
-            group = self._group_of(spec.owner)
-            self.unfinished.setdefault(group, {})[spec.owner] = tensor
-            if len(self.unfinished[group]) == len(self._members[group]):
-                yield self.unfinished.pop(group)
+    @abstractmethod
+    def send(self, bucket: Tensors) -> None: ...
 
-    def lacking(self, sent: Iterable[str]) -> list[str]:
-        """The tensors that would have to go with these."""
-        owners = {self._layout.specs[name].owner for name in sent}
-        return sorted({name for owner in owners for name in self._members[self._group_of(owner)]} - owners)
+    def write(self, weight: Weight) -> None:
+        spec = self._layout.specs[weight.name]
+        tensor = weight.tensor.detach().to(spec.dtype, copy=True).contiguous()
+        if spec.owner in self._layout.tied_owners and self._is_repeat(weight.name, spec.owner, tensor):
+            return
+        self.received.add(spec.owner)
+        self.bytes += tensor.nbytes
+        group = self._group_of(spec.owner)
+        self.unfinished.setdefault(group, {})[spec.owner] = tensor
+        if len(self.unfinished[group]) == self._group_sizes[group]:
+            self._add(self.unfinished.pop(group))
+
+    def flush(self, *, unfinished_too: bool = False) -> None:
+        while unfinished_too and self.unfinished:
+            self._add(self.unfinished.pop(next(iter(self.unfinished))))
+        if self._bucket:
+            bucket, self._bucket, self._size = self._bucket, {}, 0
+            self.send(bucket)
+
+    def _add(self, group: Tensors) -> None:
+        self._bucket |= self._layout.conversions.as_saved(group)
+        self._size += sum(tensor.nbytes for tensor in group.values())
+        if self._size >= self._bucket_bytes:
+            self.flush()
 
     def _is_repeat(self, name: str, owner: str, tensor: Tensor) -> bool:
         mark = fingerprint(Weight(name, tensor), tensor.dtype)
@@ -62,17 +89,3 @@ class Regrouping:
                 "only one of them: load the engine from a checkpoint with tie_word_embeddings=False"
             )
         return is_repeat
-
-
-def buckets(groups: Iterable[Mapping[str, Tensor]], limit: int = BUCKET_BYTES) -> Iterator[Tensors]:
-    """No group is split, so a bucket may pass the limit by one."""
-    bucket: Tensors = {}
-    size = 0
-    for group in groups:
-        bucket |= group
-        size += sum(tensor.nbytes for tensor in group.values())
-        if size >= limit:
-            yield bucket
-            bucket, size = {}, 0
-    if bucket:
-        yield bucket

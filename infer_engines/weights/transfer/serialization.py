@@ -3,8 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -38,26 +37,6 @@ def specs_message(layout: Layout) -> dict[str, Any]:
 
 def specs_from(message: Mapping[str, Any]) -> dict[str, WeightSpec]:
     return {name: WeightSpec(tuple(shape), dtype_named(dtype), own) for name, (shape, dtype, own) in message.items()}
-
-
-def buckets(weights: Iterable[Weight], layout: Layout, limit: int, device: torch.device) -> Iterator[list[Weight]]:
-    """Copies in the engine's dtype, since a source may use its buffer again. A tensor over the limit goes alone.
-
-    Each bucket is emptied once the next is asked for.
-    """
-    bucket: list[Weight] = []
-    size = 0
-    for weight in weights:
-        dtype = layout.specs[weight.name].dtype
-        if bucket and size + weight.tensor.numel() * dtype.itemsize > limit:
-            yield bucket
-            bucket.clear()
-            size = 0
-        tensor = weight.tensor.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        bucket.append(replace(weight, tensor=tensor))
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
 
 
 def pack_bucket(bucket: list[Weight]) -> bytes:

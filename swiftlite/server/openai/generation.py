@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fastapi import Response
 
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.protocol import Capability
 from swiftlite.server.errors import HttpError
@@ -40,38 +40,38 @@ class Generation:
     async def answer(self, api: type[Reply], body: Body) -> Response:
         arrived = asyncio.get_running_loop().time()
         self._service.state()  # for its error
-        order, tasks = await self._off_loop(lambda: self._prepare(api, body))
+        order, states = await self._off_loop(lambda: self._prepare(api, body))
         self._service.state()  # the engine may have closed meanwhile
         if order.streams:
-            return EventStream(self._events(api(order), order, tasks, arrived))
+            return EventStream(self._events(api(order), order, states, arrived))
         results: list[Result] = []
-        with self._running(tasks) as inbox:
+        with self._running(states) as inbox:
             while inbox.unfinished:
                 results += await inbox.take()
         self._metrics.count_prompts(results)
-        return Response(await self._written(api(order).whole, order, tasks, results), media_type="application/json")
+        return Response(await self._written(api(order).whole, order, states, results), media_type="application/json")
 
-    def _prepare(self, api: type[Reply], body: Body) -> tuple[Order, list[Task]]:
+    def _prepare(self, api: type[Reply], body: Body) -> tuple[Order, list[RequestState]]:
         engine, order = self._service.engine, api.order(body, self._service)
         if order.streams and Capability.STREAMING not in engine.capabilities:
             raise unsupported("stream", "this backend cannot stream")
-        adapter = engine._adapter(order.model.adapter)
-        tasks = [
-            engine._tasks.generation(request, order.config, adapter, position, streaming=order.streams)
+        adapter = engine.core.find_adapter(order.model.adapter)
+        states = [
+            engine.core.input_processor.generation(request, order.config, adapter, position, streaming=order.streams)
             for position, request in enumerate(order.requests)
         ]
-        return order, tasks
+        return order, states
 
     async def _events(
-        self, reply: Reply, order: Order, tasks: list[Task], arrived: float
+        self, reply: Reply, order: Order, states: list[RequestState], arrived: float
     ) -> AsyncGenerator[list[str], None]:
         clock = asyncio.get_running_loop().time
-        with self._running(tasks) as inbox:
+        with self._running(states) as inbox:
             results = await inbox.take()
             self._metrics.first_token_seconds.observe(clock() - arrived)
             while True:
                 self._metrics.count_prompts(results)
-                yield await self._written(reply.events, order, tasks, results)
+                yield await self._written(reply.events, order, states, results)
                 if not inbox.unfinished:
                     return
                 # On a grid that all streams share, so that one wake-up writes them all.
@@ -79,8 +79,8 @@ class Generation:
                 results = await inbox.take(not_before=(clock() // pause + 1) * pause)
 
     @contextlib.contextmanager
-    def _running(self, tasks: Sequence[Task]) -> Iterator[Inbox]:
-        with self._metrics.counting_tokens(tasks), Inbox(self._service.engine._loop, tasks) as inbox:
+    def _running(self, states: Sequence[RequestState]) -> Iterator[Inbox]:
+        with self._metrics.counting_tokens(states), Inbox(self._service.engine.core.loop, states) as inbox:
             try:
                 yield inbox
             except (EngineError, WeightSyncError) as error:
@@ -92,13 +92,13 @@ class Generation:
         self,
         write: Callable[[list[Result], list[Sequence[int]]], T],
         order: Order,
-        tasks: list[Task],
+        states: list[RequestState],
         results: list[Result],
     ) -> T:
-        prompts: list[Sequence[int]] = [task.job.token_ids for task in tasks]
+        prompts: list[Sequence[int]] = [state.job.token_ids for state in states]
         tokens = sum(len(choice.token_ids) for _, result in results for choice in result.choices)
         values = tokens * (1 + (order.config.top_logprobs or 0))
-        if values > _QUICK_VALUES or len(tasks) * order.config.n > _QUICK_VALUES // 16:
+        if values > _QUICK_VALUES or len(states) * order.config.n > _QUICK_VALUES // 16:
             return await self._off_loop(lambda: write(results, prompts))
         return write(results, prompts)
 

@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any, Self
 
 from infer_engines.engine.loop import EngineLoop
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import SwiftliteError
 from swiftlite.server.openai.replies import Result
 
 
 class Inbox:
-    """Runs the tasks until the block is left. Each wake-up takes time from the engine, so a reader may doze."""
+    """Runs the requests until the block is left. Each wake-up takes time from the engine, so a reader may doze."""
 
-    def __init__(self, engine_loop: EngineLoop, tasks: Sequence[Task]) -> None:
-        self.unfinished = len(tasks)
-        self._engine_loop, self._tasks = engine_loop, tasks
+    def __init__(self, engine_loop: EngineLoop, states: Sequence[RequestState]) -> None:
+        self.unfinished = len(states)
+        self._engine_loop, self._states = engine_loop, states
         self._event_loop = asyncio.get_running_loop()
         self._items: deque[tuple[int, Any]] = deque()
         self._arrived = asyncio.Event()
@@ -26,17 +26,17 @@ class Inbox:
         self._has_ending = False
 
     def __enter__(self) -> Self:
-        for position, task in enumerate(self._tasks):
-            task.deliver = partial(self._put, position)
-        self._engine_loop.submit(self._tasks)
+        for position, state in enumerate(self._states):
+            state.deliver = partial(self._put, position)
+        self._engine_loop.submit(self._states)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._engine_loop.cancel(self._tasks)
-        self._tasks = ()  # they refer to this, and the cycle would keep their images until a collection
+        self._engine_loop.cancel(self._states)
+        self._states = ()  # they refer to this, and the cycle would keep their images until a collection
 
     async def take(self, not_before: float = 0) -> list[Result]:
-        """At least one result. Unless a task ends, it lets them gather until `not_before`, on the loop's clock."""
+        """At least one result. Unless a request ends, it lets them gather until `not_before`, on the loop's clock."""
         if not_before > self._event_loop.time():
             alarm = self._event_loop.call_at(not_before, self._arrived.set)
             self._arrived.clear()

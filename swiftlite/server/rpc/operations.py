@@ -11,16 +11,16 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from infer_engines import checks
-from infer_engines.backends.base import Adapter
 from infer_engines.backends.remote.adapters import upload_key
 from infer_engines.backends.remote.transport import FORMAT, BusyError, GoneError, Message, UploadLostError, report_of
 from infer_engines.engine.adapters import MAX_READ_ADAPTERS, check_not_sent
 from infer_engines.engine.engine import Engine
-from infer_engines.engine.weight_updater import BaseMark
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.models.serialization import model_message
 from infer_engines.protocol import Capability
 from infer_engines.requests import AdapterRequest
+from infer_engines.weights.fingerprints import BaseFingerprint
+from infer_engines.weights.lora import Adapter
 from infer_engines.weights.transfer import serialization
 from swiftlite.server.rpc.sessions import Session
 from swiftlite.server.rpc.stream_writer import Outlet
@@ -52,7 +52,7 @@ class Host:
             "admin/sleep": engine.sleep,
             "admin/wake_up": engine.wake_up,
             "admin/flush_cache": engine.flush_cache,
-            "admin/layout": lambda: {"specs": serialization.specs_message(engine._backend.layout())},
+            "admin/layout": lambda: {"specs": serialization.specs_message(engine.core.backend.layout())},
             "admin/fingerprints": self._fingerprints,
             "admin/check_update": self._check_update,
             "admin/check_base": self._check_base,
@@ -69,12 +69,12 @@ class Host:
     @property
     def pulse(self) -> float:
         """It stands still while a step or a write is stuck, and a client should then get no sign of life."""
-        return min([self._engine._loop.pulse, *(update.pulse for update in self._updates[-1:])])
+        return min([self._engine.core.loop.thread.pulse, *(update.pulse for update in self._updates[-1:])])
 
     @cached_property
     def max_bucket_bytes(self) -> int:
         """A tensor is never split, and an adapter may replace the two largest whole."""
-        sizes = sorted(4 * math.prod(spec.shape) for spec in self._engine._backend.layout().specs.values())
+        sizes = sorted(4 * math.prod(spec.shape) for spec in self._engine.core.backend.layout().specs.values())
         return serialization.MAX_BUCKET_BYTES + sum(sizes[-2:]) + _HEADER_BYTES
 
     def call(self, operation: str, message: Message) -> Message:
@@ -91,7 +91,7 @@ class Host:
     def open_update(self, message: Message, address: str) -> Outlet:
         """`address` is ours, as the client has reached it."""
         terms = _with_fields(Terms, message)
-        self._engine._require(Capability.WEIGHT_UPDATE, "update_weights")
+        self._engine.core.require(Capability.WEIGHT_UPDATE, "update_weights")
         with self._lock:
             for update in self._updates:
                 if terms.team is not None and update.terms.team == terms.team:
@@ -116,8 +116,8 @@ class Host:
 
     def upload(self, packed: bytes) -> None:
         engine = self._engine
-        engine._require(Capability.ADAPTERS, "adapter_request")
-        weights = engine._weights.adapters.checked_copy(serialization.unpack_adapter(packed), engine._backend.layout())
+        engine.core.require(Capability.ADAPTERS, "adapter_request")
+        weights = engine.core.adapters.checked_copy(serialization.unpack_adapter(packed), engine.core.backend.layout())
         key = upload_key(packed)
         with self._lock:
             self._uploads.setdefault(key, Adapter(weights))
@@ -126,7 +126,7 @@ class Host:
 
     @cached_property
     def _description(self) -> Message:
-        backend = self._engine._backend
+        backend = self._engine.core.backend
         return {
             "format": FORMAT,
             "instance": self.instance,
@@ -135,16 +135,20 @@ class Host:
             "lacking": dict(backend.lacking),
             "max_num_seqs": backend.max_num_seqs,
             "max_message_bytes": self._max_message_bytes,
-            "model": model_message(backend, self._name),
+            "model": model_message(backend.info, backend.layout().skeleton, self._name),
         }
 
     def _state(self) -> Message:
         unready = None
         try:
-            self._engine.check_ready()
+            self._engine.core.check_ready()
         except SwiftliteError as error:
             unready = report_of(error)
-        return {"version": self._engine.weight_version, "adapters": self._engine.sent_adapters, "unready": unready}
+        return {
+            "version": self._engine.weight_version,
+            "adapters": self._engine.core.sent_adapters(),
+            "unready": unready,
+        }
 
     def _submit(self, session: object, jobs: object, images: object, adapter: object = None) -> Message:
         if not isinstance(images, Mapping):
@@ -159,38 +163,38 @@ class Host:
 
     def _abort(self) -> None:
         """Clients hear first, or each would fill the room that this makes with the requests that it has queued."""
-        self._engine._require(Capability.ABORT, "abort")
+        self._engine.core.require(Capability.ABORT, "abort")
         for session in [*self._sessions.values()]:
             session.put({"abort": True})
         self._engine.abort()
 
     def _fingerprints(self, adapter: object = None) -> Message:
-        self._engine._require(Capability.WEIGHT_READ_BACK, "reading weights back")
-        return {"fingerprints": self._engine._weights.fingerprints(self._adapter(adapter))}
+        self._engine.core.require(Capability.WEIGHT_READ_BACK, "reading weights back")
+        return {"fingerprints": self._engine.core.fingerprints(self._adapter(adapter))}
 
     def _check_update(self, names: object) -> None:
-        self._engine._backend.check_update(None if names is None else _names(names))
+        self._engine.core.backend.check_update(None if names is None else _names(names))
 
     def _check_base(self, replaced: object, mark: object) -> None:
         if mark is not None:
             name, dtype, fingerprint = [*checks.sized("mark", mark, limit=3), None, None, None][:3]
-            if (name := checks.label("a tensor's name", name)) not in self._engine._backend.layout().specs:
+            if (name := checks.label("a tensor's name", name)) not in self._engine.core.backend.layout().specs:
                 raise InvalidRequestError(f"the engine has no tensor {name!r}")
-            mark = BaseMark(
+            mark = BaseFingerprint(
                 name, serialization.dtype_named(dtype), checks.integer("a fingerprint", fingerprint, -(2**63))
             )
-        self._engine._weights.check_base(_names(replaced), mark)
+        self._engine.core.check_base(_names(replaced), mark)
 
     def _adapter(self, reference: object) -> Adapter | None:
         if not isinstance(reference, Mapping | None):
             raise checks.refusal("adapter", "a dict with a name", reference)
         if reference is None:
-            return self._engine._adapter(None)
+            return self._engine.core.find_adapter(None)
         name, key = checks.label("an adapter's name", reference.get("name")), reference.get("upload")
-        sent = self._engine.sent_adapters
+        sent = self._engine.core.sent_adapters()
         if key is None:
             saved = None if name in sent else self._saved_adapters.get(name)
-            return self._engine._adapter(saved or AdapterRequest(name))
+            return self._engine.core.find_adapter(saved or AdapterRequest(name))
         check_not_sent(name, sent)
         with self._lock:
             if checks.label("an adapter's upload", key) not in self._uploads:

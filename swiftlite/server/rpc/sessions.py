@@ -9,24 +9,25 @@ from importlib import metadata
 from typing import Any
 
 from infer_engines import checks
-from infer_engines.backends.base import Adapter, Job, ScoreJob, Scores, Token
+from infer_engines.backends.base import Job, ScoreJob, Scores, Token
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.transport import GoneError, Message
 from infer_engines.engine.engine import Engine
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import Capability
 from infer_engines.requests import MAX_SCALE, InferRequest, RequestConfig
+from infer_engines.weights.lora import Adapter
 from swiftlite.server.rpc.stream_writer import Outlet
 
 _IMAGE_PACKAGES = ("transformers", "pillow", "torchvision")  # each has a say in how an image is decoded or resized
 
 
-class Relay(Task):
-    """Stands in for a task that has passed the front's checks."""
+class Relay(RequestState):
+    """Stands in for a request that has passed the input processor's checks."""
 
-    def __init__(self, checked: Task, client_id: int, send: Callable[[messages.Row], None]) -> None:
+    def __init__(self, checked: RequestState, client_id: int, send: Callable[[messages.Row], None]) -> None:
         super().__init__(checked.request_id, checked.job, checked.sequences)
         self.unwanted: set[int] = set()  # samples in which the client has met a stop string
         self._client_id, self._send = client_id, send
@@ -76,7 +77,7 @@ class Session(Outlet):
                 raise GoneError("the session has ended")
             if len(set(ids)) < len(ids) or not self._relays.keys().isdisjoint(ids):
                 raise InvalidRequestError("a job's id is that of another")
-            self._engine._loop.submit([*relays.values()])
+            self._engine.core.loop.submit([*relays.values()])
             self._relays |= relays
             for job_id, outcome in zip(ids, outcomes, strict=True):
                 if isinstance(outcome, SwiftliteError):
@@ -87,7 +88,7 @@ class Session(Outlet):
             if (relay := self._relays.get(job_id)) is None:
                 return
         if index is None:
-            self._engine._loop.cancel([relay])
+            self._engine.core.loop.cancel([relay])
         else:
             relay.unwanted.add(checks.integer("a sample's index", index, low=0, high=relay.sequences - 1))
 
@@ -98,7 +99,7 @@ class Session(Outlet):
     def close(self) -> None:
         with self._lock:
             self.ended = True
-            self._engine._loop.cancel([*self._relays.values()])
+            self._engine.core.loop.cancel([*self._relays.values()])
         self._on_close(self)
 
     def _relay(self, job: Message, files: Mapping[str, bytes], adapter: Adapter | None) -> Relay | SwiftliteError:
@@ -106,22 +107,22 @@ class Session(Outlet):
             images = [files[name] for name in job["images"]]
             request = InferRequest(token_ids=job["token_ids"], images=images)
             if "score" in job:
-                task = self._scoring(request, adapter, **job["score"])
+                state = self._scoring(request, adapter, **job["score"])
             else:
-                task = self._engine._tasks.generation(request, RequestConfig(**job["config"]), adapter)
+                state = self._engine.core.input_processor.generation(request, RequestConfig(**job["config"]), adapter)
         except SwiftliteError as error:
             return error
         except (LookupError, TypeError) as error:
             return InvalidRequestError(f"the job is malformed: {reprlib.repr(error)}")
-        if task.prepare:
-            task.prepare = partial(self._as_the_client_has_it, task.prepare, images, job)
-        relay = Relay(task, job["id"], self._put_row)
+        if state.prepare:
+            state.prepare = partial(self._as_the_client_has_it, state.prepare, images, job)
+        relay = Relay(state, job["id"], self._put_row)
         relay.deliver = partial(self._end, job["id"])
         return relay
 
     def _as_the_client_has_it(self, prepare: Callable[[], Job], files: list[bytes], sent: Message) -> Job:
         """A client trains on its own pixel inputs, so the answer must not come from any others."""
-        vision = self._engine.info.vision
+        vision = self._engine.vision
         assert vision is not None
         try:
             job = prepare()
@@ -133,11 +134,11 @@ class Session(Outlet):
             raise InvalidRequestError("the prompt's image tokens are not those that the server's processor makes")
         return job
 
-    def _scoring(self, request: InferRequest, adapter: Adapter | None, start: int, temperature: float) -> Task:
-        self._engine._tasks.require(Capability.SCORE, "score")
+    def _scoring(self, request: InferRequest, adapter: Adapter | None, start: int, temperature: float) -> RequestState:
+        self._engine.core.input_processor.require(Capability.SCORE, "score")
         start = checks.integer("start", start, low=1, high=len(request.token_ids or ()) - 1)
         temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE, open_low=True)
-        return self._engine._tasks.scoring(request, start, temperature, adapter)
+        return self._engine.core.input_processor.scoring(request, start, temperature, adapter)
 
     def _end(self, job_id: int, ending: str | SwiftliteError) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from infer_engines import checks
 from infer_engines.backends.remote.transport import MAX_TIMEOUT, GoneError, Message, error_from, report_of
+from infer_engines.engine.core import UpdateOptions
 from infer_engines.engine.engine import Engine
 from infer_engines.errors import InvalidRequestError, SwiftliteError, WeightSyncError
 from infer_engines.protocol import Capability, InFlight
@@ -160,20 +161,22 @@ class Update:
             while bucket:
                 self._writing_since = time.monotonic()
                 yield bucket.pop(0)
-        self._engine._backend.folded.difference_update(parcel.repeated)
+        self._engine.core.weights.merged.difference_update(parcel.repeated)
 
     def _install(self, name: str) -> Message:
         engine = self._engine
-        engine._require(Capability.ADAPTERS, "adapter")
+        engine.core.require(Capability.ADAPTERS, "adapter")
         self.leader.put({"update": self.id, "leads": True})
         self.leader.put({"ready": True})
         if not isinstance(packed := self._next_parcel(), bytes):
             raise WeightSyncError("an adapter is sent as one bucket")
-        weights = engine._weights.adapters.checked_copy(serialization.unpack_adapter(packed), engine._backend.layout())
+        weights = engine.core.adapters.checked_copy(serialization.unpack_adapter(packed), engine.core.backend.layout())
         if not isinstance(self._next_parcel(), Commit):
             raise WeightSyncError("an adapter is sent as one bucket")
         self._writing_since = None  # from here on it waits for the engine's own thread
-        version = engine._weights.install(name, weights, self.terms.in_flight, self.terms.version)
+        version = engine.core.install_adapter(
+            name, weights, UpdateOptions(False, self.terms.in_flight, self.terms.version), None
+        )
         return {"version": version, "bytes": sum(tensor.nbytes for _, tensor in weights.tensors())}
 
     def _next_parcel(self) -> Any:

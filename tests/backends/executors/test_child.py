@@ -11,6 +11,8 @@ import pytest
 
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.native.backend import load as load_native
+from infer_engines.engine.engine import Engine
+from infer_engines.engine.local_core import LocalCore
 from infer_engines.executors import child_process
 from swiftlite import EngineError
 from tests.support import oracle
@@ -29,11 +31,11 @@ def start(checkpoint):
     backend = child_process.in_child(
         "unruly", load_unruly, ModelRequest(checkpoint, None, "float32", "cpu", None, None, False), {}
     )
-    return backend.front(backend)
+    return Engine(LocalCore(backend))
 
 
 def family_of(engine):
-    process = psutil.Process(engine._backend._fleet.live[0].handle._process.pid)
+    process = psutil.Process(engine.core.backend._fleet.live[0].handle._process.pid)
     return [process, *process.children(recursive=True)]
 
 

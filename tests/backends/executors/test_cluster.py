@@ -66,7 +66,7 @@ def test_replica_killed_in_mid_batch_loses_nothing_and_comes_back_current(addres
     engine = load(checkpoint, replicas=2)
     engine.update_weights(trained)
     answered = threads.submit(engine.infer, requests, config)
-    wait_until(lambda: sum(task.tokens > 20 for task in [*engine._loop._started.values()]) == len(requests))
+    wait_until(lambda: sum(task.tokens > 20 for task in [*engine.core.loop._started.values()]) == len(requests))
     victim, survivor = actors().values()
     victim.kill()
     assert ids_of(answered.result(PATIENCE)) == ids_of(expected)

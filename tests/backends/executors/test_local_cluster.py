@@ -26,7 +26,7 @@ def test_it_stays_on_loopback_and_ends_with_the_engine(load, monkeypatch):
     with pytest.raises(BackendUnavailableError, match="close an engine that holds them"):
         load(models.tiny(), replicas=1)
     assert probe(engine)
-    site = engine._backend._fleet.site
+    site = engine.core.backend._fleet.site
     engine.close()
     with pytest.raises(EngineError, match="closed"):
         site.share(b"the next bucket of an update on another thread")

@@ -15,10 +15,14 @@ import torch
 
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.native.backend import load as load_native
+from infer_engines.engine.engine import Engine
+from infer_engines.engine.local_core import LocalCore
 from infer_engines.executors import backend as hosted
 from infer_engines.executors import replica_group, worker
 from infer_engines.executors.backend_spec import recipe_for
 from infer_engines.executors.worker import Worker
+from infer_engines.weights.lora import Weight
+from infer_engines.weights.transfer.writer import InPlaceWriter, write_all
 from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
@@ -109,7 +113,7 @@ def start(site, checkpoint, monkeypatch):
             recipe = recipe_for(load, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
             backend = hosted.host(site, recipe, wanted, [f"replica {number}" for number in range(count)])
             site.may_start.clear()
-            return engines.enter_context(backend.front(backend))
+            return engines.enter_context(Engine(LocalCore(backend)))
 
         yield start
 
@@ -125,7 +129,7 @@ def load_in_a_child(request, **options):
 
 
 def live(engine):
-    return engine._backend._fleet.live
+    return engine.core.backend._fleet.live
 
 
 def replace_all(engine, site):
@@ -253,9 +257,8 @@ def test_replica_joins_asleep(start, site, level):
 
 def test_parity_sees_one_replica_that_differs(start, site, reference):
     engine = start()
-    site.started[1].worker._backend.write_weights(
-        [("model.norm.weight", torch.zeros_like(reference.model.norm.weight))]
-    )
+    zeros = Weight("model.norm.weight", torch.zeros_like(reference.model.norm.weight))
+    write_all(site.started[1].worker._backend.weight_writer(), [zeros])
     assert check_parity(engine, reference).mismatched == ("model.norm.weight",)
 
 
@@ -291,10 +294,10 @@ def test_replica_that_dies_while_idle_is_replaced_with_no_call(start, site, refe
 def test_engine_that_is_collected_on_one_of_its_own_threads_closes(site, checkpoint):
     wanted = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
     backend = hosted.host(site, recipe_for(load_one_at_a_time, wanted, {}, needs_tensors=True), wanted, ["replica 0"])
-    last_reference = [backend.front(backend)]
-    loop = last_reference[0]._loop
+    last_reference = [Engine(LocalCore(backend))]
+    loop = last_reference[0].core.loop
     backend._fleet._in_background(lambda: (last_reference.clear(), gc.collect()))
-    wait_until(lambda: not loop._thread.is_alive())
+    wait_until(lambda: not loop.thread._thread.is_alive())
     assert site.started[0].is_dead
 
 
@@ -314,7 +317,7 @@ def test_adapter_is_shared_once(start, site):
 
 def test_replica_whose_backend_is_broken_does_not_fail_an_update(start, site):
     engine, trained = start(), models.tiny(seed=1)
-    site.started[0].worker._backend.write_weights = lambda weights: 1 / 0
+    site.started[0].worker._backend.weight_writer = lambda: InPlaceWriter(lambda weights: 1 / 0)
     engine.update_weights(trained)
     assert len(live(engine)) == 1
     oracle.assert_matches(trained, probe(engine))
@@ -335,7 +338,11 @@ def test_abort_reaches_a_worker_that_has_a_job_still_to_be_sent(start, site):
     next(running := engine.stream(request(), ENDLESS))
     site.dies_on = lambda thread, message: is_held.set() or not release.wait(PATIENCE)
     assert is_held.wait(PATIENCE)
-    wait_until(lambda: engine._loop.call(lambda: [not turn.done() for turn, _ in live(engine)[0].turns] == [True] * 2))
+    wait_until(
+        lambda: engine.core.loop.thread.call(
+            lambda: [not turn.done() for turn, _ in live(engine)[0].turns] == [True] * 2
+        )
+    )
     unsent = engine.stream(request(seed=1), ENDLESS)
     wait_until(lambda: live(engine)[0]._jobs)
     engine.abort()

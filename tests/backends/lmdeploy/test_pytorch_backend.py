@@ -15,7 +15,7 @@ from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe,
 
 
 def lmdeploy_of(engine):
-    return engine._backend._driver._engine
+    return engine.core.backend._driver._engine
 
 
 def test_prefix_cache_is_used_and_never_outlives_its_weights(start_pytorch, checkpoint):

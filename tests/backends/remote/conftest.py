@@ -28,7 +28,7 @@ def word_tokenizer():
 
 
 def before_each_step(server, action):
-    backend = server.service.engine._backend
+    backend = server.service.engine.core.backend
     step = backend.step
     backend.step = lambda: (action(), step())[1]
 

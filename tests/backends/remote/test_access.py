@@ -64,7 +64,7 @@ def test_operator_posts_to_the_routes(server, connect, post):
 
 def test_operators_abort_reaches_what_a_client_has_queued(server, connect, post, old):
     engine = connect(server)
-    at_once = engine._backend.courier._max_jobs
+    at_once = engine.core.backend.courier._max_jobs
     streams = [engine.stream(request(), ENDLESS) for _ in range(at_once + 8)]
     wait_until(lambda: server.service.gate.admitted == at_once)
     assert post(server, "/admin/abort") == (200, {})

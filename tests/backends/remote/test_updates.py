@@ -11,6 +11,7 @@ import torch
 
 from infer_engines import devices
 from infer_engines.backends.remote.http import HttpLink
+from infer_engines.weights.transfer.writer import InPlaceWriter
 from swiftlite import AdapterRequest, EngineError, UnsupportedError, WeightSyncError, check_parity
 from tests.backends.remote.conftest import before_each_step
 from tests.backends.remote.target import ADMIN_KEY
@@ -66,7 +67,9 @@ def test_sender_that_falls_silent_does_not_keep_the_server_paused(server, relay,
 def test_write_that_hangs_on_the_server_times_out(server, connect, new, monkeypatch, exits):
     engine, released = connect(server, timeout=1), threading.Event()
     exits.callback(released.set)
-    monkeypatch.setattr(server.service.engine._backend, "write_weights", lambda pairs: (next(pairs), released.wait()))
+    monkeypatch.setattr(
+        server.service.engine.core.backend, "weight_writer", lambda: InPlaceWriter(lambda _: released.wait())
+    )
     with pytest.raises(WeightSyncError, match="silent"):
         engine.update_weights(new)
 

@@ -122,7 +122,7 @@ def test_sleep_needs_the_memory_saver(engine):
 )
 def test_what_sglang_skips_or_only_returns_is_raised(engine, method, name, cause):
     with pytest.raises(WeightSyncError, match=cause):
-        engine._backend._fleet.on_any("call", method, {name: torch.ones(3)})
+        engine.core.backend._fleet.on_any("call", method, {name: torch.ones(3)})
     engine.update_weights(policy(1))
     oracle.assert_matches(policy(1), probe(engine))
 

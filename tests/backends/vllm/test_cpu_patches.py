@@ -45,7 +45,7 @@ def test_global_generator_is_left_alone(start, checkpoint):
         TopKTopPSampler.forward_cpu(sampler, torch.zeros(1, 64), {0: torch.Generator()}, None, None)
         return not torch.equal(torch.get_rng_state(), before)
 
-    sampler = start(checkpoint)._backend._driver._engine.model_executor.driver_worker.model_runner.sampler
+    sampler = start(checkpoint).core.backend._driver._engine.model_executor.driver_worker.model_runner.sampler
     sampler = sampler.topk_topp_sampler
     assert not moves_it()
     with without("vllm-cpu-private-noise"):

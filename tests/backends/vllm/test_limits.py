@@ -19,7 +19,7 @@ def engine(checkpoint):
 
 
 def core_of(engine):
-    return engine._backend._driver._engine
+    return engine.core.backend._driver._engine
 
 
 REFUSED = {

@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from infer_engines.backends.vllm import weights
 from infer_engines.weights.transfer import grouping
 from swiftlite import Capability, RequestConfig, check_parity, load_engine
 from tests.backends.vllm.checks import assert_follows
@@ -23,7 +22,7 @@ ARCHITECTURES = {
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_starts_from_a_live_module_and_reloads_in_many_buckets(start, monkeypatch, architecture):
-    monkeypatch.setattr(weights, "buckets", partial(grouping.buckets, limit=1))
+    monkeypatch.setattr(grouping, "BUCKET_BYTES", 1)
     first, second, third = (ARCHITECTURES[architecture](seed=seed) for seed in range(3))
     engine = start(first)
     assert engine.weight_version == 0

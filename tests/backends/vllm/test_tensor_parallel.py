@@ -1,6 +1,5 @@
 """Real vLLM split between two worker processes. Only the GPUs' transports are faked, in `fake_gpus.py`."""
 
-import functools
 import signal
 
 import psutil
@@ -49,13 +48,13 @@ def test_through_vllms_own_transfer(start, checkpoint, reference, monkeypatch, t
     fake_gpus.install(set_attribute=monkeypatch.setattr)
     monkeypatch.setattr(loading, "_transport", lambda *_: transport)
     monkeypatch.setattr(weights, "transfer_for", over_fakes)
-    monkeypatch.setattr(weights, "buckets", functools.partial(grouping.buckets, limit=1 << 16))
+    monkeypatch.setattr(grouping, "BUCKET_BYTES", 1 << 16)
     monkeypatch.setattr(transfer, "reduce_tensor", fake_gpus.reduce_tensor)
     monkeypatch.setattr(transfer, "_gpu", lambda index: torch.device("cpu"))
     engine = start(checkpoint, tensor_parallel_size=2)
     assert_follows(engine, models.tiny(seed=1), reference)
 
-    engine._backend._driver.on_workers(fake_gpus.refuse_next_load)
+    engine.core.backend._driver.on_workers(fake_gpus.refuse_next_load)
     with pytest.raises(EngineError, match=r"(?s)worker 1.*no room"):
         engine.update_weights(reference)
     with pytest.raises(WeightSyncError, match="complete"):

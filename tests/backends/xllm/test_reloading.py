@@ -69,7 +69,7 @@ def test_request_in_flight_is_answered_by_one_version(start, checkpoint, referen
     call = threads.submit(probe, engine)
     wait_until(lambda: engine.stats().running)
     update = threads.submit(engine.update_weights, trained, in_flight=in_flight)
-    wait_until(lambda: engine._loop._pause and (in_flight == "wait" or engine._loop._is_paused()))
+    wait_until(lambda: engine.core.loop._pause and (in_flight == "wait" or engine.core.loop._is_paused()))
     may_go.set()
     update.result(PATIENCE)
     [choice] = (responses := call.result(PATIENCE))[0].choices

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from infer_engines import cpu
-from infer_engines.backends.base import Adapter, GenerateJob, Job, ModelInfo, Output
+from infer_engines.backends.base import GenerateJob, Job, ModelInfo, Output
 from infer_engines.backends.native.startup.model_support import NotNativeError
 from infer_engines.backends.native.vision.image_embeddings import ImageEmbeddings, PromptImages
 from infer_engines.backends.stepper import Emit, Stepper
@@ -23,6 +23,7 @@ from infer_engines.images.cache import SharedCache
 from infer_engines.images.vision import PreparedImage
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
+from infer_engines.weights.lora import Adapter
 
 CACHE_BYTES = 2**28
 SLICE_SECONDS = 0.1  # then the running requests get a step, and an abort is heard

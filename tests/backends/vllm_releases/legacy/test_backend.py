@@ -56,7 +56,7 @@ def test_a_request_kept_in_flight_reads_its_tokens_again(caching, model):
 
 def test_a_waiting_request_forgets_its_cache_hits_at_a_reload(start, model):
     engine, trained = start(model, enable_prefix_caching=True, max_num_seqs=1), models.small(seed=1)
-    driver = engine._backend._driver
+    driver = engine.core.backend._driver
     probe(engine)
     prompt = {"prompt_token_ids": request(50).token_ids}
     for name in "ab":
@@ -76,7 +76,7 @@ def test_a_preempted_request_does_not_repeat_its_noise(start):
     torch.nn.init.zeros_(flat.lm_head.weight)  # so the noise alone picks each token
     engine = start(flat, max_model_len=64, num_gpu_blocks_override=5)
     [response] = engine.infer([request(10)], rollout(n=2, max_tokens=50))
-    assert engine._backend._driver._scheduler.num_cumulative_preemption
+    assert engine.core.backend._driver._scheduler.num_cumulative_preemption
     for ids in ids_of([response])[0]:
         assert ids[:4] not in [ids[start : start + 4] for start in range(1, len(ids))]
 

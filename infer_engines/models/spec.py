@@ -1,0 +1,50 @@
+"""The model that `load_engine` is asked for, and what is known of it once it is loaded."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from infer_engines import checks
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+    from infer_engines.images.vision import Vision
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """The arguments of `load_engine` that every backend takes."""
+
+    model: str | os.PathLike[str] | torch.nn.Module
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None
+    dtype: str | torch.dtype
+    device: str | torch.device
+    max_model_len: int | None
+    share_weights: bool | None
+    trust_remote_code: bool
+
+    def __post_init__(self) -> None:
+        if self.max_model_len is not None:
+            checks.integer("max_model_len", self.max_model_len, low=2)
+        if self.share_weights is not None:
+            checks.flag("share_weights", self.share_weights)
+        checks.flag("trust_remote_code", self.trust_remote_code)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What the engine must know about a loaded model."""
+
+    name: str
+    tokenizer: PreTrainedTokenizerBase
+    generation_config: GenerationConfig
+    vocab_size: int
+    max_model_len: int
+    is_encoder_decoder: bool
+    unsampleable_ids: tuple[int, ...]  # vocabulary padding and media placeholders
+    vision: Vision | None = None
+    why_no_vision: str = "it has no vision encoder"

@@ -1,0 +1,112 @@
+"""The work that a backend is given, in token ids, and what its steps give back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from infer_engines.errors import SwiftliteError
+    from infer_engines.images.vision import PreparedImage
+    from infer_engines.requests import LogprobsMode
+    from infer_engines.responses import FinishReason
+    from infer_engines.weights.lora import Adapter
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The settings in effect, with nothing left to a library's default. `temperature` 0 is greedy."""
+
+    max_tokens: int | None
+    min_tokens: int
+    max_length: int | None  # the checkpoint's bounds, which count the prompt too
+    min_length: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    n: int
+    stop: tuple[str, ...]
+    stop_token_ids: tuple[int, ...]  # every id that ends a sample, EOS included
+    skip_special_tokens: bool
+    logprobs_mode: LogprobsMode | None  # None when no logprobs are wanted
+    top_logprobs: int
+    num_beams: int
+    length_penalty: float
+    pad_token_id: int
+    extras: Mapping[str, Any]  # the checkpoint's other fields that are on: a backend applies them or raises
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    token_ids: tuple[int, ...]
+    adapter: Adapter | None = field(default=None, kw_only=True)
+    images: tuple[PreparedImage, ...] = field(default=(), kw_only=True)  # `token_ids` has the ids of each, in order
+    id: int = field(default_factory=itertools.count().__next__, init=False)
+
+
+@dataclass(frozen=True, eq=False)
+class GenerateJob(Job):
+    """`decoding.n` samples after `token_ids`. The lengths here are final: the context is allowed for."""
+
+    decoding: Decoding
+    max_tokens: int
+    min_tokens: int
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreJob(Job):
+    """The logprobs of `token_ids[start:]`."""
+
+    start: int
+    temperature: float
+
+
+@dataclass(slots=True)
+class Token:
+    """The next token of one sample."""
+
+    job_id: int
+    index: int
+    token_id: int
+    logprob: float | None
+    top_logprobs: list[tuple[int, float]]
+    finish_reason: FinishReason | None
+    cached_tokens: int = 0
+    weight_version: int | None = None  # from a backend whose weights others can update
+
+
+@dataclass(slots=True)
+class Scores:
+    """The next logprobs of a score job."""
+
+    job_id: int
+    logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Failure:
+    """Ends a job. The engine then cancels whatever is left of it."""
+
+    job_id: int
+    error: SwiftliteError
+
+
+@dataclass(slots=True)
+class Aborted:
+    """Ends a job as `abort` does, for a backend that others can tell to abort."""
+
+    job_id: int
+
+
+Output = Token | Scores | Failure | Aborted

@@ -1,0 +1,60 @@
+"""The receiving end of one weight update."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from infer_engines.weights.lora import Weight
+
+
+class WeightWriter(ABC):
+    """Called on one thread: `begin`, `write` for each tensor, and then `commit` or `abort`."""
+
+    def begin(self) -> None:
+        """The first tensor is about to come."""
+
+    @abstractmethod
+    def write(self, weight: Weight) -> None:
+        """Take one checked tensor. The source may use its memory again as soon as this returns."""
+
+    @abstractmethod
+    def commit(self) -> int:
+        """Write what is left, and return the bytes copied."""
+
+    def abort(self) -> None:
+        """Let go of what `begin` took, also after it or `commit` has raised. What was written may stay."""
+
+
+class InPlaceWriter(WeightWriter):
+    """For a backend that can take each tensor by itself."""
+
+    def __init__(self, write_weights: Callable[[list[tuple[str, Tensor]]], int]) -> None:
+        self._write_weights = write_weights
+        self._copied = 0
+
+    def write(self, weight: Weight) -> None:
+        self._copied += self._write_weights([(weight.name, weight.tensor)])
+
+    def commit(self) -> int:
+        return self._copied
+
+
+def write_all(writer: WeightWriter, weights: Iterable[Weight]) -> int:
+    """Returns the bytes copied. It begins at the first tensor, so a source that fails at once changes nothing."""
+    has_begun = False
+    try:
+        for weight in weights:
+            if not has_begun:
+                has_begun = True
+                writer.begin()
+            writer.write(weight)
+        return writer.commit() if has_begun else 0
+    except BaseException:
+        if has_begun:
+            writer.abort()
+        raise
