@@ -16,9 +16,9 @@ from infer_engines.weights.transfer.writer import InPlaceWriter, WeightWriter
 if TYPE_CHECKING:
     import torch
 
+    from infer_engines.lora import Adapter, AdapterWeights
     from infer_engines.protocol import Capability, EngineStats
     from infer_engines.weights.layout import Layout
-    from infer_engines.weights.lora import Adapter, AdapterWeights
 
 __all__ = [
     "Aborted",

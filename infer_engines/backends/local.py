@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from infer_engines.backends.base import Backend, ModelInfo
+from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sampler
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Adapter, Weight
 from infer_engines.weights.transfer.writer import WeightWriter
 
 

@@ -11,10 +11,10 @@ import torch
 from infer_engines import checks
 from infer_engines.backends.base import Backend
 from infer_engines.errors import InvalidRequestError, WeightSyncError, name_choices
+from infer_engines.lora import Adapter, AdapterWeights
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.checkpoints import load_adapter
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Adapter, AdapterWeights
 from infer_engines.weights.validation import check_adapter
 
 MAX_READ_ADAPTERS = 8  # kept between calls. One that is in flight stays alive with its request.

@@ -14,10 +14,10 @@ from infer_engines.engine.loop import EngineLoop
 from infer_engines.engine.progress import Progress
 from infer_engines.engine.result_queue import BlockingCall, run_all
 from infer_engines.engine.weight_state import WeightState
+from infer_engines.lora import Adapter, AdapterWeights, Weight
 from infer_engines.protocol import Capability, EngineStats, InFlight
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.fingerprints import BaseFingerprint
-from infer_engines.weights.lora import Adapter, AdapterWeights, Weight
 from infer_engines.weights.sources import Source
 from infer_engines.weights.validation import Validator
 

@@ -15,10 +15,10 @@ from infer_engines.engine.progress import Progress
 from infer_engines.engine.result_queue import BlockingCall, ResultStream, checked, run_lazily
 from infer_engines.engine.weight_updater import WeightUpdater
 from infer_engines.errors import InvalidRequestError, SwiftliteError
+from infer_engines.lora import Adapter
 from infer_engines.protocol import Capability, Configs, EngineStats, InFlight, Stream, SyncReport, WeightSource
 from infer_engines.requests import MAX_SCALE, AdapterRequest, InferRequest, RequestConfig, RequestLike
 from infer_engines.responses import InferResponse
-from infer_engines.weights.lora import Adapter
 from infer_engines.weights.sources import Source
 
 if TYPE_CHECKING:

@@ -14,13 +14,13 @@ from infer_engines.errors import ContextFullError, InvalidRequestError, Swiftlit
 from infer_engines.generation_config import resolve, taken_from_checkpoint
 from infer_engines.images.references import has_images
 from infer_engines.logs import Notices
+from infer_engines.lora import Adapter
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig, as_request
 from infer_engines.sampling.jobs import Decoding
 from infer_engines.sampling.seeds import seed_for
 from infer_engines.tokenization.tool_calls import CallFormat, can_parse_calls
 from infer_engines.tokenization.vocabulary import Vocabulary
-from infer_engines.weights.lora import Adapter
 
 
 class InputProcessor:

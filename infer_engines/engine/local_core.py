@@ -7,9 +7,9 @@ from infer_engines.engine.adapters import Adapters
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.errors import WeightSyncError
 from infer_engines.logs import Notices
+from infer_engines.lora import Adapter, AdapterWeights, Weight
 from infer_engines.protocol import EngineStats
 from infer_engines.weights.fingerprints import BaseFingerprint
-from infer_engines.weights.lora import Adapter, AdapterWeights, Weight
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.writer import write_all
 from infer_engines.weights.validation import Validator

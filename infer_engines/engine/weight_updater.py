@@ -9,12 +9,12 @@ import torch
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.logs import Notices
+from infer_engines.lora import Adapter, Weight
 from infer_engines.protocol import SyncReport
 from infer_engines.weights.configs import check_same_settings, has_coarser_rotary
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.fingerprints import BaseFingerprint, fingerprint
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Adapter, Weight
 from infer_engines.weights.modules import slots, unwrap
 from infer_engines.weights.sources import Source
 from infer_engines.weights.validation import Validator

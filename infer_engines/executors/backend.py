@@ -18,10 +18,10 @@ from infer_engines.executors.dispatcher import Dispatcher
 from infer_engines.executors.replica import LostError, Replica, Site
 from infer_engines.executors.replica_group import Fleet, Sent
 from infer_engines.executors.worker import Description
+from infer_engines.lora import Adapter, AdapterWeights, Weight
 from infer_engines.models.serialization import model_from
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Adapter, AdapterWeights, Weight
 from infer_engines.weights.transfer import serialization
 from infer_engines.weights.transfer.buckets import BucketWriter
 from infer_engines.weights.transfer.writer import WeightWriter

@@ -10,7 +10,7 @@ from infer_engines.backends.base import Job
 from infer_engines.engine.commands import result_of
 from infer_engines.errors import EngineError, SwiftliteError
 from infer_engines.executors.worker import Cancel, with_adapter
-from infer_engines.weights.lora import Adapter, AdapterWeights
+from infer_engines.lora import Adapter, AdapterWeights
 
 
 class LostError(EngineError):

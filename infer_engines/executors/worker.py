@@ -14,9 +14,9 @@ from infer_engines import logs
 from infer_engines.backends.base import Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend_spec import Recipe
+from infer_engines.lora import Adapter
 from infer_engines.models.serialization import model_message
 from infer_engines.protocol import Capability
-from infer_engines.weights.lora import Adapter
 from infer_engines.weights.transfer import serialization
 from infer_engines.weights.transfer.writer import WeightWriter
 

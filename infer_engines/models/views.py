@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.nn import functional
 
+from infer_engines.lora import Adapter, AdapterWeights, Lora, Weight
 from infer_engines.models.local import LocalModel
-from infer_engines.weights.lora import Adapter, AdapterWeights, Lora, Weight
 from infer_engines.weights.reading import read_weights
 from infer_engines.weights.sharding import Ranks
 from infer_engines.weights.trees import install_

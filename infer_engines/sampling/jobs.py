@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from infer_engines.errors import SwiftliteError
     from infer_engines.images.vision import PreparedImage
+    from infer_engines.lora import Adapter
     from infer_engines.requests import LogprobsMode
     from infer_engines.responses import FinishReason
-    from infer_engines.weights.lora import Adapter
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from infer_engines.lora import Weight
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
 from infer_engines.weights.sharding import why_unreadable
 
 

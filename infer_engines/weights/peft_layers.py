@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from infer_engines.errors import WeightSyncError
-from infer_engines.weights.lora import Lora
+from infer_engines.lora import Lora
 
 _DORA = ("DoraLinearVariant", "DoraEmbeddingVariant")
 _NOT_MATRICES = ("Conv1d", "Conv2d", "Conv3d", "MultiheadAttention", "LoraParallelLinear")

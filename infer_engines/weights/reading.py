@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from infer_engines.errors import WeightSyncError
+from infer_engines.lora import AdapterWeights, Lora, Weight
 from infer_engines.weights import peft_layers
-from infer_engines.weights.lora import AdapterWeights, Lora, Weight
 from infer_engines.weights.modules import Slot, slots, unwrap
 from infer_engines.weights.sharding import Ranks
 

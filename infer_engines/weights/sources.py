@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from infer_engines import checks
 from infer_engines.errors import WeightSyncError
+from infer_engines.lora import AdapterWeights, Weight
 from infer_engines.weights import checkpoints, sharding
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import AdapterWeights, Weight
 from infer_engines.weights.names import translate
 from infer_engines.weights.reading import read_adapter, read_weights
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.cpu import matmuls
+from infer_engines.lora import Weight
 from infer_engines.weights.fingerprints import fingerprint
-from infer_engines.weights.lora import Weight
 from swiftlite import Capability, check_parity
 from tests.support import models, oracle
 from tests.support.training import train_step

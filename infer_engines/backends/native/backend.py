@@ -41,13 +41,13 @@ from infer_engines.backends.native.vision.image_embeddings import PromptImages
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.logs import Notices
+from infer_engines.lora import Adapter, Weight
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample, score
-from infer_engines.weights.lora import Adapter, Weight
 
 logger = logging.getLogger("swiftlite")
 

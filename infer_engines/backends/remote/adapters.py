@@ -9,8 +9,8 @@ from infer_engines.backends.base import Backend
 from infer_engines.backends.remote.transport import Link, Message, UploadLostError
 from infer_engines.engine.adapters import Adapters, check_not_sent
 from infer_engines.errors import UnsupportedError, WeightSyncError
+from infer_engines.lora import Adapter, AdapterWeights
 from infer_engines.requests import AdapterRequest
-from infer_engines.weights.lora import Adapter, AdapterWeights
 from infer_engines.weights.transfer.serialization import pack_adapter
 
 NEEDS_ADMIN_KEY = "it needs admin_key=, and a server that was started with --admin_key"

@@ -11,9 +11,9 @@ from infer_engines.backends.remote.weight_writer import sending
 from infer_engines.engine.commands import result_of
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.errors import UnsupportedError
+from infer_engines.lora import Adapter, AdapterWeights, Weight
 from infer_engines.protocol import EngineStats
 from infer_engines.weights.fingerprints import BaseFingerprint
-from infer_engines.weights.lora import Adapter, AdapterWeights, Weight
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.serialization import dtype_name, pack_adapter
 from infer_engines.weights.validation import Validator

@@ -8,8 +8,8 @@ import torch
 
 from infer_engines.backends.remote.transport import Feed, Link, LinkError, Message
 from infer_engines.errors import WeightSyncError
+from infer_engines.lora import Weight
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
 from infer_engines.weights.transfer import broadcast, serialization
 from infer_engines.weights.transfer.buckets import BucketWriter
 from infer_engines.weights.transfer.writer import write_all

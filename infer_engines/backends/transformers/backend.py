@@ -22,6 +22,7 @@ from infer_engines.backends.local import probe as probe
 from infer_engines.backends.stepper import Stepper
 from infer_engines.backends.transformers import calls
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
+from infer_engines.lora import Adapter
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
@@ -29,7 +30,6 @@ from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample
-from infer_engines.weights.lora import Adapter
 
 DEFAULT_BATCH = 16
 _BEAM_EXTRAS = (

@@ -15,8 +15,8 @@ from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.errors import UnsupportedError
+from infer_engines.lora import Adapter, AdapterWeights, Lora
 from infer_engines.weights.faults import abridged
-from infer_engines.weights.lora import Adapter, AdapterWeights, Lora
 
 
 class Loras:

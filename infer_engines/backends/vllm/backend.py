@@ -16,8 +16,8 @@ from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.backends.vllm.requests import Requests
 from infer_engines.backends.vllm.weights import Weights
+from infer_engines.lora import Adapter, AdapterWeights
 from infer_engines.protocol import Capability, EngineStats
-from infer_engines.weights.lora import Adapter, AdapterWeights
 from infer_engines.weights.transfer.writer import WeightWriter
 
 logger = logging.getLogger("swiftlite")

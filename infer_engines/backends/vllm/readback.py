@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from infer_engines.backends.vllm.worker import model_of, parts_of, without_lora
+from infer_engines.lora import Lora, Weight
 from infer_engines.weights.fingerprints import fingerprint
-from infer_engines.weights.lora import Lora, Weight
 
 Shapes = Mapping[str, tuple[int, ...]]
 

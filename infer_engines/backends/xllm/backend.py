@@ -10,8 +10,8 @@ from infer_engines.backends.xllm.driver import Driver
 from infer_engines.backends.xllm.folder import ModelFolder
 from infer_engines.backends.xllm.requests import Requests
 from infer_engines.errors import UnsupportedError, WeightSyncError
+from infer_engines.lora import Adapter
 from infer_engines.protocol import Capability, EngineStats
-from infer_engines.weights.lora import Adapter
 from infer_engines.weights.transfer.writer import WeightWriter
 
 

@@ -12,10 +12,10 @@ from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.xllm import configs
 from infer_engines.backends.xllm.id_tokenizer import Spelling
 from infer_engines.errors import InvalidRequestError, WeightSyncError
+from infer_engines.lora import Weight
 from infer_engines.models.loading import reading_model
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.grouping import GroupWriter, Tensors
 from infer_engines.weights.transfer.writer import WeightWriter, write_all

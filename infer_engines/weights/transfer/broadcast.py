@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 
 from infer_engines import checks, devices
 from infer_engines.errors import UnsupportedError, WeightSyncError
-from infer_engines.weights.lora import Weight
+from infer_engines.lora import Weight
 from infer_engines.weights.transfer.serialization import dtype_name, dtype_named
 
 DEVICE_KINDS = {"gloo": "cpu", "nccl": "cuda", "hccl": "npu"}

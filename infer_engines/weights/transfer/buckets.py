@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from infer_engines.lora import Weight
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
 from infer_engines.weights.transfer.writer import WeightWriter
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from infer_engines.errors import WeightSyncError
+from infer_engines.lora import Weight
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.lora import Weight
 from infer_engines.weights.transfer.writer import WeightWriter
 
 BUCKET_BYTES = 256 << 20

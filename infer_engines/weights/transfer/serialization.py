@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from infer_engines.errors import WeightSyncError
+from infer_engines.lora import AdapterWeights, Lora, Weight
 from infer_engines.weights.conversion import natural_order
 from infer_engines.weights.layout import Layout, WeightSpec
-from infer_engines.weights.lora import AdapterWeights, Lora, Weight
 
 MAX_BUCKET_BYTES = 1 << 30
 

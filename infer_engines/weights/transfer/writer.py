@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from infer_engines.weights.lora import Weight
+    from infer_engines.lora import Weight
 
 
 class WeightWriter(ABC):

@@ -16,11 +16,11 @@ from infer_engines.backends.remote.transport import FORMAT, BusyError, GoneError
 from infer_engines.engine.adapters import MAX_READ_ADAPTERS, check_not_sent
 from infer_engines.engine.engine import Engine
 from infer_engines.errors import InvalidRequestError, SwiftliteError
+from infer_engines.lora import Adapter
 from infer_engines.models.serialization import model_message
 from infer_engines.protocol import Capability
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.fingerprints import BaseFingerprint
-from infer_engines.weights.lora import Adapter
 from infer_engines.weights.transfer import serialization
 from swiftlite.server.rpc.sessions import Session
 from swiftlite.server.rpc.stream_writer import Outlet

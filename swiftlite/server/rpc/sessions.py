@@ -16,9 +16,9 @@ from infer_engines.engine.engine import Engine
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.images.vision import PreparedImage
+from infer_engines.lora import Adapter
 from infer_engines.protocol import Capability
 from infer_engines.requests import MAX_SCALE, InferRequest, RequestConfig
-from infer_engines.weights.lora import Adapter
 from swiftlite.server.rpc.stream_writer import Outlet
 
 _IMAGE_PACKAGES = ("transformers", "pillow", "torchvision")  # each has a say in how an image is decoded or resized

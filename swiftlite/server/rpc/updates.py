@@ -13,8 +13,8 @@ from infer_engines.backends.remote.transport import MAX_TIMEOUT, GoneError, Mess
 from infer_engines.engine.core import UpdateOptions
 from infer_engines.engine.engine import Engine
 from infer_engines.errors import InvalidRequestError, SwiftliteError, WeightSyncError
+from infer_engines.lora import Weight
 from infer_engines.protocol import Capability, InFlight
-from infer_engines.weights.lora import Weight
 from infer_engines.weights.transfer import broadcast, serialization
 from swiftlite.server.rpc.stream_writer import Outlet
 

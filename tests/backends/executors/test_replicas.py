@@ -21,7 +21,7 @@ from infer_engines.executors import backend as hosted
 from infer_engines.executors import replica_group, worker
 from infer_engines.executors.backend_spec import recipe_for
 from infer_engines.executors.worker import Worker
-from infer_engines.weights.lora import Weight
+from infer_engines.lora import Weight
 from infer_engines.weights.transfer.writer import InPlaceWriter, write_all
 from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
 from tests.support import models, oracle

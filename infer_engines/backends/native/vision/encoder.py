@@ -21,9 +21,9 @@ from infer_engines.backends.stepper import Emit, Stepper
 from infer_engines.backends.transformers.calls import image_inputs
 from infer_engines.images.cache import SharedCache
 from infer_engines.images.vision import PreparedImage
+from infer_engines.lora import Adapter
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
-from infer_engines.weights.lora import Adapter
 
 CACHE_BYTES = 2**28
 SLICE_SECONDS = 0.1  # then the running requests get a step, and an abort is heard
