@@ -37,7 +37,7 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
         targets[-1].sum().item()  # waits for the device
 
     options = {"share_weights": False, "kv_cache_bytes": 1 << 29}
-    private, folding = (load_engine(model, **options) for _ in range(2))
+    private, merging = (load_engine(model, **options) for _ in range(2))
     packing = load_engine(model, pack_weights=matmuls.can_pack_weights(model.device, model.dtype), **options)
     shared = load_engine(model, share_weights=True, kv_cache_bytes=1 << 29)
     cases: dict[str, Callable[[], object]] = {
@@ -45,7 +45,7 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
         "private copy": lambda: private.update_weights(model),
         "private copy, with repacking": lambda: packing.update_weights(model),
         "from a checkpoint folder": lambda: private.update_weights(folder),
-        "LoRA, folded": lambda: folding.update_weights(policy),
+        "LoRA, merged": lambda: merging.update_weights(policy),
         "LoRA, adapter alone": lambda: private.update_weights(policy, adapter="policy"),
         "shared tensors": lambda: shared.update_weights(model),
     }
@@ -61,7 +61,7 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         print(f"{name:32}{1000 * median:8.1f}{median / medians[BASELINE]:9.2f}x")
-    for engine in (private, folding, packing, shared):
+    for engine in (private, merging, packing, shared):
         engine.close()
 
 

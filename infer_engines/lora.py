@@ -51,20 +51,20 @@ class Weight:
     name: str
     tensor: Tensor
     loras: tuple[Lora, ...] = ()
-    adapted: bool = False  # `tensor` is no longer the base model's: an adapter replaces it, or is folded in
+    adapted: bool = False  # `tensor` is no longer the base model's: an adapter replaces it, or is merged in
 
-    def folded(self) -> "Weight":
+    def merged(self) -> "Weight":
         """In a new float32 tensor. Merging into the trainer's own and back would round its base away."""
         if not self.loras:
             return self
         with torch.no_grad(), torch.autocast(self.tensor.device.type, enabled=False):
-            folded = self.tensor.to(torch.float32, copy=True)
+            merged = self.tensor.to(torch.float32, copy=True)
             for lora in self.loras:
-                lora.add_to_(folded)
+                lora.add_to_(merged)
                 if (scale := lora.output_scale(self.tensor)) is not None:
-                    folded *= scale if lora.transposed else scale[:, None]
+                    merged *= scale if lora.transposed else scale[:, None]
         has_learnt = any(lora.down.any() and lora.up.any() for lora in self.loras)
-        return Weight(self.name, folded, adapted=self.adapted or has_learnt)
+        return Weight(self.name, merged, adapted=self.adapted or has_learnt)
 
 
 @dataclass(frozen=True, eq=False)

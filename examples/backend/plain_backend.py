@@ -1,4 +1,4 @@
-"""A whole backend: one forward pass for each token, with no cache. The front does everything else."""
+"""A whole backend: one forward pass for each token, with no cache. The engine does everything else."""
 
 import itertools
 
@@ -28,7 +28,7 @@ def load(request, *, max_num_seqs=8):
 
 class PlainBackend(ExternalBackend):
     name = "plain"
-    capabilities = frozenset(  # the front refuses the others by name
+    capabilities = frozenset(  # the engine refuses the others by name
         {
             Capability.STREAMING,
             Capability.ABORT,
@@ -79,14 +79,3 @@ class PlainBackend(ExternalBackend):
     def close(self):
         self._model = None
         super().close()
-
-    def refresh(self, adapter=None):
-        """Nothing is cached."""
-
-    def flush_cache(self):
-        """Nothing is cached."""
-
-    def _undeclared(self, *arguments, **keywords):
-        raise UnsupportedError("the front calls this only for a capability that the plain backend does not declare")
-
-    fingerprints = base_fingerprint = sleep = wake_up = _undeclared

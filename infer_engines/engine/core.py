@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from infer_engines.backends.base import Backend
 from infer_engines.engine.adapters import Adapters
 from infer_engines.engine.input_processor import InputProcessor
@@ -79,6 +81,10 @@ class EngineCore(ABC):
     def server_id(self) -> str | None:
         return None
 
+    def update_shared(self, module: nn.Module, options: UpdateOptions) -> int | None:
+        """If the engine runs on that module's own tensors, an update copies nothing. Returns the new version if so."""
+        return None
+
     @abstractmethod
     def describe(self) -> str:
         """Where it runs, for a `repr`."""
@@ -101,10 +107,6 @@ class EngineCore(ABC):
         self, weights: Iterator[Weight], source: Source, validator: Validator, options: UpdateOptions
     ) -> tuple[int, int]:
         """Takes the weights that `validator` passes on from `source`. Returns the new version and the bytes copied."""
-
-    def refresh(self, options: UpdateOptions) -> int:
-        """The update from a module that the backend `follows`, which copies nothing. Returns the new version."""
-        raise NotImplementedError
 
     @abstractmethod
     def check_base(self, replaced: Collection[str], base: BaseFingerprint | None) -> None:

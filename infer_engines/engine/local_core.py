@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from torch import nn
+
 from infer_engines.backends.base import Backend
 from infer_engines.engine.adapters import Adapters
 from infer_engines.engine.core import EngineCore, UpdateOptions
@@ -47,7 +49,9 @@ class LocalCore(EngineCore):
             source.finish()
             return self._call(lambda: self._commit(options.version, lacking.intersection(validator.missing))), copied
 
-    def refresh(self, options: UpdateOptions) -> int:
+    def update_shared(self, module: nn.Module, options: UpdateOptions) -> int | None:
+        if not self.backend.follows(module):
+            return None
         with self.weights_lock, self.loop.paused(options.in_flight):
             return self._call(lambda: self._commit(options.version, lacking=frozenset()))
 

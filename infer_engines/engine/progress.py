@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Self
 
 from tqdm.auto import tqdm
 
@@ -27,12 +26,6 @@ class Progress:
             self._bar = _Bar(
                 total=total, unit="request", delay=delay, mininterval=_REDRAW_SECONDS, miniters=0, smoothing=0
             )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def advance(self, finished: int, count_tokens: Callable[[], int]) -> None:
         if self._bar is None:

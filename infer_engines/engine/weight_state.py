@@ -32,7 +32,7 @@ class WeightState:
         """For an adapter that brings its own values for the tensors in `replaced`."""
         if merged := self.merged.difference(replaced):
             raise UnsupportedError(
-                f"the engine's weights have an adapter folded in (see {min(merged)}), and another would add to it: "
+                f"the engine's weights have an adapter merged in (see {min(merged)}), and another would add to it: "
                 "load the engine from the base model, or send that with "
                 'update_weights(gather_weights(model, part="base"))'
             )

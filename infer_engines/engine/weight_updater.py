@@ -11,13 +11,12 @@ from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.logs import Notices
 from infer_engines.lora import Adapter, Weight
 from infer_engines.protocol import SyncReport
-from infer_engines.weights.configs import check_same_settings, has_coarser_rotary
 from infer_engines.weights.faults import Faults
 from infer_engines.weights.fingerprints import BaseFingerprint, fingerprint
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.modules import slots, unwrap
 from infer_engines.weights.sources import Source
-from infer_engines.weights.validation import Validator
+from infer_engines.weights.validation import Validator, check_same_settings, has_coarser_rotary
 
 
 class WeightUpdater:
@@ -29,9 +28,10 @@ class WeightUpdater:
         core, backend = self._core, self._core.backend
         with core.weights_lock, _as_sync_error():
             started = time.perf_counter()
-            if source.part == "all" and source.module is not None and backend.follows(unwrap(source.module)):
-                tensors = len({id(slot.tensor) for slot in slots(source.module)})
-                return SyncReport(core.refresh(options), tensors, 0, time.perf_counter() - started)
+            module = source.module if source.part == "all" else None
+            if module is not None and (version := core.update_shared(unwrap(module), options)) is not None:
+                tensors = len({id(slot.tensor) for slot in slots(module)})
+                return SyncReport(version, tensors, 0, time.perf_counter() - started)
 
             backend.check_update(None)
             layout = backend.layout()
@@ -68,7 +68,7 @@ class WeightUpdater:
             layout, faults = self._core.backend.layout(), Faults()
             ours = self._core.fingerprints(adapter)
             theirs = {
-                weight.name: fingerprint(weight if adapter else weight.folded(), layout.specs[weight.name].dtype)
+                weight.name: fingerprint(weight if adapter else weight.merged(), layout.specs[weight.name].dtype)
                 if weight.name in layout.specs
                 else None
                 for weight in source.weights(layout, faults)
@@ -92,7 +92,7 @@ class WeightUpdater:
             spec = layout.specs.get(weight.name)
             if weight.loras and spec and spec.dtype.itemsize == 2:
                 self._notices.log(
-                    f"Folding LoRA into {spec.dtype} weights rounds small updates away. "
+                    f"Merging LoRA into {spec.dtype} weights rounds small updates away. "
                     "update_weights(model, adapter=name) keeps them, and sends less."
                 )
             yield weight

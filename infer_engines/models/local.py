@@ -93,7 +93,7 @@ class LocalModel:
         devices.empty_cache(self.device)
 
     def _copy_from(self, source: Source) -> None:
-        """Become a private copy of the source's module, with any LoRA folded in."""
+        """Become a private copy of the source's module, with any LoRA merged in."""
         assert source.module is not None
         private = with_tensors(
             skeleton_of(source.module, self.dtype), lambda tensor: torch.empty_like(tensor, device=self.device)
@@ -102,7 +102,7 @@ class LocalModel:
 
         def merged() -> Iterator[Weight]:
             for weight in source.as_given():
-                if (weight := weight.folded()).adapted:
+                if (weight := weight.merged()).adapted:
                     self._merged.add(weight.name)
                 yield weight
 

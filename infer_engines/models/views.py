@@ -49,7 +49,7 @@ class Views:
         view = self.get(adapter)
         for weight in read_weights(view, Ranks()):
             if adapter is None:
-                yield weight.folded()  # a shared PEFT model has its own LoRA layers
+                yield weight.merged()  # a shared PEFT model has its own LoRA layers
             else:
                 path, _, leaf = weight.name.rpartition(".")
                 hooks = view.get_submodule(path)._forward_hooks.values() if leaf == "weight" else ()

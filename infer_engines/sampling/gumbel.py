@@ -1,7 +1,7 @@
-"""Draws tokens by the Gumbel-max race, with noise that is a pure function of seed, sample index and position.
+"""Draws tokens by the Gumbel-max trick, with noise that is a pure function of seed, sample index and position.
 
-A race is far less sensitive than an inverse CDF to the rounding that differs between batch shapes. Racing blocks of
-the vocabulary by their mass, then the tokens of the winning block, gives the same distribution from little noise.
+It is far less sensitive than an inverse CDF to the rounding that differs between batch shapes. Drawing a block of
+the vocabulary by its mass, and then a token of that block, gives the same distribution from little noise.
 """
 
 from collections.abc import Sequence
@@ -26,8 +26,8 @@ def draw(logprobs: Tensor, keys: Sequence[NoiseKey]) -> Tensor:
     blocks = logprobs.view(len(keys), -1, _BLOCK)
     noise = devices.send(_gumbel(keys, _BLOCK + blocks.shape[1]), logprobs.device)
     block = (blocks.exp().sum(-1).log() + noise[:, _BLOCK:]).argmax(-1)
-    finalists = blocks[torch.arange(len(keys), device=block.device), block]  # [rows, _BLOCK]
-    return block * _BLOCK + (finalists + noise[:, :_BLOCK]).argmax(-1)
+    in_block = blocks[torch.arange(len(keys), device=block.device), block]  # [rows, _BLOCK]
+    return block * _BLOCK + (in_block + noise[:, :_BLOCK]).argmax(-1)
 
 
 def _gumbel(keys: Sequence[NoiseKey], count: int) -> NDArray[np.float32]:

@@ -28,7 +28,7 @@ def translate(weights: Iterable[Weight], layout: Layout, faults: Faults, *, save
             faults.add(reason, name)
         else:
             # A copy, because an iterator may use its buffer again for the next tensor.
-            waiting.setdefault(target, {})[piece] = weight.folded().tensor.clone()
+            waiting.setdefault(target, {})[piece] = weight.merged().tensor.clone()
             if len(waiting[target]) == len(layout.conversions.pieces[target]):
                 yield from _converted(layout, target, waiting.pop(target), faults)
     for target, pieces in waiting.items():

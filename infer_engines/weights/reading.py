@@ -32,17 +32,17 @@ def read_adapter(module: nn.Module, ranks: Ranks) -> tuple[AdapterWeights, Weigh
     if not any(map(peft_layers.is_lora_layer, model.modules())):
         raise WeightSyncError("the model has no LoRA layer, so there is no adapter to send")
     with_biases = peft_layers.trains_biases(model)
-    adapter, witness = AdapterWeights({}, {}), None
+    adapter, base_weight = AdapterWeights({}, {}), None
     for slot in slots(module, visit=ranks.visit):
         if loras := _loras(slot, ranks):
             adapter.loras[slot.name] = loras
         if slot.is_trained_copy or slot.tensor.requires_grad or (with_biases and slot.name.endswith(".bias")):
             adapter.replaced[slot.name] = _value(slot, ranks)
-        elif loras and witness is None and not getattr(model, "is_quantized", False):
-            witness = Weight(slot.name, _value(slot, ranks))
+        elif loras and base_weight is None and not getattr(model, "is_quantized", False):
+            base_weight = Weight(slot.name, _value(slot, ranks))
     if not adapter.loras:
         raise WeightSyncError("the adapter acts on no module: it is disabled, merged or not the active one")
-    return adapter, witness
+    return adapter, base_weight
 
 
 def _loras(slot: Slot, ranks: Ranks) -> tuple[Lora, ...]:

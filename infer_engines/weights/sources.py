@@ -105,7 +105,7 @@ class Source:
                 case (str(name), Tensor() as tensor):
                     # Of loose tensors, only a DTensor says by itself that every rank is here to gather it.
                     yield Weight(name, self._ranks.whole(name, tensor) if sharding.is_dtensor(tensor) else tensor)
-                case Weight():  # as another engine's front has read it
+                case Weight():  # already read, as by a remote client or the parity check
                     yield item
                 case (str(name), other):
                     raise WeightSyncError(f"{name!r} is a {type(other).__name__}, not a tensor")
@@ -171,11 +171,11 @@ def _gather(model: nn.Module, part: Part) -> Iterator[tuple[str, Tensor]]:
         if part == "adapter":
             yield from source.adapter(None)[0].tensors()
         else:
-            yield from ((weight.name, weight.folded().tensor) for weight in source.as_given())
+            yield from ((weight.name, weight.merged().tensor) for weight in source.as_given())
 
 
 def gather_weights(model: nn.Module, *, part: Part = "all") -> Iterator[tuple[str, Tensor]]:
-    """A trainer's whole tensors under the plain model's names, one at a time, with any LoRA folded in.
+    """A trainer's whole tensors under the plain model's names, one at a time, with any LoRA merged in.
 
     A rank with no engine iterates this while the others update theirs. `part="base"` leaves a PEFT model's adapter
     out, and `part="adapter"` is what `update_weights(model, adapter=name)` reads.

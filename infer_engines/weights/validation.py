@@ -1,7 +1,9 @@
 """Checks a source against what the engine holds."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ _UNKNOWN = "unknown to the engine"
 _PEFT_PARTS = ("lora_", "base_layer", "modules_to_save")
 _BARE_ADAPTER = (
     "from a PEFT state_dict, which lacks the adapter's scaling (pass the PEFT model itself, or its saved folder)"
+)
+_CHANGES_THE_OUTPUT = re.compile(
+    r"rope|rotary|window|_eps|epsilon|_act(ivation)?$|activation_f|softcap|_heads$|per_tok|norm_topk|scal(ar|ing)"
+    r"|multiplier|layer_types|^vocab_size$"
 )
 
 
@@ -36,7 +42,7 @@ class Validator:
         self.missing: list[str] = []
 
     def check(self, weights: Iterable[Weight]) -> Iterator[Weight]:
-        """Yields each weight with its LoRA folded in."""
+        """Yields each weight with its LoRA merged in."""
         for weight in weights:
             name = weight.name
             if self.layout.is_unneeded(name):
@@ -46,7 +52,7 @@ class Validator:
             fault = "given twice" if name in self._seen else _misfit(name, weight.tensor, spec)
             self._seen.add(name)
             if spec is not None and not fault:
-                weight = weight.folded()
+                weight = weight.merged()
                 if spec.owner in self._tied and not weight.adapted:
                     if same_memory(self._tied[spec.owner], weight.tensor):
                         self.repeated.append(name)
@@ -71,6 +77,32 @@ class Validator:
         self.faults.raise_if_any("the update")
 
 
+def check_same_settings(trainer: Any, skeleton: Any) -> None:
+    """What a trainer's module computes with besides its stored tensors, no update can send."""
+    if not hasattr(getattr(trainer, "config", None), "get_text_config"):
+        return
+    theirs, ours = (model.config.get_text_config().to_dict() for model in (trainer, skeleton))
+    differing = [
+        f"{name} is {theirs[name]!r} for the trainer and {ours[name]!r} for the engine"
+        for name in sorted(theirs.keys() & ours.keys())
+        if _CHANGES_THE_OUTPUT.search(name) and theirs[name] != ours[name]
+    ]
+    if differing:
+        raise WeightSyncError(
+            f"the same weights would give other answers, because {'; '.join(differing)}: load an engine from this model"
+        )
+
+
+def has_coarser_rotary(trainer: Any, skeleton: Any) -> bool:
+    """`model.to(torch.bfloat16)` also rounds the rotary frequencies, which loading in that dtype does not."""
+
+    def precision(model: Any) -> int:
+        sizes = [buffer.dtype.itemsize for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
+        return int(min(sizes, default=4))
+
+    return precision(trainer) < precision(skeleton)
+
+
 def same_memory(first: Tensor | None, second: Tensor) -> bool:
     def place(tensor: Tensor) -> tuple[object, ...]:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.stride()
@@ -91,7 +123,7 @@ def check_adapter(adapter: AdapterWeights, layout: Layout) -> None:
     if names := parameter_targets(adapter, layout):
         raise UnsupportedError(
             f"LoRA on parameters, such as fused experts, cannot be kept apart from the base ({abridged(names)}): "
-            "fold it in, with update_weights(source) or load_engine(source)"
+            "merge it in, with update_weights(source) or load_engine(source)"
         )
 
 

@@ -154,7 +154,7 @@ def test_adapter_is_never_added_to_one_that_is_folded_in(engine, policies):
     policy = policies[0]
     engine.update_weights(policy, adapter="a")
     engine.update_weights(policy)
-    with pytest.raises(UnsupportedError, match="folded in"):
+    with pytest.raises(UnsupportedError, match="merged in"):
         probe(engine, "a")
     with pytest.raises(UnsupportedError, match='part="base"'):
         engine.update_weights(policy, adapter="a")

@@ -76,7 +76,7 @@ def test_lora_on_fused_experts_folds_and_cannot_be_kept_apart(load):
     experts = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     policy = models.with_lora(models.small("qwen3_moe"), **experts)
     engine = load(models.small("qwen3_moe"), share_weights=False)
-    with pytest.raises(UnsupportedError, match=r"experts.gate_up_proj.*fold it in"):
+    with pytest.raises(UnsupportedError, match=r"experts.gate_up_proj.*merge it in"):
         engine.update_weights(policy, adapter="a")
     engine.update_weights(policy)
     oracle.assert_matches(policy, probe(engine))
@@ -109,7 +109,7 @@ def test_private_copy_of_an_untrained_policy_takes_its_adapter(load):
     train_step(policy)
     engine.update_weights(policy, adapter="a")
     oracle.assert_matches(policy, probe(engine, "a"))
-    with pytest.raises(UnsupportedError, match="folded in"):
+    with pytest.raises(UnsupportedError, match="merged in"):
         load(policy, share_weights=False).update_weights(policy, adapter="a")
 
 
@@ -165,10 +165,10 @@ def test_100_syncs_leave_a_bf16_trainer_bit_identical_and_warn_once(load, caplog
 
 def test_adapter_route_keeps_a_step_that_folding_rounds_away(load):
     policy = get_peft_model(models.small().bfloat16(), LoraConfig(target_modules=["v_proj"]))
-    folding, apart = (load(policy, share_weights=False) for _ in range(2))
+    merging, apart = (load(policy, share_weights=False) for _ in range(2))
     apart.update_weights(policy, adapter="a")
     train_step(policy, lr=1e-9)
-    assert check_parity(folding, policy).weights_match
+    assert check_parity(merging, policy).weights_match
     assert not check_parity(apart, policy, adapter_request=AdapterRequest("a")).weights_match
     apart.update_weights(policy, adapter="a")
     assert check_parity(apart, policy, adapter_request=AdapterRequest("a")).weights_match
