@@ -8,7 +8,7 @@ import gradio as gr
 
 from infer_engines.generation_config import resolve
 from infer_engines.requests import RequestConfig
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 
 # The lowest value, the highest and the step. A range grows to take in its starting value.
 _SLIDERS = {
@@ -21,8 +21,8 @@ _SLIDERS = {
 
 
 class Controls:
-    def __init__(self, answerer: Answerer) -> None:
-        engine, self._config = answerer.engine, answerer.config
+    def __init__(self, runner: BatchRunner) -> None:
+        engine, self._config = runner.engine, runner.config
         in_effect = resolve(self._config, engine.generation_config, engine.tokenizer)
         # Greedy decoding turns the filters off, and these are the ones that a higher temperature would bring.
         sampling = resolve(replace(self._config, temperature=1.0), engine.generation_config, engine.tokenizer)

@@ -11,7 +11,7 @@ from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.sampling.seeds import seed_for
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.data.chats import Message
 from swiftlite.templates.images import placed
 
@@ -37,12 +37,12 @@ class Turn:
 class Conversation:
     """All calls come from one event loop."""
 
-    def __init__(self, answerer: Answerer, *, streams: bool = True) -> None:
+    def __init__(self, runner: BatchRunner, *, streams: bool = True) -> None:
         self.turns: list[Turn] = []
         self.error: BaseException | None = None  # that ended the latest answer
         self.unanswered: Question | None = None  # failed or stopped before any text, and so not in the history
-        self._answerer = answerer
-        self._streams = streams and Capability.STREAMING in answerer.engine.capabilities
+        self._runner = runner
+        self._streams = streams and Capability.STREAMING in runner.engine.capabilities
         self._attempts = itertools.count()
         self._work: asyncio.Task[None] | None = None
 
@@ -101,7 +101,7 @@ class Conversation:
         for turn in turns:
             messages += placed([{"role": "user", "content": turn.question.text}], len(turn.question.images))
             messages.append({"role": "assistant", "content": turn.answer})
-        prompting = self._answerer.prompting
+        prompting = self._runner.prompting
         # The box starts with the operator's system prompt, and an empty one is the template's default.
         prompting = replace(prompting, system=system or (None if prompting.system else prompting.system))
         return prompting.request(messages[:-1], images=[image for turn in turns for image in turn.question.images])
@@ -109,10 +109,10 @@ class Conversation:
     def _config(self, config: RequestConfig) -> RequestConfig:
         """A given seed varies with each attempt, so that a retry gives another sample."""
         seed = None if config.seed is None else seed_for(config.seed, next(self._attempts))
-        return replace(self._answerer.prompting.config(config), seed=seed)
+        return replace(self._runner.prompting.config(config), seed=seed)
 
     async def _answer(self, turn: Turn, request: InferRequest, config: RequestConfig) -> None:
-        engine, adapter, prompting = self._answerer.engine, self._answerer.adapter, self._answerer.prompting
+        engine, adapter, prompting = self._runner.engine, self._runner.adapter, self._runner.prompting
         if not self._streams:
             [whole] = (await engine.infer_async(request, config, adapter_request=adapter)).choices
             turn.answer, turn.finish_reason = prompting.answer(whole.message.content), whole.finish_reason

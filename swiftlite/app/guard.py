@@ -1,4 +1,4 @@
-"""Stands in front of Gradio, which by itself fetches the URLs that a client names, and has many more routes."""
+"""Checks each request before Gradio, which by itself fetches the URLs that a client names, and has many more routes."""
 
 import json
 import re

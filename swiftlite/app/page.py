@@ -14,7 +14,7 @@ from infer_engines.errors import SwiftliteError
 from infer_engines.logs import logger
 from swiftlite.app.controls import Controls
 from swiftlite.app.conversation import Conversation, Question, Turn
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 
 MAX_TABS = 1000  # whose conversations are kept
 
@@ -51,13 +51,13 @@ class Look:
 
 
 class Page:
-    def __init__(self, answerer: Answerer, look: Look) -> None:
+    def __init__(self, runner: BatchRunner, look: Look) -> None:
         self._look = look
-        self._controls = Controls(answerer)
+        self._controls = Controls(runner)
         # Not dropped when a tab's connection is: a laptop that wakes up carries on.
-        self._conversation = lru_cache(MAX_TABS)(lambda session: Conversation(answerer, streams=look.streams))
+        self._conversation = lru_cache(MAX_TABS)(lambda session: Conversation(runner, streams=look.streams))
         with gr.Blocks(title=look.title, analytics_enabled=False, fill_height=True, fill_width=True) as self.blocks:
-            self._draw(answerer.prompting.system or "")
+            self._draw(runner.prompting.system or "")
             self._connect()
         self.blocks.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and has its own queue
 

@@ -23,7 +23,7 @@ _Outcomes = Generator[tuple[Example, InferResponse | SwiftliteError], None, None
 
 
 @dataclass(frozen=True)
-class Answerer:
+class BatchRunner:
     engine: InferEngine
     config: RequestConfig
     prompting: Prompting

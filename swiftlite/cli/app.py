@@ -45,9 +45,9 @@ def run(arguments: Sequence[str]) -> int:
         from swiftlite.app.page import Look, Page
         from swiftlite.app.serving import Server
 
-        answerer = engines.answerer(checkpoint, config)
-        answerer.check()
-        engine = answerer.engine
+        runner = engines.runner(checkpoint, config)
+        runner.check()
+        engine = runner.engine
         name = (checkpoint.served_adapter or engine.model_name) if flags.backend == "remote" else checkpoint.short_name
         if given.base_url and given.model not in ((), (name,)):
             raise InvalidRequestError(
@@ -57,7 +57,7 @@ def run(arguments: Sequence[str]) -> int:
         if flags.is_multimodal and not sees:
             raise UnsupportedError(f"--is_multimodal is true, and {name} takes no images on this backend")
         look = Look(flags.studio_title or name, sees and flags.is_multimodal is not False, flags.stream, flags.lang)
-        server = Server(Page(answerer, look), uploads)
+        server = Server(Page(runner, look), uploads)
         host, port = listener.getsockname()[:2]
         say(f"Chat at http://{f'[{host}]' if ':' in host else host}:{port}. Ctrl-C ends it.")
         server.run([listener])

@@ -12,7 +12,7 @@ from infer_engines.images.sources import file_bytes
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.sampling.seeds import seed_for
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import ResultFile
 from swiftlite.cli.output import say
 from swiftlite.data.chats import Message
@@ -25,15 +25,15 @@ _Image = tuple[str, bytes]  # what was typed, and the file as it was then
 
 
 class Chat:
-    def __init__(self, answerer: Answerer, stdout: TextIO, results: ResultFile | None, *, streams: bool) -> None:
-        self._answerer = answerer
+    def __init__(self, runner: BatchRunner, stdout: TextIO, results: ResultFile | None, *, streams: bool) -> None:
+        self._runner = runner
         self._stdout = stdout
         self._results = results
-        self._streams = streams and Capability.STREAMING in answerer.engine.capabilities
+        self._streams = streams and Capability.STREAMING in runner.engine.capabilities
         self._system: list[Message] = []  # in place of the default
         self._history: list[Message] = []
         self._images: list[_Image] = []  # of the history
-        self._sees = Capability.IMAGES in answerer.engine.capabilities
+        self._sees = Capability.IMAGES in runner.engine.capabilities
         self._turns = itertools.count()
         self._multi_line = False
 
@@ -42,7 +42,7 @@ class Chat:
         from prompt_toolkit.output import create_output
 
         self._session: PromptSession[str] = PromptSession(output=create_output(self._stdout))
-        self._answerer.check()
+        self._runner.check()
         say(f"{_HELP}\n{_IMAGE_HELP}" if self._sees else _HELP)
         while True:
             try:
@@ -60,8 +60,8 @@ class Chat:
         """An answer that was stopped stays in the history as far as it was shown."""
         messages = [*self._system, *self._history, {"role": role, "content": text}]
         images = [*self._images, *attached]
-        request = self._answerer.prompting.request(messages, images=[content for _, content in images])
-        config = self._answerer.prompting.config(self._answerer.config)
+        request = self._runner.prompting.request(messages, images=[content for _, content in images])
+        config = self._runner.prompting.config(self._runner.config)
         # A seed for each turn, so that asking again gives another sample.
         if config.seed is not None:
             config = replace(config, seed=seed_for(config.seed, next(self._turns)))
@@ -70,7 +70,7 @@ class Chat:
             written = ""
             for piece, finish_reason in self._pieces(request, config):
                 written += piece
-                whole = self._answerer.prompting.answer(written)
+                whole = self._runner.prompting.answer(written)
                 fresh, shown, reason = whole[len(shown) :], whole, finish_reason or reason
                 print(fresh, end="", file=self._stdout, flush=True)
         finally:
@@ -81,7 +81,7 @@ class Chat:
             say("[cut at the token limit]")
 
     def _pieces(self, request: InferRequest, config: RequestConfig) -> Iterator[tuple[str, str | None]]:
-        engine, adapter = self._answerer.engine, self._answerer.adapter
+        engine, adapter = self._runner.engine, self._runner.adapter
         if not self._streams:
             [response] = engine.infer([request], config, adapter_request=adapter, use_tqdm=False)
             yield response.choices[0].message.content, response.choices[0].finish_reason

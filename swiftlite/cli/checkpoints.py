@@ -13,7 +13,7 @@ from swiftlite.templates.prompting import Prompting
 from swiftlite.templates.saved import SavedArguments, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
-_FOLDING_BACKENDS = ("lmdeploy", "sglang", "xllm")  # which take no adapter unfolded
+_MERGING_BACKENDS = ("lmdeploy", "sglang", "xllm")  # which cannot keep an adapter apart
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
@@ -57,7 +57,7 @@ class Place:
 class Checkpoint:
     base: Place
     adapter: Place | None
-    folds: bool  # the adapter goes into the weights
+    merges: bool  # the adapter goes into the weights
     prompting: Prompting
     saved: SavedArguments | None
     served_adapter: str | None = None  # its name on the server that `base` is
@@ -123,8 +123,8 @@ def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) ->
         base = _base_of(adapter, saved, flags)
     if base.is_adapter:
         raise UnsupportedError(f"the base model {base.name} is itself an adapter, and adapters do not stack")
-    folds = adapter is not None and (flags.merge_lora or flags.backend in _FOLDING_BACKENDS)
-    return Checkpoint(base, adapter, folds, prompting, saved)
+    merges = adapter is not None and (flags.merge_lora or flags.backend in _MERGING_BACKENDS)
+    return Checkpoint(base, adapter, merges, prompting, saved)
 
 
 def _base_of(adapter: Place, saved: SavedArguments | None, flags: ModelFlags) -> Place:

@@ -80,13 +80,13 @@ def _service(
     from swiftlite.server.service import Service
 
     (base_name, base), *adapters = checkpoints.items()
-    answerers = {name: engines.answerer(checkpoint, defaults) for name, checkpoint in adapters}
-    engine, *others = [each.engine for each in answerers.values()] or [engines.answerer(base, defaults).engine]
+    runners = {name: engines.runner(checkpoint, defaults) for name, checkpoint in adapters}
+    engine, *others = [each.engine for each in runners.values()] or [engines.runner(base, defaults).engine]
     if any(other is not engine for other in others):
         raise InvalidRequestError("the adapters were saved with different tokenizers: give each its own server")
     models = [
         Model(base_name, base.prompting.with_tokenizer(engine.tokenizer)),
-        *(Model(name, each.prompting, each.adapter) for name, each in answerers.items()),
+        *(Model(name, each.prompting, each.adapter) for name, each in runners.items()),
     ]
     for model in models:
         engine.infer([{"token_ids": [0]}], RequestConfig(max_tokens=1), adapter_request=model.adapter, use_tqdm=False)
@@ -95,18 +95,18 @@ def _service(
 
 
 def _named_checkpoints(flags: DeployFlags) -> dict[str, Checkpoint]:
-    """The engine's own weights come first, and then each adapter that is not folded into them."""
+    """The engine's own weights come first, and then each adapter that is not merged into them."""
     if len(flags.model) > 1:
         raise InvalidRequestError("swift deploy serves one --model, with any number of --adapters")
     named = [_name_and_path(adapter) for adapter in flags.adapters]
     found = find_checkpoints(replace(flags, adapters=tuple(path for _, path in named)))
     names = [name or checkpoint.short_name for (name, _), checkpoint in zip(named or [("", "")], found, strict=True)]
     first = found[0]
-    if first.folds and len(found) > 1:
-        raise InvalidRequestError("only one adapter can be folded into the weights, as --merge_lora and lmdeploy do")
+    if first.merges and len(found) > 1:
+        raise InvalidRequestError("only one adapter can be merged into the weights, as --merge_lora and lmdeploy do")
     if len({checkpoint.base.folder.resolve() for checkpoint in found}) > 1:
         raise InvalidRequestError("the adapters name different base models: choose one with --model")
-    if first.adapter and not first.folds:
+    if first.adapter and not first.merges:
         [base] = find_checkpoints(replace(flags, model=(first.base.name,), adapters=()))
         names, found = [base.short_name, *names], [base, *(replace(each, base=base.base) for each in found)]
     if flags.served_model_name is not None:

@@ -12,7 +12,7 @@ from infer_engines.errors import WeightSyncError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.cli.checkpoints import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoint, Place
 from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
@@ -33,7 +33,7 @@ class Engines:
         self._is_remote = options["backend"] == "remote"
         self._served_version: int | None = None  # of a server's weights, as the command found them
         self._exits = contextlib.ExitStack()
-        adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.folds]
+        adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.merges]
         if adapters and options["backend"] == "vllm":
             rank = max(map(_rank_of, adapters))
             size = next((size for size in _VLLM_RANKS if size >= rank), rank)
@@ -45,8 +45,8 @@ class Engines:
     def __exit__(self, *exc_info: object) -> None:
         self._exits.close()
 
-    def answerer(self, checkpoint: Checkpoint, config: RequestConfig) -> Answerer:
-        engine, adapter = self._load(checkpoint), None if checkpoint.folds else checkpoint.adapter
+    def runner(self, checkpoint: Checkpoint, config: RequestConfig) -> BatchRunner:
+        engine, adapter = self._load(checkpoint), None if checkpoint.merges else checkpoint.adapter
         request = AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
         if checkpoint.served_adapter is not None:
             request = AdapterRequest(checkpoint.served_adapter)
@@ -54,14 +54,14 @@ class Engines:
             say(f"The {self.options['backend']} backend takes no seed, so its samples will not repeat.")
             config = replace(config, seed=None)
         prompting = checkpoint.prompting.with_tokenizer(engine.tokenizer)
-        return Answerer(engine, config, prompting, request, self._served_version)
+        return BatchRunner(engine, config, prompting, request, self._served_version)
 
     def identity(self, checkpoint: Checkpoint, *, with_images: bool) -> dict[str, object]:
         """What tells its answers from another model's. A server's files cannot be read, so its process stands in."""
         if self._is_remote:
-            server: Any = self._load(checkpoint)
+            server_id = self._load(checkpoint).server_id
             adapter = {"adapter": checkpoint.served_adapter} if checkpoint.served_adapter else {}
-            return {"server": server.instance, "weight_version": self._served_version, **adapter}
+            return {"server": server_id, "weight_version": self._served_version, **adapter}
         return {"model": checkpoint.digest, **({"processor": checkpoint.processor_digest} if with_images else {})}
 
     def _load(self, checkpoint: Checkpoint) -> InferEngine:
@@ -79,11 +79,11 @@ class Engines:
         assert self._loaded is not None
         if self._is_remote:
             return True
-        theirs, ours = self._traits(checkpoint), self._traits(self._loaded)
+        theirs, ours = self._fingerprint(checkpoint), self._fingerprint(self._loaded)
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             say(f"{checkpoint.name} has another {' and '.join(differing)}, so it gets a new engine.")
             return False
-        if checkpoint.base == self._loaded.base and not (checkpoint.folds or self._loaded.folds):
+        if checkpoint.base == self._loaded.base and not (checkpoint.merges or self._loaded.merges):
             return True
         if Capability.WEIGHT_UPDATE not in engine.capabilities:
             return False
@@ -96,9 +96,9 @@ class Engines:
         return True
 
     def _weights(self, checkpoint: Checkpoint) -> str:
-        if not (checkpoint.folds and checkpoint.adapter):
+        if not (checkpoint.merges and checkpoint.adapter):
             return _location(checkpoint.base)
-        # An adapter's folder is folded into the base that it names, which may have moved since.
+        # An adapter's folder is merged into the base that it names, which may have moved since.
         folder = Path(self._exits.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-")))
         for file in checkpoint.adapter.folder.glob("adapter_model.*"):
             (folder / file.name).symlink_to(file.resolve())
@@ -108,7 +108,7 @@ class Engines:
         )
         return str(folder)
 
-    def _traits(self, checkpoint: Checkpoint) -> dict[str, object]:
+    def _fingerprint(self, checkpoint: Checkpoint) -> dict[str, object]:
         """What decides the answers besides the weights, and so what a reload would leave as it was."""
         import transformers
 

@@ -115,18 +115,18 @@ def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     with Engines(options, checkpoints) as engines:
         for number, checkpoint in enumerate(checkpoints, 1):
-            answerer, prompting = engines.answerer(checkpoint, config), checkpoint.prompting
+            runner, prompting = engines.runner(checkpoint, config), checkpoint.prompting
             output = folder / f"{number}-{checkpoint.short_name}.json"
             columns[checkpoint.name] = tasks.run(
-                answerer.engine,
+                runner.engine,
                 chat=prompting.use_chat_template,
                 system=prompting.system,
                 seed=flags.seed,
                 gen_kwargs=settings,
-                adapter_request=answerer.adapter,
+                adapter_request=runner.adapter,
                 output=output,
             )
-            answerer.check_versions([answerer.engine.weight_version])
+            runner.check_versions([runner.engine.weight_version])
             say(f"Wrote {output}. The prompts and scores are lm-evaluation-harness's, not EvalScope's.")
     return columns
 

@@ -96,7 +96,7 @@ def _chat(flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, st
     piped = None if sys.stdin.isatty() else _read_prompt()
     saving = ResultFile(flags.result_path, {"chat": True}) if flags.result_path else contextlib.nullcontext()
     with saving as results, Engines(options, [checkpoint]) as engines:
-        chat = Chat(engines.answerer(checkpoint, flags.config()), stdout, results, streams=flags.stream is not False)
+        chat = Chat(engines.runner(checkpoint, flags.config()), stdout, results, streams=flags.stream is not False)
         if piped is None:
             chat.converse()
         else:

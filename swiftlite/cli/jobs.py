@@ -78,7 +78,7 @@ def stamp_of(flags: SamplingFlags, engines: Engines, checkpoint: Checkpoint, dat
             if spec.compare and (value := getattr(prompting, spec.name)) != spec.default
         },
         **{name: value for name, value in engines.options.items() if name not in _CAPACITY_OPTIONS},
-        **({"merge_lora": True} if checkpoint.folds else {}),
+        **({"merge_lora": True} if checkpoint.merges else {}),
     }
     short = {name: value if len(str(value)) <= _MAX_STAMP_TEXT else _digest(value) for name, value in settings.items()}
     identity = engines.identity(checkpoint, with_images=dataset.has_images)
@@ -111,10 +111,10 @@ class Job:
             if results.rows
             else f"Writing {results.path}."
         )
-        answerer = engines.answerer(self.checkpoint, self.config)
+        runner = engines.runner(self.checkpoint, self.config)
         pace = _Pace(results, size)
         try:
-            with contextlib.closing(answerer.records(self.dataset, results.rows)) as records:
+            with contextlib.closing(runner.records(self.dataset, results.rows)) as records:
                 for record in records:
                     results.append(record)
                     if show:

@@ -42,7 +42,7 @@ def check_labelled(dataset: Dataset, metrics: Sequence[Metric]) -> None:
 
 
 def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_rows: bool = False) -> Evaluation:
-    tallies = [_Tally(metric) for metric in metrics]
+    by_metric = [_MetricScores(metric) for metric in metrics]
     rows = []
     total = failed = truncated = unlabelled = 0
     for record in records:
@@ -50,14 +50,14 @@ def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_
         has_label = record.get("labels") not in (None, "", [])
         if samples_of(record)[0].get("response") is None:
             failed += 1
-            for tally in tallies:  # a row that could not be read may well have had a reference
-                tally.failures += has_label or not (tally.metric.needs_label and record.get("messages"))
+            for each in by_metric:  # a row that could not be read may well have had a reference
+                each.failures += has_label or not (each.metric.needs_label and record.get("messages"))
         else:
             truncated += is_truncated(record)
             unlabelled += not has_label
             try:
-                for tally in tallies:
-                    scores |= tally.add(record) if has_label or not tally.metric.needs_label else {}
+                for each in by_metric:
+                    scores |= each.add(record) if has_label or not each.metric.needs_label else {}
             except SwiftliteError as error:
                 raise type(error)(f"row {record.get('row', total)}: {error}") from error
         total += 1
@@ -66,9 +66,9 @@ def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_
 
     if failed == total:
         raise InvalidRequestError(f"all {total} rows failed, so there is nothing to score: {record.get('error')}")
-    if not all(tally.values for tally in tallies):
+    if not all(each.values for each in by_metric):
         raise InvalidRequestError(_NO_LABELS)
-    columns = [(name, values + [0.0] * tally.failures) for tally in tallies for name, values in tally.columns()]
+    columns = [(name, values + [0.0] * each.failures) for each in by_metric for name, values in each.columns()]
     means = {name: mean_score(values) for name, values in columns}
     for name, uses in Counter([*COUNTS, *(name for name, _ in columns)]).items():
         if uses > 1:
@@ -76,7 +76,7 @@ def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_
     return Evaluation(means, total, failed, truncated, unlabelled, rows)
 
 
-class _Tally:
+class _MetricScores:
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
         self.values: dict[str, list[list[float]]] = defaultdict(list)  # by name, row and sample

@@ -10,7 +10,7 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import read_records
 from swiftlite.data.dataset import Dataset
 from swiftlite.evaluation.aggregation import Evaluation, check_labelled, score_records
@@ -49,6 +49,6 @@ def evaluate(
     else:
         raise InvalidRequestError("split chooses among a named dataset's parts, and these are rows")
     check_labelled(examples, found)
-    answerer = Answerer(engine, config, Prompting(system=system), adapter_request)
-    with contextlib.closing(answerer.records(examples)) as records:
+    runner = BatchRunner(engine, config, Prompting(system=system), adapter_request)
+    with contextlib.closing(runner.records(examples)) as records:
         return score_records(records, found, keep_rows=True)

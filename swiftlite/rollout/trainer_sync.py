@@ -18,7 +18,7 @@ from infer_engines.weights.sources import gather_weights
 ADAPTER = AdapterRequest("policy")
 
 
-class Follower:
+class TrainerSync:
     def __init__(self, engine: InferEngine | None) -> None:
         self._engine = engine
         self._owns_engine = engine is None
@@ -102,6 +102,6 @@ def _start_adapter_route(engine: InferEngine, model: Any, step: int) -> AdapterR
     engine.update_weights(gather_weights(model, part="base"), version=step)
     try:
         engine.update_weights(model, adapter=ADAPTER.name, version=step)
-    except UnsupportedError:  # one that can only be folded, such as LoRA on fused experts
+    except UnsupportedError:  # one that can only be merged, such as LoRA on fused experts
         return None
     return ADAPTER

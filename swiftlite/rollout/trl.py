@@ -13,7 +13,7 @@ from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.tokenization.chat_template import text_of
 from swiftlite.rollout.settings import config_for_step, reseeded
-from swiftlite.rollout.trainer_sync import Follower
+from swiftlite.rollout.trainer_sync import TrainerSync
 
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # `generation_kwargs` may be in transformers' spelling or in vLLM's.
@@ -40,7 +40,7 @@ def trl_rollout(engine: InferEngine | None = None) -> Callable[[list[Any], Any],
 
 class _Hook:
     def __init__(self, engine: InferEngine | None) -> None:
-        self._follower = Follower(engine)
+        self._sync = TrainerSync(engine)
         self._calls: Counter[bool] = Counter()  # in this step, for training and for evaluation
         self._step = 0
 
@@ -48,7 +48,7 @@ class _Hook:
         """TRL has already repeated each prompt for its group. The engine finds the repeats and reads them once."""
         config = self._with_fresh_noise(_config_of(trainer), trainer)
         requests = _requests(prompts, trainer)
-        with self._follower.current(trainer) as (engine, adapter):
+        with self._sync.current(trainer) as (engine, adapter):
             responses = engine.infer(requests, config, adapter_request=adapter, use_tqdm=False)
         choices = [response.choices[0] for response in responses]
         if any(choice.finish_reason == "abort" for choice in choices):

@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from swiftlite import EngineError, RequestConfig, UnsupportedError
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.data.dataset import Dataset
 from swiftlite.templates.prompting import Prompting
 from tests.support import models
@@ -26,7 +26,7 @@ def answer(load):
         model = models.tiny()
         engine = load(model, max_num_seqs=2)
         model.model.embed_tokens.register_forward_pre_hook(hook)
-        return Answerer(engine, CONFIG, Prompting(**prompting)).records(Dataset.of_rows(SUMS))
+        return BatchRunner(engine, CONFIG, Prompting(**prompting)).records(Dataset.of_rows(SUMS))
 
     return answer
 
@@ -59,13 +59,13 @@ def test_engine_is_kept_full(load):
     model, batches = models.tiny(), []
     engine = load(model, max_num_seqs=8)
     model.lm_head.register_forward_hook(lambda _, inputs, logits: batches.append(logits.shape[-2]))
-    answerer = Answerer(engine, RequestConfig(max_tokens=30, ignore_eos=True), Prompting())
-    assert len(list(answerer.records(Dataset.of_rows(SUMS * 4)))) == 24
+    runner = BatchRunner(engine, RequestConfig(max_tokens=30, ignore_eos=True), Prompting())
+    assert len(list(runner.records(Dataset.of_rows(SUMS * 4)))) == 24
     assert statistics.median(batches) == 8
 
 
 def test_tool_calls_stay_in_the_response(load):
     model, tokenizer = caller()
-    answerer = Answerer(load(model, tokenizer=tokenizer), RequestConfig(), Prompting())
-    [record] = answerer.records(Dataset.of_rows([{"query": "Rain?", "tools": TOOLS}]))
+    runner = BatchRunner(load(model, tokenizer=tokenizer), RequestConfig(), Prompting())
+    [record] = runner.records(Dataset.of_rows([{"query": "Rain?", "tools": TOOLS}]))
     assert record["response"] == "".join(PIECES)

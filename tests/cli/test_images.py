@@ -13,7 +13,7 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
 from swiftlite import RequestConfig
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import ResultFile
 from swiftlite.cli.chat import Chat
 from swiftlite.data import dataset
@@ -128,7 +128,7 @@ def test_chat_asks_for_each_image_and_keeps_it(load, vlm, capfd):
         Path("stdout").open("w") as stdout,
     ):
         keys.send_text("".join(f"{line}\r" for line in typed))
-        Chat(Answerer(engine, config, Prompting()), stdout, results, streams=True).converse()
+        Chat(BatchRunner(engine, config, Prompting()), stdout, results, streams=True).converse()
     first, _, _ = found = records()
     chats = [vision.chat([A, "1"]), vision.chat([A, "1"], [first["response"]], ["2", B]), vision.chat(["3"])]
     expected = engine.infer([{"messages": messages} for messages in chats], config)

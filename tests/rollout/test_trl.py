@@ -105,7 +105,7 @@ def test_resumed_lora_is_not_applied_twice(load, make_trainer):
     assert_on_policy(trainer, hook(CHATS[:1], trainer))
 
 
-def test_lora_on_fused_experts_is_folded(load, make_trainer):
+def test_lora_on_fused_experts_is_merged(load, make_trainer):
     settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     policy = models.with_lora(
         models.tiny("qwen3_moe", **settings), target_parameters=["experts.down_proj"], target_modules=[]

@@ -13,7 +13,7 @@ from swiftlite import RequestConfig, load_engine
 from swiftlite.app.environment import private_gradio
 from swiftlite.app.page import Look, Page
 from swiftlite.app.serving import Server
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.templates.prompting import Prompting
 from tests.backends.app.tabs import Tab
 from tests.support import models
@@ -78,8 +78,8 @@ def serve(monkeypatch):
                 return engine.stream(request, config, **options)
 
             monkeypatch.setattr(engine, "stream_async", stream_async)
-            answerer = Answerer(engine, RequestConfig(**settings), Prompting(system=system))
-            server = Server(Page(answerer, Look("tiny", takes_images)), uploads)
+            runner = BatchRunner(engine, RequestConfig(**settings), Prompting(system=system))
+            server = Server(Page(runner, Look("tiny", takes_images)), uploads)
             thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
             thread.start()
             stack.callback(thread.join, PATIENCE)

@@ -10,7 +10,7 @@ import pytest
 
 from swiftlite import EngineError, InvalidRequestError, RequestConfig
 from swiftlite.app.conversation import Conversation, Question
-from swiftlite.batch.batch_runner import Answerer
+from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.cli.app import AppFlags
 from swiftlite.cli.parsing import parse
 from swiftlite.templates.prompting import Prompting
@@ -28,7 +28,9 @@ def run(threads):
 
 
 def conversation_with(engine, prompting=None, **options):
-    return Conversation(Answerer(engine, SHORT, (prompting or Prompting()).with_tokenizer(engine.tokenizer)), **options)
+    return Conversation(
+        BatchRunner(engine, SHORT, (prompting or Prompting()).with_tokenizer(engine.tokenizer)), **options
+    )
 
 
 async def ask(conversation, text, config=SHORT, system=""):

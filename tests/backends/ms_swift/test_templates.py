@@ -91,7 +91,7 @@ def _marking_tokenizer():
 
 
 class Pair:
-    """ms-swift and our engine's front, on one tokenizer."""
+    """ms-swift and our engine, on one tokenizer."""
 
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer

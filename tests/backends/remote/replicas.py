@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from swiftlite import InvalidRequestError, WeightSyncError, load_engine
-from swiftlite.rollout.trainer_sync import Follower
+from swiftlite.rollout.trainer_sync import TrainerSync
 from tests.backends.remote.target import ADMIN_KEY
 from tests.support import models, oracle
 from tests.support.engines import probe
@@ -20,10 +20,10 @@ def follow(url, *, sends):
     wrapped, state = torch.nn.parallel.DistributedDataParallel(model), SimpleNamespace()
     trainer = SimpleNamespace(model=model, model_wrapped=wrapped, state=state, is_in_train=True)
     with load_engine(url, "remote", admin_key=ADMIN_KEY) as engine:
-        follower = Follower(engine)
+        sync = TrainerSync(engine)
         engine.update_weights = updates = mock.Mock(wraps=engine.update_weights)
         for state.global_step in (0, 1, 1, 2):
-            with follower.current(trainer) as (_, adapter):
+            with sync.current(trainer) as (_, adapter):
                 assert engine.weight_version == state.global_step
                 oracle.assert_matches(model, probe(engine, adapter.name))
         sent = [call.kwargs.get("adapter", "base") for call in updates.call_args_list]
@@ -33,7 +33,7 @@ def follow(url, *, sends):
         if distributed.get_rank() == 0:
             updates.side_effect = InvalidRequestError("the disk is full")
         kind = WeightSyncError if distributed.get_rank() else InvalidRequestError
-        with pytest.raises(kind, match="the disk is full"), follower.current(trainer):
+        with pytest.raises(kind, match="the disk is full"), sync.current(trainer):
             pass
 
 

@@ -35,7 +35,7 @@ def test_limits_keys_and_defaults(run, monkeypatch):
     assert service.models.base.prompting.system == "Be brief."
 
 
-def test_folded_adapter_is_the_only_model(run, adapter):
+def test_merged_adapter_is_the_only_model(run, adapter):
     def look(service):
         return [*service.models.all()], service.engine.infer([request()], rollout())
 
