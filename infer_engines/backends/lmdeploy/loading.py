@@ -13,7 +13,7 @@ from infer_engines import checks
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
-from infer_engines.backends.lmdeploy import models, pytorch, releases, turbomind
+from infer_engines.backends.lmdeploy import pytorch, releases, support, turbomind
 from infer_engines.backends.lmdeploy.backend import LmdeployBackend
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.options import device_indices, pytorch_config, turbomind_config
@@ -46,7 +46,7 @@ def load(
     with open_checkpoint(request, "lmdeploy") as checkpoint:
         engine = _default_engine() if engine is None else checks.one_of("engine", engine, ENGINES)
         _import(engine)
-        models.check_config(checkpoint, engine)
+        support.check_config(checkpoint, engine)
         indices = device_indices(devices, checkpoint, request, options)
         device = checkpoint.device if devices is None else torch.device(checkpoint.device.type, indices[0])
         if engine == "pytorch":

@@ -16,9 +16,9 @@ from infer_engines.backends.base import Failure, GenerateJob, Job, ModelRequest,
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.lmdeploy import images
 from infer_engines.backends.lmdeploy.driver import Driver
-from infer_engines.backends.lmdeploy.models import check_tying
 from infer_engines.backends.lmdeploy.sampler_hook import Drawing, Draws
 from infer_engines.backends.lmdeploy.session import Session
+from infer_engines.backends.lmdeploy.support import check_tying
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability
 from infer_engines.sampling.extras import check_extras

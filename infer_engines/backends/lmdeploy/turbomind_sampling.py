@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from infer_engines.backends.base import Failure, GenerateJob, ModelInfo
-from infer_engines.backends.external.modes import why_modes_differ
 from infer_engines.backends.external.outputs import Resampler, append_token, check_finite
+from infer_engines.backends.external.settings import why_modes_differ
 from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.errors import UnsupportedError
 from infer_engines.sampling.sampler import Sample

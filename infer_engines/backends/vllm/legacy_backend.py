@@ -1,7 +1,7 @@
 """What the vLLM backend cannot do on release 0.7.3."""
 
 from infer_engines.backends.base import GenerateJob, Job
-from infer_engines.backends.external.modes import why_modes_differ
+from infer_engines.backends.external.settings import why_modes_differ
 from infer_engines.backends.vllm import legacy_worker
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.legacy_arguments import refusal

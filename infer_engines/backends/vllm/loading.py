@@ -16,8 +16,8 @@ from infer_engines.backends.external.releases import Releases
 from infer_engines.backends.vllm import caller, legacy_arguments, process
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
+from infer_engines.backends.vllm.legacy import LegacyDriver
 from infer_engines.backends.vllm.legacy_backend import LegacyBackend
-from infer_engines.backends.vllm.legacy_driver import LegacyDriver
 from infer_engines.devices import resolve_device
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.models.info import fixed_rope_length

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from infer_engines.backends.base import GenerateJob, ScoreJob
-from infer_engines.backends.external.modes import why_modes_differ
+from infer_engines.backends.external.settings import why_modes_differ
 from infer_engines.errors import UnsupportedError
 from infer_engines.requests import LogprobsMode
 from infer_engines.sampling.seeds import hashed_seed

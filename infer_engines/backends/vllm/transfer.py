@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from infer_engines import devices
 from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
-from infer_engines.backends.vllm.legacy_driver import LegacyDriver
+from infer_engines.backends.vllm.legacy import LegacyDriver
 from infer_engines.weights.transfer.grouping import Tensors
 
 _LOOPBACK = "127.0.0.1"

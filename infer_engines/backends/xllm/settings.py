@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from infer_engines.backends.base import GenerateJob
-from infer_engines.backends.external.modes import why_modes_differ
+from infer_engines.backends.external.settings import why_modes_differ
 from infer_engines.errors import UnsupportedError
 
 _RANGES = {"temperature": (0, 2), "presence_penalty": (-2, 2), "frequency_penalty": (0, 2), "top_logprobs": (0, 2000)}

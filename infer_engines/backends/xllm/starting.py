@@ -12,7 +12,7 @@ from torch import nn
 from infer_engines import checks
 from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
-from infer_engines.backends.xllm import models
+from infer_engines.backends.xllm import support
 from infer_engines.backends.xllm.backend import XllmBackend
 from infer_engines.backends.xllm.folder import ModelFolder
 from infer_engines.backends.xllm.id_tokenizer import IMAGE_TYPES
@@ -47,13 +47,13 @@ def start(request: ModelRequest, **options: Any) -> XllmBackend:
         model_type = checkpoint.layout.skeleton.config.model_type
         if (kind := xllm.xllm_export.get_model_backend(model_type)) not in ("llm", "vlm"):
             raise UnsupportedError(f"the xllm backend cannot run the model type {model_type!r}, which xLLM lacks")
-        models.check_config(checkpoint)
+        support.check_config(checkpoint)
         lacking = _lacking(checkpoint, options, defaults, kind)
         if why := lacking.get(Capability.WEIGHT_UPDATE):
             _check_no_reload_is_needed(checkpoint, options, why)
         else:
             options["enable_sleep_mode"] = True
-        models.fit_context(checkpoint, options.get("num_speculative_tokens", 0))
+        support.fit_context(checkpoint, options.get("num_speculative_tokens", 0))
         folder = ModelFolder(checkpoint)
         if "draft_model" in options:
             options["draft_model"] = folder.for_draft(options["draft_model"])
