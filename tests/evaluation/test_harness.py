@@ -16,7 +16,7 @@ from lm_eval.api.model import CachingLM, hash_args
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from infer_engines.backends.vllm.settings import check_scoring
+from infer_engines.backends.vllm.requests import check_scoring
 from swiftlite import AdapterRequest, InvalidRequestError, SwiftliteError, UnsupportedError, load_engine
 from swiftlite.evaluation import harness
 from swiftlite.evaluation.harness import SwiftliteLM

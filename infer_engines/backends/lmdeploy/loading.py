@@ -13,13 +13,12 @@ from infer_engines import checks
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
-from infer_engines.backends.lmdeploy import pytorch, releases, support, turbomind
+from infer_engines.backends.lmdeploy import pytorch, support, turbomind
 from infer_engines.backends.lmdeploy.backend import LmdeployBackend
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.options import device_indices, pytorch_config, turbomind_config
-from infer_engines.backends.lmdeploy.process_lock import Turns
-from infer_engines.backends.lmdeploy.releases import RELEASES
-from infer_engines.backends.lmdeploy.thread import EventThread
+from infer_engines.backends.lmdeploy.support import RELEASES
+from infer_engines.backends.lmdeploy.thread import EventThread, Turns
 from infer_engines.devices import resolve_device
 from infer_engines.errors import BackendUnavailableError, EngineError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import Capability
@@ -97,15 +96,15 @@ def probe() -> str:
 def _default_engine() -> str:
     """The one that can reload in this release. It does not depend on what happens to be importable."""
     RELEASES.require()
-    return "pytorch" if RELEASES.is_in(releases.PYTORCH) else "turbomind"
+    return "pytorch" if RELEASES.is_in(support.PYTORCH) else "turbomind"
 
 
 def _import(engine: str) -> None:
     version = RELEASES.require()
-    if engine == "pytorch" and not RELEASES.is_in(releases.PYTORCH):
+    if engine == "pytorch" and not RELEASES.is_in(support.PYTORCH):
         raise BackendUnavailableError(
             f'the lmdeploy backend cannot run engine="pytorch" on lmdeploy {version}: use engine="turbomind", '
-            f"or `pip install 'lmdeploy{releases.PYTORCH},<0.19'`"
+            f"or `pip install 'lmdeploy{support.PYTORCH},<0.19'`"
         )
     with RELEASES.importing(), _logging_kept():
         (pytorch if engine == "pytorch" else turbomind).import_engine()
@@ -135,7 +134,7 @@ def _check_first_update(checkpoint: Checkpoint, lacking: dict[Capability, str]) 
 
 def _check_remote_code(checkpoint: Checkpoint, request: ModelRequest) -> None:
     has_code = getattr(checkpoint.layout.skeleton.config, "auto_map", None)
-    if has_code and not request.trust_remote_code and not RELEASES.is_in(releases.ASKS_TO_TRUST_CODE):
+    if has_code and not request.trust_remote_code and not RELEASES.is_in(support.ASKS_TO_TRUST_CODE):
         raise UnsupportedError(
             f"lmdeploy {RELEASES.require()} always runs a checkpoint's own code, so the lmdeploy backend needs "
             "trust_remote_code=True for this one"

@@ -12,12 +12,10 @@ import torch
 from safetensors.torch import save_file
 
 from infer_engines import devices
-from infer_engines.backends.base import Failure, GenerateJob, Job, ModelRequest, Output, ScoreJob
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.lmdeploy import images
-from infer_engines.backends.lmdeploy.driver import Driver
+from infer_engines.backends.lmdeploy.driver import Driver, Session
 from infer_engines.backends.lmdeploy.sampler_hook import Drawing, Draws
-from infer_engines.backends.lmdeploy.session import Session
 from infer_engines.backends.lmdeploy.support import check_tying
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability
@@ -27,6 +25,7 @@ from infer_engines.weights.transfer.grouping import block_of
 
 _CHECK_VARIABLE = "LMDEPLOY_ENABLE_CHECK_ENV"
 _POLL_SECONDS = 0.001
+_MODEL_TYPES = ("llava", "qwen2_vl", "qwen2_5_vl")
 
 
 def import_engine() -> Any:
@@ -42,7 +41,7 @@ def import_engine() -> Any:
 def lacking_for(checkpoint: Checkpoint, config: Any) -> dict[Capability, str]:
     is_quantised = checkpoint.is_quantised or config.model_format
     lacking = dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP] * bool(is_quantised), "the model is quantised")
-    if reason := images.why_refused(checkpoint, config):
+    if reason := why_refused(checkpoint, config):
         lacking[Capability.IMAGES] = reason
     return lacking
 
@@ -80,7 +79,7 @@ class PytorchDriver(Driver):
             raise EngineError(f"LMDeploy's engine has stopped, with {cause!r}: load a new one") from cause
 
     def session(self, job: Job, emit: Callable[[Output], None]) -> Session:
-        return _PytorchSession(self._engine, emit, multimodal=images.multimodal(self._info, job))
+        return _PytorchSession(self._engine, emit, multimodal=multimodal(self._info, job))
 
     async def generate(self, session: Session, sample: Sample) -> bool:
         draws, job = Draws(session, sample), sample.job
@@ -194,3 +193,22 @@ class PytorchDriver(Driver):
             return output
 
         executor.forward_async, executor.get_output_async = forward_async, get_output_async
+
+
+def why_refused(checkpoint: Checkpoint, config: Any) -> str | None:
+    if checkpoint.info.vision is None:
+        return checkpoint.info.why_no_vision
+    if checkpoint.layout.skeleton.config.model_type not in _MODEL_TYPES:
+        return f"it takes them for the model types {', '.join(_MODEL_TYPES)}"
+    if getattr(config, "language_model_only", False) or getattr(config, "disable_vision_encoder", False):
+        return "its vision encoder is turned off"
+    return None
+
+
+def multimodal(info: ModelInfo, job: Job) -> list[dict[str, Any]] | None:
+    if not (job.images and info.vision):
+        return None
+    return [
+        {**image.inputs, "offset": start, "image_tokens": len(image.body), "image_token_id": info.vision.placeholder_id}
+        for image, start in zip(job.images, info.vision.starts(job.token_ids, job.images), strict=True)
+    ]

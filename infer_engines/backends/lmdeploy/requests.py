@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from infer_engines.backends.base import Failure, GenerateJob, Job, Output, ScoreJob, Token
-from infer_engines.backends.lmdeploy.driver import Driver
-from infer_engines.backends.lmdeploy.session import Session
+from infer_engines.backends.lmdeploy.driver import Driver, Session
 from infer_engines.errors import EngineError, as_swiftlite_error
 from infer_engines.sampling.sampler import Sample
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from infer_engines.backends.base import Failure, ModelInfo, Token
-from infer_engines.backends.lmdeploy.session import Session
+from infer_engines.backends.lmdeploy.driver import Session
 from infer_engines.sampling.sampler import Sample, Sampler
 
 

@@ -5,9 +5,18 @@ from typing import Any
 
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.lmdeploy import releases
-from infer_engines.backends.lmdeploy.releases import RELEASES
+from infer_engines.backends.external.releases import Releases
 
+# 0.7.0 can hang when a request is stopped, and its TurboMind cannot be told to go past the tokenizer's EOS.
+RELEASES = Releases("lmdeploy", (">=0.7.1,<0.19",))
+
+PYTORCH = ">=0.14"
+TURBOMIND_RELOADS = "<0.14"
+TURBOMIND_SLEEPS = ">=0.10,<0.14"
+TURBOMIND_TAKES_DEVICES = ">=0.9"  # and has update_params. Before, both come from a patch.
+TURBOMIND_YIELDS_DELTAS = ">=0.10.2"
+TURBOMIND_READS_ROPE_PARAMETERS = ">=0.13"
+ASKS_TO_TRUST_CODE = ">=0.13"
 _refusal = partial(limits.refusal, "lmdeploy")
 
 _DEFAULT_THETA = 10_000
@@ -21,10 +30,10 @@ def check_config(checkpoint: Checkpoint, engine: str) -> None:
         return
     if getattr(config, "mlp_bias", False):
         raise _refusal("mlp_bias=True on TurboMind, whose converter drops those biases")
-    if not RELEASES.is_in(releases.TURBOMIND_READS_ROPE_PARAMETERS) and _has_rope_only_in_parameters(config):
+    if not RELEASES.is_in(TURBOMIND_READS_ROPE_PARAMETERS) and _has_rope_only_in_parameters(config):
         raise _refusal(
             f"this model's rope_parameters on TurboMind {RELEASES.require()}, which does not read them: "
-            f"use lmdeploy{releases.TURBOMIND_READS_ROPE_PARAMETERS}, or transformers 4 and a config with rope_theta"
+            f"use lmdeploy{TURBOMIND_READS_ROPE_PARAMETERS}, or transformers 4 and a config with rope_theta"
         )
 
 

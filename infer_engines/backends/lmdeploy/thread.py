@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar, overload
 
@@ -17,6 +17,7 @@ from infer_engines.errors import EngineError
 
 T = TypeVar("T")
 Turn = Callable[[], contextlib.AbstractContextManager[None]]
+_lock = threading.Lock()
 
 
 class EventThread:
@@ -70,3 +71,30 @@ def _answer(function: Callable[[], Any], future: Future[Any], loop: asyncio.Abst
         future.set_result(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
     except BaseException as error:
         future.set_exception(error)
+
+
+class Turns:
+    """Lets one engine run at a time, with those contexts as it left them."""
+
+    def __init__(self) -> None:
+        from lmdeploy.pytorch.devices.device_manager import DeviceManager
+        from lmdeploy.pytorch.distributed import DistManager
+        from lmdeploy.pytorch.model_inputs import StepCtxMgrApi
+
+        self._managers = [StepCtxMgrApi(), DistManager(), DeviceManager()]
+        self._own: list[Any] | None = None
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        with _lock:
+            outside = self._swap_in(self._own)
+            try:
+                yield
+            finally:
+                self._own = self._swap_in(outside)
+
+    def _swap_in(self, contexts: list[Any] | None) -> list[Any]:
+        before = [manager.current_context() for manager in self._managers]
+        for manager, context in zip(self._managers, contexts or before, strict=True):
+            manager.set_context(context)
+        return before

@@ -8,7 +8,7 @@ from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.sglang import images
+from infer_engines.backends.sglang import requests
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.backends.sglang.requests import Requests
 from infer_engines.errors import UnsupportedError
@@ -104,8 +104,8 @@ class SglangBackend(ExternalBackend):
             Capability.BEAM_SEARCH: "",
             Capability.WEIGHT_READ_BACK: "",
         }
-        if self.layout().skeleton.config.model_type not in images.MODEL_TYPES:
-            lacking[Capability.IMAGES] = f"it takes them only for {' and '.join(images.MODEL_TYPES)} models"
+        if self.layout().skeleton.config.model_type not in requests.MODEL_TYPES:
+            lacking[Capability.IMAGES] = f"it takes them only for {' and '.join(requests.MODEL_TYPES)} models"
         if not self._driver.arguments["enable_memory_saver"]:
             lacking[Capability.SLEEP] = "it needs an accelerator, enable_memory_saver, and expandable_segments off"
         if self._checkpoint.is_quantised or self._driver.arguments.get("quantization"):

@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from infer_engines.backends.base import Failure, GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external import outputs
 from infer_engines.backends.sglang.driver import Driver
-from infer_engines.backends.sglang.images import image_data
 from infer_engines.backends.sglang.sampler_hook import custom_params
 from infer_engines.errors import EngineError
-from infer_engines.images.vision import Vision
+from infer_engines.images.vision import PreparedImage, Vision
 from infer_engines.sampling.sampler import Sample
 
 _STEP_SECONDS = 0.05
+# For other families it expands the ids again, or needs an attention mask that only some of its kernels have.
+MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl")
 
 
 @dataclass(eq=False, slots=True)
@@ -163,3 +166,9 @@ def _scores(job: ScoreJob, entries: list[tuple[float | None, int, None]]) -> Out
     if tuple(token_id for _, token_id, _ in entries) != job.token_ids[job.start :]:
         return Failure(job.id, EngineError("SGLang scored other tokens than it was given"))
     return outputs.scores(job, [math.nan if logprob is None else logprob for logprob, _, _ in entries])
+
+
+def image_data(vision: Vision, token_ids: list[int], images: Sequence[PreparedImage]) -> list[dict[str, Any]]:
+    input_ids = torch.tensor([token_ids], device="cpu")
+    inputs = vision.model_inputs(input_ids, [images])
+    return [{"format": "processor_output", "input_ids": input_ids, **{name: inputs[name] for name in images[0].inputs}}]

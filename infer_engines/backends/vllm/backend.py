@@ -10,7 +10,7 @@ import torch
 from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.vllm import settings
+from infer_engines.backends.vllm import requests
 from infer_engines.backends.vllm.adapters import Loras
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
@@ -45,9 +45,9 @@ class VllmBackend(ExternalBackend):
 
     def check(self, job: Job) -> None:
         if isinstance(job, GenerateJob):
-            settings.check_generation(job, self._driver.logprobs_mode)
+            requests.check_generation(job, self._driver.logprobs_mode)
         elif isinstance(job, ScoreJob):
-            settings.check_scoring(job, self.info.max_model_len)
+            requests.check_scoring(job, self.info.max_model_len)
         if job.images and self._images:
             self._images.check_count(len(job.images))
             self._images.prepare(job.images)

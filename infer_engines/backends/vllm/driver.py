@@ -21,6 +21,8 @@ _IN_PROCESS = ("uni", "external_launcher")
 
 
 class Driver:
+    loads_in_place = False  # otherwise a reload must be started and finished, and repacks each layer
+
     def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
         self.device = device
         self.config = self._configure(arguments)

@@ -1,21 +1,96 @@
 """The calls into the V0 engine of vLLM 0.7.3, whose one worker is in this process."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from infer_engines import devices
-from infer_engines.backends.vllm import legacy_worker
+from infer_engines.backends.base import GenerateJob, Job
+from infer_engines.backends.external.settings import why_modes_differ
+from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
-from infer_engines.backends.vllm.legacy_arguments import refusal
-from infer_engines.errors import EngineError
-from infer_engines.protocol import EngineStats
+from infer_engines.backends.vllm.worker import model_of
+from infer_engines.errors import EngineError, UnsupportedError
+from infer_engines.protocol import Capability, EngineStats
 from infer_engines.requests import LogprobsMode
+from infer_engines.weights.sharding import in_process_group
+
+# Prefix caching is left off, as that release has it: it rules out sliding windows, and on a CPU needs IPEX.
+_RECENT_DEFAULTS = ("logprobs_mode", "kv_cache_memory_bytes", "enable_prefix_caching")
+# With other values a step would not run the model once, in this process, and return all that it has sampled.
+_ONLY = {
+    "disable_async_output_proc": (True,),
+    "distributed_executor_backend": (None, "uni", "external_launcher"),
+    "num_scheduler_steps": (1,),
+    "pipeline_parallel_size": (1,),
+    "preemption_mode": (None, "recompute"),
+    "scheduler_cls": ("vllm.core.scheduler.Scheduler",),
+    "speculative_model": (None,),
+}
+_REFUSED_VARIABLES = {
+    "VLLM_USE_V1": "its V1 engine cannot be stepped as recent ones are",
+    "VLLM_USE_FLASHINFER_SAMPLER": "that sampler ignores seeds",
+}
+_MAX_REPETITION_PENALTY = 2
+_saved: WeakKeyDictionary[nn.Module, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+
+
+def refusal(what: str) -> UnsupportedError:
+    return UnsupportedError(f"the vllm backend on vLLM 0.7.3 cannot take {what}")
+
+
+def check_options(options: dict[str, Any]) -> None:
+    if "logprobs_mode" in options:
+        raise refusal("logprobs_mode as an engine option: that release always reports sampled logprobs")
+    for name, allowed in _ONLY.items():
+        if name in options and options[name] not in allowed:
+            raise refusal(f"{name}={options[name]!r}")
+    for variable, reason in _REFUSED_VARIABLES.items():
+        if os.environ.get(variable, "0") != "0":
+            raise refusal(f"{variable}: {reason}")
+
+
+def adapted(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """`options` are those of `arguments` that the caller gave."""
+    arguments = {name: value for name, value in arguments.items() if name in options or name not in _RECENT_DEFAULTS}
+    if arguments.get("enable_sleep_mode") and "enable_sleep_mode" not in options:
+        arguments["enable_sleep_mode"] = _is_memory_pool_free()
+    return arguments | {
+        "disable_async_output_proc": True,
+        "distributed_executor_backend": _executor(arguments),
+        "generation_config": None,
+        "max_model_len": None if arguments["max_model_len"] == -1 else arguments["max_model_len"],
+    }
+
+
+def _executor(arguments: dict[str, Any]) -> str:
+    workers = arguments.get("tensor_parallel_size", 1)
+    if arguments.get("distributed_executor_backend") != "external_launcher":
+        if workers > 1:
+            raise refusal(
+                "tensor_parallel_size without torchrun: its worker processes would take over "
+                "this process's default process group"
+            )
+        return "uni"
+    if not in_process_group() and workers != int(os.environ.get("WORLD_SIZE", "1")):
+        raise refusal("a tensor_parallel_size below torchrun's ranks before torch.distributed is initialised")
+    return "external_launcher"
+
+
+def _is_memory_pool_free() -> bool:
+    """A process has one, and it serves one engine."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    return CuMemAllocator.instance is None or not CuMemAllocator.instance.get_current_usage()
 
 
 class LegacyDriver(Driver):
+    loads_in_place = True
+
     def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
         if device.type not in ("cuda", "cpu"):
             raise refusal(f"device={device}: a recent release can")
@@ -64,7 +139,7 @@ class LegacyDriver(Driver):
         with self._using() as engine:
             self.reset_caches()
             if level == 2:
-                self.on_workers(legacy_worker.save_constants)
+                self.on_workers(save_constants)
             engine.sleep(level)
             self._asleep = {"weights", "kv_cache"}
 
@@ -75,7 +150,7 @@ class LegacyDriver(Driver):
                 devices.empty_cache(self.device)
                 engine.wake_up()
                 self._asleep = set()
-                self.on_workers(legacy_worker.restore_constants)
+                self.on_workers(restore_constants)
 
     def _configure(self, arguments: dict[str, Any]) -> Any:
         config = super()._configure(arguments)
@@ -100,7 +175,7 @@ class LegacyDriver(Driver):
         engine.generation_config_fields = {}
         engine.input_preprocessor.get_eos_token_id = lambda *_: None  # vLLM's gives the same, with a warning each time
         if self.device.type == "cpu" and self.config.lora_config:
-            engine.model_executor.collective_rpc(legacy_worker.keep_last_lora_slot_empty)
+            engine.model_executor.collective_rpc(keep_last_lora_slot_empty)
         return engine
 
     def _stop(self) -> None:
@@ -117,3 +192,52 @@ def _adding(bias: dict[int, float]) -> Callable[[list[int], Tensor], Tensor]:
         return logits
 
     return process_logits
+
+
+class LegacyBackend(VllmBackend):
+    def check(self, job: Job) -> None:
+        if isinstance(job, GenerateJob):
+            if job.decoding.repetition_penalty > _MAX_REPETITION_PENALTY:
+                raise refusal(f"a repetition_penalty above {_MAX_REPETITION_PENALTY}")
+            if setting := why_modes_differ(job, "sampled"):
+                mode = job.decoding.logprobs_mode
+                raise refusal(f"logprobs_mode={mode!r} with {setting}: ask for logprobs_mode='sampled'")
+        super().check(job)
+
+    def _lacking(self) -> dict[Capability, str]:
+        lacking, model = super()._lacking(), self._driver.config.model_config
+        lacking[Capability.IMAGES] = "they need a later vLLM than 0.7.3"
+        repacked = {
+            "quantised weights": model.quantization is not None,
+            "latent attention, unless VLLM_MLA_DISABLE=1": model.use_mla,
+            "experts on a CPU": any(self._driver.on_workers(has_packed_experts)),
+        }
+        for what in filter(repacked.get, repacked):
+            lacking[Capability.WEIGHT_UPDATE] = f"vLLM 0.7.3 repacks {what}, and only as it starts"
+        return lacking
+
+
+def save_constants(worker: Any) -> None:
+    """Sleep level 2 discards all that the model allocated, also what no update brings back, such as rotary tables."""
+    model = model_of(worker)
+    owners = [*model.modules(), *(layer.impl for layer in model.modules() if hasattr(layer, "impl"))]
+    values = [value for owner in owners for value in vars(owner).values()]
+    values += [slots for value in values if isinstance(value, tuple) for slots in value]  # LoRA's
+    attributes = [value for value in values if isinstance(value, Tensor)]
+    _saved[model] = [(tensor, tensor.to("cpu", copy=True)) for tensor in {*model.buffers(), *attributes}]
+
+
+def restore_constants(worker: Any) -> None:
+    for tensor, saved in _saved.pop(model_of(worker), ()):
+        tensor.data.copy_(saved)
+
+
+def keep_last_lora_slot_empty(worker: Any) -> None:
+    """A token with no adapter has the slot -1, which the CPU's operators take for the last one."""
+    manager = worker.model_runner.lora_manager._adapter_manager
+    manager.lora_config.max_loras -= 1  # the scheduler's too
+    manager._active_adapters.capacity -= 1
+
+
+def has_packed_experts(worker: Any) -> bool:
+    return any(hasattr(layer, "ipex_fusion") for layer in model_of(worker).modules())

@@ -13,11 +13,10 @@ from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import apply_patches
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
-from infer_engines.backends.vllm import caller, legacy_arguments, process
+from infer_engines.backends.vllm import legacy, process
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
-from infer_engines.backends.vllm.legacy import LegacyDriver
-from infer_engines.backends.vllm.legacy_backend import LegacyBackend
+from infer_engines.backends.vllm.legacy import LegacyBackend, LegacyDriver
 from infer_engines.devices import resolve_device
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.models.info import fixed_rope_length
@@ -59,9 +58,9 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
             limits.check_dynamic_rope(checkpoint, "vllm")
         arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
         if is_legacy := RELEASES.is_in(LEGACY):
-            arguments = legacy_arguments.adapted(arguments, options)
+            arguments = legacy.adapted(arguments, options)
         try:
-            with caller.left_alone(checkpoint.device, checkpoint.layout.skeleton):
+            with process.left_alone(checkpoint.device, checkpoint.layout.skeleton):
                 driver = (LegacyDriver if is_legacy else Driver)(arguments, checkpoint.device)
         except SwiftliteError:
             raise
@@ -102,7 +101,7 @@ def _check_options(options: dict[str, Any]) -> None:
     with RELEASES.importing():
         from vllm import EngineArgs
     if RELEASES.is_in(LEGACY):
-        legacy_arguments.check_options(options)
+        legacy.check_options(options)
     for name in options.keys() & {*_RESERVED, _NORMALISES}:
         raise UnsupportedError(f"the vllm backend sets {name} itself")
     for name in _OTHER_FILES.intersection(options):

@@ -8,7 +8,6 @@ from torch.multiprocessing.reductions import reduce_tensor
 from infer_engines import devices
 from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
-from infer_engines.backends.vllm.legacy import LegacyDriver
 from infer_engines.weights.transfer.grouping import Tensors
 
 _LOOPBACK = "127.0.0.1"
@@ -104,7 +103,7 @@ class Broadcast(_OnDevice):
 
 
 def transfer_for(driver: Driver) -> Transfer:
-    if isinstance(driver, LegacyDriver):
+    if driver.loads_in_place:
         return _Direct(driver)
     config = getattr(driver.config, "weight_transfer_config", None)
     if config is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.vllm import readback, worker
+from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.transfer import Transfer, transfer_for
 from infer_engines.errors import WeightSyncError
@@ -26,7 +26,7 @@ class Weights:
         self._owners = {spec.owner for spec in self._layout.specs.values()}
         self._is_quantised = driver.config.model_config.quantization is not None
         is_whole = not self._is_quantised and driver.config.parallel_config.world_size == 1
-        self._readable = driver.on_workers(readback.readable, self._shapes)[0] if is_whole else set()
+        self._readable = driver.on_workers(worker.readable, self._shapes)[0] if is_whole else set()
         self.can_be_read = self._readable >= self._owners
 
     def check(self, names: Collection[str]) -> None:
@@ -44,7 +44,7 @@ class Weights:
         held_as = {name: name if name in self._readable else self._layout.specs[name].owner for name in dtypes}
         wanted = {held: dtypes[name] for name, held in held_as.items() if held in self._readable}
         self._driver.wake_up(weights_only=True)
-        found = self._driver.on_workers(readback.fingerprints, self._shapes, wanted, loras)[0]
+        found = self._driver.on_workers(worker.fingerprints, self._shapes, wanted, loras)[0]
         return {name: found[held] for name, held in held_as.items() if held in found}
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Weights:
         """What vLLM holds of the other tensors in the blocks of these."""
         self.check(names)
         self._driver.wake_up(weights_only=True)
-        kept: Tensors = self._driver.on_workers(readback.read, self._shapes, lacking_beside(names, self._layout))[0]
+        kept: Tensors = self._driver.on_workers(worker.read, self._shapes, lacking_beside(names, self._layout))[0]
         return kept
 
 

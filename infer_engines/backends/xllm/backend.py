@@ -5,7 +5,7 @@ from typing import Any
 from infer_engines.backends.base import GenerateJob, Job, Output
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.xllm import settings
+from infer_engines.backends.xllm import requests
 from infer_engines.backends.xllm.driver import Driver
 from infer_engines.backends.xllm.folder import ModelFolder
 from infer_engines.backends.xllm.requests import Requests
@@ -34,7 +34,7 @@ class XllmBackend(ExternalBackend):
 
     def check(self, job: Job) -> None:
         assert isinstance(job, GenerateJob)
-        settings.check(job)
+        requests.check(job)
         if len(job.images) > (limit := self._options["limit_image_per_prompt"]):
             raise UnsupportedError(f"the xllm backend takes {limit} images in a prompt: see limit_image_per_prompt")
 

@@ -5,11 +5,12 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.xllm import configs
 from infer_engines.backends.xllm.id_tokenizer import Spelling
 from infer_engines.errors import InvalidRequestError, WeightSyncError
 from infer_engines.lora import Weight
@@ -32,7 +33,7 @@ class ModelFolder:
         with reading_model(checkpoint.place):
             original = _local(checkpoint.place)
             saved = json.loads((original / "config.json").read_bytes())
-        self.config = configs.for_xllm(self._layout.skeleton.config, saved, checkpoint.dtype)
+        self.config = for_xllm(self._layout.skeleton.config, saved, checkpoint.dtype)
         self.path = self._new()
         self._linked: dict[Path, tuple[int, int] | None] = {}
         if not self.has_weights:
@@ -149,3 +150,27 @@ def _link_weights(original: Path, path: Path) -> list[Path]:
 
 def _stamp(file: Path) -> tuple[int, int] | None:
     return (file.stat().st_mtime_ns, file.stat().st_size) if file.is_file() else None
+
+
+def for_xllm(config: Any, as_saved: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    settings = _with_old_names(config.to_dict() | as_saved, config)
+    if text := settings.get("text_config"):
+        text = settings["text_config"] = _with_old_names(text, config.get_text_config())
+        settings = text | {name: value for name, value in settings.items() if value is not None}
+    for part in filter(None, (settings, text)):
+        part.update(dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch.")))
+    return settings
+
+
+def _with_old_names(settings: dict[str, Any], config: Any) -> dict[str, Any]:
+    old = {alias: settings[name] for alias, name in config.attribute_map.items() if name in settings}
+    rope = dict(settings.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        old["rope_theta"] = rope.pop("rope_theta")
+        if rope.keys() - {"rope_type", "type"}:
+            old["rope_scaling"] = {"type": rope.get("rope_type")} | rope
+    settings = settings | {name: value for name, value in old.items() if settings.get(name) is None}
+    scaling = settings.get("rope_scaling") or {}
+    if "mrope_section" in scaling and scaling.get("type", "default") == "default":
+        settings["rope_scaling"] = scaling | {"type": "mrope"}
+    return settings

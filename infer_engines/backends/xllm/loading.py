@@ -1,23 +1,44 @@
 """The caller's side of loading. xLLM takes over signal handlers and aborts on errors, so only a child imports it."""
 
+import inspect
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 from torch import nn
 
 from infer_engines import checks
-from infer_engines.backends.base import Backend, ModelRequest
-from infer_engines.backends.xllm import starting
-from infer_engines.backends.xllm.releases import RELEASES
+from infer_engines.backends.base import Backend, ModelRequest, check_options
+from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
+from infer_engines.backends.xllm import support
+from infer_engines.backends.xllm.backend import XllmBackend
+from infer_engines.backends.xllm.folder import ModelFolder
+from infer_engines.backends.xllm.id_tokenizer import IMAGE_TYPES
+from infer_engines.backends.xllm.support import RELEASES
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.executors.child_process import in_child
+from infer_engines.models import loading
 from infer_engines.models.loading import language_model
+from infer_engines.protocol import Capability
+from infer_engines.weights.checkpoints import adapter_base
 from infer_engines.weights.sources import failing_on_all_ranks
 
 __all__ = ["RELEASES", "load", "probe"]
 
 _MAX_DEVICES = 64
+_REFUSED = {
+    "max_seqs_per_batch": "pass max_num_seqs",
+    "use_cpp_chat_template": "it renders prompts itself",
+    "enable_schedule_overlap": "xLLM's offline generation does not support it",
+    **dict.fromkeys(("task", "runner"), "it only generates"),
+    **dict.fromkeys(("nnodes", "node_rank", "is_local"), "it runs on one machine"),
+    **dict.fromkeys(
+        ("enable_disagg_pd", "enable_pd_ooc", "instance_role", "kv_cache_transfer_mode"), "it runs one whole engine"
+    ),
+}
 
 
 def load(request: ModelRequest, *, devices: object = None, **options: Any) -> Backend:
@@ -28,7 +49,7 @@ def load(request: ModelRequest, *, devices: object = None, **options: Any) -> Ba
         if "draft_model" in options or "draft_devices" in options:
             options["draft_devices"] = _spelt("draft_devices", options.get("draft_devices", options["devices"]))
     # xLLM drives the NPUs itself, and the child's Python only writes files.
-    return in_child("xllm", starting.start, replace(request, device="cpu"), options)
+    return in_child("xllm", start, replace(request, device="cpu"), options)
 
 
 def probe() -> str:
@@ -57,3 +78,101 @@ def _spelt(name: str, given: object) -> str:
     if not names or len(set(names)) < len(names) or not all(re.fullmatch(r"npu:\d+", each) for each in names):
         raise checks.refusal(name, 'different NPUs, as in "npu:0,npu:1" or [0, 1]', given)
     return ",".join(names)
+
+
+def start(request: ModelRequest, **options: Any) -> XllmBackend:
+    with RELEASES.importing():
+        import xllm
+
+        keywords = inspect.signature(xllm.LLM).parameters
+    if "enable_prefix_cache" not in keywords:
+        raise RELEASES.unavailable("this xLLM is older than 0.10.0")
+    defaults = {name: each.default for name, each in keywords.items() if each.default is not each.empty}
+    options = _checked(options, defaults)
+    with open_checkpoint(_with_saved_dtype(request), "xllm") as checkpoint:
+        model_type = checkpoint.layout.skeleton.config.model_type
+        if (kind := xllm.xllm_export.get_model_backend(model_type)) not in ("llm", "vlm"):
+            raise UnsupportedError(f"the xllm backend cannot run the model type {model_type!r}, which xLLM lacks")
+        support.check_config(checkpoint)
+        lacking = _lacking(checkpoint, options, defaults, kind)
+        if why := lacking.get(Capability.WEIGHT_UPDATE):
+            _check_no_reload_is_needed(checkpoint, options, why)
+        else:
+            options["enable_sleep_mode"] = True
+        support.fit_context(checkpoint, options.get("num_speculative_tokens", 0))
+        folder = ModelFolder(checkpoint)
+        if "draft_model" in options:
+            options["draft_model"] = folder.for_draft(options["draft_model"])
+        return XllmBackend(checkpoint, folder, defaults | options, lacking)
+
+
+def _checked(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """xLLM aborts on some wrong values, and takes others for something else."""
+    for name in _REFUSED.keys() & options.keys():
+        raise UnsupportedError(f"the xllm backend does not take {name}: {_REFUSED[name]}")
+    check_options("xllm", options, {"max_num_seqs", *defaults} - _REFUSED.keys())
+    checked: dict[str, Any] = {}
+    for name, value in options.items():
+        if name == "max_num_seqs":
+            checked["max_seqs_per_batch"] = checks.integer(name, value, low=1)
+        elif isinstance(defaults[name], bool):
+            checked[name] = checks.flag(name, value)
+        elif isinstance(defaults[name], int):
+            checked[name] = checks.integer(name, value, low=min(defaults[name], 1))
+        elif name == "max_memory_utilization":
+            checked[name] = checks.number(name, value, low=0, high=1, open_low=True)
+        else:
+            checked[name] = str(value) if isinstance(value, Path) else checks.label(name, value)
+    if "draft_model" in checked and not checked.get("num_speculative_tokens"):
+        raise InvalidRequestError("draft_model has no effect without num_speculative_tokens")
+    count = len(checked["devices"].split(","))
+    for name in ("dp_size", "ep_size"):
+        if count % checked.get(name, 1):
+            raise InvalidRequestError(f"{name}={checked[name]} does not divide devices={checked['devices']!r}")
+    return checked
+
+
+def _with_saved_dtype(request: ModelRequest) -> ModelRequest:
+    """`auto` would otherwise go by this machine's CPU."""
+    if request.dtype != "auto" or isinstance(request.model, nn.Module):
+        return request
+    with loading.reading_model(name := loading.place_of(request.model)):
+        trusted = request.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=trusted)
+    return replace(request, dtype=loading.saved_dtype(config, torch.device("meta")))
+
+
+def _lacking(
+    checkpoint: Checkpoint, options: dict[str, Any], defaults: dict[str, Any], kind: str
+) -> dict[Capability, str]:
+    lacking = {
+        Capability.STREAMING: "xLLM returns whole answers",
+        Capability.ABORT: "xLLM cannot stop a request",
+        Capability.SEED: "xLLM takes none",
+        Capability.SCORE: "xLLM gives no logprobs of a prompt",
+        Capability.ADAPTERS: "update_weights(model) folds one into the weights",
+        Capability.BEAM_SEARCH: "",
+        Capability.WEIGHT_READ_BACK: "",
+    }
+    if checkpoint.info.vision is None or checkpoint.layout.skeleton.config.model_type not in IMAGE_TYPES:
+        lacking[Capability.IMAGES] = f"it takes them for the model types {', '.join(IMAGE_TYPES)}"
+    obstacles = {
+        "this release of xLLM has no update_weights": "enable_sleep_mode" not in defaults,
+        "xLLM cannot reload a vision-language model": kind == "vlm",
+        "xLLM cannot reload with speculative decoding": options.get("num_speculative_tokens"),
+        "the checkpoint is quantised": checkpoint.is_quantised,
+        "it needs enable_sleep_mode": not options.get("enable_sleep_mode", True),
+    }
+    if why := next(filter(obstacles.get, obstacles), None):
+        lacking |= dict.fromkeys((Capability.WEIGHT_UPDATE, Capability.SLEEP), why)
+    return lacking
+
+
+def _check_no_reload_is_needed(checkpoint: Checkpoint, options: dict[str, Any], why: str) -> None:
+    if options.get("enable_sleep_mode"):
+        raise UnsupportedError(f"the xllm backend cannot take enable_sleep_mode here: {why}")
+    if checkpoint.first_update is not None:
+        raise UnsupportedError(
+            "the xllm backend loads a live module or a PEFT checkpoint by a weight update, which it cannot take "
+            f"here: {why}. Save the merged model, and load that folder"
+        )

@@ -1,16 +1,43 @@
 """What xLLM's models for Ascend leave out of a config, though they load it without complaint."""
 
+import importlib.util
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.checkpoint import Checkpoint
+from infer_engines.backends.external.releases import Releases
+from infer_engines.errors import BackendUnavailableError
 from infer_engines.models.info import rope_kinds, sliding_window
+from infer_engines.patching import patches
 
 _PLAIN_ROPE = {"default", "mrope"}
 _WITH_YARN = ("deepseek_", "kimi_", "glm4_moe_lite")  # by how their model types begin
 _WITH_WINDOW = ("deepseek_v4",)
 _WITH_HEADS_OF_128 = ("llama", "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text")  # and with no biases
+
+
+class _FromSource(Releases):
+    """Its version number says little: a tree that is newer than 0.10.0 calls itself 0.9.0."""
+
+    def require(self) -> str:
+        if (spec := importlib.util.find_spec(self.package)) is None:
+            raise self.unavailable("xLLM is not installed")
+        if not any(Path(place, "pybind", "llm.py").is_file() for place in spec.submodule_search_locations or ()):
+            raise self.unavailable(
+                "the installed xllm is another package, such as the unrelated one on PyPI. Run `pip uninstall xllm`"
+            )
+        return patches.patch.installed_version(self.package) or "of no stated version"
+
+    def unavailable(self, reason: str) -> BackendUnavailableError:
+        return BackendUnavailableError(
+            f"the xllm backend is not available: {reason}. Build 0.10.0 or later from "
+            "https://github.com/jd-opensource/xllm, since it is not on PyPI"
+        )
+
+
+RELEASES = _FromSource("xllm", (">=0.10",))
 
 
 def check_config(checkpoint: Checkpoint) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from infer_engines.backends.lmdeploy import releases as ranges
+from infer_engines.backends.lmdeploy import support as ranges
 from infer_engines.backends.lmdeploy.options import _REFUSED
 from infer_engines.patching import patches
 from tests.backends.contracts import Source

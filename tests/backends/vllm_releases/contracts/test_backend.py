@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from infer_engines.backends.vllm import legacy_arguments, loading, settings
+from infer_engines.backends.vllm import legacy, loading, requests
 from patches.patch import in_range
 from tests.backends.vllm_releases.contracts.releases import ASCEND, LEGACY, RECENT, ascend, vllm
 from tests.backends.vllm_releases.contracts.uses import keys_in, uses_in
@@ -89,7 +89,7 @@ def uses(*, legacy=False):
     files = [file for file in BACKEND.glob("*.py") if file.name.startswith("legacy") == legacy]
     found = [use for file in files for use in uses_in(file, LEGACY_CLASSES if legacy else RECENT_CLASSES)]
     # There the same names stand for other objects.
-    not_vllms = [("transfer:transfer_for", "VllmConfig.backend"), ("legacy_worker:save_constants", "ModelConfig")]
+    not_vllms = [("transfer:transfer_for", "VllmConfig.backend"), ("legacy:save_constants", "ModelConfig")]
     return [use for use in found if not any(use.place == place and name in use.symbol for place, name in not_vllms)]
 
 
@@ -166,7 +166,7 @@ def test_engine_arguments_and_sampling_parameters(version):
     source = vllm(version)
     arguments = keys_in(BACKEND / "loading.py", "_defaults", "_fixed", "_for_images") | loading._RESERVED
     source.assert_binds("vllm:EngineArgs", 0, arguments, partial=True)
-    fields = keys_in(BACKEND / "settings.py", "to_sampling_params", "whole_distribution") | settings.SCORING.keys()
+    fields = keys_in(BACKEND / "requests.py", "to_sampling_params", "whole_distribution") | requests.SCORING.keys()
     source.assert_binds("vllm.sampling_params:SamplingParams", 0, fields)
     assert {"enable_sleep_mode", "max_model_len"} <= arguments
     assert {"seed", "prompt_logprobs"} <= fields
@@ -179,10 +179,10 @@ def test_engine_arguments_and_sampling_parameters(version):
 
 def test_engine_arguments_of_the_legacy_release():
     arguments = keys_in(BACKEND / "loading.py", "_defaults", "_fixed") - {"weight_transfer_config"}
-    arguments -= set(legacy_arguments._RECENT_DEFAULTS)
-    arguments |= keys_in(BACKEND / "legacy_arguments.py", "adapted") | legacy_arguments._ONLY.keys()
+    arguments -= set(legacy._RECENT_DEFAULTS)
+    arguments |= keys_in(BACKEND / "legacy.py", "adapted") | legacy._ONLY.keys()
     vllm(LEGACY).assert_binds("vllm:EngineArgs", 0, arguments)
-    for variable in legacy_arguments._REFUSED_VARIABLES:
+    for variable in legacy._REFUSED_VARIABLES:
         vllm(LEGACY).find(f"vllm.envs:{variable}")
 
 

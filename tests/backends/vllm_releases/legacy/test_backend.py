@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from infer_engines.backends.vllm import legacy_worker
+from infer_engines.backends.vllm import legacy
 from swiftlite import AdapterRequest, Capability, RequestConfig, UnsupportedError, load_engine
 from tests.backends.distributed.conftest import torchrun  # noqa: F401
 from tests.backends.vllm.checks import assert_follows
@@ -174,7 +174,7 @@ def test_variables_that_it_cannot_take(start, checkpoint, monkeypatch, variable)
 
 
 def test_weights_that_it_has_repacked_are_not_updated(start, checkpoint, reference, monkeypatch):
-    monkeypatch.setattr(legacy_worker, "has_packed_experts", lambda worker: True)  # packing them needs IPEX
+    monkeypatch.setattr(legacy, "has_packed_experts", lambda worker: True)  # packing them needs IPEX
     with pytest.raises(UnsupportedError, match=r"0\.7\.3 repacks experts"):
         start(checkpoint).update_weights(reference)
 
