@@ -49,7 +49,7 @@ class _Watched:
 def _watching(build: Function) -> Function:
     @functools.wraps(build)
     def wrapper(self: Any, **arguments: Any) -> _Watched:
-        self._built_from = arguments
+        self.built_from = arguments
         return _Watched(build(self, **arguments))
 
     return wrapper
@@ -72,13 +72,13 @@ def _repeatable(update_params: Function) -> Function:
 
 
 def _begin_round(model: Any) -> None:
-    if not hasattr(model, "_built_from"):
+    if not hasattr(model, "built_from"):
         raise RuntimeError("update_params needs a TurboMind that was made from a checkpoint, with this patch on")
     if model.model_comm is None or model.model_comm.is_packed:
         if hasattr(model, "store") or getattr(model.model_comm, "is_asleep", False):
             raise RuntimeError("asleep or across machines, a reload must follow sleep(2) and wakeup(['weights'])")
         model.close()  # first, since two would not fit
-        model.model_comm = model._from_hf(**model._built_from)
+        model.model_comm = model._from_hf(**model.built_from)
     if inspect.signature(model._get_model_params).parameters:  # from 0.10.1 update_params does this itself
         model._tm_model.tm_params.clear()
         model._get_model_params(model.model_comm, model._tm_model.tm_params)

@@ -1,10 +1,20 @@
 """The part of a backend that does not depend on whose engine is under it."""
 
+import contextlib
+from collections.abc import Iterator
+
 from infer_engines.backends.base import Backend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.errors import BackendUnavailableError
+from infer_engines.errors import BackendUnavailableError, EngineError, SwiftliteError
 from infer_engines.patching import patches
+from infer_engines.protocol import Capability
 from infer_engines.weights.layout import Layout
+
+USUALLY_LACKING = {
+    Capability.ADAPTERS: "update_weights(model) merges one into the weights",
+    Capability.BEAM_SEARCH: "",
+    Capability.WEIGHT_READ_BACK: "",
+}
 
 
 class ExternalBackend(Backend):
@@ -19,6 +29,9 @@ class ExternalBackend(Backend):
     def close(self) -> None:
         self._checkpoint.scratch.cleanup()
 
+    def _support_all_but(self, lacking: dict[Capability, str]) -> None:
+        self.lacking, self.capabilities = lacking, frozenset(Capability).difference(lacking)
+
 
 def apply_patches(*names: str) -> None:
     """They stay on after the engine has closed, since another may be using them."""
@@ -26,3 +39,14 @@ def apply_patches(*names: str) -> None:
         patches.apply(*names)
     except patches.PatchError as error:
         raise BackendUnavailableError(str(error)) from error
+
+
+@contextlib.contextmanager
+def starting(library: str, *also: type[BaseException]) -> Iterator[None]:
+    """Whatever the library raises in the block becomes an `EngineError`."""
+    try:
+        yield
+    except SwiftliteError:
+        raise
+    except (Exception, *also) as error:
+        raise EngineError(f"{library} could not start: {type(error).__name__}: {error}") from error

@@ -37,16 +37,24 @@ class Checkpoint:
     scratch: tempfile.TemporaryDirectory[str]  # the backend's, until it closes
 
     @property
+    def config(self) -> Any:
+        return self.layout.skeleton.config
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def text_config(self) -> Any:
-        return self.layout.skeleton.config.get_text_config()
+        return self.config.get_text_config()
 
     @property
     def is_quantised(self) -> bool:
-        return getattr(self.layout.skeleton.config, "quantization_config", None) is not None
+        return getattr(self.config, "quantization_config", None) is not None
 
     def save_without_weights(self) -> str:
         """The config and the tokenizer, in a folder that lasts as long as the engine."""
-        config = copy.deepcopy(self.layout.skeleton.config)
+        config = copy.deepcopy(self.config)
         config.architectures = [type(self.layout.skeleton).__name__]
         config.save_pretrained(self.scratch.name)
         if vision := self.info.vision:

@@ -1,4 +1,4 @@
-"""Checks for models that another library would load without complaint, and then compute differently."""
+"""Checks for models that another library cannot load, or would load and then compute differently."""
 
 import logging
 from dataclasses import replace
@@ -38,6 +38,14 @@ def check_silu(checkpoint: Checkpoint, backend: str) -> None:
     config = checkpoint.text_config
     if (activation := getattr(config, "hidden_act", "silu")) not in _SILU and _usual_activation(config) in _SILU:
         raise refusal(backend, f"hidden_act={activation!r}: it has SiLU built in for this architecture")
+
+
+def check_first_update(checkpoint: Checkpoint, backend: str, why_no_updates: str | None) -> None:
+    if checkpoint.first_update is not None and why_no_updates is not None:
+        raise UnsupportedError(
+            f"the {backend} backend loads a live module or a PEFT checkpoint by a weight update, which it cannot take "
+            f"here: {why_no_updates}. Save the merged model, and load that folder"
+        )
 
 
 def limit_context(checkpoint: Checkpoint, backend: str, limit: int, why: str) -> None:

@@ -1,8 +1,23 @@
-"""When one kind of logprobs is another."""
+"""Checks of a job's settings against what another library's sampler can do."""
 
-from infer_engines.backends.base import GenerateJob
+from collections.abc import Mapping
+
+from infer_engines.backends.base import GenerateJob, ScoreJob
+from infer_engines.errors import UnsupportedError
 from infer_engines.requests import LogprobsMode
 from infer_engines.sampling.filters import truncates
+
+
+def check_ranges(job: GenerateJob, backend: str, ranges: Mapping[str, tuple[float, float]]) -> None:
+    """Zero turns each of these settings off, and is always allowed."""
+    for name, (low, high) in ranges.items():
+        if (value := getattr(job.decoding, name)) and not low <= value <= high:
+            raise UnsupportedError(f"the {backend} backend takes {name} from {low} to {high}, not {value:g}")
+
+
+def check_score_temperature(job: ScoreJob, backend: str) -> None:
+    if job.temperature != 1:
+        raise UnsupportedError(f"the {backend} backend scores at temperature 1 only, not at {job.temperature:g}")
 
 
 def why_modes_differ(job: GenerateJob, have: LogprobsMode) -> str | None:

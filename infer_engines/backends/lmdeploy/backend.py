@@ -8,22 +8,16 @@ from functools import partial
 
 from infer_engines import devices
 from infer_engines.backends.base import GenerateJob, Job, Output
-from infer_engines.backends.external.backend import ExternalBackend
+from infer_engines.backends.external.backend import USUALLY_LACKING, ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.requests import Requests
 from infer_engines.backends.lmdeploy.thread import EventThread
 from infer_engines.errors import EngineError
-from infer_engines.protocol import Capability, EngineStats
+from infer_engines.protocol import EngineStats
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.transfer.grouping import GroupWriter, Tensors
 from infer_engines.weights.transfer.writer import WeightWriter
-
-_NEVER = {
-    Capability.ADAPTERS: "update_weights(model) folds one into the weights",
-    Capability.BEAM_SEARCH: "",
-    Capability.WEIGHT_READ_BACK: "",
-}
 
 
 class LmdeployBackend(ExternalBackend):
@@ -33,8 +27,7 @@ class LmdeployBackend(ExternalBackend):
         super().__init__(checkpoint)
         self.info = replace(self.info, max_model_len=driver.max_model_len)
         self.max_num_seqs = driver.max_num_seqs
-        self.lacking = _NEVER | driver.lacking
-        self.capabilities = frozenset(Capability).difference(self.lacking)
+        self._support_all_but(USUALLY_LACKING | driver.lacking)
         self._driver = driver
         self._thread = thread
         self._requests = Requests(driver)
@@ -75,7 +68,7 @@ class LmdeployBackend(ExternalBackend):
         self._thread.call(self._driver.flush_cache)
 
     def stats(self) -> EngineStats:
-        self._thread.call(self._requests.settle)
+        self._thread.call(self._requests.drain)
         return self._thread.call(lambda: EngineStats(*self._requests.counts(), *self._driver.kv_blocks()))
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sample, score
-from infer_engines.weights.transfer.grouping import Tensors
+from infer_engines.weights.transfer.grouping import Tensors, block_of
 
 # Every field that has a default which reshapes the distribution. This asks for the likeliest token.
 GREEDY: dict[str, Any] = {"top_k": 1, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0, "repetition_penalty": 1.0}
@@ -23,7 +23,10 @@ _SCORED_ROWS = 256  # at a time, since each is as long as the vocabulary
 
 
 class Session:
-    """Makes the requests of one sample or score, one after another, until it is stopped."""
+    """Makes the requests of one sample or score, one after another, until it is stopped.
+
+    They are stateless, and bypass LMDeploy's pipeline, which drops EOS and adds defaults of its own.
+    """
 
     def __init__(self, engine: Any, emit: Callable[[Output], None], **inputs: Any) -> None:
         self.id = 0  # LMDeploy's name for the current request
@@ -132,12 +135,12 @@ class Driver(ABC):
 
         return await session.request(prompt, self._scoring, read)
 
-    async def settle(self) -> None:  # noqa: B027
+    async def drain(self) -> None:  # noqa: B027
         """Called once every request has ended: wait for what the engine still does for them."""
 
-    @abstractmethod
     def group_of(self, name: str) -> str:
         """Tensors of one group are written together."""
+        return block_of(name)
 
     @abstractmethod
     async def begin_update(self) -> None: ...
@@ -148,7 +151,7 @@ class Driver(ABC):
         self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
 
     def flush_cache(self) -> None:  # noqa: B027
-        """Called when settled."""
+        """Called once `drain` has returned."""
 
     def kv_blocks(self) -> tuple[int, int]:
         """Those that requests hold, and all."""

@@ -11,19 +11,18 @@ import torch
 
 from infer_engines import checks
 from infer_engines.backends.base import ModelRequest
-from infer_engines.backends.external.backend import apply_patches
+from infer_engines.backends.external import limits
+from infer_engines.backends.external.backend import apply_patches, starting
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.lmdeploy import pytorch, support, turbomind
 from infer_engines.backends.lmdeploy.backend import LmdeployBackend
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.options import device_indices, pytorch_config, turbomind_config
 from infer_engines.backends.lmdeploy.support import RELEASES
-from infer_engines.backends.lmdeploy.thread import EventThread, Turns
+from infer_engines.backends.lmdeploy.thread import EventThread, ProcessLock
 from infer_engines.devices import resolve_device
-from infer_engines.errors import BackendUnavailableError, EngineError, SwiftliteError, UnsupportedError
+from infer_engines.errors import BackendUnavailableError, UnsupportedError
 from infer_engines.protocol import Capability
-
-__all__ = ["RELEASES", "load", "probe"]
 
 ENGINES = ("pytorch", "turbomind")
 
@@ -50,18 +49,16 @@ def load(
         device = checkpoint.device if devices is None else torch.device(checkpoint.device.type, indices[0])
         if engine == "pytorch":
             config = pytorch_config(checkpoint, request, options, indices)
-            _check_first_update(checkpoint, pytorch.lacking_for(checkpoint, config))
+            lacking = pytorch.lacking_for(checkpoint, config)
+            limits.check_first_update(checkpoint, "lmdeploy", lacking.get(Capability.WEIGHT_UPDATE))
             make_driver = partial(pytorch.PytorchDriver, checkpoint, request, config, device)
-            return _start(checkpoint, request, EventThread(device, Turns().take), make_driver)
+            return _start(checkpoint, request, EventThread(device, ProcessLock().held), make_driver)
         config = turbomind_config(checkpoint, request, options, indices)
-        _check_first_update(checkpoint, turbomind.lacking_for(checkpoint, config))
+        lacking = turbomind.lacking_for(checkpoint, config)
+        limits.check_first_update(checkpoint, "lmdeploy", lacking.get(Capability.WEIGHT_UPDATE))
         _check_remote_code(checkpoint, request)
-        return _start(
-            checkpoint,
-            request,
-            EventThread(device),
-            partial(turbomind.TurbomindDriver, checkpoint, request, config, indices),
-        )
+        make_turbomind = partial(turbomind.TurbomindDriver, checkpoint, request, config, indices)
+        return _start(checkpoint, request, EventThread(device), make_turbomind)
 
 
 def probe() -> str:
@@ -80,13 +77,8 @@ def probe() -> str:
             continue
         lacking = turbomind.lacking() if engine == "turbomind" else {}
         optional = {"weight updates": Capability.WEIGHT_UPDATE, "sleep": Capability.SLEEP}
-        features = [
-            "streaming",
-            "abort",
-            "seeds",
-            "score",
-            *(name for name in optional if optional[name] not in lacking),
-        ]
+        features = ["streaming", "abort", "seeds", "score"]
+        features += [name for name, capability in optional.items() if capability not in lacking]
         found.append(f"{engine} on {device.type}: {', '.join(features)}")
     if not found:
         raise errors[-1]
@@ -124,16 +116,8 @@ def _logging_kept() -> Iterator[None]:
             logging.getLogger("lmdeploy").setLevel(logging.WARNING)
 
 
-def _check_first_update(checkpoint: Checkpoint, lacking: dict[Capability, str]) -> None:
-    if checkpoint.first_update is not None and Capability.WEIGHT_UPDATE in lacking:
-        raise UnsupportedError(
-            "the lmdeploy backend loads a live module or a PEFT checkpoint by a weight update, which it cannot take "
-            f"here: {lacking[Capability.WEIGHT_UPDATE]}"
-        )
-
-
 def _check_remote_code(checkpoint: Checkpoint, request: ModelRequest) -> None:
-    has_code = getattr(checkpoint.layout.skeleton.config, "auto_map", None)
+    has_code = getattr(checkpoint.config, "auto_map", None)
     if has_code and not request.trust_remote_code and not RELEASES.is_in(support.ASKS_TO_TRUST_CODE):
         raise UnsupportedError(
             f"lmdeploy {RELEASES.require()} always runs a checkpoint's own code, so the lmdeploy backend needs "
@@ -146,12 +130,8 @@ def _start(
 ) -> LmdeployBackend:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(thread.close)
-        try:
+        with starting("LMDeploy", SystemExit):  # it exits on a model or a setting that it cannot run
             driver = thread.call(make_driver)
-        except SwiftliteError:
-            raise
-        except (Exception, SystemExit) as error:  # it exits on a model or a setting that it cannot run
-            raise EngineError(f"LMDeploy could not start: {type(error).__name__}: {error}") from error
         cleanup.callback(thread.call, driver.close)
         thread.call(partial(driver.check_model, checkpoint))
         if driver.max_model_len < (request.max_model_len or 2):

@@ -21,9 +21,9 @@ _REFUSED = {
     "session_len": "pass max_model_len",
     "device_type": "pass device",
     "device_num": "pass devices",
-    "adapters": "load a PEFT checkpoint, or fold an adapter in with update_weights",
+    "adapters": "load a PEFT checkpoint, or merge an adapter with update_weights",
     "logprobs_mode": "each request chooses its own",
-    **dict.fromkeys(("revision", "hf_overrides"), "the front would not see the same model, so pass a folder"),
+    **dict.fromkeys(("revision", "hf_overrides"), "swiftlite would not see the same model, so pass a folder"),
     **dict.fromkeys(("nnodes", "node_rank", "dist_init_addr"), "it runs on one machine"),
     **dict.fromkeys(
         ("distributed_executor_backend", "enable_mp_engine", "mp_engine_backend", "role", "kv_transfer_config"),
@@ -102,7 +102,7 @@ def _config(
     fields |= options | fixed
     if (max_num_seqs := fields.pop("max_num_seqs", None)) is not None:
         fields["max_batch_size"] = checks.integer("max_num_seqs", max_num_seqs, low=1)
-    dtype = str(checkpoint.dtype).removeprefix("torch.")
+    dtype = checkpoint.dtype_name
     # LMDeploy's assertions often have no text, so its verdict on these two is asked for apart.
     if "device_type" in fixed and not _accepts(kind, device_type=fixed["device_type"]):
         raise UnsupportedError(

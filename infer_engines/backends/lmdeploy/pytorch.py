@@ -15,17 +15,16 @@ from infer_engines import devices
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.lmdeploy.driver import Driver, Session
-from infer_engines.backends.lmdeploy.sampler_hook import Drawing, Draws
+from infer_engines.backends.lmdeploy.sampler_hook import HookedSample, SamplerHook
 from infer_engines.backends.lmdeploy.support import check_tying
 from infer_engines.errors import EngineError
 from infer_engines.protocol import Capability
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample
-from infer_engines.weights.transfer.grouping import block_of
 
 _CHECK_VARIABLE = "LMDEPLOY_ENABLE_CHECK_ENV"
 _POLL_SECONDS = 0.001
-_MODEL_TYPES = ("llava", "qwen2_vl", "qwen2_5_vl")
+_IMAGE_MODEL_TYPES = ("llava", "qwen2_vl", "qwen2_5_vl")
 
 
 def import_engine() -> Any:
@@ -41,7 +40,7 @@ def import_engine() -> Any:
 def lacking_for(checkpoint: Checkpoint, config: Any) -> dict[Capability, str]:
     is_quantised = checkpoint.is_quantised or config.model_format
     lacking = dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP] * bool(is_quantised), "the model is quantised")
-    if reason := why_refused(checkpoint, config):
+    if reason := _why_no_images(checkpoint, config):
         lacking[Capability.IMAGES] = reason
     return lacking
 
@@ -63,7 +62,7 @@ class PytorchDriver(Driver):
         self.max_num_seqs = self._engine.engine_config.max_batch_size
         self.max_model_len = min(checkpoint.info.max_model_len, self._engine.max_session_len)
         self.lacking = lacking_for(checkpoint, config)
-        self._drawing = Drawing(self._engine.executor.model_agent, checkpoint.info, device)
+        self._hook = SamplerHook(self._engine.executor.model_agent, checkpoint.info, device)
         self._count_forwards(self._engine.executor)
 
     def check(self, job: GenerateJob) -> None:
@@ -73,30 +72,30 @@ class PytorchDriver(Driver):
         check_tying(checkpoint, self._engine.executor.model_agent.patched_model.get_model())
 
     def check_alive(self) -> None:
-        main = None if self._engine is None else self._engine._loop_main
+        main = None if self._engine is None else self._engine._loop_main  # noqa: SLF001
         if main is not None and main.done():
             cause = None if main.cancelled() else main.exception()
             raise EngineError(f"LMDeploy's engine has stopped, with {cause!r}: load a new one") from cause
 
     def session(self, job: Job, emit: Callable[[Output], None]) -> Session:
-        return _PytorchSession(self._engine, emit, multimodal=multimodal(self._info, job))
+        return _PytorchSession(self._engine, emit, multimodal=_multimodal(self._info, job))
 
     async def generate(self, session: Session, sample: Sample) -> bool:
-        draws, job = Draws(session, sample), sample.job
+        hooked, job = HookedSample(session, sample), sample.job
         is_first = not sample.generated
 
         def read(output: Any) -> bool:
             nonlocal is_first
             for token_id in output.token_ids:
-                drawn = draws.unconfirmed.popleft() if draws.unconfirmed else None
-                if isinstance(drawn, Failure):
-                    raise drawn.error
-                if drawn is None or drawn.token_id != token_id:
-                    raise EngineError("LMDeploy went on with another token than the one that was drawn")
+                token = hooked.unconfirmed.popleft() if hooked.unconfirmed else None
+                if isinstance(token, Failure):
+                    raise token.error
+                if token is None or token.token_id != token_id:
+                    raise EngineError("LMDeploy went on with another token than the one that was sampled")
                 if is_first:
-                    drawn.cached_tokens, is_first = self._cached_tokens(job), False
-                session.emit(drawn)
-                if drawn.finish_reason:
+                    token.cached_tokens, is_first = self._cached_tokens(job), False
+                session.emit(token)
+                if token.finish_reason:
                     return True
             return False
 
@@ -104,14 +103,14 @@ class PytorchDriver(Driver):
             "max_new_tokens": job.max_tokens - sample.generated,
             "stop_token_ids": [*job.decoding.stop_token_ids],
         }
-        self._drawing.active.add(draws)
+        self._hook.active.add(hooked)
         try:
             return await session.request(sample.token_ids.copy(), settings, read)
         except EngineError:
             self.check_alive()
             raise
         finally:
-            self._drawing.active.remove(draws)
+            self._hook.active.remove(hooked)
 
     async def score(self, session: Session, job: ScoreJob) -> bool:
         try:
@@ -120,15 +119,12 @@ class PytorchDriver(Driver):
             self.check_alive()
             raise
 
-    async def settle(self) -> None:
+    async def drain(self) -> None:
         engine = self._engine
         while engine.req_manager.is_loop_alive() and (
             engine.req_manager.has_requests() or engine.scheduler.sessions or self._forwards_under_way
         ):
             await asyncio.sleep(_POLL_SECONDS)
-
-    def group_of(self, name: str) -> str:
-        return block_of(name)
 
     async def begin_update(self) -> None:
         self.check_alive()
@@ -160,8 +156,8 @@ class PytorchDriver(Driver):
     async def close(self) -> None:
         engine, self._engine = self._engine, None
         engine.close()
-        if engine._loop_main is not None:
-            await asyncio.wait([engine._loop_main])
+        if (main := engine._loop_main) is not None:  # noqa: SLF001
+            await asyncio.wait([main])
 
     def _start(self, checkpoint: Checkpoint, request: ModelRequest, config: Any) -> Any:
         if not checkpoint.has_weights:  # empty_init is only for the Ray executor
@@ -175,8 +171,8 @@ class PytorchDriver(Driver):
 
     def _cached_tokens(self, job: GenerateJob) -> int:
         """The least of any sample's, since the others find the prompt that the first has just computed."""
-        begun = [draws for draws in self._drawing.active if draws.sample.job is job and draws.sample.generated]
-        sessions = filter(None, (self._engine.scheduler.sessions.get(draws.session.id) for draws in begun))
+        begun = [hooked for hooked in self._hook.active if hooked.sample.job is job and hooked.sample.generated]
+        sessions = filter(None, (self._engine.scheduler.sessions.get(hooked.session.id) for hooked in begun))
         return min((each.cached_tokens for session in sessions for each in session.sequences.values()), default=0)
 
     def _count_forwards(self, executor: Any) -> None:
@@ -195,17 +191,18 @@ class PytorchDriver(Driver):
         executor.forward_async, executor.get_output_async = forward_async, get_output_async
 
 
-def why_refused(checkpoint: Checkpoint, config: Any) -> str | None:
+def _why_no_images(checkpoint: Checkpoint, config: Any) -> str | None:
     if checkpoint.info.vision is None:
         return checkpoint.info.why_no_vision
-    if checkpoint.layout.skeleton.config.model_type not in _MODEL_TYPES:
-        return f"it takes them for the model types {', '.join(_MODEL_TYPES)}"
+    if checkpoint.config.model_type not in _IMAGE_MODEL_TYPES:
+        return f"it takes them for the model types {', '.join(_IMAGE_MODEL_TYPES)}"
     if getattr(config, "language_model_only", False) or getattr(config, "disable_vision_encoder", False):
         return "its vision encoder is turned off"
     return None
 
 
-def multimodal(info: ModelInfo, job: Job) -> list[dict[str, Any]] | None:
+def _multimodal(info: ModelInfo, job: Job) -> list[dict[str, Any]] | None:
+    """A job's images as the engine's models take them. Each family has a form of its own."""
     if not (job.images and info.vision):
         return None
     return [

@@ -19,7 +19,7 @@ _SCORED_TOKENS = 4096  # at a time, since the logits of each come to the host
 class _Request:
     job: Job
     index: int
-    answer: list[int] = field(default_factory=list)  # what the front has been given
+    answer: list[int] = field(default_factory=list)  # the tokens that `step` has returned
 
 
 class Requests:
@@ -64,22 +64,22 @@ class Requests:
     async def suspend(self) -> None:
         """Takes every request out of the engine. The next step sends each again, with its answer so far.
 
-        Tokens that the front has not seen are dropped, or it would take them for those of the next weights.
+        Tokens that `step` has not returned are dropped, or they would pass for those of the next weights.
         """
         for session in self._running.values():
             session.stop()
         self._waiting = dict.fromkeys([*self._running, *self._waiting])
         self._running, self._ready = {}, []
-        await self.settle()
+        await self.drain()
 
-    async def settle(self) -> None:
+    async def drain(self) -> None:
         """Waits until the engine has let go of the requests that were stopped."""
         try:
             async with asyncio.timeout(STOP_SECONDS):
                 if stopping := [task for task, session in self._tasks.items() if session.is_stopped]:
                     await asyncio.wait(stopping)
                 if not self._running:
-                    await self._driver.settle()
+                    await self._driver.drain()
         except TimeoutError:
             raise EngineError(f"LMDeploy has not stopped a request after {STOP_SECONDS:g} s") from None
 

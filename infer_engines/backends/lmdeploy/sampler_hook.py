@@ -1,7 +1,7 @@
 """Our sampler inside LMDeploy's PyTorch engine.
 
 Its own reports only raw logprobs, has no presence or frequency penalty, and leaves the prompt out of the repetition
-penalty. So we draw each step's tokens from its logits, and hand it logits in which no other token has a chance.
+penalty. So we sample each step's tokens from its logits, and hand it logits in which no other token has a chance.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ from infer_engines.sampling.sampler import Sample, Sampler
 
 
 @dataclass(eq=False)
-class Draws:
+class HookedSample:
     """A sample, which runs ahead of the engine's outputs, and the tokens that those have yet to confirm."""
 
     session: Session
@@ -27,9 +27,9 @@ class Draws:
     has_ended: bool = False
 
 
-class Drawing:
+class SamplerHook:
     def __init__(self, agent: Any, info: ModelInfo, device: torch.device) -> None:
-        self.active: set[Draws] = set()
+        self.active: set[HookedSample] = set()
         self._sampler = Sampler(info, device)
         upstream = agent.async_sampling_logits
 
@@ -45,22 +45,22 @@ class Drawing:
 
     def _choose(self, logits: Tensor, rows: Iterable[tuple[int, int]]) -> list[int]:
         """rows: for each, its session and the position of the token to choose."""
-        by_session = {draws.session.id: draws for draws in self.active}
+        by_session = {hooked.session.id: hooked for hooked in self.active}
         chosen = [0] * len(logits)  # for scores, and for the step that the engine runs past a sample's end
-        due: dict[int, Draws] = {}
+        due: dict[int, HookedSample] = {}
         for row, (session_id, position) in enumerate(rows):
-            if (draws := by_session.get(session_id)) is None:
+            if (hooked := by_session.get(session_id)) is None:
                 continue
-            if position < len(draws.sample.token_ids):  # it was preempted, and the engine lost this token
-                chosen[row] = draws.sample.token_ids[position]
-            elif not draws.has_ended:
-                due[row] = draws
+            if position < len(hooked.sample.token_ids):  # it was preempted, and the engine lost this token
+                chosen[row] = hooked.sample.token_ids[position]
+            elif not hooked.has_ended:
+                due[row] = hooked
         if due:
-            samples = [draws.sample for draws in due.values()]
+            samples = [hooked.sample for hooked in due.values()]
             outputs = self._sampler.advance(logits if len(due) == len(logits) else logits[list(due)], samples)
-            for (row, draws), output in zip(due.items(), outputs, strict=True):
-                draws.unconfirmed.append(output)
-                draws.has_ended = isinstance(output, Failure) or output.finish_reason is not None
+            for (row, hooked), output in zip(due.items(), outputs, strict=True):
+                hooked.unconfirmed.append(output)
+                hooked.has_ended = isinstance(output, Failure) or output.finish_reason is not None
                 if isinstance(output, Token):
                     chosen[row] = output.token_id
         return chosen

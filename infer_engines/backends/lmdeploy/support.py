@@ -1,4 +1,4 @@
-"""Models that LMDeploy would load without complaint, and then compute differently from transformers."""
+"""What each release of LMDeploy has, and the models that it would compute differently from transformers."""
 
 from functools import partial
 from typing import Any
@@ -17,8 +17,8 @@ TURBOMIND_TAKES_DEVICES = ">=0.9"  # and has update_params. Before, both come fr
 TURBOMIND_YIELDS_DELTAS = ">=0.10.2"
 TURBOMIND_READS_ROPE_PARAMETERS = ">=0.13"
 ASKS_TO_TRUST_CODE = ">=0.13"
-_refusal = partial(limits.refusal, "lmdeploy")
 
+_refusal = partial(limits.refusal, "lmdeploy")
 _DEFAULT_THETA = 10_000
 
 

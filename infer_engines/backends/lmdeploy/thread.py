@@ -1,4 +1,4 @@
-"""The thread that LMDeploy runs on."""
+"""The thread that LMDeploy runs on, and the lock between the PyTorch engines of one process."""
 
 import asyncio
 import contextlib
@@ -16,19 +16,20 @@ from infer_engines.engine.commands import result_of
 from infer_engines.errors import EngineError
 
 T = TypeVar("T")
-Turn = Callable[[], contextlib.AbstractContextManager[None]]
-_lock = threading.Lock()
+_one_engine = threading.Lock()
 
 
 class EventThread:
-    """Its event loop turns only during a call, so the PyTorch engine stands still between our steps.
+    """Its event loop runs only during a call, so the PyTorch engine stands still between our steps.
 
     LMDeploy's coroutines stay suspended inside inference mode and a CUDA stream, which belong to a thread. So the loop
     cannot move between threads, nor run on a caller's.
     """
 
-    def __init__(self, device: torch.device, turn: Turn = contextlib.nullcontext) -> None:
-        self._turn = turn
+    def __init__(
+        self, device: torch.device, lock: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    ) -> None:
+        self._process_lock = lock
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._closed = False
@@ -58,10 +59,10 @@ class EventThread:
         with devices.activate(device):
             runner = asyncio.Runner()
             while call := self._calls.get():
-                with self._turn():
+                with self._process_lock():
                     _answer(*call, runner.get_loop())
                 del call  # it may hold a bucket of weights
-            with self._turn():
+            with self._process_lock():
                 runner.close()  # which cancels what is left
 
 
@@ -73,8 +74,11 @@ def _answer(function: Callable[[], Any], future: Future[Any], loop: asyncio.Abst
         future.set_exception(error)
 
 
-class Turns:
-    """Lets one engine run at a time, with those contexts as it left them."""
+class ProcessLock:
+    """The PyTorch engine keeps its current step, device and ranks once for a whole process.
+
+    This lets one engine run at a time, with those contexts as it left them.
+    """
 
     def __init__(self) -> None:
         from lmdeploy.pytorch.devices.device_manager import DeviceManager
@@ -85,8 +89,8 @@ class Turns:
         self._own: list[Any] | None = None
 
     @contextlib.contextmanager
-    def take(self) -> Iterator[None]:
-        with _lock:
+    def held(self) -> Iterator[None]:
+        with _one_engine:
             outside = self._swap_in(self._own)
             try:
                 yield

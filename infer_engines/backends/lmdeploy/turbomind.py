@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelRequest, Output
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.external.outputs import Resampler, append_token, check_finite
 from infer_engines.backends.external.settings import why_modes_differ
@@ -75,17 +75,37 @@ class TurbomindDriver(Driver):
         self._scoring = {"max_new_tokens": 1, "output_logits": "all"}
         self._specs = checkpoint.layout.specs
         self._has_update_params = RELEASES.is_in(support.TURBOMIND_TAKES_DEVICES)
-        is_cumulative = not RELEASES.is_in(support.TURBOMIND_YIELDS_DELTAS)
-        self._sampling = Sampling(checkpoint.info, is_cumulative=is_cumulative)
+        self._is_cumulative = not RELEASES.is_in(support.TURBOMIND_YIELDS_DELTAS)  # each output repeats the last
+        self._resampler = Resampler(checkpoint.info)
         self._asleep: set[str] = set()
-        self._is_blank = False  # it discarded its weights, and no update has been completed since
+        self._has_discarded = False  # it discarded its weights, and no update has been completed since
         self._wakes_after_update = False
         self._engine = self._start(checkpoint, request, config, indices)
         self.max_num_seqs = self._engine.engine_config.max_batch_size
         self.max_model_len = checkpoint.info.max_model_len
 
     def check(self, job: GenerateJob) -> None:
-        check(job)
+        decoding = job.decoding
+        refused = {
+            "presence_penalty": decoding.presence_penalty,
+            "frequency_penalty": decoding.frequency_penalty,
+            f"a temperature above {_MAX_TEMPERATURE}": decoding.temperature > _MAX_TEMPERATURE,
+            f"top_k above {_MAX_TOP_K}": decoding.top_k > _MAX_TOP_K,
+            f"top_logprobs above {_MAX_TOP_LOGPROBS}": decoding.top_logprobs > _MAX_TOP_LOGPROBS,
+            f"more than {_MAX_STOP_IDS} stop_token_ids": len(decoding.stop_token_ids) > _MAX_STOP_IDS,
+            **{f"the checkpoint's {name}": True for name in decoding.extras},
+        }
+        if decoding.logprobs_mode:
+            refused["logprobs at temperature 0, where it reports 0 for every token (score gives them)"] = (
+                decoding.greedy
+            )
+            if setting := why_modes_differ(job, "sampled"):
+                refused[
+                    f"logprobs_mode={decoding.logprobs_mode!r} with {setting}, as it reports the 'sampled' kind"
+                ] = True
+        for option, is_asked in refused.items():
+            if is_asked:
+                raise UnsupportedError(f"on TurboMind the lmdeploy backend does not support {option}")
 
     def check_update(self, names: Collection[str]) -> None:
         sent = {self._specs[name].owner for name in names}
@@ -99,7 +119,13 @@ class TurbomindDriver(Driver):
         return Session(self._engine, emit)
 
     async def generate(self, session: Session, sample: Sample) -> bool:
-        return await self._sampling.generate(session, sample)
+        """Its sampler is part of its native loop and can ban only 32 ids, so an unsampleable one is sampled again."""
+        for request in itertools.cycle([self._stream, self._resample]):
+            if not await request(session, sample):
+                break
+            if _has_ended(sample):
+                return True
+        return False
 
     def group_of(self, name: str) -> str:
         """Its converter takes a whole decoder layer at a time, and the rest together."""
@@ -108,7 +134,7 @@ class TurbomindDriver(Driver):
 
     async def begin_update(self) -> None:
         self._engine.abandon_update()
-        if self._asleep and not self._is_blank:  # offloaded weights are packed, and cannot be written
+        if self._asleep and not self._has_discarded:  # offloaded weights are packed, and cannot be written
             await self.sleep(discard=True)
         self._wake({"weights"})
 
@@ -118,23 +144,23 @@ class TurbomindDriver(Driver):
             return
         super().write(tensors, is_last=is_last)
         if is_last:
-            self._is_blank = False
+            self._has_discarded = False
             if self._wakes_after_update:
                 self.wake_up()
 
     async def sleep(self, *, discard: bool) -> None:
         self._wakes_after_update = False
-        has_no_engine = not self._engine._engine_created  # after an update that failed
-        if has_no_engine or self._is_blank or ("weights" in self._asleep and not discard):
+        has_no_engine = not self._engine._engine_created  # after an update that failed  # noqa: SLF001
+        if has_no_engine or self._has_discarded or ("weights" in self._asleep and not discard):
             return
         self.wake_up()  # the native sleep assumes a running engine
         if inspect.isawaitable(asleep := self._engine.sleep(2 if discard else 1)):
             await asleep
-        self._asleep, self._is_blank = {"weights", "kv_cache"}, discard
+        self._asleep, self._has_discarded = {"weights", "kv_cache"}, discard
 
     def wake_up(self) -> None:
-        self._wakes_after_update = self._is_blank  # its engine must be built on weights that are packed
-        if not self._is_blank:
+        self._wakes_after_update = self._has_discarded  # its engine must be built on weights that are packed
+        if not self._has_discarded:
             self._wake({"weights", "kv_cache"})
 
     async def close(self) -> None:
@@ -158,65 +184,10 @@ class TurbomindDriver(Driver):
             raise UnsupportedError(f"the lmdeploy backend cannot use these devices: {error}") from error
         if self._has_update_params and Capability.WEIGHT_UPDATE not in self.lacking:
             # Each update builds the native model anew, and by then a trainer may have removed its old checkpoint.
-            engine._built_from["model_path"] = checkpoint.save_without_weights()
+            engine.built_from["model_path"] = checkpoint.save_without_weights()
         return engine
 
-
-def check(job: GenerateJob) -> None:
-    decoding = job.decoding
-    refused = {
-        "presence_penalty": decoding.presence_penalty,
-        "frequency_penalty": decoding.frequency_penalty,
-        f"a temperature above {_MAX_TEMPERATURE}": decoding.temperature > _MAX_TEMPERATURE,
-        f"top_k above {_MAX_TOP_K}": decoding.top_k > _MAX_TOP_K,
-        f"top_logprobs above {_MAX_TOP_LOGPROBS}": decoding.top_logprobs > _MAX_TOP_LOGPROBS,
-        f"more than {_MAX_STOP_IDS} stop_token_ids": len(decoding.stop_token_ids) > _MAX_STOP_IDS,
-        **{f"the checkpoint's {name}": True for name in decoding.extras},
-    }
-    if decoding.logprobs_mode:
-        refused["logprobs at temperature 0, where it reports 0 for every token (score gives them)"] = decoding.greedy
-        if setting := why_modes_differ(job, "sampled"):
-            refused[f"logprobs_mode={decoding.logprobs_mode!r} with {setting}, as it reports the 'sampled' kind"] = True
-    for option, is_asked in refused.items():
-        if is_asked:
-            raise UnsupportedError(f"on TurboMind the lmdeploy backend does not support {option}")
-
-
-def to_settings(sample: Sample) -> dict[str, Any]:
-    """The fields of LMDeploy's `GenerationConfig` for the rest of this sample."""
-    job, decoding = sample.job, sample.job.decoding
-    # TurboMind counts its noise from the start of a request, so one that resumes a sample needs a seed of its own.
-    key = f"{job.seed},{sample.index},{sample.generated}"
-    return {
-        "max_new_tokens": job.max_tokens - sample.generated,
-        "min_new_tokens": max(job.min_tokens - sample.generated, 0),
-        "temperature": decoding.temperature or 1.0,
-        "top_k": 1 if decoding.greedy else decoding.top_k,
-        "top_p": decoding.top_p,
-        "min_p": decoding.min_p,
-        "repetition_penalty": decoding.repetition_penalty,
-        "stop_token_ids": list(decoding.stop_token_ids),
-        "random_seed": hashed_seed(key),
-        "logprobs": max(decoding.top_logprobs, 1) if decoding.logprobs_mode else None,
-    }
-
-
-class Sampling:
-    """TurboMind can ban only 32 ids, so a position at which it picks an unsampleable one is sampled again."""
-
-    def __init__(self, info: ModelInfo, *, is_cumulative: bool) -> None:
-        self._resampler = Resampler(info)
-        self._is_cumulative = is_cumulative  # whether each output repeats the earlier ones
-
-    async def generate(self, session: Session, sample: Sample) -> bool:
-        for request in itertools.cycle([self._follow, self._resample]):
-            if not await request(session, sample):
-                break
-            if _has_ended(sample):
-                return True
-        return False
-
-    async def _follow(self, session: Session, sample: Sample) -> bool:
+    async def _stream(self, session: Session, sample: Sample) -> bool:
         """Up to the sample's end, or to a token that we cannot take."""
         job, start = sample.job, sample.generated
 
@@ -234,7 +205,7 @@ class Sampling:
                     return True
             return False
 
-        return await session.request(sample.token_ids.copy(), to_settings(sample), read)
+        return await session.request(sample.token_ids.copy(), _to_settings(sample), read)
 
     async def _resample(self, session: Session, sample: Sample) -> bool:
         def read(output: Any) -> bool:
@@ -248,6 +219,25 @@ class Sampling:
 
         settings = {"max_new_tokens": 1, "output_logits": "generation"}
         return await session.request(sample.token_ids.copy(), settings, read)
+
+
+def _to_settings(sample: Sample) -> dict[str, Any]:
+    """The fields of LMDeploy's `GenerationConfig` for the rest of this sample."""
+    job, decoding = sample.job, sample.job.decoding
+    # TurboMind counts its noise from the start of a request, so one that resumes a sample needs a seed of its own.
+    key = f"{job.seed},{sample.index},{sample.generated}"
+    return {
+        "max_new_tokens": job.max_tokens - sample.generated,
+        "min_new_tokens": max(job.min_tokens - sample.generated, 0),
+        "temperature": decoding.temperature or 1.0,
+        "top_k": 1 if decoding.greedy else decoding.top_k,
+        "top_p": decoding.top_p,
+        "min_p": decoding.min_p,
+        "repetition_penalty": decoding.repetition_penalty,
+        "stop_token_ids": list(decoding.stop_token_ids),
+        "random_seed": hashed_seed(key),
+        "logprobs": max(decoding.top_logprobs, 1) if decoding.logprobs_mode else None,
+    }
 
 
 def _has_ended(sample: Sample) -> bool:

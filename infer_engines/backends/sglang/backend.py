@@ -6,11 +6,11 @@ from typing import Any
 
 from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external import limits
-from infer_engines.backends.external.backend import ExternalBackend
+from infer_engines.backends.external.backend import USUALLY_LACKING, ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.sglang import requests
+from infer_engines.backends.external.settings import check_score_temperature
 from infer_engines.backends.sglang.driver import Driver
-from infer_engines.backends.sglang.requests import Requests
+from infer_engines.backends.sglang.requests import IMAGE_MODEL_TYPES, Requests
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.info import sliding_window
 from infer_engines.protocol import Capability, EngineStats
@@ -26,23 +26,21 @@ class SglangBackend(ExternalBackend):
     name = "sglang"
 
     def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
-        facts = driver.facts()
-        _fit_context(checkpoint, facts)
+        state = driver.state()
+        _fit_context(checkpoint, state)
         super().__init__(checkpoint)
-        self._check_loaded(facts["never_loaded"])
-        self.max_num_seqs = facts["max_num_seqs"]
+        self._check_loaded(state["never_loaded"])
+        self.max_num_seqs = state["max_num_seqs"]
         self._driver = driver
         self._requests = Requests(driver, self.info.vision)
         self._is_asleep = False
-        self.lacking = self._lacking(is_packed=facts["is_packed"])
-        self.capabilities = frozenset(Capability).difference(self.lacking)
+        self._support_all_but(self._lacking(is_packed=state["is_packed"]))
 
     def check(self, job: Job) -> None:
         if isinstance(job, GenerateJob):
             check_extras(job, self.name)
         elif isinstance(job, ScoreJob):
-            if job.temperature != 1:
-                raise UnsupportedError(f"the sglang backend scores at temperature 1 only, not at {job.temperature:g}")
+            check_score_temperature(job, self.name)
             if job.images and self.info.vision and self.info.vision.placeholder_id in job.token_ids[job.start :]:
                 raise UnsupportedError("the sglang backend cannot score an image's tokens: put start after the last")
 
@@ -76,11 +74,11 @@ class SglangBackend(ExternalBackend):
             self._driver.flush_cache()
 
     def stats(self) -> EngineStats:
-        self._requests.settle()
-        facts = self._driver.facts()
-        running = min(facts["running"], len(self._requests))
+        self._requests.drain()
+        state = self._driver.state()
+        running = min(state["running"], len(self._requests))
         return EngineStats(
-            running, len(self._requests) - running, facts["pages_used"], facts["pages"], facts["preemptions"]
+            running, len(self._requests) - running, state["pages_used"], state["pages"], state["preemptions"]
         )
 
     def close(self) -> None:
@@ -99,13 +97,9 @@ class SglangBackend(ExternalBackend):
             )
 
     def _lacking(self, *, is_packed: bool) -> dict[Capability, str]:
-        lacking = {
-            Capability.ADAPTERS: "update_weights(model) folds one into the weights",
-            Capability.BEAM_SEARCH: "",
-            Capability.WEIGHT_READ_BACK: "",
-        }
-        if self.layout().skeleton.config.model_type not in requests.MODEL_TYPES:
-            lacking[Capability.IMAGES] = f"it takes them only for {' and '.join(requests.MODEL_TYPES)} models"
+        lacking = USUALLY_LACKING.copy()
+        if self._checkpoint.config.model_type not in IMAGE_MODEL_TYPES:
+            lacking[Capability.IMAGES] = f"it takes them only for {' and '.join(IMAGE_MODEL_TYPES)} models"
         if not self._driver.arguments["enable_memory_saver"]:
             lacking[Capability.SLEEP] = "it needs an accelerator, enable_memory_saver, and expandable_segments off"
         if self._checkpoint.is_quantised or self._driver.arguments.get("quantization"):
@@ -145,11 +139,11 @@ class _Writer(GroupWriter):
         self._afterwards.close()
 
 
-def _fit_context(checkpoint: Checkpoint, facts: dict[str, Any]) -> None:
+def _fit_context(checkpoint: Checkpoint, state: dict[str, Any]) -> None:
     # Some of SGLang's models have no window, as Mistral, and some one that is a token too wide.
-    if (window := sliding_window(checkpoint.text_config)) and facts["windows"] != [window]:
+    if (window := sliding_window(checkpoint.text_config)) and state["windows"] != [window]:
         limits.limit_context(checkpoint, "sglang", window, "SGLang would attend past this model's sliding window")
     # A request that leaves less than two pages free ends early, or is never admitted.
-    room = min(facts["max_input_tokens"], (facts["pages"] - 2) * facts["page_size"])
+    room = min(state["max_input_tokens"], (state["pages"] - 2) * state["page_size"])
     why = "the KV cache holds no more, unless mem_fraction_static or max_total_tokens is raised"
     limits.limit_context(checkpoint, "sglang", room, why)

@@ -22,7 +22,9 @@ _IDLE_SECONDS = 120.0  # for the scheduler to finish the step of a request that 
 
 class Driver:
     def __init__(self, arguments: dict[str, Any], info: ModelInfo, last_error: Path) -> None:
-        self.arguments = arguments
+        from sglang.srt.managers import io_struct
+
+        self.arguments, self._io = arguments, io_struct
         self._last_error = last_error  # which a scheduler writes as it fails
         try:
             self.engine = _engine_class(info, last_error)(**arguments)
@@ -41,48 +43,35 @@ class Driver:
         return future.result()
 
     def check_alive(self) -> None:
-        for process in self.engine._scheduler_init_result.scheduler_procs:
+        for process in self.engine._scheduler_init_result.scheduler_procs:  # noqa: SLF001
             if not process.is_alive():
                 cause = self._cause() or f"exit status {process.exitcode}"
                 raise EngineError(f"SGLang's scheduler has died, with {cause}")
 
-    def facts(self) -> dict[str, Any]:
-        from sglang.srt.managers.io_struct import RpcReqInput
-
-        reply = self.wait(self.manager.rpc_communicator(RpcReqInput(method=scheduler.FACTS, parameters={})))
-        facts: dict[str, Any] = json.loads(reply[0].message)
-        return facts
+    def state(self) -> dict[str, Any]:
+        request = self._io.RpcReqInput(method=scheduler.STATE_METHOD, parameters={})
+        return dict(json.loads(self.wait(self.manager.rpc_communicator(request))[0].message))
 
     def flush_cache(self) -> None:
         if not (reply := self.wait(self.manager.flush_cache(_IDLE_SECONDS))).success:
             raise EngineError(f"SGLang did not flush its cache: {reply.message}")
 
     def begin_update(self) -> None:
-        from sglang.srt.managers.io_struct import BeginWeightUpdateReqInput
-
-        self._update(self.manager.begin_weight_update(BeginWeightUpdateReqInput()))
+        self._update(self.manager.begin_weight_update(self._io.BeginWeightUpdateReqInput()))
 
     def write(self, tensors: Tensors) -> None:
-        from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
-
         payloads = self.engine.serialize_tensors_per_rank([*tensors.items()], None)
-        request = UpdateWeightsFromTensorReqInput(serialized_named_tensors=payloads, flush_cache=False)
+        request = self._io.UpdateWeightsFromTensorReqInput(serialized_named_tensors=payloads, flush_cache=False)
         self._update(self.manager.update_weights_from_tensor(request))
 
     def end_update(self) -> None:
-        from sglang.srt.managers.io_struct import EndWeightUpdateReqInput
-
-        self._update(self.manager.end_weight_update(EndWeightUpdateReqInput()))
+        self._update(self.manager.end_weight_update(self._io.EndWeightUpdateReqInput()))
 
     def release(self, *tags: str) -> None:
-        from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput
-
-        self.wait(self.manager.release_memory_occupation(ReleaseMemoryOccupationReqInput(tags=[*tags])))
+        self.wait(self.manager.release_memory_occupation(self._io.ReleaseMemoryOccupationReqInput(tags=[*tags])))
 
     def resume(self, *tags: str) -> None:
-        from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
-
-        self.wait(self.manager.resume_memory_occupation(ResumeMemoryOccupationReqInput(tags=[*tags])))
+        self.wait(self.manager.resume_memory_occupation(self._io.ResumeMemoryOccupationReqInput(tags=[*tags])))
 
     def close(self) -> None:
         self.engine.shutdown()

@@ -21,11 +21,9 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.executors.child_process import in_child
 from infer_engines.weights.sources import failing_on_all_ranks
 
-__all__ = ["RELEASES", "load", "probe"]
-
 RELEASES = Releases("sglang", (">=1.0.1,<1.1",))
 # Most of SGLang's several hundred are its HTTP server's, or change what is sampled. These do neither.
-PASSED_ON = frozenset(
+_PASSED_ON = frozenset(
     {
         *("tp_size", "ep_size", "gpu_id_step", "disable_custom_all_reduce", "enable_p2p_check", "dist_timeout"),
         *("mem_fraction_static", "max_total_tokens", "page_size", "kv_cache_dtype", "cpu_offload_gb"),
@@ -38,7 +36,7 @@ PASSED_ON = frozenset(
         *("enable_memory_saver", "watchdog_timeout", "log_level"),
     }
 )
-SPARE_POSITIONS = 8  # SGLang keeps the last few of its context to itself
+_SPARE_POSITIONS = 8  # SGLang keeps the last few of its context to itself
 
 _SHARE_BESIDE_A_TRAINER = 0.4  # of the free memory, for the weights and the KV cache
 _OFF = {"pp_size": 1, "dp_size": 1, "enable_dp_attention": False, "enable_ep_moe": False}
@@ -51,16 +49,16 @@ _REFUSED = {  # by how their names begin
     "enable_ep_moe": "pass ep_size",
     **dict.fromkeys(("pp_size", "enable_dp_attention", "attn_dp_size"), "every rank must see all the logits"),
     **dict.fromkeys(("nnodes", "node_rank", "dist_init_addr", "disaggregation_"), "it runs on one machine"),
-    **dict.fromkeys(("speculative_", "sampling_", "disable_overlap_schedule"), "swiftlite's sampler draws each token"),
-    **dict.fromkeys(("lora_", "enable_lora"), "load a PEFT checkpoint, or fold an adapter in with update_weights"),
-    **dict.fromkeys(("revision", "json_model_override_args"), "the front would not see that model, so pass a folder"),
+    **dict.fromkeys(("speculative_", "sampling_", "disable_overlap_schedule"), "swiftlite's sampler picks each token"),
+    **dict.fromkeys(("lora_", "enable_lora"), "load a PEFT checkpoint, or merge an adapter with update_weights"),
+    **dict.fromkeys(("revision", "json_model_override_args"), "swiftlite would not see that model, so pass a folder"),
 }
 
 
 def load(request: ModelRequest, **options: Any) -> Backend:
     """SGLang kills every child of the process that shuts it down, and that process too when it crashes."""
     with failing_on_all_ranks(request.model):
-        options = checked(options)
+        options = _checked(options)
         RELEASES.require()
     return in_child("sglang", _load_here, request, options)
 
@@ -76,7 +74,7 @@ def _load_here(request: ModelRequest, **options: Any) -> SglangBackend:
     with open_checkpoint(request, "sglang") as checkpoint:
         limits.check_dynamic_rope(checkpoint, "sglang")
         limits.check_fixed_rope(checkpoint, "sglang")
-        arguments, scratch = server_arguments(checkpoint, request, options), Path(checkpoint.scratch.name)
+        arguments, scratch = _server_arguments(checkpoint, request, options), Path(checkpoint.scratch.name)
         os.environ.update(_variables(checkpoint.device.type, scratch))
         with RELEASES.importing():
             import sglang.srt.entrypoints.engine  # noqa: F401
@@ -99,27 +97,24 @@ def _variables(device_type: str, scratch: Path) -> dict[str, str]:
     }
 
 
-def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     """Without those that only say that a feature we lack is off."""
     options = {name: value for name, value in given.items() if name not in _OFF or value != _OFF[name]}
     for name in options:
         if reason := next((reason for start, reason in _REFUSED.items() if name.startswith(start)), None):
             raise UnsupportedError(f"the sglang backend does not take {name}: {reason}")
-    check_options("sglang", options, {"max_num_seqs", *PASSED_ON})
+    check_options("sglang", options, {"max_num_seqs", *_PASSED_ON})
     return options
 
 
-def server_arguments(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any]) -> dict[str, Any]:
+def _server_arguments(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any]) -> dict[str, Any]:
     device, options = checkpoint.device, dict(options)
     first, step = device.index or 0, checks.integer("gpu_id_step", options.get("gpu_id_step", 1), low=1)
     ranks = checks.integer("tp_size", options.get("tp_size", 1), low=1)
     if device.type != "cpu":
         devices.resolve_device(f"{device.type}:{first + step * (ranks - 1)}")
-    if checkpoint.first_update is not None and (checkpoint.is_quantised or options.get("quantization")):
-        raise UnsupportedError(
-            "the sglang backend loads a live module or a PEFT checkpoint by a weight update, which it cannot take "
-            "with quantization"
-        )
+    if checkpoint.is_quantised or options.get("quantization"):
+        limits.check_first_update(checkpoint, "sglang", "the model has quantization")
     defaults: dict[str, Any] = {"enable_memory_saver": device.type == "cuda" and _can_unmap_memory()}
     if isinstance(request.model, nn.Module) and device.type != "cpu":
         defaults["mem_fraction_static"] = _SHARE_BESIDE_A_TRAINER
@@ -130,16 +125,16 @@ def server_arguments(checkpoint: Checkpoint, request: ModelRequest, options: dic
         "model_path": checkpoint.place,
         "load_format": "auto" if checkpoint.has_weights else "dummy",
         "trust_remote_code": request.trust_remote_code,
-        "dtype": str(checkpoint.dtype).removeprefix("torch."),
+        "dtype": checkpoint.dtype_name,
         "device": device.type,
         "base_gpu_id": first,
-        "context_length": checkpoint.info.max_model_len + SPARE_POSITIONS,
+        "context_length": checkpoint.info.max_model_len + _SPARE_POSITIONS,
         "enable_weights_cpu_backup": checks.flag("enable_memory_saver", chosen["enable_memory_saver"]),
         "host": "127.0.0.1",
         "skip_tokenizer_init": True,
         "grammar_backend": "none",
         "sampling_backend": "pytorch",
-        "disable_overlap_schedule": True,  # our sampler needs each token before it draws the next
+        "disable_overlap_schedule": True,  # our sampler needs each token before it samples the next
         "incremental_streaming_output": True,
         "sleep_on_idle": True,  # or it would spin on a core of the trainer's
     }

@@ -20,13 +20,13 @@ from infer_engines.sampling.sampler import Sample
 
 _STEP_SECONDS = 0.05
 # For other families it expands the ids again, or needs an attention mask that only some of its kernels have.
-MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl")
+IMAGE_MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl")
 
 
 @dataclass(eq=False, slots=True)
 class _Request:
     job: Job
-    sample: Sample | None  # with the tokens that the front has been given. None for a score
+    sample: Sample | None  # with the tokens that `step` has returned. None for a score
     rid: str | None = None  # while SGLang has it
 
 
@@ -86,9 +86,9 @@ class Requests:
             for request in requests.values():
                 self._drop(request)
         self._unsent.update(self._jobs)
-        self.settle()
+        self.drain()
 
-    def settle(self) -> None:
+    def drain(self) -> None:
         """Until SGLang has let go of every request that was dropped."""
         if tasks := [self._tasks[rid] for rid in self._dropped]:
             self._driver.wait(asyncio.wait(tasks))
@@ -100,7 +100,7 @@ class Requests:
 
     def _send(self, request: _Request) -> None:
         request.rid = rid = next(self._rids)
-        self._tasks[rid] = self._driver.engine.loop.create_task(self._follow(request, rid))
+        self._tasks[rid] = self._driver.engine.loop.create_task(self._stream(request, rid))
 
     def _drop(self, request: _Request) -> None:
         rid, request.rid = request.rid, None
@@ -108,7 +108,7 @@ class Requests:
             self._dropped.add(rid)
             self._driver.manager.abort_request(rid)
 
-    async def _follow(self, request: _Request, rid: str) -> None:
+    async def _stream(self, request: _Request, rid: str) -> None:
         try:
             arguments = self._arguments(request)
             async for result in await self._driver.engine.async_generate(rid=rid, stream=True, **arguments):
@@ -126,7 +126,7 @@ class Requests:
         settings: dict[str, Any] = {"temperature": 0, "max_new_tokens": 0}
         arguments = {"input_ids": token_ids, "sampling_params": settings, "return_logprob": True}
         if self._vision and job.images:
-            arguments["image_data"] = image_data(self._vision, token_ids, job.images)
+            arguments["image_data"] = _image_data(self._vision, token_ids, job.images)
         if sample is None:
             assert isinstance(job, ScoreJob)
             return arguments | {"logprob_start_len": job.start - 1}  # the first that it reports has no logprob
@@ -138,27 +138,27 @@ class Requests:
         if isinstance(result, Exception):
             yield Failure(job.id, EngineError(f"SGLang refused the request: {type(result).__name__}: {result}"))
             return
-        facts, sample = result["meta_info"], request.sample
-        if (ending := facts["finish_reason"]) and ending["type"] == "abort":
+        meta, sample = result["meta_info"], request.sample
+        if (ending := meta["finish_reason"]) and ending["type"] == "abort":
             yield Failure(job.id, EngineError(f"SGLang ended the request: {ending['message']}"))
         elif sample is not None:
-            yield from self._tokens(sample, facts)
+            yield from self._tokens(sample, meta)
         elif ending:
             assert isinstance(job, ScoreJob)
             self._jobs[job.id].clear()
-            yield _scores(job, facts["input_token_logprobs"][1:])
+            yield _scores(job, meta["input_token_logprobs"][1:])
 
-    def _tokens(self, sample: Sample, facts: dict[str, Any]) -> Iterator[Output]:
-        job, entries = sample.job, facts["output_token_logprobs"]
-        cached_tokens = self._cached_tokens.setdefault(job.id, facts["cached_tokens"])
-        tops = facts["output_top_logprobs"] if job.decoding.top_logprobs else [[] for _ in entries]
+    def _tokens(self, sample: Sample, meta: dict[str, Any]) -> Iterator[Output]:
+        job, entries = sample.job, meta["output_token_logprobs"]
+        cached_tokens = self._cached_tokens.setdefault(job.id, meta["cached_tokens"])
+        tops = meta["output_top_logprobs"] if job.decoding.top_logprobs else [[] for _ in entries]
         for (logprob, token_id, _), top in zip(entries, tops, strict=True):
             likeliest = [(each, value) for value, each, _ in top or ()]
             yield (token := outputs.append_token(sample, token_id, logprob, likeliest, cached_tokens))
             if token.finish_reason:
                 self._jobs[job.id].pop(sample.index).rid = None
                 return
-        if ending := facts["finish_reason"]:
+        if ending := meta["finish_reason"]:
             yield Failure(job.id, outputs.ended_early("SGLang", ending))
 
 
@@ -168,7 +168,8 @@ def _scores(job: ScoreJob, entries: list[tuple[float | None, int, None]]) -> Out
     return outputs.scores(job, [math.nan if logprob is None else logprob for logprob, _, _ in entries])
 
 
-def image_data(vision: Vision, token_ids: list[int], images: Sequence[PreparedImage]) -> list[dict[str, Any]]:
+def _image_data(vision: Vision, token_ids: list[int], images: Sequence[PreparedImage]) -> list[dict[str, Any]]:
+    """As a processor's output, which SGLang takes without touching our ids or pixels."""
     input_ids = torch.tensor([token_ids], device="cpu")
     inputs = vision.model_inputs(input_ids, [images])
     return [{"format": "processor_output", "input_ids": input_ids, **{name: inputs[name] for name in images[0].inputs}}]

@@ -1,7 +1,7 @@
 """Our sampler inside SGLang's scheduler.
 
-Its own takes seeds only in a mode for the whole engine, has one kind of logprobs for all requests, and can draw the
-ids that pad a vocabulary. So a request carries its sample, and we draw each step's tokens from SGLang's logits.
+Its own takes seeds only in a mode for the whole engine, has one kind of logprobs for all requests, and can pick the
+ids that pad a vocabulary. So a request carries its sample, and we sample each step's tokens from SGLang's logits.
 """
 
 import base64
@@ -26,7 +26,7 @@ def custom_params(sample: Sample) -> dict[str, str]:
     return {_KEY: base64.b64encode(pickle.dumps(bare)).decode()}
 
 
-class Drawing:
+class SamplerHook:
     """Every rank has all the logits, and the noise depends only on the request, so the ranks agree."""
 
     def __init__(self, worker: Any, info: ModelInfo) -> None:
@@ -40,19 +40,19 @@ class Drawing:
             return upstream(batch, *arguments, **keywords)
 
         worker.forward_batch_generation = forward
-        type(worker.model_runner.sampling_pipeline).sample = self._draw  # the instance is frozen
+        type(worker.model_runner.sampling_pipeline).sample = self._sample  # the instance is frozen
 
-    def _draw(self, output: Any, batch: Any, **_: Any) -> Tensor:
+    def _sample(self, output: Any, batch: Any, **_: Any) -> Tensor:
         from sglang.srt.managers.req_types import FINISH_ABORT, FINISH_MATCHED_TOKEN
 
         requests, logits = self._requests, output.next_token_logits
         rows = zip(requests, batch.seq_lens_cpu.tolist(), strict=False)  # the batch may be padded
-        due = {row: sample for row, pair in enumerate(rows) if (sample := self._due(*pair))}
+        due = {row: sample for row, pair in enumerate(rows) if (sample := self._sample_of(*pair))}
         tokens = [Token(0, 0, 0, None, [], None)] * len(requests)  # for the rows whose token is thrown away
-        drawn = (
+        outputs = (
             self._sampler.advance(logits if len(due) == len(logits) else logits[[*due]], [*due.values()]) if due else []
         )
-        for row, token in zip(due, drawn, strict=True):
+        for row, token in zip(due, outputs, strict=True):
             if isinstance(token, Failure):
                 requests[row].to_finish = FINISH_ABORT(str(token.error))
                 continue
@@ -60,11 +60,11 @@ class Drawing:
             if token.finish_reason == "stop" and requests[row].to_finish is None:
                 requests[row].to_finish = FINISH_MATCHED_TOKEN(token.token_id)
         output.next_token_logprobs = torch.tensor([token.logprob or 0.0 for token in tokens], device="cpu")
-        output.next_token_top_logprobs_idx = [[rival for rival, _ in token.top_logprobs] for token in tokens]
+        output.next_token_top_logprobs_idx = [[each for each, _ in token.top_logprobs] for token in tokens]
         output.next_token_top_logprobs_val = [[value for _, value in token.top_logprobs] for token in tokens]
         return devices.send([token.token_id for token in tokens], logits.device, torch.long)
 
-    def _due(self, request: Any, length: int) -> Sample | None:
+    def _sample_of(self, request: Any, length: int) -> Sample | None:
         """None for a score, and for a chunk of a prompt that is not its last."""
         packed = (request.sampling_params.custom_params or {}).get(_KEY)
         if packed is None or length < len(request.origin_input_ids) + len(request.output_ids):
@@ -75,7 +75,7 @@ class Drawing:
             # Only our ids stop it. With `ignore_eos`, SGLang would reserve cache for the longest answer of each.
             request.eos_token_ids, request.tokenizer = set(), None
         sample, before = self._samples[request]
-        if lost := sample.generated - before - len(request.output_ids):  # drawn, but SGLang retracted that step
+        if lost := sample.generated - before - len(request.output_ids):  # sampled, but SGLang retracted that step
             del sample.token_ids[-lost:]
             sample.generated -= lost
         return sample

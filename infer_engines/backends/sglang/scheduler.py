@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.sglang.sampler_hook import Drawing
+from infer_engines.backends.sglang.sampler_hook import SamplerHook
 from infer_engines.patching import patches
 
-FACTS = "swiftlite_facts"
+STATE_METHOD = "swiftlite_state"
 
 
 def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> None:
@@ -29,7 +29,7 @@ def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> 
         @_noting_errors(last_error)
         def run_event_loop(self) -> None:
             self.never_loaded = sorted(set.intersection(*control_request_all_gather_object(unread)))
-            Drawing(self.tp_worker, info)
+            SamplerHook(self.tp_worker, info)
             gc.freeze()  # or a collection, as at a flush, takes half a second
             super().run_event_loop()
 
@@ -40,9 +40,9 @@ def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> 
             return batch
 
         def handle_rpc_request(self, request: Any) -> Any:
-            if request.method != FACTS:
+            if request.method != STATE_METHOD:
                 return super().handle_rpc_request(request)
-            return RpcReqOutput(success=True, message=json.dumps(_facts(self)))
+            return RpcReqOutput(success=True, message=json.dumps(_state(self)))
 
     unread = _watch_first_load()
     patches.apply("sglang")
@@ -61,7 +61,7 @@ def _noting_errors(file: Path) -> Iterator[None]:
         raise
 
 
-def _facts(scheduler: Any) -> dict[str, Any]:
+def _state(scheduler: Any) -> dict[str, Any]:
     from sglang.srt.layers.radix_attention import RadixAttention
 
     modules, page = [*scheduler.tp_worker.model_runner.model.modules()], scheduler.page_size

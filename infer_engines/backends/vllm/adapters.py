@@ -1,4 +1,4 @@
-"""The front's adapters as vLLM's LoRA, which it reads from folders."""
+"""The engine's adapters as vLLM's LoRA, which it reads from folders."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ from infer_engines.lora import Adapter, AdapterWeights, Lora
 from infer_engines.weights.faults import abridged
 
 
-class Loras:
+class LoraAdapters:
     def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
         self._root = Path(checkpoint.scratch.name)
         self._max_rank = driver.config.lora_config.max_lora_rank
@@ -48,7 +48,7 @@ class Loras:
             if names:
                 raise UnsupportedError(
                     f"an adapter on the vllm backend cannot have {obstacle} ({abridged(names)}): "
-                    "fold it in, with update_weights(source) or load_engine(source)"
+                    "merge it, with update_weights(source) or load_engine(source)"
                 )
 
     def request_for(self, adapter: Adapter) -> Any:

@@ -11,7 +11,7 @@ from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.vllm import requests
-from infer_engines.backends.vllm.adapters import Loras
+from infer_engines.backends.vllm.adapters import LoraAdapters
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.backends.vllm.requests import Requests
@@ -36,12 +36,11 @@ class VllmBackend(ExternalBackend):
         self.colocated_group = driver.colocated_group
         self._driver = driver
         self._weights = Weights(checkpoint, driver)
-        self._loras = None if config.lora_config is None else Loras(checkpoint, driver)
+        self._loras = None if config.lora_config is None else LoraAdapters(checkpoint, driver)
         vision = self.info.vision
         self._images = Images(vision, driver.image_processor) if vision and driver.image_processor else None
         self._requests = Requests(driver, self.info, self._lora_for, self._images)
-        self.lacking = self._lacking()
-        self.capabilities = frozenset(Capability).difference(self.lacking)
+        self._support_all_but(self._lacking())
 
     def check(self, job: Job) -> None:
         if isinstance(job, GenerateJob):

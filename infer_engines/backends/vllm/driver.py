@@ -32,7 +32,7 @@ class Driver:
             self.config = self._configure(arguments | {"enforce_eager": True})
         self._check_placement()
         # Weights are written from the caller's thread.
-        self._lock = process.turn if self.is_in_process else threading.RLock()
+        self._lock = process.lock if self.is_in_process else threading.RLock()
         self._crash: BaseException | None = None
         self._asleep: set[str] = set()
         with self._lock, contextlib.ExitStack() as cleanup:
@@ -94,7 +94,7 @@ class Driver:
     def reset_caches(self) -> None:
         """Requests under way are preempted, and so read their tokens again with the current weights."""
         with self._using() as engine:
-            self._settle()
+            self._drain_aborted()
             if not engine.reset_prefix_cache(reset_running_requests=True):
                 raise EngineError("vLLM did not reset its prefix cache")
             engine.reset_encoder_cache()
@@ -111,7 +111,7 @@ class Driver:
 
     def stats(self) -> EngineStats:
         with self._using():
-            self._settle()
+            self._drain_aborted()
             running, waiting = self._scheduler.get_request_counts()
             pool = self._scheduler.kv_cache_manager.block_pool
             total = pool.num_gpu_blocks - 1  # one stands for no block
@@ -122,7 +122,7 @@ class Driver:
             return
         with self._using() as engine:
             self.wake_up()  # not every release can put the weights alone back to sleep
-            self._settle()
+            self._drain_aborted()
             engine.sleep(level)
             self._asleep = {"weights", "kv_cache"}
 
@@ -136,13 +136,13 @@ class Driver:
     def on_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """`function(worker, *arguments)` on each."""
         with self._using() as engine:
-            self._meet_other_streams()
+            self._synchronize()
             replies = engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments))
-            self._meet_other_streams()
+            self._synchronize()
             return worker.results(replies)
 
     @contextlib.contextmanager
-    def meanwhile(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
+    def on_workers_during(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
         """As `on_workers`, for worker processes, while the block does this process's half of a collective."""
         with self._using() as engine:
             replies = engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments), non_block=True)
@@ -207,7 +207,7 @@ class Driver:
         self._engine.model_executor.shutdown()
         self._scheduler.shutdown()
 
-    def _settle(self) -> None:
+    def _drain_aborted(self) -> None:
         """Aborted requests leave the workers, and free their blocks, only with further steps."""
         core = self._engine.engine_core.engine_core
         while not self._engine.has_unfinished_requests() and (core.batch_queue or self._scheduler.has_requests()):
@@ -215,7 +215,7 @@ class Driver:
                 return
             self.step()
 
-    def _meet_other_streams(self) -> None:
+    def _synchronize(self) -> None:
         if self.is_in_process:
             devices.synchronize(self.device)
 

@@ -15,7 +15,7 @@ _RESIZING_GAP = 0.05  # between two libraries' normalised pixels. More, and the 
 
 
 @dataclass(frozen=True)
-class _Item:
+class _ImageInputs:
     inputs: Any  # a `MultiModalKwargsItem`
     place: Any  # a `PlaceholderRange`, whose offset counts from the image's `body`
 
@@ -27,7 +27,7 @@ class Images:
         self._vision = vision
         self._processor = processor
         self._lock = threading.Lock()
-        self._items: WeakKeyDictionary[PreparedImage, _Item] = WeakKeyDictionary()
+        self._items: WeakKeyDictionary[PreparedImage, _ImageInputs] = WeakKeyDictionary()
 
     def check_count(self, count: int) -> None:
         if count > (limit := self._processor.info.allowed_mm_limits["image"]):
@@ -55,7 +55,7 @@ class Images:
             "mm_placeholders": {"image": places},
         }
 
-    def _convert(self, image: PreparedImage) -> _Item:
+    def _convert(self, image: PreparedImage) -> _ImageInputs:
         try:
             parsed = self._processor.info.parse_mm_data({"image": [image.pixels]})
             made = self._processor([self._vision.marker_id], mm_items=parsed)
@@ -73,7 +73,7 @@ class Images:
             )
         for theirs, ours in pairs:
             theirs.data = ours.reshape(theirs.data.shape).to(theirs.data.dtype)
-        return _Item(inputs, replace(place, offset=place.offset - start))
+        return _ImageInputs(inputs, replace(place, offset=place.offset - start))
 
 
 def _fits(ours: Tensor, made: Any) -> bool:

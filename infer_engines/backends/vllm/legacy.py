@@ -1,4 +1,4 @@
-"""The calls into the V0 engine of vLLM 0.7.3, whose one worker is in this process."""
+"""The backend on the V0 engine of vLLM 0.7.3, whose one worker is in this process."""
 
 import os
 from collections.abc import Callable
@@ -54,8 +54,8 @@ def check_options(options: dict[str, Any]) -> None:
             raise refusal(f"{variable}: {reason}")
 
 
-def adapted(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """`options` are those of `arguments` that the caller gave."""
+def engine_arguments(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """This release's engine arguments, from a recent one's. `options` are those of `arguments` that the caller gave."""
     arguments = {name: value for name, value in arguments.items() if name in options or name not in _RECENT_DEFAULTS}
     if arguments.get("enable_sleep_mode") and "enable_sleep_mode" not in options:
         arguments["enable_sleep_mode"] = _is_memory_pool_free()
@@ -120,7 +120,7 @@ class LegacyDriver(Driver):
             scheduler = self._scheduler
             while scheduler.running:
                 group = scheduler.running.pop()
-                scheduler._preempt_by_recompute(group)
+                scheduler._preempt_by_recompute(group)  # noqa: SLF001
                 scheduler.waiting.appendleft(group)
             for group in scheduler.waiting:
                 scheduler.free_seq(group.first_seq)  # which drops its count of cache hits
@@ -170,7 +170,7 @@ class LegacyDriver(Driver):
     def _start(self) -> Any:
         from vllm.engine.llm_engine import LLMEngine
 
-        engine = LLMEngine(self.config, LLMEngine._get_executor_cls(self.config), log_stats=False)
+        engine = LLMEngine(self.config, LLMEngine._get_executor_cls(self.config), log_stats=False)  # noqa: SLF001
         # Or min_tokens would hold back the checkpoint's EOS ids even where they are not stop ids.
         engine.generation_config_fields = {}
         engine.input_preprocessor.get_eos_token_id = lambda *_: None  # vLLM's gives the same, with a warning each time
@@ -217,6 +217,9 @@ class LegacyBackend(VllmBackend):
         return lacking
 
 
+# These run inside the worker, and take it first.
+
+
 def save_constants(worker: Any) -> None:
     """Sleep level 2 discards all that the model allocated, also what no update brings back, such as rotary tables."""
     model = model_of(worker)
@@ -234,9 +237,9 @@ def restore_constants(worker: Any) -> None:
 
 def keep_last_lora_slot_empty(worker: Any) -> None:
     """A token with no adapter has the slot -1, which the CPU's operators take for the last one."""
-    manager = worker.model_runner.lora_manager._adapter_manager
+    manager = worker.model_runner.lora_manager._adapter_manager  # noqa: SLF001
     manager.lora_config.max_loras -= 1  # the scheduler's too
-    manager._active_adapters.capacity -= 1
+    manager._active_adapters.capacity -= 1  # noqa: SLF001
 
 
 def has_packed_experts(worker: Any) -> bool:

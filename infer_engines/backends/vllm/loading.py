@@ -10,7 +10,7 @@ from torch import nn
 from infer_engines import checks
 from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external import limits
-from infer_engines.backends.external.backend import apply_patches
+from infer_engines.backends.external.backend import apply_patches, starting
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
 from infer_engines.backends.vllm import legacy, process
@@ -18,7 +18,7 @@ from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.legacy import LegacyBackend, LegacyDriver
 from infer_engines.devices import resolve_device
-from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
+from infer_engines.errors import UnsupportedError
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.processors import has_vision
 from infer_engines.weights.sharding import has_other_ranks
@@ -32,7 +32,7 @@ _CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
 _SHARE_BESIDE_A_TRAINER = 0.3
 _LOGPROBS_MODES = ("processed_logprobs", "raw_logprobs")
 _NORMALISES = "mm_device_do_normalize"
-# The front does their work, or relies on their values.
+# Our engine does their work, or relies on their values.
 _RESERVED = {
     "data_parallel_size",
     "generation_config",
@@ -43,7 +43,7 @@ _RESERVED = {
     "stream_interval",
     "weight_transfer_config",
 }
-# They would reach vLLM, and not the tokenizer and the config that the front reads.
+# They would reach vLLM, and not the tokenizer and the config that we read.
 _OTHER_FILES = {"code_revision", "hf_config_path", "hf_overrides", "revision", "tokenizer_revision"}
 
 
@@ -58,14 +58,9 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
             limits.check_dynamic_rope(checkpoint, "vllm")
         arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
         if is_legacy := RELEASES.is_in(LEGACY):
-            arguments = legacy.adapted(arguments, options)
-        try:
-            with process.left_alone(checkpoint.device, checkpoint.layout.skeleton):
-                driver = (LegacyDriver if is_legacy else Driver)(arguments, checkpoint.device)
-        except SwiftliteError:
-            raise
-        except Exception as error:
-            raise EngineError(f"vLLM could not start: {type(error).__name__}: {error}") from error
+            arguments = legacy.engine_arguments(arguments, options)
+        with starting("vLLM"), process.preserving_state(checkpoint.device, checkpoint.layout.skeleton):
+            driver = (LegacyDriver if is_legacy else Driver)(arguments, checkpoint.device)
         try:
             return (LegacyBackend if is_legacy else VllmBackend)(checkpoint, driver)
         except BaseException:
@@ -83,7 +78,7 @@ def probe() -> str:
 
 def _platform() -> Any:
     RELEASES.require()
-    process.quieten()
+    process.silence()
     apply_patches("vllm-ascend", "vllm")
     with RELEASES.importing():
         from vllm.platforms import current_platform
@@ -165,14 +160,14 @@ def _fixed(checkpoint: Checkpoint, request: ModelRequest) -> dict[str, Any]:
     is_stated = request.max_model_len or fixed_rope_length(checkpoint.text_config)
     return {
         "model": checkpoint.place,
-        "dtype": str(checkpoint.dtype).removeprefix("torch."),
+        "dtype": checkpoint.dtype_name,
         "max_model_len": checkpoint.info.max_model_len if is_stated else -1,  # as much as the cache holds
         "trust_remote_code": request.trust_remote_code,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "max_logprobs": checkpoint.info.vocab_size,
         **({} if checkpoint.has_weights else {"load_format": "dummy"}),
-        **(_for_images(checkpoint) if has_vision(checkpoint.layout.skeleton.config) else {}),
+        **(_for_images(checkpoint) if has_vision(checkpoint.config) else {}),
     }
 
 

@@ -1,4 +1,4 @@
-"""What vLLM keeps once for a whole process, which several engines and a trainer may share."""
+"""What vLLM keeps or changes for a whole process, which several engines and a trainer may share."""
 
 import contextlib
 import gc
@@ -29,14 +29,15 @@ _OVERWRITTEN = (
 )
 
 
-def quieten() -> None:
+def silence() -> None:
+    """No usage reports, and only warnings."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     for name in ("vllm.engine.arg_utils", "vllm.renderers.base"):
-        logging.getLogger(name).addFilter(_is_true_here)
+        logging.getLogger(name).addFilter(_applies_here)
 
 
-def _is_true_here(record: logging.LogRecord) -> bool:
+def _applies_here(record: logging.LogRecord) -> bool:
     """We put the caller's generators back, and give every request its stop ids."""
     return not str(record.msg).startswith(("The global random seed is set", "Using None for EOS token id"))
 
@@ -74,24 +75,24 @@ class _Groups:
                 return
             if in_process_group():  # or the trainer has already destroyed every group
                 parallel_state.destroy_model_parallel()
-                if parallel_state._WORLD is not None:
-                    parallel_state._WORLD.destroy()
+                if parallel_state._WORLD is not None:  # noqa: SLF001
+                    parallel_state._WORLD.destroy()  # noqa: SLF001
                 if self._made_the_default and not has_other_ranks():  # a trainer may have adopted one with other ranks
                     distributed.destroy_process_group()
-            parallel_state._WORLD = None
+            parallel_state._WORLD = None  # noqa: SLF001
 
 
 groups = _Groups()
 
-# The current config and a forward pass's context are global too, so engines in this process take turns.
-turn = threading.RLock()
+# The current config and a forward pass's context are global too, so the engines in this process run one at a time.
+lock = threading.RLock()
 
 
 def unshare_rotary() -> None:
     """Models of one shape would get one rotary module, whose table a reload of either takes away for a while."""
     from vllm.model_executor.layers import rotary_embedding
 
-    rotary_embedding._ROPE_DICT.clear()
+    rotary_embedding._ROPE_DICT.clear()  # noqa: SLF001
 
 
 def local_rank() -> int:
@@ -103,7 +104,8 @@ def has_engine() -> bool:
 
 
 @contextlib.contextmanager
-def left_alone(device: torch.device, model: nn.Module) -> Iterator[None]:
+def preserving_state(device: torch.device, model: nn.Module) -> Iterator[None]:
+    """As it starts, vLLM takes the process for its own. This gives the caller its state back."""
     with contextlib.ExitStack() as restore:
         for name in _OVERWRITTEN:
             restore.callback(_set_variable, name, os.environ.get(name))

@@ -1,4 +1,4 @@
-"""Our jobs as vLLM's requests, and its outputs as ours."""
+"""Our jobs as vLLM's requests, and its outputs as ours. No setting is left to a default of vLLM's."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ import torch
 
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.external import outputs
-from infer_engines.backends.external.settings import why_modes_differ
+from infer_engines.backends.external.settings import check_ranges, check_score_temperature, why_modes_differ
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.errors import EngineError, UnsupportedError
@@ -29,7 +29,7 @@ SCORING = {"temperature": 0, "max_tokens": 1, "prompt_logprobs": 0}
 class _Request:
     job: Job
     sample: Sample | None  # None for a score
-    is_sampled_here: bool = False
+    is_resampled: bool = False
 
 
 class Requests:
@@ -61,12 +61,12 @@ class Requests:
     def step(self) -> list[Output]:
         return [output for result in self._driver.step() for output in self._read(result)]
 
-    def _continue(self, sample: Sample, *, sampled_here: bool = False) -> None:
-        if sampled_here:
+    def _continue(self, sample: Sample, *, resampled: bool = False) -> None:
+        if resampled:
             fields = whole_distribution(self._vocab_size)
         else:
             fields = to_sampling_params(sample.job, sample.index, sample.generated)
-        self._submit(_Request(sample.job, sample, sampled_here), sample.index, sample.token_ids.copy(), fields)
+        self._submit(_Request(sample.job, sample, resampled), sample.index, sample.token_ids.copy(), fields)
 
     def _submit(self, request: _Request, index: int, token_ids: list[int], fields: dict[str, Any]) -> None:
         request_id = next(self._ids)
@@ -90,7 +90,7 @@ class Requests:
             assert isinstance(job, ScoreJob)
             positions = range(job.start, len(job.token_ids))
             yield outputs.scores(job, [result.prompt_logprobs[at][job.token_ids[at]].logprob for at in positions])
-        elif request.is_sampled_here:
+        elif request.is_resampled:
             yield self._resample(request.sample, completion.logprobs[0])
         else:
             yield from self._tokens(request.sample, result)
@@ -104,7 +104,7 @@ class Requests:
                 return
             if self._resampler.rejects(token_id):
                 self.cancel(job.id, sample.index)
-                self._continue(sample, sampled_here=True)
+                self._continue(sample, resampled=True)
                 return
             token = outputs.append_token(sample, token_id, logprob, logprobs.items(), result.num_cached_tokens or 0)
             reason = token.finish_reason
@@ -119,15 +119,13 @@ class Requests:
         if isinstance(output, Token) and output.finish_reason is None:
             # These two count only an answer's tokens, which a new request would take for its prompt.
             decoding = sample.job.decoding
-            self._continue(sample, sampled_here=bool(decoding.presence_penalty or decoding.frequency_penalty))
+            self._continue(sample, resampled=bool(decoding.presence_penalty or decoding.frequency_penalty))
         return output
 
 
 def check_generation(job: GenerateJob, have: LogprobsMode) -> None:
     decoding = job.decoding
-    for name, (low, high) in _RANGES.items():
-        if (value := getattr(decoding, name)) and not low <= value <= high:
-            raise UnsupportedError(f"the vllm backend takes a {name} from {low} to {high}, not {value:g}")
+    check_ranges(job, "vllm", _RANGES)
     if decoding.min_p > 0 and decoding.top_p < 1:
         raise UnsupportedError("the vllm backend cannot take min_p with top_p, which it applies in the other order")
     if job.min_tokens and len(decoding.stop_token_ids) > _MAX_STOP_IDS:
@@ -149,8 +147,7 @@ def check_generation(job: GenerateJob, have: LogprobsMode) -> None:
 
 
 def check_scoring(job: ScoreJob, max_model_len: int) -> None:
-    if job.temperature != 1:
-        raise UnsupportedError(f"the vllm backend scores at temperature 1 only, not at {job.temperature:g}")
+    check_score_temperature(job, "vllm")
     if len(job.token_ids) >= max_model_len:
         raise UnsupportedError(f"the vllm backend scores at most max_model_len - 1 = {max_model_len - 1} tokens")
 

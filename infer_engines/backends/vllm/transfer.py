@@ -20,7 +20,8 @@ class Transfer:
         self._driver = driver
 
     def start(self) -> None:
-        self._driver.on_workers(worker.start_reload)
+        if not self._driver.loads_in_place:
+            self._driver.on_workers(worker.start_reload)
 
     def send(self, bucket: Tensors) -> None:
         if not self._driver.is_in_process:
@@ -29,19 +30,10 @@ class Transfer:
 
     def finish(self) -> None:
         """Also called after a failure, so that the model gets its tensors back."""
-        self._driver.on_workers(worker.finish_reload)
+        if not self._driver.loads_in_place:
+            self._driver.on_workers(worker.finish_reload)
 
     def close(self) -> None:
-        pass
-
-
-class _Direct(Transfer):
-    """The loader of vLLM 0.7.3 writes straight into the tensors that the model computes with."""
-
-    def start(self) -> None:
-        pass
-
-    def finish(self) -> None:
         pass
 
 
@@ -69,7 +61,7 @@ class Ipc(_OnDevice):
         for device in self._gpus.values():
             devices.synchronize(device)
         handles = [{gpu: reduce_tensor(tensor)[1] for gpu, tensor in each.items()} for each in copies]
-        self._driver.on_workers(worker.receive_bucket, _described(bucket) | {"ipc_handles": handles})
+        self._driver.on_workers(worker.receive_bucket, _metadata(bucket) | {"ipc_handles": handles})
 
     def finish(self) -> None:
         super().finish()
@@ -84,14 +76,14 @@ class Broadcast(_OnDevice):
 
         super().__init__(driver)
         size = driver.config.parallel_config.world_size + 1
-        meeting = {"master_address": _LOOPBACK, "master_port": get_open_port(), "world_size": size}
-        with driver.meanwhile(worker.call, "init_weight_transfer_engine", meeting | {"rank_offset": 1}):
-            self._group = _join_as_sender(meeting, driver.device)
+        rendezvous = {"master_address": _LOOPBACK, "master_port": get_open_port(), "world_size": size}
+        with driver.on_workers_during(worker.call, "init_weight_transfer_engine", rendezvous | {"rank_offset": 1}):
+            self._group = _join_as_sender(rendezvous, driver.device)
 
     def send(self, bucket: Tensors) -> None:
         device = self._driver.device
         tensors = [tensor.to(device).contiguous() for tensor in bucket.values()]  # may fail, so before they wait
-        with self._driver.meanwhile(worker.receive_bucket, _described(bucket)):
+        with self._driver.on_workers_during(worker.receive_bucket, _metadata(bucket)):
             for tensor in tensors:
                 self._group.broadcast(tensor, src=0, stream=devices.current_stream(device))
         devices.synchronize(device)
@@ -103,8 +95,6 @@ class Broadcast(_OnDevice):
 
 
 def transfer_for(driver: Driver) -> Transfer:
-    if driver.loads_in_place:
-        return _Direct(driver)
     config = getattr(driver.config, "weight_transfer_config", None)
     if config is None:
         return Transfer(driver)
@@ -115,7 +105,7 @@ def _gpu(index: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _described(bucket: Tensors) -> dict[str, Any]:
+def _metadata(bucket: Tensors) -> dict[str, Any]:
     return {
         "names": list(bucket),
         "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
@@ -123,15 +113,15 @@ def _described(bucket: Tensors) -> dict[str, Any]:
     }
 
 
-def _join_as_sender(meeting: dict[str, Any], device: torch.device) -> Any:
+def _join_as_sender(rendezvous: dict[str, Any], device: torch.device) -> Any:
     if device.type == "npu":
         from vllm_ascend.distributed.weight_transfer.hccl_engine import HCCLWeightTransferEngine
 
-        return HCCLWeightTransferEngine._stateless_init_process_group(**meeting, rank=0, device=device.index)
+        return HCCLWeightTransferEngine._stateless_init_process_group(**rendezvous, rank=0, device=device.index)  # noqa: SLF001
     from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 
     if hasattr(NCCLWeightTransferEngine, "trainer_init"):
-        return NCCLWeightTransferEngine.trainer_init(meeting)
+        return NCCLWeightTransferEngine.trainer_init(rendezvous)
     from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
-    return trainer_init(meeting)
+    return trainer_init(rendezvous)

@@ -153,7 +153,7 @@ def adaptable_layers(worker: Any, layers: list[str]) -> set[str]:
 
 def forget_lora_slots(worker: Any) -> None:
     """For a batch just like the last, older releases would use the slots that its adapters had then."""
-    worker.model_runner.lora_manager._adapter_manager._last_mapping = None
+    worker.model_runner.lora_manager._adapter_manager._last_mapping = None  # noqa: SLF001
 
 
 def unwrap_head(worker: Any) -> None:
@@ -231,7 +231,7 @@ def fingerprints(
 
 
 def _views(worker: Any, shapes: Shapes) -> dict[str, Tensor]:
-    """Leaves out what is repacked, or split between workers."""
+    """Finds a trainer's tensors inside vLLM's fused ones, but for those that are repacked or split between workers."""
     model = model_of(worker)
     views: dict[str, Tensor] = {}
     with without_lora(model):

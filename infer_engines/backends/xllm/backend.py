@@ -5,10 +5,9 @@ from typing import Any
 from infer_engines.backends.base import GenerateJob, Job, Output
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.xllm import requests
 from infer_engines.backends.xllm.driver import Driver
-from infer_engines.backends.xllm.folder import ModelFolder
-from infer_engines.backends.xllm.requests import Requests
+from infer_engines.backends.xllm.folder import FolderWriter, ModelFolder
+from infer_engines.backends.xllm.requests import Requests, check_settings
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import Adapter
 from infer_engines.protocol import Capability, EngineStats
@@ -23,8 +22,7 @@ class XllmBackend(ExternalBackend):
     ) -> None:
         super().__init__(checkpoint)
         self.max_num_seqs = options["max_seqs_per_batch"]
-        self.lacking = lacking
-        self.capabilities = frozenset(Capability).difference(lacking)
+        self._support_all_but(lacking)
         self._folder, self._options = folder, options
         self._requests = Requests(self.info, folder)
         self._is_asleep = self._has_cached = self._is_loaded = False
@@ -34,13 +32,13 @@ class XllmBackend(ExternalBackend):
 
     def check(self, job: Job) -> None:
         assert isinstance(job, GenerateJob)
-        requests.check(job)
+        check_settings(job)
         if len(job.images) > (limit := self._options["limit_image_per_prompt"]):
             raise UnsupportedError(f"the xllm backend takes {limit} images in a prompt: see limit_image_per_prompt")
 
     def add(self, job: Job) -> None:
         assert isinstance(job, GenerateJob)
-        self._folder.spelling.check(job)  # `check` may see a job before its images are read
+        self._folder.tokenizer.check(job)  # `check` may see a job before its images are read
         self._requests.add(job)
 
     def step(self) -> list[Output]:
@@ -54,7 +52,7 @@ class XllmBackend(ExternalBackend):
             self._requests.cancel(job_id)
 
     def weight_writer(self) -> WeightWriter:
-        return self._folder.writer(on_saved=lambda: None if self._is_asleep else self._load())
+        return FolderWriter(self._folder, on_saved=lambda: None if self._is_asleep else self._load())
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         """Loading has emptied the prefix cache."""

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from infer_engines.backends.external.backend import starting
 from infer_engines.errors import EngineError, SwiftliteError, WeightSyncError
 
 
@@ -20,10 +21,8 @@ class Driver:
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
         import xllm
 
-        try:
+        with starting("xLLM"):
             self._master = xllm.LLM(str(model), **options).master
-        except Exception as error:
-            raise EngineError(f"xLLM could not start: {type(error).__name__}: {error}") from error
         self._xllm = xllm
         self._results: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._changed = threading.Condition()

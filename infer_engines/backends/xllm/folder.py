@@ -7,57 +7,53 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.xllm.id_tokenizer import Spelling
+from infer_engines.backends.xllm.id_tokenizer import IdTokenizer
 from infer_engines.errors import InvalidRequestError, WeightSyncError
 from infer_engines.lora import Weight
 from infer_engines.models.loading import reading_model
 from infer_engines.weights.faults import Faults
-from infer_engines.weights.layout import Layout
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.grouping import GroupWriter, Tensors
-from infer_engines.weights.transfer.writer import WeightWriter, write_all
 
 
 class ModelFolder:
     """At first it links to the checkpoint's tensors. Each update makes a new one, and deletes the last."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.has_weights = checkpoint.has_weights
-        self.spelling = Spelling(checkpoint.info, checkpoint.layout.skeleton.config)
-        self._checkpoint, self._layout = checkpoint, checkpoint.layout
+        self.has_weights = False
+        self.tokenizer = IdTokenizer(checkpoint.info, checkpoint.config)
+        self.layout = checkpoint.layout
+        self._checkpoint = checkpoint
         self._names = map(str, itertools.count())
         with reading_model(checkpoint.place):
             original = _local(checkpoint.place)
             saved = json.loads((original / "config.json").read_bytes())
-        self.config = for_xllm(self._layout.skeleton.config, saved, checkpoint.dtype)
-        self.path = self._new()
+        self.config = _config_for_xllm(checkpoint, saved)
+        self.path = self.new_path()
         self._linked: dict[Path, tuple[int, int] | None] = {}
-        if not self.has_weights:
+        if not checkpoint.has_weights:
             return
         has_dtype = self.config["dtype"] == (saved.get("dtype") or saved.get("torch_dtype"))
         if any(original.glob("*.safetensors")) and (has_dtype or checkpoint.is_quantised):
             self._linked = {file: _stamp(file) for file in _link_weights(original, self.path)}
+            self.has_weights = True
         else:
-            write_all(_Writer(self._layout, self.path, kept=list, on_saved=lambda: None), self._read(checkpoint.place))
+            writer = FolderWriter(self, on_saved=lambda: None)
+            writer.begin()
+            for weight in self._read(checkpoint.place):
+                writer.write(weight)
+            writer.commit()
 
-    def writer(self, on_saved: Callable[[], None]) -> WeightWriter:
-        """xLLM loads only whole models, so a partial update takes the rest from the last."""
-        path = self._new()
+    def current_weights(self) -> Iterable[Weight]:
+        self.check_unchanged()
+        return self._read(str(self.path)) if self.has_weights else ()
 
-        def kept() -> Iterator[Weight]:
-            self.check_unchanged()
-            return self._read(str(self.path))
-
-        def replace_last() -> None:
-            shutil.rmtree(self.path)
-            self.path, self._linked, self.has_weights = path, {}, True
-            on_saved()
-
-        return _Writer(self._layout, path, kept, replace_last)
+    def switch_to(self, path: Path) -> None:
+        shutil.rmtree(self.path)
+        self.path, self._linked, self.has_weights = path, {}, True
 
     def check_unchanged(self) -> None:
         for file in (file for file, stamp in self._linked.items() if _stamp(file) != stamp):
@@ -72,32 +68,34 @@ class ModelFolder:
         (path := Path(self._checkpoint.scratch.name, "draft")).mkdir()
         shutil.copy(Path(place, "config.json"), path)
         _link_weights(Path(place), path)
-        self.spelling.save(path)
+        self.tokenizer.save(path)
         return str(path)
 
-    def _new(self) -> Path:
+    def new_path(self) -> Path:
+        """A folder with everything but the weights."""
         (path := Path(self._checkpoint.scratch.name, next(self._names))).mkdir()
         (path / "config.json").write_text(json.dumps(self.config))
-        self.spelling.save(path)
+        self.tokenizer.save(path)
         if vision := self._checkpoint.info.vision:
             vision.processor.image_processor.save_pretrained(path)
         return path
 
     def _read(self, place: str) -> Iterator[Weight]:
-        return (weight for weight in Source(place).weights(self._layout, Faults()) if weight.name in self._layout.specs)
+        return (weight for weight in Source(place).weights(self.layout, Faults()) if weight.name in self.layout.specs)
 
 
-class _Writer(GroupWriter):
-    """Saves a whole model in `path`, with those of the `kept` tensors that it has not been sent."""
+class FolderWriter(GroupWriter):
+    """xLLM loads only whole models, so a partial update takes the rest from the last."""
 
-    def __init__(
-        self, layout: Layout, path: Path, kept: Callable[[], Iterable[Weight]], on_saved: Callable[[], None]
-    ) -> None:
-        super().__init__(layout)
-        self._path, self._kept, self._on_saved = path, kept, on_saved
+    def __init__(self, folder: ModelFolder, on_saved: Callable[[], None]) -> None:
+        super().__init__(folder.layout)
+        self._folder, self._on_saved = folder, on_saved
+        self._path = folder.path
         self._file_names = (f"model-{number:05}.safetensors" for number in itertools.count())
         self._files: dict[str, str] = {}
-        self._is_saved = False
+
+    def begin(self) -> None:
+        self._path = self._folder.new_path()
 
     def send(self, bucket: Tensors) -> None:
         file = next(self._file_names)
@@ -107,7 +105,7 @@ class _Writer(GroupWriter):
     def commit(self) -> int:
         copied, specs = self.bytes, self._layout.specs
         if lacking := {spec.owner for spec in specs.values()} - self.received:
-            for weight in self._kept():
+            for weight in self._folder.current_weights():
                 if specs[weight.name].owner in lacking:
                     self.write(weight)
         if lacking := lacking - self.received:
@@ -115,12 +113,12 @@ class _Writer(GroupWriter):
         self.flush()
         index = {"metadata": {}, "weight_map": self._files}
         (self._path / "model.safetensors.index.json").write_text(json.dumps(index))
-        self._is_saved = True
+        self._folder.switch_to(self._path)
         self._on_saved()
         return copied
 
     def abort(self) -> None:
-        if not self._is_saved:
+        if self._path != self._folder.path:
             shutil.rmtree(self._path)
 
 
@@ -152,13 +150,15 @@ def _stamp(file: Path) -> tuple[int, int] | None:
     return (file.stat().st_mtime_ns, file.stat().st_size) if file.is_file() else None
 
 
-def for_xllm(config: Any, as_saved: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+def _config_for_xllm(checkpoint: Checkpoint, as_saved: dict[str, Any]) -> dict[str, Any]:
+    """For most models it knows only the names of transformers 4, and takes a default for any that it misses."""
+    config = checkpoint.config
     settings = _with_old_names(config.to_dict() | as_saved, config)
     if text := settings.get("text_config"):
         text = settings["text_config"] = _with_old_names(text, config.get_text_config())
         settings = text | {name: value for name, value in settings.items() if value is not None}
     for part in filter(None, (settings, text)):
-        part.update(dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch.")))
+        part.update(dict.fromkeys(("dtype", "torch_dtype"), checkpoint.dtype_name))
     return settings
 
 

@@ -1,4 +1,4 @@
-"""xLLM takes prompts only as text, so it gets a tokenizer in which each id is spelt as its number.
+"""xLLM takes prompts only as text, so it gets a tokenizer in which the text of each id is its number.
 
 With the model's own, ids would change on the way in, as `hel` and `lo` become `hello`. On the way out xLLM would drop
 the last ids of an answer that ends inside a character, and the logprobs of tokens that have no text.
@@ -14,7 +14,7 @@ from infer_engines.backends.base import Job, ModelInfo
 from infer_engines.errors import UnsupportedError
 from infer_engines.images.vision import PreparedImage
 
-IMAGE_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+IMAGE_MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 _MARKER = "<|image_pad|>"  # xLLM repeats this very text for an image of those types
 # A prompt with images is taken only as a user's message, and this template gives back its text.
@@ -25,12 +25,12 @@ _TEMPLATE = (
 )
 
 
-class Spelling:
+class IdTokenizer:
     def __init__(self, info: ModelInfo, config: Any) -> None:
         from tokenizers import Tokenizer, models, pre_tokenizers
 
-        self._vision = info.vision if config.model_type in IMAGE_TYPES else None
-        self._frame = [getattr(config, f"vision_{end}_token_id", None) for end in ("start", "end")]
+        self._vision = info.vision if config.model_type in IMAGE_MODEL_TYPES else None
+        self._delimiters = [getattr(config, f"vision_{end}_token_id", None) for end in ("start", "end")]
         self._video_id = getattr(config, "video_token_id", None)
         self._words = [*map(str, range(info.vocab_size))]
         if self._vision:
@@ -49,13 +49,13 @@ class Spelling:
         if self._vision is None:
             return
         ids, starts = job.token_ids, self._vision.starts(job.token_ids, job.images) if job.images else []
-        frames = [[at - 1, at + len(image.body)] for at, image in zip(starts, job.images, strict=True)]
-        found = [[at for at, token_id in enumerate(ids) if token_id == mark] for mark in self._frame]
-        if found != [[frame[side] for frame in frames] for side in (0, 1)] or self._video_id in ids:
+        bounds = [[at - 1, at + len(image.body)] for at, image in zip(starts, job.images, strict=True)]
+        found = [[at for at, token_id in enumerate(ids) if token_id == mark] for mark in self._delimiters]
+        if found != [[pair[side] for pair in bounds] for side in (0, 1)] or self._video_id in ids:
             raise UnsupportedError(
                 "the xllm backend takes prompts as text, and these ids would not survive the round trip: xLLM finds "
-                f"images between the ids {self._frame[0]} and {self._frame[1]}, which must be around each one and "
-                "nowhere else, and the prompt must have no video token"
+                f"images between the ids {self._delimiters[0]} and {self._delimiters[1]}, which must be around each "
+                "one and nowhere else, and the prompt must have no video token"
             )
 
     def text(self, job: Job) -> str:
@@ -69,6 +69,6 @@ class Spelling:
 
 
 def data_url(image: PreparedImage) -> str:
-    """Of the pixels that the front read, since another decoder may turn or blend the original file differently."""
+    """Of the pixels that we read, since another decoder may turn or blend the original file differently."""
     image.pixels.save(file := io.BytesIO(), "PNG", compress_level=1)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,4 +1,7 @@
-"""The caller's side of loading. xLLM takes over signal handlers and aborts on errors, so only a child imports it."""
+"""From the arguments of `load_engine` to a backend in a child process.
+
+xLLM takes over signal handlers and aborts on errors, so only the child imports it.
+"""
 
 import inspect
 import re
@@ -12,21 +15,20 @@ from torch import nn
 
 from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest, check_options
+from infer_engines.backends.external import limits
+from infer_engines.backends.external.backend import USUALLY_LACKING
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.xllm import support
 from infer_engines.backends.xllm.backend import XllmBackend
 from infer_engines.backends.xllm.folder import ModelFolder
-from infer_engines.backends.xllm.id_tokenizer import IMAGE_TYPES
+from infer_engines.backends.xllm.id_tokenizer import IMAGE_MODEL_TYPES
 from infer_engines.backends.xllm.support import RELEASES
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.executors.child_process import in_child
 from infer_engines.models import loading
-from infer_engines.models.loading import language_model
 from infer_engines.protocol import Capability
 from infer_engines.weights.checkpoints import adapter_base
 from infer_engines.weights.sources import failing_on_all_ranks
-
-__all__ = ["RELEASES", "load", "probe"]
 
 _MAX_DEVICES = 64
 _REFUSED = {
@@ -47,9 +49,9 @@ def load(request: ModelRequest, *, devices: object = None, **options: Any) -> Ba
         RELEASES.require()
         options["devices"] = _devices(devices, request)
         if "draft_model" in options or "draft_devices" in options:
-            options["draft_devices"] = _spelt("draft_devices", options.get("draft_devices", options["devices"]))
+            options["draft_devices"] = _device_list("draft_devices", options.get("draft_devices", options["devices"]))
     # xLLM drives the NPUs itself, and the child's Python only writes files.
-    return in_child("xllm", start, replace(request, device="cpu"), options)
+    return in_child("xllm", _load_here, replace(request, device="cpu"), options)
 
 
 def probe() -> str:
@@ -62,16 +64,16 @@ def _devices(given: object, request: ModelRequest) -> str:
     if device != "auto" and not re.fullmatch(r"npu(:\d+)?", device):
         raise UnsupportedError(f"the xllm backend runs on Ascend NPUs, so it cannot use device={device!r}")
     if given is not None:
-        devices = _spelt("devices", given)
+        devices = _device_list("devices", given)
         if ":" in device and device != devices.split(",")[0]:
             raise InvalidRequestError(f"device={device!r} is not the first of devices={devices!r}")
         return devices
     if ":" not in device and isinstance(request.model, nn.Module):
-        device = str(language_model(request.model).device)
+        device = str(loading.language_model(request.model).device)
     return device if device.startswith("npu:") else "npu:0"
 
 
-def _spelt(name: str, given: object) -> str:
+def _device_list(name: str, given: object) -> str:
     """As xLLM takes them, from that form or from numbers."""
     parts = given.split(",") if isinstance(given, str) else checks.sized(name, given, _MAX_DEVICES)
     names = [f"npu:{str(part).strip().removeprefix('npu:')}" for part in parts]
@@ -80,7 +82,7 @@ def _spelt(name: str, given: object) -> str:
     return ",".join(names)
 
 
-def start(request: ModelRequest, **options: Any) -> XllmBackend:
+def _load_here(request: ModelRequest, **options: Any) -> XllmBackend:
     with RELEASES.importing():
         import xllm
 
@@ -90,13 +92,15 @@ def start(request: ModelRequest, **options: Any) -> XllmBackend:
     defaults = {name: each.default for name, each in keywords.items() if each.default is not each.empty}
     options = _checked(options, defaults)
     with open_checkpoint(_with_saved_dtype(request), "xllm") as checkpoint:
-        model_type = checkpoint.layout.skeleton.config.model_type
+        model_type = checkpoint.config.model_type
         if (kind := xllm.xllm_export.get_model_backend(model_type)) not in ("llm", "vlm"):
             raise UnsupportedError(f"the xllm backend cannot run the model type {model_type!r}, which xLLM lacks")
         support.check_config(checkpoint)
         lacking = _lacking(checkpoint, options, defaults, kind)
         if why := lacking.get(Capability.WEIGHT_UPDATE):
-            _check_no_reload_is_needed(checkpoint, options, why)
+            if options.get("enable_sleep_mode"):
+                raise UnsupportedError(f"the xllm backend cannot take enable_sleep_mode here: {why}")
+            limits.check_first_update(checkpoint, "xllm", why)
         else:
             options["enable_sleep_mode"] = True
         support.fit_context(checkpoint, options.get("num_speculative_tokens", 0))
@@ -145,17 +149,14 @@ def _with_saved_dtype(request: ModelRequest) -> ModelRequest:
 def _lacking(
     checkpoint: Checkpoint, options: dict[str, Any], defaults: dict[str, Any], kind: str
 ) -> dict[Capability, str]:
-    lacking = {
+    lacking = USUALLY_LACKING | {
         Capability.STREAMING: "xLLM returns whole answers",
         Capability.ABORT: "xLLM cannot stop a request",
         Capability.SEED: "xLLM takes none",
         Capability.SCORE: "xLLM gives no logprobs of a prompt",
-        Capability.ADAPTERS: "update_weights(model) folds one into the weights",
-        Capability.BEAM_SEARCH: "",
-        Capability.WEIGHT_READ_BACK: "",
     }
-    if checkpoint.info.vision is None or checkpoint.layout.skeleton.config.model_type not in IMAGE_TYPES:
-        lacking[Capability.IMAGES] = f"it takes them for the model types {', '.join(IMAGE_TYPES)}"
+    if checkpoint.info.vision is None or checkpoint.config.model_type not in IMAGE_MODEL_TYPES:
+        lacking[Capability.IMAGES] = f"it takes them for the model types {', '.join(IMAGE_MODEL_TYPES)}"
     obstacles = {
         "this release of xLLM has no update_weights": "enable_sleep_mode" not in defaults,
         "xLLM cannot reload a vision-language model": kind == "vlm",
@@ -166,13 +167,3 @@ def _lacking(
     if why := next(filter(obstacles.get, obstacles), None):
         lacking |= dict.fromkeys((Capability.WEIGHT_UPDATE, Capability.SLEEP), why)
     return lacking
-
-
-def _check_no_reload_is_needed(checkpoint: Checkpoint, options: dict[str, Any], why: str) -> None:
-    if options.get("enable_sleep_mode"):
-        raise UnsupportedError(f"the xllm backend cannot take enable_sleep_mode here: {why}")
-    if checkpoint.first_update is not None:
-        raise UnsupportedError(
-            "the xllm backend loads a live module or a PEFT checkpoint by a weight update, which it cannot take "
-            f"here: {why}. Save the merged model, and load that folder"
-        )

@@ -7,14 +7,14 @@ from typing import Any
 
 from infer_engines.backends.base import Failure, GenerateJob, ModelInfo, Output, Token
 from infer_engines.backends.external.outputs import Resampler, append_token, check_finite, ended_early
-from infer_engines.backends.external.settings import why_modes_differ
+from infer_engines.backends.external.settings import check_ranges, why_modes_differ
 from infer_engines.backends.xllm.driver import Driver
 from infer_engines.backends.xllm.folder import ModelFolder
 from infer_engines.backends.xllm.id_tokenizer import data_url
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError, as_swiftlite_error
 from infer_engines.sampling.sampler import Sample
 
-DRAWS = 16  # of one sample, while it has an id that must not be sampled
+MAX_ATTEMPTS = 16  # at one sample, while it has an id that must not be sampled
 
 _STEP_SECONDS = 0.02
 _RANGES = {"temperature": (0, 2), "presence_penalty": (-2, 2), "frequency_penalty": (0, 2), "top_logprobs": (0, 2000)}
@@ -24,14 +24,14 @@ _RANGES = {"temperature": (0, 2), "presence_penalty": (-2, 2), "frequency_penalt
 class _Request:
     job: GenerateJob
     indices: tuple[int, ...]
-    draw: int = 1
+    attempt: int = 1
 
 
 class Requests:
     def __init__(self, info: ModelInfo, folder: ModelFolder) -> None:
         eos = folder.config.get("eos_token_id")
         self._eos_ids = [eos] if isinstance(eos, int) else eos or []
-        self._spelling = folder.spelling
+        self._tokenizer = folder.tokenizer
         self._is_rejected = Resampler(info).rejects
         self._keys = itertools.count()
         self._waiting: dict[int, _Request] = {}
@@ -51,7 +51,7 @@ class Requests:
                 del requests[key]
 
     def suspend(self, driver: Driver) -> None:
-        """The next step starts each again, or the front would take its tokens for those of the next weights."""
+        """The next step starts each again, or its tokens would pass for those of the next weights."""
         driver.drain()
         self._waiting, self._running = self._running | self._waiting, {}
 
@@ -62,7 +62,7 @@ class Requests:
             job = request.job
             try:
                 fields = to_request_params(job, len(request.indices), self._eos_ids)
-                driver.submit(key, self._spelling.text(job), [*map(data_url, job.images)], fields)
+                driver.submit(key, self._tokenizer.text(job), [*map(data_url, job.images)], fields)
                 self._running[key] = request
             except Exception as error:
                 outputs.append(Failure(job.id, as_swiftlite_error(error)))
@@ -76,13 +76,13 @@ class Requests:
 
     def _read(self, request: _Request, result: Any) -> Iterator[Token]:
         job, again = request.job, []
-        _check(request, result)
+        _check_result(request, result)
         for index, answer in zip(request.indices, result.outputs, strict=True):
             tokens = [*_tokens(Sample(job, index, []), answer, result.usage.num_cached_tokens)]
             banned = next(filter(self._is_rejected, (token.token_id for token in tokens)), None)
             if banned is None:
                 yield from tokens
-            elif job.decoding.greedy or request.draw == DRAWS:
+            elif job.decoding.greedy or request.attempt == MAX_ATTEMPTS:
                 raise EngineError(
                     f"the model chooses the id {banned}, which pads its vocabulary or stands for an image, and the "
                     "xllm backend cannot ban it"
@@ -90,10 +90,10 @@ class Requests:
             else:
                 again.append(index)
         if again:
-            self._waiting[next(self._keys)] = replace(request, indices=tuple(again), draw=request.draw + 1)
+            self._waiting[next(self._keys)] = replace(request, indices=tuple(again), attempt=request.attempt + 1)
 
 
-def _check(request: _Request, result: Any) -> None:
+def _check_result(request: _Request, result: Any) -> None:
     if isinstance(result, SwiftliteError):
         raise result
     if result.status is not None and not result.status.ok:
@@ -121,11 +121,9 @@ def _tokens(sample: Sample, answer: Any, cached_tokens: int) -> Iterator[Token]:
     raise ended_early("xLLM", answer.finish_reason)
 
 
-def check(job: GenerateJob) -> None:
+def check_settings(job: GenerateJob) -> None:
     decoding = job.decoding
-    for name, (low, high) in _RANGES.items():
-        if not low <= (value := getattr(decoding, name)) <= high:
-            raise UnsupportedError(f"the xllm backend takes {name} from {low} to {high}, not {value:g}")
+    check_ranges(job, "xllm", _RANGES)
     refused = {
         "min_p": decoding.min_p and not decoding.greedy,
         "min_tokens": job.min_tokens and decoding.stop_token_ids,

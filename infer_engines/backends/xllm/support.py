@@ -1,4 +1,4 @@
-"""What xLLM's models for Ascend leave out of a config, though they load it without complaint."""
+"""Whether xLLM is installed, and what its models for Ascend leave out of a config without complaint."""
 
 import importlib.util
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The front and the backend on TurboMind 0.7.1 to 0.13, under transformers 4.49, against the oracle.
+"""The engine and the backend on TurboMind 0.7.1 to 0.13, under transformers 4.49, against the oracle.
 
 Faked: the native module (fake_turbomind.py) and the GPUs (no_gpu.py).
 """

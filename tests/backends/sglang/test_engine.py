@@ -200,7 +200,7 @@ def test_rotary_embedding_that_sglang_would_scale_differently_is_refused(rope, c
 
 @pytest.mark.parametrize(
     ("option", "cause"),
-    [("context_length", "max_model_len"), ("dp_size", "replicas"), ("enable_lora", "fold"), ("port", "no option")],
+    [("context_length", "max_model_len"), ("dp_size", "replicas"), ("enable_lora", "merge"), ("port", "no option")],
 )
 def test_options_that_it_cannot_honour_are_refused(checkpoint, option, cause):
     with pytest.raises(UnsupportedError, match=cause) as refused:

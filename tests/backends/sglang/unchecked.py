@@ -1,4 +1,4 @@
-"""The backend, with a way to send SGLang tensors that the front would have refused."""
+"""The backend, with a way to send SGLang tensors that our engine would have refused."""
 
 from infer_engines.backends.sglang.loading import _load_here
 

@@ -46,7 +46,7 @@ def test_setting_that_would_not_be_honoured(engine, cause):
     ],
 )
 def test_adapter_that_would_be_applied_in_part(engine, cause, options):
-    with pytest.raises(UnsupportedError, match=f"vllm.*{cause}.*fold it in"):
+    with pytest.raises(UnsupportedError, match=f"vllm.*{cause}.*merge it"):
         engine.update_weights(models.with_lora(models.tiny(), **options), adapter="a")
 
 

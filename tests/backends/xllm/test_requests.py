@@ -95,7 +95,7 @@ def test_images_that_would_not_survive_are_refused(start, tmp_path):
 
 
 @pytest.mark.usefixtures("here")
-def test_swift_infer_needs_no_seed_and_folds_an_adapter(swift, checkpoint, tmp_path):  # noqa: F811
+def test_swift_infer_needs_no_seed_and_merges_an_adapter(swift, checkpoint, tmp_path):  # noqa: F811
     import xllm_export
 
     policy = models.with_lora(models.tiny())

@@ -180,7 +180,7 @@ def test_engine_arguments_and_sampling_parameters(version):
 def test_engine_arguments_of_the_legacy_release():
     arguments = keys_in(BACKEND / "loading.py", "_defaults", "_fixed") - {"weight_transfer_config"}
     arguments -= set(legacy._RECENT_DEFAULTS)
-    arguments |= keys_in(BACKEND / "legacy.py", "adapted") | legacy._ONLY.keys()
+    arguments |= keys_in(BACKEND / "legacy.py", "engine_arguments") | legacy._ONLY.keys()
     vllm(LEGACY).assert_binds("vllm:EngineArgs", 0, arguments)
     for variable in legacy._REFUSED_VARIABLES:
         vllm(LEGACY).find(f"vllm.envs:{variable}")
@@ -195,7 +195,7 @@ def assert_transfers(source, worker, engines):
     assert "| str" in source.find("vllm.config:WeightTransferConfig.backend").text
     for prefix, (at_start, with_a_bucket) in engines.items():
         source.assert_binds(f"{prefix}WeightTransferInitInfo", 0, at_start)
-        bucket = {*keys_in(BACKEND / "transfer.py", "_described"), *with_a_bucket}
+        bucket = {*keys_in(BACKEND / "transfer.py", "_metadata"), *with_a_bucket}
         source.assert_binds(f"{prefix}WeightTransferUpdateInfo", 0, bucket)
 
 
@@ -214,13 +214,13 @@ def test_transfer_by_nccl_and_ipc(version):
 
 @pytest.mark.parametrize("version", ["0.23.0", "0.35.0rc1"])
 def test_transfer_by_hccl(version):
-    source, meeting = ascend(version), keys_in(BACKEND / "transfer.py", "Broadcast")
-    assert_transfers(source, "vllm_ascend.worker.worker:NPUWorker", {f"{HCCL}:HCCL": (meeting, [])})
+    source, rendezvous = ascend(version), keys_in(BACKEND / "transfer.py", "Broadcast")
+    assert_transfers(source, "vllm_ascend.worker.worker:NPUWorker", {f"{HCCL}:HCCL": (rendezvous, [])})
     assert "'hccl'" in source.find("vllm_ascend.distributed.weight_transfer:register_engine").text
     ours = [use for use in uses() if use.symbol.startswith("vllm_ascend")]
     assert ours
     assert_hold(source, ours)
-    keywords = meeting - {"rank_offset"} | {"rank", "device"}
+    keywords = rendezvous - {"rank_offset"} | {"rank", "device"}
     source.assert_binds(f"{HCCL}:HCCLWeightTransferEngine._stateless_init_process_group", 0, keywords)
     communicator = "vllm_ascend.distributed.device_communicators.pyhccl:PyHcclCommunicator"
     source.assert_binds(f"{communicator}.broadcast", 1, ["src", "stream"])

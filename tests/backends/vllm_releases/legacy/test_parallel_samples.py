@@ -109,16 +109,16 @@ def test_an_abort_on_the_async_engine(checkpoint, is_patched):
             await asyncio.sleep(0.005)
 
     async def left_after_an_abort():
-        front = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(checkpoint, disable_log_requests=True, **SETTINGS))
+        server = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(checkpoint, disable_log_requests=True, **SETTINGS))
         try:
-            await front.add_request("a", PROMPT, samples(4, max_tokens=4000))
-            await wait_until(front.engine.has_unfinished_requests)
-            await front.abort("a")
-            async for _ in front.generate(PROMPT, samples(1), "later"):
+            await server.add_request("a", PROMPT, samples(4, max_tokens=4000))
+            await wait_until(server.engine.has_unfinished_requests)
+            await server.abort("a")
+            async for _ in server.generate(PROMPT, samples(1), "later"):
                 pass
-            return front.engine.get_num_unfinished_requests()
+            return server.engine.get_num_unfinished_requests()
         finally:
-            front.shutdown_background_loop()
+            server.shutdown_background_loop()
 
     try:
         assert asyncio.run(asyncio.wait_for(left_after_an_abort(), PATIENCE)) == (0 if is_patched else 4)
