@@ -1,98 +1,72 @@
 """Patches to vllm-ascend, from the first release that the vLLM backend runs on."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-from .patch import Patch
-
-_Function = Callable[..., Any]
+from .patch import Function, Patch, around
 
 _WORKER = "vllm_ascend.worker.worker:NPUWorker"
 # vllm-ascend replaces parts of vLLM, and its worker must be imported after that, as it is when vLLM starts.
 _START_UP = ("vllm.platforms:current_platform", "vllm_ascend.patch.platform")
 
 
-def _on_its_own_npu(method: _Function) -> _Function:
+@around
+def _on_its_own_npu(method: Function, worker: Any, *arguments: Any, **options: Any) -> Any:
     """`torch.npu.mem_get_info()` stays as it is, since a trainer on another NPU calls it too."""
+    import torch_npu
 
-    @functools.wraps(method)
-    def wrapper(worker: Any, *arguments: Any, **options: Any) -> Any:
-        import torch_npu
-
-        with torch_npu.npu.device(worker.device):
-            return method(worker, *arguments, **options)
-
-    return wrapper
+    with torch_npu.npu.device(worker.device):
+        return method(worker, *arguments, **options)
 
 
-def _keeping_the_experts(wake_up: _Function) -> _Function:
+@around
+def _keeping_the_experts(wake_up: Function, worker: Any, *arguments: Any, **options: Any) -> Any:
     """Upstream swaps them for transposed views. Neither the kernels nor vLLM's layerwise reload can take those."""
-
-    @functools.wraps(wake_up)
-    def wrapper(worker: Any, *arguments: Any, **options: Any) -> Any:
-        experts = [
-            (layer, name, parameter)
-            for layer in worker.model_runner.model.modules()
-            for name, parameter in layer.named_parameters(recurse=False)
-            if name.startswith(("w13_weight", "w2_weight"))
-        ]
-        try:
-            return wake_up(worker, *arguments, **options)
-        finally:
-            for layer, name, parameter in experts:
-                setattr(layer, name, parameter)
-
-    return wrapper
+    experts = [
+        (layer, name, parameter)
+        for layer in worker.model_runner.model.modules()
+        for name, parameter in layer.named_parameters(recurse=False)
+        if name.startswith(("w13_weight", "w2_weight"))
+    ]
+    try:
+        return wake_up(worker, *arguments, **options)
+    finally:
+        for layer, name, parameter in experts:
+            setattr(layer, name, parameter)
 
 
-def _defaulting_to_no_nz(check_and_update_config: Any) -> Any:
-    @functools.wraps(check_and_update_config.__func__)
-    def wrapper(cls: type, vllm_config: Any) -> Any:
-        vllm_config.additional_config = {"weight_nz_mode": 0, **(vllm_config.additional_config or {})}
-        return check_and_update_config.__func__(cls, vllm_config)
-
-    return classmethod(wrapper)
+@around
+def _defaulting_to_no_nz(check_and_update_config: Function, cls: type, vllm_config: Any) -> Any:
+    vllm_config.additional_config = {"weight_nz_mode": 0, **(vllm_config.additional_config or {})}
+    return check_and_update_config(cls, vllm_config)
 
 
-def _routing_with_torch_npu(route: Any) -> Any:
+@around
+def _routing_with_torch_npu(route: Function, hidden_states: Any, topk_ids: Any, **options: Any) -> Any:
     """The very call that upstream makes from 0.25.1 on. Quantised experts keep the custom operator."""
+    import torch_npu
 
-    @functools.wraps(route.__func__)
-    def wrapper(hidden_states: Any, topk_ids: Any, **options: Any) -> Any:
-        import torch_npu
-
-        if options.get("scale") is not None or options.get("quant_mode", -1) != -1:
-            return route(hidden_states, topk_ids, **options)
-        options.pop("act_quant_type", None)
-        defaults = {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "quant_mode": -1}
-        return torch_npu.npu_moe_init_routing_v2(hidden_states, topk_ids, **defaults | options)
-
-    return staticmethod(wrapper)
+    if options.get("scale") is not None or options.get("quant_mode", -1) != -1:
+        return route(hidden_states, topk_ids, **options)
+    options.pop("act_quant_type", None)
+    defaults = {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "quant_mode": -1}
+    return torch_npu.npu_moe_init_routing_v2(hidden_states, topk_ids, **defaults | options)
 
 
-def _without_experts(get_supported_lora_modules: _Function) -> _Function:
-    @functools.wraps(get_supported_lora_modules)
-    def wrapper(model: Any) -> list[str]:
-        experts = {name.rpartition(".")[2] for name, layer in model.named_modules() if hasattr(layer, "w13_weight")}
-        return [name for name in get_supported_lora_modules(model) if name not in experts]
-
-    return wrapper
+@around
+def _without_experts(get_supported_lora_modules: Function, model: Any) -> list[str]:
+    experts = {name.rpartition(".")[2] for name, layer in model.named_modules() if hasattr(layer, "w13_weight")}
+    return [name for name in get_supported_lora_modules(model) if name not in experts]
 
 
-def _splitting_qkv(set_lora: _Function) -> _Function:
+@around
+def _splitting_qkv(set_lora: Function, layer: Any, index: int, lora_a: Any, lora_b: Any) -> Any:
     """Qwen3.5's `in_proj_qkvz` has the slices q, k, v and z, and gets one LoRA for the first three and one for z."""
-
-    @functools.wraps(set_lora)
-    def wrapper(layer: Any, index: int, lora_a: Any, lora_b: Any) -> Any:
-        if isinstance(lora_b, list) and (len(lora_b), layer.n_slices) == (2, 4):
-            # The one that vLLM warms up with is all zeros, and has the wrong shapes.
-            qkv, z = (None if up is None or not up.any() else up for up in lora_b)
-            parts = [None] * 3 if qkv is None else qkv.split(layer.base_layer.output_sizes[:3])
-            lora_a, lora_b = [*[lora_a[0]] * 3, lora_a[1]], [*parts, z]
-        return set_lora(layer, index, lora_a, lora_b)
-
-    return wrapper
+    if isinstance(lora_b, list) and (len(lora_b), layer.n_slices) == (2, 4):
+        # The one that vLLM warms up with is all zeros, and has the wrong shapes.
+        qkv, z = (None if up is None or not up.any() else up for up in lora_b)
+        parts = [None] * 3 if qkv is None else qkv.split(layer.base_layer.output_sizes[:3])
+        lora_a, lora_b = [*[lora_a[0]] * 3, lora_a[1]], [*parts, z]
+    return set_lora(layer, index, lora_a, lora_b)
 
 
 PATCHES = (

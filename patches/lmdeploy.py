@@ -1,11 +1,9 @@
 """Patches to LMDeploy's PyTorch engine, and the list of all that are to LMDeploy."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from . import turbomind_devices, turbomind_reloads
-from .patch import Patch
+from .patch import Function, Patch, around
 
 _ENGINE = "lmdeploy.pytorch.engine"
 _AGENT = f"{_ENGINE}.model_agent.agent:BaseModelAgent"
@@ -66,83 +64,68 @@ def _with_configured_activation(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {"__init__": __init__})
 
 
-def _unless_scored(match: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(match)
-    def wrapper(trie: Any, sequence: Any) -> None:
-        if not sequence.return_logits:  # a prefix from the cache is not computed, and so would have no logits
-            match(trie, sequence)
-
-    return wrapper
+@around
+def _unless_scored(match: Function, trie: Any, sequence: Any) -> None:
+    if not sequence.return_logits:  # a prefix from the cache is not computed, and so would have no logits
+        match(trie, sequence)
 
 
-def _generating_a_token(add_message: Callable[..., None]) -> Callable[..., None]:
+@around
+def _generating_a_token(add_message: Function, engine: Any, requests: list[Any]) -> None:
     """Logits must be asked for with max_new_tokens=0.
 
     Such a sequence stays in the model's batch but not in the scheduler's, and the requests after it would each be
     continued from another's state.
     """
-
-    @functools.wraps(add_message)
-    def wrapper(engine: Any, requests: list[Any]) -> None:
-        for settings in (request.data["sampling_param"] for request in requests):
-            settings.max_new_tokens = max(settings.max_new_tokens, 1)
-        add_message(engine, requests)
-
-    return wrapper
+    for settings in (request.data["sampling_param"] for request in requests):
+        settings.max_new_tokens = max(settings.max_new_tokens, 1)
+    add_message(engine, requests)
 
 
-SINGLE_DEVICE_RELOAD = Patch(
-    name="lmdeploy-single-device-reload",
-    package="lmdeploy",
-    versions=_VERSIONS,
-    reason="update_params raises NotImplementedError on the PyTorch engine's single-device executor",
-    adds={f"{_ENGINE}.executor.uni_executor:UniExecutor.update_params": _update_params},
-    needs=(
-        f"{_AGENT}.all_context",
-        f"{_AGENT}.reset_graph_runner",
-        f"{_AGENT}.update_params",
-        f"{_LOADER}:ModelWeightLoader._rename_weights_iterator",
-        "lmdeploy.utils:serialize_state_dict",
-    ),
-)
-
-OWN_GENERATOR = Patch(
-    name="lmdeploy-own-generator",
-    package="lmdeploy",
-    versions=_VERSIONS,
-    reason="the PyTorch engine draws from NumPy's global generator at every step, and from torch's as it warms up",
-    wraps={
-        "lmdeploy.pytorch.strategies.ar.sampling:np": _OwnGenerator,
-        f"{_LOADER}:np": _OwnGenerator,
-        "lmdeploy.pytorch.strategies.base.model_inputs:torch": _OwnTorchGenerator,
-        "lmdeploy.pytorch.models.utils.cudagraph:torch": _OwnTorchGenerator,
-    },
-)
-
-VISION_ACTIVATION = Patch(
-    name="lmdeploy-vision-activation",
-    package="lmdeploy",
-    versions=_VERSIONS,
-    reason="the PyTorch engine runs Qwen2-VL's vision encoder with GELU, where the model has its sigmoid approximation",
-    wraps={"lmdeploy.pytorch.models.qwen2_vl:VisionMlp": _with_configured_activation},
-)
-
-SCORING = Patch(
-    name="lmdeploy-scoring",
-    package="lmdeploy",
-    versions=_VERSIONS,
-    reason="a request for a prompt's logits gets none for a cached prefix, and corrupts the requests batched with it",
-    wraps={
-        "lmdeploy.pytorch.paging.block_trie:BlockTrie.match": _unless_scored,
-        f"{_ENGINE}:Engine._add_message": _generating_a_token,
-    },
-)
-
-PATCHES: tuple[Patch, ...] = (
+PATCHES = (
     turbomind_devices.PATCH,
     turbomind_reloads.PATCH,
-    SINGLE_DEVICE_RELOAD,
-    OWN_GENERATOR,
-    VISION_ACTIVATION,
-    SCORING,
+    Patch(
+        name="lmdeploy-single-device-reload",
+        package="lmdeploy",
+        versions=_VERSIONS,
+        reason="update_params raises NotImplementedError on the PyTorch engine's single-device executor",
+        adds={f"{_ENGINE}.executor.uni_executor:UniExecutor.update_params": _update_params},
+        needs=(
+            f"{_AGENT}.all_context",
+            f"{_AGENT}.reset_graph_runner",
+            f"{_AGENT}.update_params",
+            f"{_LOADER}:ModelWeightLoader._rename_weights_iterator",
+            "lmdeploy.utils:serialize_state_dict",
+        ),
+    ),
+    Patch(
+        name="lmdeploy-own-generator",
+        package="lmdeploy",
+        versions=_VERSIONS,
+        reason="the PyTorch engine draws from NumPy's global generator at every step, and from torch's as it warms up",
+        wraps={
+            "lmdeploy.pytorch.strategies.ar.sampling:np": _OwnGenerator,
+            f"{_LOADER}:np": _OwnGenerator,
+            "lmdeploy.pytorch.strategies.base.model_inputs:torch": _OwnTorchGenerator,
+            "lmdeploy.pytorch.models.utils.cudagraph:torch": _OwnTorchGenerator,
+        },
+    ),
+    Patch(
+        name="lmdeploy-vision-activation",
+        package="lmdeploy",
+        versions=_VERSIONS,
+        reason="the PyTorch engine runs Qwen2-VL's vision encoder with GELU, and not with its sigmoid approximation",
+        wraps={"lmdeploy.pytorch.models.qwen2_vl:VisionMlp": _with_configured_activation},
+    ),
+    Patch(
+        name="lmdeploy-scoring",
+        package="lmdeploy",
+        versions=_VERSIONS,
+        reason="a request for a prompt's logits gets none for a cached prefix, and corrupts those batched with it",
+        wraps={
+            "lmdeploy.pytorch.paging.block_trie:BlockTrie.match": _unless_scored,
+            f"{_ENGINE}:Engine._add_message": _generating_a_token,
+        },
+    ),
 )

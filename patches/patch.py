@@ -1,5 +1,6 @@
 """What a patch is, and whether the installed release needs it."""
 
+import functools
 import importlib
 import importlib.metadata
 from collections.abc import Callable, Mapping
@@ -8,6 +9,8 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
+
+Function = Callable[..., Any]
 
 
 class PatchError(RuntimeError):
@@ -42,6 +45,21 @@ class Patch:
         if not in_range(version, self.versions):
             return f"{self.package} {version} is outside {self.versions}"
         return self.unless()
+
+
+def around(replacement: Function) -> Function:
+    """Makes a value for `wraps` from a function that takes upstream's first, and then the arguments of its call."""
+
+    def wrap(upstream: Any) -> Any:
+        function = getattr(upstream, "__func__", upstream)
+
+        @functools.wraps(function)
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            return replacement(function, *arguments, **options)
+
+        return type(upstream)(wrapper) if isinstance(upstream, classmethod | staticmethod) else wrapper
+
+    return wrap
 
 
 def installed_version(package: str) -> str | None:

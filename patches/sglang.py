@@ -1,14 +1,11 @@
 """Patches to SGLang."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .patch import Patch
-
-_Function = Callable[..., Any]
+from .patch import Function, Patch, around
 
 
 @contextlib.contextmanager
@@ -39,7 +36,7 @@ def tracking_loads(model: Any, unread: set[str]) -> Iterator[None]:
             waiting.setdefault(tensor.untyped_storage().data_ptr(), {})[name] = tensor
             yield name, tensor
 
-    def watched(function: _Function, /, *arguments: Any, **keywords: Any) -> Any:
+    def watched(function: Function, /, *arguments: Any, **keywords: Any) -> Any:
         with Reads():
             return function(*arguments, **keywords)
 
@@ -55,7 +52,7 @@ def tracking_loads(model: Any, unread: set[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(owner: object, name: str, function: _Function) -> Iterator[None]:
+def _replaced(owner: object, name: str, function: Function) -> Iterator[None]:
     own = vars(owner).get(name)
     setattr(owner, name, function)
     try:
@@ -64,25 +61,22 @@ def _replaced(owner: object, name: str, function: _Function) -> Iterator[None]:
         delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
-def _checked(update: _Function) -> _Function:
-    @functools.wraps(update)
-    def wrapper(updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
-        from sglang.srt.distributed.communication_op import control_request_all_gather_object
+@around
+def _checked(update: Function, updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
+    from sglang.srt.distributed.communication_op import control_request_all_gather_object
 
-        unread: set[str] = set()
-        try:
-            with tracking_loads(updater.get_model(), unread):
-                succeeded, message = update(updater, named_tensors, load_format)
-        except Exception as error:
-            succeeded, message = False, f"its loader raised {type(error).__name__}: {error}"
-        outcomes = control_request_all_gather_object((None if succeeded else message, unread))
-        if errors := [error for error, _ in outcomes if error is not None]:
-            return False, errors[0]
-        if skipped := set.intersection(*(names for _, names in outcomes)):  # a rank may skip another's experts
-            return False, f"its model has no place for {', '.join(sorted(skipped)[:5])}"
-        return True, message
-
-    return wrapper
+    unread: set[str] = set()
+    try:
+        with tracking_loads(updater.get_model(), unread):
+            succeeded, message = update(updater, named_tensors, load_format)
+    except Exception as error:
+        succeeded, message = False, f"its loader raised {type(error).__name__}: {error}"
+    outcomes = control_request_all_gather_object((None if succeeded else message, unread))
+    if errors := [error for error, _ in outcomes if error is not None]:
+        return False, errors[0]
+    if skipped := set.intersection(*(names for _, names in outcomes)):  # a rank may skip another's experts
+        return False, f"its model has no place for {', '.join(sorted(skipped)[:5])}"
+    return True, message
 
 
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"

@@ -4,17 +4,14 @@ model = TurboMind.from_pretrained(path, tokenizer, engine_config=config, devices
 model.load_weights(state_dict)
 """
 
-import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .patch import Patch, in_range, installed_version
+from .patch import Function, Patch, around, in_range, installed_version
 
 _MODEL = "lmdeploy.turbomind.turbomind:TurboMind"
 _TAKE_A_DEVICE = ("create_shared_weights", "get_params", "process_weight", "create_engine", "create_model_instance")
-
-Function = Callable[..., Any]
 
 
 class DevicesError(ValueError):
@@ -56,39 +53,32 @@ def _check_devices(devices: Sequence[int], count: int, *, has_nccl_params: bool)
         )
 
 
-def _taking_options(construct: Function) -> Function:
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, devices: Any = None, reloadable: bool | None = None, **kwargs: Any) -> None:
-        import torch
+@around
+def _taking_options(
+    construct: Function, self: Any, *args: Any, devices: Any = None, reloadable: bool | None = None, **kwargs: Any
+) -> None:
+    import torch
 
-        # The other way to say both, for a model that LMDeploy's `pipeline` makes.
-        devices = devices or getattr(kwargs.get("engine_config"), "devices", None)
-        if reloadable is None:
-            reloadable = getattr(self, "reloadable_by_default", False)
-        self._chosen_devices, self._is_reloadable, self._converter = devices and list(devices), reloadable, None
-        with torch.cuda.device(devices[0] if devices else None):  # the converter works on the current one
-            construct(self, *args, **kwargs)
-
-    return __init__
-
-
-def _given_placed(method: Function) -> Function:
-    @functools.wraps(method)
-    def wrapper(self: Any, native: Any, *args: Any) -> Any:
-        return method(self, native if isinstance(native, _Placed) else _Placed(native, self), *args)
-
-    return wrapper
+    # The other way to say both, for a model that LMDeploy's `pipeline` makes.
+    devices = devices or getattr(kwargs.get("engine_config"), "devices", None)
+    if reloadable is None:
+        reloadable = getattr(self, "reloadable_by_default", False)
+    self._chosen_devices, self._is_reloadable, self._converter = devices and list(devices), reloadable, None
+    with torch.cuda.device(devices[0] if devices else None):  # the converter works on the current one
+        construct(self, *args, **kwargs)
 
 
-def _returning_placed(build: Function) -> Function:
-    @functools.wraps(build)
-    def wrapper(self: Any, **arguments: Any) -> _Placed:
-        native = build(self, **arguments)
-        if self._is_reloadable:
-            self._converter = _converter_for(self, **arguments)
-        return _Placed(native, self)
+@around
+def _given_placed(method: Function, self: Any, native: Any, *args: Any) -> Any:
+    return method(self, native if isinstance(native, _Placed) else _Placed(native, self), *args)
 
-    return wrapper
+
+@around
+def _returning_placed(build: Function, self: Any, **arguments: Any) -> _Placed:
+    native = build(self, **arguments)
+    if self._is_reloadable:
+        self._converter = _converter_for(self, **arguments)
+    return _Placed(native, self)
 
 
 def _converter_for(model: Any, model_path: str, engine_config: Any, model_source: Any = None) -> Any:
@@ -114,12 +104,9 @@ class _MemoryLoader:
         return iter(self._groups.items())
 
 
-def _also_from_memory(create_loader: Function) -> Function:
-    @functools.wraps(create_loader)
-    def wrapper(source: Any, pattern: str) -> Any:
-        return (_MemoryLoader if isinstance(source, Mapping) else create_loader)(source, pattern)
-
-    return wrapper
+@around
+def _also_from_memory(create_loader: Function, source: Any, pattern: str) -> Any:
+    return (_MemoryLoader if isinstance(source, Mapping) else create_loader)(source, pattern)
 
 
 def _load_weights(self: Any, state_dict: Mapping[str, Any], *, finished: bool = True) -> None:

@@ -5,17 +5,13 @@ not enough: the first round ended by packing the weights, which frees the gate a
 tensors that have never been packed, from a sleep at level 2 if there was one, and otherwise from a new native model.
 """
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
-from .patch import Patch
+from .patch import Function, Patch, around
 
 _MODULE = "lmdeploy.turbomind.turbomind"
 _MODEL = f"{_MODULE}:TurboMind"
-
-Function = Callable[..., Any]
 
 
 class _Watched:
@@ -46,29 +42,23 @@ class _Watched:
         return getattr(self._native, name)
 
 
-def _watching(build: Function) -> Function:
-    @functools.wraps(build)
-    def wrapper(self: Any, **arguments: Any) -> _Watched:
-        self.built_from = arguments
-        return _Watched(build(self, **arguments))
-
-    return wrapper
+@around
+def _watching(build: Function, self: Any, **arguments: Any) -> _Watched:
+    self.built_from = arguments
+    return _Watched(build(self, **arguments))
 
 
-def _repeatable(update_params: Function) -> Function:
-    @functools.wraps(update_params)
-    def wrapper(self: Any, request: Any) -> None:
-        if not hasattr(self, "_export_iter"):
-            _begin_round(self)
-        try:
-            update_params(self, request)
-        except BaseException:
-            self.abandon_update()
-            raise
-        if request.finished:
-            self.abandon_update()
-
-    return wrapper
+@around
+def _repeatable(update_params: Function, self: Any, request: Any) -> None:
+    if not hasattr(self, "_export_iter"):
+        _begin_round(self)
+    try:
+        update_params(self, request)
+    except BaseException:
+        self.abandon_update()
+        raise
+    if request.finished:
+        self.abandon_update()
 
 
 def _begin_round(model: Any) -> None:
@@ -89,23 +79,17 @@ def _abandon_update(self: Any) -> None:
     vars(self).pop("_export_iter", None)
 
 
-def _raising_in_an_update(warn: Function) -> Function:
-    @functools.wraps(warn)
-    def wrapper(self: Any) -> None:
-        if hasattr(self, "_export_iter") and self._tm_model.tm_params:
-            raise RuntimeError(f"the update left out {', '.join(sorted(self._tm_model.tm_params)[:8])}")
-        warn(self)
-
-    return wrapper
+@around
+def _raising_in_an_update(warn: Function, self: Any) -> None:
+    if hasattr(self, "_export_iter") and self._tm_model.tm_params:
+        raise RuntimeError(f"the update left out {', '.join(sorted(self._tm_model.tm_params)[:8])}")
+    warn(self)
 
 
-def _noting_the_model(create: Function) -> Function:
-    @functools.wraps(create)
-    def wrapper(self: Any, *arguments: Any) -> Any:
-        self._made_for = getattr(self.tm_model.model_comm, "identity", None)
-        return create(self, *arguments)
-
-    return wrapper
+@around
+def _noting_the_model(create: Function, self: Any, *arguments: Any) -> Any:
+    self._made_for = getattr(self.tm_model.model_comm, "identity", None)
+    return create(self, *arguments)
 
 
 def _renewed(model_inst: Any) -> property:

@@ -1,100 +1,134 @@
 """Patches to vLLM."""
 
 import functools
+import os
 import random
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Iterable
 from typing import Any
 
-from .patch import Patch
-from .vllm_cpu import is_cpu_build
+from .patch import Function, Patch, around, installed_version
 
 
-def _forgetting_finished_children(from_seq_group: Any) -> Any:
+@around
+def _forgetting_finished_children(
+    from_seq_group: Function, cls: type, seq_group: Any, use_cache: bool, seq_id_to_seq_group: dict[str, Any]
+) -> Any:
     """vLLM splits a request for n samples into n children, and keeps a map from each child's id to their group."""
-
-    @functools.wraps(from_seq_group.__func__)
-    def wrapper(cls: type, seq_group: Any, use_cache: bool, seq_id_to_seq_group: dict[str, Any]) -> Any:
-        output = from_seq_group.__func__(cls, seq_group, use_cache, seq_id_to_seq_group)
-        if seq_group.is_finished():
-            seq_id_to_seq_group.pop(seq_group.request_id, None)
-        return output
-
-    return classmethod(wrapper)
+    output = from_seq_group(cls, seq_group, use_cache, seq_id_to_seq_group)
+    if seq_group.is_finished():
+        seq_id_to_seq_group.pop(seq_group.request_id, None)
+    return output
 
 
-def _aborting_children(abort_request: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(abort_request)
-    def wrapper(engine: Any, request_id: str | Iterable[str]) -> None:
-        ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        children = {child for child, group in engine.seq_id_to_seq_group.items() if group.group_id in ids}
-        abort_request(engine, ids | children)
-        for child in children:
-            del engine.seq_id_to_seq_group[child]
-
-    return wrapper
+@around
+def _aborting_children(abort_request: Function, engine: Any, request_id: str | Iterable[str]) -> None:
+    ids = {request_id} if isinstance(request_id, str) else set(request_id)
+    children = {child for child, group in engine.seq_id_to_seq_group.items() if group.group_id in ids}
+    abort_request(engine, ids | children)
+    for child in children:
+        del engine.seq_id_to_seq_group[child]
 
 
-def _starting_afresh(preempt_by_recompute: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(preempt_by_recompute)
-    def wrapper(scheduler: Any, seq_group: Any) -> None:
-        preempt_by_recompute(scheduler, seq_group)
-        seq_group.prompt_logprobs = None  # vLLM would append them to those that it has
-        params, generated = seq_group.sampling_params, seq_group.first_seq.get_output_len()
-        if generated and params.seed is not None:  # it seeds the request again, which would repeat its first noise
-            params.seed = random.Random(f"{params.seed} {generated}").getrandbits(63)
-
-    return wrapper
+@around
+def _starting_afresh(preempt_by_recompute: Function, scheduler: Any, seq_group: Any) -> None:
+    preempt_by_recompute(scheduler, seq_group)
+    seq_group.prompt_logprobs = None  # vLLM would append them to those that it has
+    params, generated = seq_group.sampling_params, seq_group.first_seq.get_output_len()
+    if generated and params.seed is not None:  # it seeds the request again, which would repeat its first noise
+        params.seed = random.Random(f"{params.seed} {generated}").getrandbits(63)
 
 
-def _forgetting_cache_hits(free_seq: Callable[..., None]) -> Callable[..., None]:
+@around
+def _forgetting_cache_hits(free_seq: Function, scheduler: Any, seq: Any) -> None:
     """vLLM counts them once, while a request waits, and drops the count only with the request's blocks."""
-
-    @functools.wraps(free_seq)
-    def wrapper(scheduler: Any, seq: Any) -> None:
-        free_seq(scheduler, seq)
-        tracker = getattr(scheduler.block_manager, "_computed_blocks_tracker", None)  # a pooling model has none
-        if tracker and seq.seq_id in tracker._seq_id_to_num_tokens_computed:
-            tracker.remove_seq(seq.seq_id)
-
-    return wrapper
+    free_seq(scheduler, seq)
+    tracker = getattr(scheduler.block_manager, "_computed_blocks_tracker", None)  # a pooling model has none
+    if tracker and seq.seq_id in tracker._seq_id_to_num_tokens_computed:
+        tracker.remove_seq(seq.seq_id)
 
 
-def _reporting_cache_hits(allocate_and_set_running: Callable[..., None]) -> Callable[..., None]:
+@around
+def _reporting_cache_hits(allocate_and_set_running: Function, scheduler: Any, seq_group: Any) -> None:
     """Only the GPU's runner reports them."""
-
-    @functools.wraps(allocate_and_set_running)
-    def wrapper(scheduler: Any, seq_group: Any) -> None:
-        sequence = seq_group.first_seq
-        hits = scheduler.block_manager.get_num_cached_tokens(sequence)
-        sequence.data.update_num_cached_tokens(min(hits, sequence.get_prompt_len() - 1))
-        allocate_and_set_running(scheduler, seq_group)
-
-    return wrapper
+    sequence = seq_group.first_seq
+    hits = scheduler.block_manager.get_num_cached_tokens(sequence)
+    sequence.data.update_num_cached_tokens(min(hits, sequence.get_prompt_len() - 1))
+    allocate_and_set_running(scheduler, seq_group)
 
 
-def _keeping_the_device(set_up: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(set_up)
-    def wrapper(*arguments: Any, **options: Any) -> None:
-        import torch
+@around
+def _keeping_the_device(set_up: Function, *arguments: Any, **options: Any) -> None:
+    import torch
 
-        device = torch.cuda.current_device()
-        try:
-            set_up(*arguments, **options)
-        finally:
-            torch.cuda.set_device(device)
-
-    return wrapper
+    device = torch.cuda.current_device()
+    try:
+        set_up(*arguments, **options)
+    finally:
+        torch.cuda.set_device(device)
 
 
 def _why_no_cuda() -> str | None:
     """The other platforms change torch and vLLM before they import the GPU worker, so we must not import it first."""
     import torch
 
-    if is_cpu_build():
+    if _is_cpu_build():
         return "vLLM runs on the CPU here"
     return None if torch.cuda.device_count() else "there is no CUDA device"  # is_available() would rule out a fork
 
 
+def _with_private_noise(forward_cpu: Function) -> Function:
+    import torch
+
+    generator = torch.Generator()
+    generator.seed()
+
+    # A mode holds for one thread. Saving and restoring the global state would undo another thread's draws.
+    class PrivateNoise(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+            options = options or {}
+            if function in (torch.randint, torch.Tensor.exponential_) and options.get("generator") is None:
+                options = options | {"generator": generator}
+            return function(*arguments, **options)
+
+    @functools.wraps(forward_cpu)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        with PrivateNoise():
+            return forward_cpu(*arguments, **options)
+
+    return wrapped
+
+
+@around
+def _sparing_unfinished_prompts(sample_tokens: Function, runner: Any, *arguments: Any, **options: Any) -> Any:
+    """vLLM draws for them too, and then rewinds their generators, as only a GPU's can be."""
+    generators, is_unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+    spared = {row: generators.pop(row) for row in list(generators) if is_unfinished[row]}
+    try:
+        return sample_tokens(runner, *arguments, **options)
+    finally:
+        generators.update(spared)
+
+
+@around
+def _packing_again(set_up_kernel: Function, method: Any, layer: Any, *arguments: Any, **options: Any) -> None:
+    is_reload = method.moe_kernel is not None
+    set_up_kernel(method, layer, *arguments, **options)
+    if is_reload:
+        method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _is_cpu_build() -> bool:
+    """As vLLM decides it, without importing it."""
+    is_asked_for = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
+    return is_asked_for or sys.platform == "darwin" or "cpu" in (installed_version("vllm") or "")
+
+
+def _why_not_on_cpu() -> str | None:
+    return None if _is_cpu_build() else "this vLLM is not built for the CPU"
+
+
+_EXPERTS = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
 _SCHEDULER = "vllm.core.scheduler:Scheduler"
 
 PATCHES = (
@@ -132,5 +166,29 @@ PATCHES = (
         reason="a worker's distributed set-up can leave another GPU current, where Triton then launches its kernels",
         wraps={"vllm.v1.worker.gpu_worker:init_worker_distributed_environment": _keeping_the_device},
         unless=_why_no_cuda,
+    ),
+    Patch(
+        name="vllm-cpu-private-noise",
+        package="vllm",
+        versions=">=0.18,<0.34",
+        reason="the CPU sampler draws from torch's global generator, which is the trainer's too",
+        wraps={"vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_cpu": _with_private_noise},
+        unless=_why_not_on_cpu,
+    ),
+    Patch(
+        name="vllm-cpu-seeded-chunks",
+        package="vllm",
+        versions=">=0.18,<0.34",
+        reason="on a CPU a seeded request crashes the engine if its prompt is read in chunks",
+        wraps={"vllm.v1.worker.cpu_model_runner:CPUModelRunner.sample_tokens": _sparing_unfinished_prompts},
+        unless=_why_not_on_cpu,
+    ),
+    Patch(
+        name="vllm-cpu-expert-layout",
+        package="vllm",
+        versions=">=0.28,<0.36",
+        reason="on a CPU reloaded MoE experts are not packed for their kernel, which then computes nonsense",
+        wraps={f"{_EXPERTS}._setup_kernel": _packing_again},
+        unless=_why_not_on_cpu,
     ),
 )
