@@ -15,7 +15,7 @@ from infer_engines.backends.base import Backend, Failure, GenerateJob, Job, Outp
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend_spec import Recipe
 from infer_engines.lora import Adapter
-from infer_engines.models.serialization import model_message
+from infer_engines.models.serialization import ModelDescription, describe_model
 from infer_engines.protocol import Capability
 from infer_engines.weights.transfer import serialization
 from infer_engines.weights.transfer.writer import WeightWriter
@@ -34,7 +34,7 @@ class Description:
     max_num_seqs: int
     merged: set[str]
     first_update: str | None
-    model: Any
+    model: ModelDescription
     origin: str | None
     warnings: list[str]  # of its loading
 
@@ -76,7 +76,7 @@ class Worker:
             max_num_seqs=backend.max_num_seqs,
             merged=backend.take_merged(),
             first_update=source if isinstance(source, str) else None,
-            model=model_message(backend.info, backend.layout().skeleton, backend.info.name),
+            model=describe_model(backend.info, backend.layout().skeleton, backend.info.name),
             origin=recipe.origin(backend.layout().skeleton) if is_one_of_many else None,
             warnings=warnings,
         )

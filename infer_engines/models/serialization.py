@@ -1,10 +1,10 @@
-"""All that a front needs to know of a model, as the host tells it and as the front rebuilds it. No weights."""
+"""All that an engine needs to know of a model that runs in another process, which is everything but its weights."""
 
 import base64
 import json
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,31 +18,40 @@ from infer_engines.weights.modules import main_dtype
 from infer_engines.weights.transfer.serialization import dtype_name, dtype_named
 
 
-def model_message(info: ModelInfo, skeleton: Any, name: str) -> dict[str, Any]:
-    return {
-        "name": name,
-        "files": saved_files(skeleton.config, info.vision and info.vision.processor, info.tokenizer),
-        "dtype": dtype_name(main_dtype(skeleton)),
-        "generation_config": json.loads(info.generation_config.to_json_string(use_diff=True)),
-        "max_model_len": info.max_model_len,
-        "why_no_vision": None if info.vision else info.why_no_vision,
-    }
+@dataclass(frozen=True)
+class ModelDescription:
+    name: str
+    files: dict[str, str]  # as `saved_files` gives them
+    dtype: str
+    generation_config: dict[str, Any]
+    max_model_len: int
+    why_no_vision: str | None
 
 
-def model_from(message: Mapping[str, Any], request: ModelRequest, folder: str) -> tuple[ModelInfo, Any]:
+def describe_model(info: ModelInfo, skeleton: Any, name: str) -> ModelDescription:
+    return ModelDescription(
+        name=name,
+        files=saved_files(skeleton.config, info.vision and info.vision.processor, info.tokenizer),
+        dtype=dtype_name(main_dtype(skeleton)),
+        generation_config=json.loads(info.generation_config.to_json_string(use_diff=True)),
+        max_model_len=info.max_model_len,
+        why_no_vision=None if info.vision else info.why_no_vision,
+    )
+
+
+def model_from(model: ModelDescription, request: ModelRequest, folder: str) -> tuple[ModelInfo, Any]:
     """The model's facts and its skeleton. A tokenizer may go on reading its files in `folder`."""
-    name, dtype, context = message["name"], dtype_named(message["dtype"]), message["max_model_len"]
-    write_files(message["files"], Path(folder))
-    trusted, why_no_vision = request.trust_remote_code, message["why_no_vision"]
-    with loading.reading_model(name):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    write_files(model.files, Path(folder))
+    with loading.reading_model(model.name):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=request.trust_remote_code)
         tokenizer = loading.load_tokenizer(request, [folder])
-        processor = None if why_no_vision else loading.load_processor(request, [folder], config)
-        skeleton = loading.empty_model(config, dtype, trusted)
+        processor = None if model.why_no_vision else loading.load_processor(request, [folder], config)
+        skeleton = loading.empty_model(config, dtype_named(model.dtype), request.trust_remote_code)
     skeleton.generation_config = transformers.GenerationConfig()
-    vars(skeleton.generation_config).update(message["generation_config"])  # as they are, with no check or warning
-    info = describe(name, skeleton, tokenizer, None, processor)
-    return replace(info, max_model_len=context, why_no_vision=why_no_vision or info.why_no_vision), skeleton
+    vars(skeleton.generation_config).update(model.generation_config)  # as they are, with no check or warning
+    info = describe(model.name, skeleton, tokenizer, None, processor)
+    why_no_vision = model.why_no_vision or info.why_no_vision
+    return replace(info, max_model_len=model.max_model_len, why_no_vision=why_no_vision), skeleton
 
 
 def saved_files(*parts: Any) -> dict[str, str]:

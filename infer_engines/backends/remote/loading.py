@@ -13,7 +13,7 @@ from infer_engines.backends.remote.http import HttpLink
 from infer_engines.backends.remote.transport import FORMAT, MAX_TIMEOUT, Link, LinkError, Message
 from infer_engines.backends.remote.weight_writer import Route
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
-from infer_engines.models.serialization import model_from
+from infer_engines.models.serialization import ModelDescription, model_from
 from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, dtype_named
 
@@ -42,7 +42,7 @@ def probe() -> str:
 
 def connect(link: Link, route: Route, request: ModelRequest) -> RemoteCore:
     host = _greet(link)
-    model = _as_requested(host["model"], request)
+    model = ModelDescription(**_as_requested(host["model"], request))
     scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
     try:
         backend = RemoteBackend(link, route, host, *model_from(model, request, scratch.name), scratch)

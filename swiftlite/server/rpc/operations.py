@@ -17,7 +17,7 @@ from infer_engines.engine.adapters import MAX_READ_ADAPTERS, check_not_sent
 from infer_engines.engine.engine import Engine
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.lora import Adapter
-from infer_engines.models.serialization import model_message
+from infer_engines.models.serialization import describe_model
 from infer_engines.protocol import Capability
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.fingerprints import BaseFingerprint
@@ -135,7 +135,7 @@ class Host:
             "lacking": dict(backend.lacking),
             "max_num_seqs": backend.max_num_seqs,
             "max_message_bytes": self._max_message_bytes,
-            "model": model_message(backend.info, backend.layout().skeleton, self._name),
+            "model": asdict(describe_model(backend.info, backend.layout().skeleton, self._name)),
         }
 
     def _state(self) -> Message:
