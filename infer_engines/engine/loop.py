@@ -22,7 +22,10 @@ class _Pause:
 
 
 class EngineLoop:
-    """With `polls` it steps for as long as it has requests. Without, the outputs come through `deliver`."""
+    """With `polls` it steps for as long as it has requests.
+
+    Without, the outputs come through `deliver`, and it steps once after any command, for the backend to send it on.
+    """
 
     def __init__(self, backend: Backend, weights: WeightState, *, polls: bool = True) -> None:
         self._backend, self._weights, self._polls = backend, weights, polls
@@ -103,7 +106,7 @@ class EngineLoop:
             elif not self._pause.granted.done():
                 self._try_to_grant(self._pause)
             self._fill_pool()
-            if not self._started or self._is_paused():
+            if self._polls and (not self._started or self._is_paused()):
                 return False
             self._take(self._backend.step())
         except BaseException as error:  # whatever the backend raises, no caller may be left waiting
