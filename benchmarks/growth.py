@@ -17,8 +17,8 @@ from transformers.utils.logging import disable_progress_bar
 from workloads import Workload
 
 from infer_engines.backends.native import runner
-from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.graphs import runner as graphs
+from infer_engines.backends.native.scheduler import Step
 from infer_engines.sampling.sampler import Sampler
 from swiftlite import load_engine
 
@@ -42,14 +42,16 @@ def measure(model: str, workload: Workload, cache_bytes: int | None) -> dict[str
 
         setattr(owner, name, wrapper)
 
-    def counted(backend: NativeBackend, step: Any) -> Any:
-        blocks = sum(layer.nbytes for layer in backend._cache.layers) // backend._cache.num_blocks
-        totals["cache"] = max(totals["cache"], backend.stats().kv_blocks_used * blocks)
+    def counted() -> Step:
+        step, cache = schedule(), native.worker.cache
+        block_bytes = sum(layer.nbytes for layer in cache.layers) // cache.num_blocks
+        totals["cache"] = max(totals["cache"], native.stats().kv_blocks_used * block_bytes)
         totals["computed"] += step.tokens
-        return run_step(backend, step)
+        return step
 
-    run_step, NativeBackend._run = NativeBackend._run, counted
-    for owner, name in [(engine.core.backend._runner, "run"), (Sampler, "advance"), (runner, "pack"), (graphs, "pack")]:
+    native = engine.core.backend.native
+    schedule, native.scheduler.schedule = native.scheduler.schedule, counted
+    for owner, name in [(native.worker.runner, "run"), (Sampler, "advance"), (runner, "pack"), (graphs, "pack")]:
         timed(owner, name)
     started = time.perf_counter()
     tokens = run_on(engine, workload)

@@ -1,29 +1,28 @@
 """What the backends that run a transformers model in this process have in common."""
 
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from infer_engines.backends.base import Backend, ModelInfo
+from infer_engines.images.vision import PreparedImage
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
-from infer_engines.models.views import Views
 from infer_engines.protocol import Capability
-from infer_engines.sampling.sampler import Sampler
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.transfer.writer import WeightWriter
 
 
 class LocalBackend(Backend):
-    def __init__(self, model: LocalModel, info: ModelInfo, views: Views, max_num_seqs: int) -> None:
+    def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
         self.info = info
         self.max_num_seqs = max_num_seqs
         self.capabilities = _capabilities(model, info)
         self._model = model
-        self._views = views
-        self._sampler = Sampler(info, model.device)
 
     @property
     def shares_weights(self) -> bool:
@@ -43,17 +42,25 @@ class LocalBackend(Backend):
 
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
         specs = self.layout().specs
-        return {weight.name: fingerprint(weight, specs[weight.name].dtype) for weight in self._read_back(adapter)}
+        return {weight.name: fingerprint(weight, specs[weight.name].dtype) for weight in self.read_back(adapter)}
 
     def base_fingerprint(self, name: str, dtype: torch.dtype) -> int:
         return fingerprint(Weight(name, self._model.base_tensor(name)), dtype)
 
-    def _read_back(self, adapter: Adapter | None) -> Iterable[Weight]:
-        return self._views.read_back(adapter)
+    @abstractmethod
+    def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
+        """The tensors that a request with this adapter is computed with."""
 
 
 def probe() -> str:
     return "streaming, abort, seeds, score, weight updates, adapters, sleep, beam search, images"
+
+
+def image_inputs(
+    model: Any, info: ModelInfo, input_ids: Tensor, rows: Sequence[Sequence[PreparedImage]]
+) -> dict[str, Tensor]:
+    inputs = info.vision.model_inputs(input_ids, rows) if info.vision else {}
+    return {name: t.to(model.device, model.dtype if t.is_floating_point() else None) for name, t in inputs.items()}
 
 
 def _capabilities(model: LocalModel, info: ModelInfo) -> frozenset[Capability]:

@@ -1,4 +1,4 @@
-"""Runs a blocking `generate` call one token at a time."""
+"""Runs a blocking call, such as `generate` or a vision encoder, a piece at a time."""
 
 import contextvars
 import queue
@@ -14,7 +14,7 @@ Emit = Callable[[list[Output]], None]
 
 
 class _Stopped(BaseException):
-    """Unwinds `generate` from inside one of its callbacks."""
+    """Unwinds the call from inside one of its callbacks."""
 
 
 class Stepper:

@@ -19,13 +19,13 @@ REQUESTS = [*map(InferRequest, CHATS)]
 
 @pytest.fixture
 def encodings(monkeypatch):
-    digests, encode = [], encoder._features
+    digests, encode = [], encoder._embed
 
     def counted(view, info, image):
         digests.append(image.digest)
         return encode(view, info, image)
 
-    monkeypatch.setattr(encoder, "_features", counted)
+    monkeypatch.setattr(encoder, "_embed", counted)
     return digests
 
 

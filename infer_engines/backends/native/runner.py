@@ -13,7 +13,6 @@ from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.attention.metadata import BatchMetadata, pack
 from infer_engines.backends.native.attention.reference import ReferenceAttention
 from infer_engines.backends.native.scheduler import Span
-from infer_engines.backends.native.vision.image_embeddings import PromptImages
 
 _TILE_QUERIES = 64
 
@@ -30,16 +29,17 @@ class Runner:
         """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them."""
         return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device))
 
-    def run_with_images(self, view: Any, spans: Sequence[Span], sights: Sequence[PromptImages | None]) -> Tensor:
+    def run_with_images(self, view: Any, spans: Sequence[Span]) -> Tensor:
         """As `run`, for spans of which some reach into their prompts' images."""
         batch = pack(spans, self.tile_tokens, self.cache.device)
         embeddings = view.get_input_embeddings()(batch.token_ids[None].long())[0]
-        axes = max(len(sight.positions) for sight in sights if sight)
+        images = [span.sequence.images for span in spans]
+        axes = max(len(each.positions) for each in images if each)
         positions = batch.rotary_positions.long().repeat(axes, 1)
         row = 0
-        for span, sight in zip(spans, sights, strict=True):
-            if sight:
-                sight.write_(embeddings[row:], positions[:, row:], span.start, span.end)
+        for span, each in zip(spans, images, strict=True):
+            if each and span.start < each.end:
+                each.write_(embeddings[row:], positions[:, row:], span.start, span.end)
             row += span.end - span.start
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[:, None] if axes > 1 else positions}
         return _logits(view, self.attention(spans, batch), inputs, batch.logit_rows)

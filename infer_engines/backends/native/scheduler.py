@@ -1,29 +1,52 @@
 """Decides which tokens each step computes, and in which blocks. Holds no tensors."""
 
-from collections import OrderedDict
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from infer_engines.backends.base import Job
 from infer_engines.backends.native.blocks import BlockAllocator, hash_block
+
+if TYPE_CHECKING:
+    from infer_engines.backends.native.vision.image_embeddings import PromptImages
+    from infer_engines.lora import Adapter
+    from infer_engines.sampling.sampler import Sample
+
+_NO_JOB = Job(())  # for the sequences of the self-test and of graph capture
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    token_ids: list[int]  # its owner appends each sampled token
+    """All the state of one sample that is being generated, or of one list of tokens that is being scored."""
+
+    token_ids: list[int]  # the same list as its sample's, to which the sampler appends
     logits_from: int  # the first position whose logits are still wanted
-    blocks: list[int] = field(default_factory=list)
+    job: Job = _NO_JOB
+    images: PromptImages | None = None
+    sample: Sample | None = None  # None if it is scored
+    prompt: tuple[int, ...] | None = None  # set while it can still be forked from an equal prompt
+    blocks: list[int] = field(default_factory=list)  # its block table
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
     computed: int = 0  # tokens whose keys and values are in `blocks`, or will be by the end of the step
     cached_tokens: int | None = None  # of the prompt, when it first started
-    prompt: tuple[int, ...] | None = None  # set while it can still be forked from an equal prompt
-    adapter_id: int = 0  # blocks are shared only among sequences with the same
-    images: tuple[tuple[int, int], ...] = ()  # where each starts, and a number that names its features
-    rotary_shift: int = 0  # from the index of a token after its images to that token's rotary position
     stale: bool = False  # its blocks predate a flush, so nobody else may reuse them
 
     @property
     def fork_key(self) -> Hashable:
-        return self.adapter_id, self.images, self.prompt
+        return self.job.adapter, self.images and self.images.keys, self.prompt
+
+    def hashes(self, count: int, block_size: int) -> list[bytes]:
+        """Of its first `count` blocks. They cover the adapter and the images, which also decide what a block holds."""
+        hashes, adapter_id = self.block_hashes, self.job.adapter.id if self.job.adapter else 0
+        for index in range(len(hashes), count):
+            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
+            if self.images:
+                tokens += [number for key in self.images.keys if key[0] // block_size == index for number in key]
+            hashes.append(hash_block(hashes[-1] if hashes else adapter_id.to_bytes(16), tokens))
+        return hashes[:count]
 
 
 @dataclass(slots=True)
@@ -42,6 +65,12 @@ class Step:
     spans: list[Span] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, copied before the forward pass
     tokens: int = 0
+
+    def by_adapter(self) -> dict[Adapter | None, list[Span]]:
+        groups = defaultdict(list)
+        for span in self.spans:
+            groups[span.sequence.job.adapter].append(span)
+        return groups
 
 
 class Scheduler:
@@ -63,6 +92,7 @@ class Scheduler:
             self._waiting_by_prompt.setdefault(sequence.fork_key, {})[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
+        """It may have been removed already."""
         self._stop_waiting(sequence)
         self.running.pop(sequence, None)
         self.allocator.release(sequence.blocks)
@@ -90,7 +120,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self.max_num_seqs:
             return False
-        reused = self.allocator.lookup(self._block_hashes(sequence, sequence.logits_from // self._block_size))
+        reused = self.allocator.lookup(sequence.hashes(sequence.logits_from // self._block_size, self._block_size))
         fresh = -(-len(sequence.token_ids) // self._block_size) - len(reused)
         revived = sum(self.allocator.references(block) == 0 for block in reused)
         # A spare block for each running sequence keeps a newcomer from being preempted straight away.
@@ -142,37 +172,27 @@ class Scheduler:
         # Published now, not after the step: each layer stores all of a step's keys before it reads any.
         filled = range(start // self._block_size, end // self._block_size)
         if filled and not sequence.stale:
-            block_hashes = self._block_hashes(sequence, filled.stop)
+            hashes = sequence.hashes(filled.stop, self._block_size)
             for index in filled:
-                self.allocator.publish(sequence.blocks[index], block_hashes[index])
+                self.allocator.publish(sequence.blocks[index], hashes[index])
 
-    def _fork(self, leader: Sequence) -> list[Sequence]:
-        """Start the waiting sequences with the same prompt on the leader's blocks."""
-        waiting = self._waiting_by_prompt.get(leader.fork_key, ())
-        prompt, leader.prompt = leader.prompt, None
-        if prompt is None or leader.stale:
+    def _fork(self, parent: Sequence) -> list[Sequence]:
+        """Start the waiting sequences with the same prompt on the parent's blocks."""
+        if (prompt := parent.prompt) is None:
             return []
-        twins = [*waiting][: self.max_num_seqs - len(self.running)]
-        for twin in twins:
-            self._start(twin, leader.blocks, computed=len(prompt))
-            twin.prompt, twin.block_hashes = None, [*leader.block_hashes]
-        return twins
+        waiting = () if parent.stale else self._waiting_by_prompt.get(parent.fork_key, ())
+        parent.prompt = None
+        forks = [*waiting][: self.max_num_seqs - len(self.running)]
+        for fork in forks:
+            self._start(fork, parent.blocks, computed=len(prompt))
+            fork.prompt, fork.block_hashes = None, [*parent.block_hashes]
+        return forks
 
     def _stop_waiting(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             del self.waiting[sequence]
             if sequence.prompt is not None:
-                twins = self._waiting_by_prompt[sequence.fork_key]
-                del twins[sequence]
-                if not twins:
+                group = self._waiting_by_prompt[sequence.fork_key]
+                del group[sequence]
+                if not group:
                     del self._waiting_by_prompt[sequence.fork_key]
-
-    def _block_hashes(self, sequence: Sequence, count: int) -> list[bytes]:
-        block_hashes, size = sequence.block_hashes, self._block_size
-        for index in range(len(block_hashes), count):
-            tokens = sequence.token_ids[index * size : (index + 1) * size]
-            tokens += [number for image in sequence.images if image[0] // size == index for number in image]
-            block_hashes.append(
-                hash_block(block_hashes[-1] if block_hashes else sequence.adapter_id.to_bytes(16), tokens)
-            )
-        return block_hashes[:count]

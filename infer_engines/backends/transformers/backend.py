@@ -1,6 +1,7 @@
 """Queues work for `model.generate` and runs it one batch at a time."""
 
 import itertools
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -22,14 +23,14 @@ from infer_engines.backends.local import probe as probe
 from infer_engines.backends.stepper import Stepper
 from infer_engines.backends.transformers import calls
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
-from infer_engines.lora import Adapter
+from infer_engines.lora import Adapter, Weight
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
-from infer_engines.sampling.sampler import Sample
+from infer_engines.sampling.sampler import Sample, Sampler
 
 DEFAULT_BATCH = 16
 _BEAM_EXTRAS = (
@@ -52,15 +53,13 @@ class TransformersBackend(LocalBackend):
     name = "transformers"
 
     def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
-        super().__init__(model, info, Views(model, _clear_generation_config_), max_num_seqs)
+        super().__init__(model, info, max_num_seqs)
+        self._views = Views(model, _clear_generation_config_)
+        self._sampler = Sampler(info, model.device)
         self._stepper: Stepper | None = None
         self._jobs: dict[int, dict[int, Work]] = {}  # unfinished work, by job id and sample index
         self._waiting: dict[Work, None] = {}  # dicts, as ordered sets
         self._running: dict[Work, None] = {}
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._jobs)
 
     def check(self, job: Job) -> None:
         if not isinstance(job, GenerateJob):
@@ -87,7 +86,7 @@ class TransformersBackend(LocalBackend):
         self._waiting |= dict.fromkeys(work)
 
     def step(self) -> list[Output]:
-        if not self.busy:
+        if not self._jobs:
             return []
         try:
             stepper = self._stepper or self._start_next()
@@ -126,9 +125,6 @@ class TransformersBackend(LocalBackend):
     def wake_up(self) -> None:
         self._model.restore()
 
-    def flush_cache(self) -> None:
-        """Nothing is cached between calls."""
-
     def stats(self) -> EngineStats:
         return EngineStats(running=len(self._running), waiting=len(self._waiting))
 
@@ -136,6 +132,9 @@ class TransformersBackend(LocalBackend):
         self.refresh()
         self._jobs, self._waiting = {}, {}
         self._model.close()
+
+    def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
+        return self._views.read_back(adapter)
 
     def _interrupt(self) -> None:
         """End the call under way. Its unfinished samples go first in the next, from the tokens they have."""

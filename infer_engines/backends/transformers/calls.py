@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from infer_engines.backends.base import GenerateJob, ModelInfo, Output, ScoreJob, Token
+from infer_engines.backends.local import image_inputs
 from infer_engines.backends.stepper import Emit
 from infer_engines.generation_config import to_generation_config
-from infer_engines.images.vision import PreparedImage
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite, report, score
 
 _SCORE_ROWS = 512  # at a time through log_softmax, which makes a copy
@@ -114,13 +114,6 @@ def score_sequence(model: Any, info: ModelInfo, job: ScoreJob, emit: Emit) -> li
     logits = model(input_ids=input_ids, **images, use_cache=False).logits[0, : len(job.token_ids) - 1]
     firsts = range(job.start, len(job.token_ids), _SCORE_ROWS)
     return [score(logits[first - 1 : first - 1 + _SCORE_ROWS], job, first) for first in firsts]
-
-
-def image_inputs(
-    model: Any, info: ModelInfo, input_ids: Tensor, rows: Sequence[Sequence[PreparedImage]]
-) -> dict[str, Tensor]:
-    inputs = info.vision.model_inputs(input_ids, rows) if info.vision else {}
-    return {name: t.to(model.device, model.dtype if t.is_floating_point() else None) for name, t in inputs.items()}
 
 
 def _padded(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:

@@ -250,7 +250,7 @@ def test_replica_joins_asleep(start, site, level):
     engine.sleep(level)
     engine.update_weights(trained)
     replace_all(engine, site)
-    assert not any(each.handle.worker._backend._cache.layers for each in live(engine))
+    assert not any(each.handle.worker._backend.native.worker.cache.layers for each in live(engine))
     engine.wake_up()
     oracle.assert_matches(trained, probe(engine))
 

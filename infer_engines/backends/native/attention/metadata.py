@@ -35,7 +35,8 @@ def pack(spans: Sequence[Span], tile_tokens: int, device: torch.device, buffer: 
         blocks, first, length = span.sequence.blocks, len(token_ids), span.end - span.start
         token_ids.fromlist(span.sequence.token_ids[span.start : span.end])
         positions.extend(range(span.start, span.end))
-        rotary.extend(range(span.start + span.sequence.rotary_shift, span.end + span.sequence.rotary_shift))
+        shift = span.sequence.images.rotary_shift if span.sequence.images else 0
+        rotary.extend(range(span.start + shift, span.end + shift))
         slots.fromlist([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(span.start, span.end)])
         logit_rows.extend(range(first + span.logits_from - span.start, first + length))
         for offset in range(0, length, tile_tokens):

@@ -67,11 +67,8 @@ class Fusions:
             gate.weight.shape == up.weight.shape and a == b == KERNEL
             for a, b in zip(gate.forward.names, up.forward.names, strict=True)
         ]
-        linear, own, weights = (
-            self._kernels.linear,
-            _shallow_copy(module).forward,
-            (up.weight, up.bias, gate.weight, gate.bias),
-        )
+        linear, own = self._kernels.linear, _shallow_copy(module).forward
+        weights = up.weight, up.bias, gate.weight, gate.bias
         return lambda x: down.forward(linear(x, *weights)) if fuses[size_class(x)] else own(x)
 
     def _rotary(self, module: Any) -> Callable[..., Any] | None:

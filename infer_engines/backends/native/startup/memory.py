@@ -1,6 +1,7 @@
 """How the native engine spends memory: on the KV cache, and on packed weights."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
-from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models.local import LocalModel
@@ -18,20 +19,33 @@ logger = logging.getLogger("swiftlite")
 _CPU_CACHE_BYTES = 1 << 30
 
 
-def count_blocks(
+def size_cache(
     request: ModelRequest,
     device: torch.device,
     info: ModelInfo,
-    block_bytes: int,
+    shapes: Sequence[LayerShape],
     max_num_seqs: int,
     budget: int | None,
-) -> int:
+) -> tuple[KVCache, ModelInfo]:
+    """The cache, and `info` with a context that fits in it: a longer sequence could never finish."""
+    block_bytes = BLOCK_SIZE * sum(shape.bytes_per_token for shape in shapes)
     blocks_per_context = -(-info.max_model_len // BLOCK_SIZE)
     if budget is None:
         budget = default_budget(device, blocks_per_context * block_bytes, bytes_to_train(request.model, device))
     if budget < 2 * block_bytes:
         raise InvalidRequestError(f"kv_cache_bytes={budget} is too small: this model needs {block_bytes} bytes a block")
-    return min(budget // block_bytes, max_num_seqs * blocks_per_context)
+    num_blocks = min(budget // block_bytes, max_num_seqs * blocks_per_context)
+    if (tokens := num_blocks * BLOCK_SIZE) < info.max_model_len:
+        if request.max_model_len is not None:
+            raise InvalidRequestError(
+                f"max_model_len={info.max_model_len} does not fit in a KV cache of {tokens} tokens: "
+                "raise kv_cache_bytes"
+            )
+        logger.warning(
+            "The KV cache holds %d tokens, so the context is cut to that. Raise kv_cache_bytes for more.", tokens
+        )
+        info = replace(info, max_model_len=tokens)
+    return KVCache(shapes, num_blocks, device), info
 
 
 def default_budget(device: torch.device, context_bytes: int, training_bytes: int) -> int:
@@ -50,21 +64,6 @@ def bytes_to_train(model: object, device: torch.device) -> int:
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
     local = (getattr(p, "_local_tensor", p) for p in parameters if p.requires_grad and p.device == device)
     return sum(shard.numel() * (shard.itemsize + 8) for shard in local)
-
-
-def fit_context(info: ModelInfo, cache_tokens: int, *, was_asked_for: bool) -> ModelInfo:
-    """Any one sequence must fit in the cache, or it could never finish."""
-    if info.max_model_len <= cache_tokens:
-        return info
-    if was_asked_for:
-        raise InvalidRequestError(
-            f"max_model_len={info.max_model_len} does not fit in a KV cache of {cache_tokens} tokens: "
-            "raise kv_cache_bytes"
-        )
-    logger.warning(
-        "The KV cache holds %d tokens, so the context is cut to that. Raise kv_cache_bytes for more.", cache_tokens
-    )
-    return replace(info, max_model_len=cache_tokens)
 
 
 def may_pack(model: LocalModel, wanted: bool | None) -> bool | None:

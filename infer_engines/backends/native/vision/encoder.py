@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from infer_engines import cpu
 from infer_engines.backends.base import GenerateJob, Job, ModelInfo, Output
-from infer_engines.backends.native.startup.model_support import NotNativeError
+from infer_engines.backends.local import image_inputs
 from infer_engines.backends.native.vision.image_embeddings import ImageEmbeddings, PromptImages
 from infer_engines.backends.stepper import Emit, Stepper
-from infer_engines.backends.transformers.calls import image_inputs
+from infer_engines.errors import UnsupportedError
 from infer_engines.images.cache import SharedCache
 from infer_engines.images.vision import PreparedImage
 from infer_engines.lora import Adapter
@@ -29,6 +29,10 @@ CACHE_BYTES = 2**28
 SLICE_SECONDS = 0.1  # then the running requests get a step, and an abort is heard
 
 _between_layers: ContextVar[Callable[[], None]] = ContextVar("between_layers")
+
+
+class UnsupportedImagesError(UnsupportedError):
+    """Says why paged attention cannot take this model's images, as the end of a sentence about the model."""
 
 
 class _DecoderCalled(BaseException):
@@ -42,9 +46,9 @@ class ImageEncoder:
         self._views = Views(model, lambda view: _add_hooks_(use_kernels_(view)))
         self._cache: SharedCache[ImageEmbeddings] = SharedCache(CACHE_BYTES)
         self._jobs: dict[int, Job] = {}
-        self._found: list[ImageEmbeddings] = []  # of the first job's images
+        self._encoded: list[ImageEmbeddings] = []  # of the first job's images
         self._stepper: Stepper | None = None
-        self._obstacle: str | None = None
+        self._unsupported: str | None = None
 
     @property
     def waiting(self) -> int:
@@ -71,22 +75,22 @@ class ImageEncoder:
         deadline = time.monotonic() + SLICE_SECONDS
         while self._jobs and time.monotonic() < deadline and is_wanted():
             job = next(iter(self._jobs.values()))
-            seen: PromptImages | Exception | None
+            result: PromptImages | Exception | None
             try:
-                seen = self._advance(job)
+                result = self._advance(job)
             except Exception as error:
-                seen = error
-                self._obstacle = str(error) if isinstance(error, NotNativeError) else None
-            if seen is not None:
+                result = error
+                self._unsupported = str(error) if isinstance(error, UnsupportedImagesError) else None
+            if result is not None:
                 self.cancel(job.id)
-                yield job, seen
+                yield job, result
 
     def _advance(self, job: Job) -> PromptImages | None:
-        if self._obstacle:
-            raise NotNativeError(self._obstacle)
-        for image in job.images[len(self._found) :]:
+        if self._unsupported:
+            raise UnsupportedImagesError(self._unsupported)
+        for image in job.images[len(self._encoded) :]:
             key = image.digest, job.adapter.id if job.adapter else 0
-            if (features := self._cache.find(key)) is None:
+            if (embeddings := self._cache.find(key)) is None:
                 work = partial(self._encode, self._views.get(job.adapter), image, key)
                 self._stepper = self._stepper or Stepper(work, self._device)
                 self._stepper.step()
@@ -94,28 +98,28 @@ class ImageEncoder:
                     self._stepper.close()
                     self._stepper = None
                 return None
-            self._found.append(features)
+            self._encoded.append(embeddings)
         assert self._info.vision is not None
-        return PromptImages(self._info.vision.starts(job.token_ids, job.images), self._found)
+        return PromptImages(self._info.vision.starts(job.token_ids, job.images), self._encoded)
 
     def _interrupt(self) -> None:
         if self._stepper is not None:
             self._stepper.close()
-        self._stepper, self._found = None, []
+        self._stepper, self._encoded = None, []
 
     def _encode(self, view: Any, image: PreparedImage, key: tuple[bytes, int], emit: Emit) -> list[Output]:
         resumed = time.monotonic()
 
-        def rest_if_due() -> None:
+        def yield_if_due() -> None:
             nonlocal resumed
             if time.monotonic() > resumed + SLICE_SECONDS:
                 cpu.release_workers()
                 emit([])
                 resumed = time.monotonic()
 
-        _between_layers.set(rest_if_due)
-        self._found.append(features := _features(view, self._info, image))
-        self._cache.put(key, features)
+        _between_layers.set(yield_if_due)
+        self._encoded.append(embeddings := _embed(view, self._info, image))
+        self._cache.put(key, embeddings)
         return []
 
 
@@ -130,23 +134,23 @@ def _add_hooks_(view: Any) -> None:
             layer.register_forward_pre_hook(lambda layer, arguments: _between_layers.get()())
 
 
-def _features(view: Any, info: ModelInfo, image: PreparedImage) -> ImageEmbeddings:
+def _embed(view: Any, info: ModelInfo, image: PreparedImage) -> ImageEmbeddings:
     input_ids = torch.tensor([[0, *image.body, 0]], device=view.device)  # between two tokens of text
     try:
         view(input_ids=input_ids, **image_inputs(view, info, input_ids, [[image]]), use_cache=False)
     except _DecoderCalled as called:
         options: dict[str, Any] = called.args[0]
     else:
-        raise NotNativeError("has no decoder of its own")
+        raise UnsupportedImagesError("has no decoder of its own")
     options.pop("cache_position", None)
     embeddings, positions = options.pop("inputs_embeds", None), options.pop("position_ids", None)
     # Such as a mask that lets an image's tokens see each other, or features for later layers.
     if others := [name for name, value in options.items() if isinstance(value, Tensor | list | dict)]:
-        raise NotNativeError(f"passes {', '.join(others)} to its decoder")
+        raise UnsupportedImagesError(f"passes {', '.join(others)} to its decoder")
     if embeddings is None or not torch.equal(embeddings[0, 0], view.get_input_embeddings()(input_ids)[0, 0]):
-        raise NotNativeError("changes the embeddings of text beside an image")
+        raise UnsupportedImagesError("changes the embeddings of text beside an image")
     in_order = torch.arange(input_ids.shape[1], device="cpu")[None]
     positions = in_order if positions is None else positions.flatten(0, -2).long().cpu()  # [axes, tokens]
     if positions[:, 0].any() or (positions[:, -1] != positions[0, -1]).any():
-        raise NotNativeError("gives text other positions beside an image")
+        raise UnsupportedImagesError("gives text other positions beside an image")
     return ImageEmbeddings(embeddings[0, 1:-1].clone(), positions[:, 1:] - 1)

@@ -1,4 +1,4 @@
-"""What a prompt's images have become for the decoder: embeddings, and the positions to give them."""
+"""A prompt's images as the decoder takes them: embeddings, and their rotary positions."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class ImageEmbeddings:
-    """Of one image under one set of weights. Cached blocks are named by `serial`, so they cannot outlive those."""
+    """Of one image under one set of weights. Block hashes include `serial`, so they cannot outlive those."""
 
     embeddings: Tensor  # [tokens, hidden]
     positions: Tensor  # [axes, tokens + 1], from 0. The last is that of the token after the image
@@ -24,17 +24,17 @@ class ImageEmbeddings:
 class PromptImages:
     """A prompt up to the end of its last image. Qwen2-VL gives an image fewer positions than it has tokens."""
 
-    def __init__(self, starts: Sequence[int], features: Sequence[ImageEmbeddings]) -> None:
-        self._images = list(zip(starts, features, strict=True))
-        self.names = tuple((start, image.serial) for start, image in self._images)
-        self.end = starts[-1] + len(features[-1].embeddings)
-        positions = torch.arange(self.end + 1, device="cpu").repeat(len(features[0].positions), 1)
+    def __init__(self, starts: Sequence[int], images: Sequence[ImageEmbeddings]) -> None:
+        self._images = list(zip(starts, images, strict=True))
+        self.keys = tuple((start, image.serial) for start, image in self._images)  # for block hashes
+        self.end = starts[-1] + len(images[-1].embeddings)
+        positions = torch.arange(self.end + 1, device="cpu").repeat(len(images[0].positions), 1)
         for start, image in self._images:
             after = start + len(image.embeddings)
             positions[:, start:after] = positions[:, start, None] + image.positions[:, :-1]
             positions[:, after:] += image.positions[:, -1:] - len(image.embeddings)
-        self.rotary_shift = int(positions[0, -1]) - self.end
-        self.positions = positions[:, :-1].to(features[0].embeddings.device)  # [axes, end]
+        self.rotary_shift = int(positions[0, -1]) - self.end  # from the index of a later token to its position
+        self.positions = positions[:, :-1].to(images[0].embeddings.device)  # [axes, end]
 
     def write_(self, embeddings: Tensor, positions: Tensor, start: int, end: int) -> None:
         """Into tensors that begin at the prompt's token `start`."""
