@@ -8,8 +8,8 @@ import gradio as gr
 import uvicorn
 
 from infer_engines.images.sources import MAX_FILE_BYTES
-from swiftlite.app.guard import Guard
 from swiftlite.app.page import CSS, Page
+from swiftlite.app.server import Guard
 
 
 class Server(uvicorn.Server):

@@ -10,7 +10,7 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.cli.flags import ModelFlags
 from swiftlite.data.text import expanded
 from swiftlite.templates.prompting import Prompting
-from swiftlite.templates.saved import SavedArguments, read_object
+from swiftlite.templates.saved_arguments import SavedArguments, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 _MERGING_BACKENDS = ("lmdeploy", "sglang", "xllm")  # which cannot keep an adapter apart

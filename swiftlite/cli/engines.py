@@ -17,7 +17,7 @@ from swiftlite.cli.checkpoints import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoin
 from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.templates.images import warn_of_resizing
-from swiftlite.templates.saved import read_object
+from swiftlite.templates.saved_arguments import read_object
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Saving a model changes these, and none reaches an answer. The ids that do are in the generation config.

@@ -15,7 +15,7 @@ from infer_engines.errors import InvalidRequestError, name_choices
 from infer_engines.logs import logger
 from infer_engines.registry import backend_names
 from swiftlite.data.text import expanded, read_text
-from swiftlite.templates.saved import read_object
+from swiftlite.templates.saved_arguments import read_object
 
 Flags = TypeVar("Flags")
 

@@ -13,7 +13,7 @@ from swiftlite.compat.refusals import refusal, refuse_if_set, without
 from swiftlite.compat.template import Template, checked_template
 from swiftlite.templates.images import warn_of_resizing
 from swiftlite.templates.prompting import Prompting
-from swiftlite.templates.saved import SavedArguments
+from swiftlite.templates.saved_arguments import SavedArguments
 
 if TYPE_CHECKING:
     pass

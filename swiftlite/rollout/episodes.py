@@ -20,7 +20,7 @@ from infer_engines.responses import InferResponse
 from infer_engines.tokenization.chat_template import Messages, text_of
 from swiftlite.rollout.batches import RolloutBatch, Row, collate
 from swiftlite.rollout.images import images_in, with_images_read
-from swiftlite.rollout.settings import as_requests, config_for_step, reseeded
+from swiftlite.rollout.inputs import as_requests, config_for_step, reseeded
 from swiftlite.rollout.turns import Turns
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest, RequestConfig, RequestLike
 from swiftlite.rollout.batches import RolloutBatch, Row, collate
 from swiftlite.rollout.images import images_in, with_images_read
-from swiftlite.rollout.settings import as_requests, config_for_step
+from swiftlite.rollout.inputs import as_requests, config_for_step
 
 
 def generate(

@@ -12,7 +12,7 @@ from infer_engines.images.references import images_of, map_images
 from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.tokenization.chat_template import text_of
-from swiftlite.rollout.settings import config_for_step, reseeded
+from swiftlite.rollout.inputs import config_for_step, reseeded
 from swiftlite.rollout.trainer_sync import TrainerSync
 
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
