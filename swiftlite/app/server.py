@@ -1,14 +1,21 @@
-"""Checks each request before Gradio, which by itself fetches the URLs that a client names, and has many more routes."""
+"""Serves the page. Gradio's own `launch` is not used, so there is nothing that could open a public tunnel."""
 
 import json
 import re
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+import fastapi
+import gradio as gr
+import uvicorn
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from infer_engines.images.sources import MAX_FILE_BYTES
+from swiftlite.app.page import CSS, Page
 
 MAX_EVENT_BYTES = 16 * 2**20
 
@@ -20,7 +27,33 @@ _CALLS = re.compile(r"/gradio_api/(queue/data|heartbeat/[^/]+|upload|upload_prog
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'; object-src 'none'"
 
 
+class Server(uvicorn.Server):
+    def __init__(self, page: Page, uploads: Path) -> None:
+        app = gr.mount_gradio_app(
+            fastapi.FastAPI(openapi_url=None),
+            page.blocks,
+            "",
+            theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
+            css=CSS,
+            footer_links=[],
+            max_file_size=MAX_FILE_BYTES,
+            run_history=False,
+            ssr_mode=False,
+            enable_monitoring=False,
+            mcp_server=False,
+        )
+        config = uvicorn.Config(Guard(app, uploads), ws="none", log_level="warning", timeout_graceful_shutdown=5)
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for connection in list(self.server_state.connections):  # an open tab never hangs up by itself
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
+
 class Guard:
+    """Checks each request, since Gradio fetches the URLs that a client names, and has many more routes."""
+
     def __init__(self, app: ASGIApp, uploads: Path) -> None:
         self._app = app
         self._uploads = uploads.resolve()

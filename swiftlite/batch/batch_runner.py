@@ -10,8 +10,7 @@ from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.responses import InferResponse
 from infer_engines.sampling.seeds import seed_for
-from swiftlite.batch import records
-from swiftlite.batch.records import Record
+from swiftlite.batch.results import Record, answered, failed
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.examples import Example
 from swiftlite.templates.prompting import Prompting
@@ -107,13 +106,13 @@ class BatchRunner:
 
     def _record(self, row: int, example: Example, outcome: InferResponse | SwiftliteError) -> Record:
         if isinstance(outcome, (*_ROW_FAULTS, EngineError)):
-            return records.failed(row, example, outcome)
+            return failed(row, example, outcome)
         if isinstance(outcome, SwiftliteError):
             raise outcome
         if any(choice.finish_reason == "abort" for choice in outcome.choices):
             raise EngineError(f"row {row} was aborted")
         self.check_versions(version for choice in outcome.choices for version in choice.weight_versions)
-        return records.answered(row, example, outcome, self.prompting)
+        return answered(row, example, outcome, self.prompting)
 
 
 @dataclass(frozen=True)

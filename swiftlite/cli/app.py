@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
     [checkpoint] = find_checkpoints(flags)
     with _bound(flags) as listener, Engines(options, [checkpoint]) as engines, private_gradio() as uploads:
         from swiftlite.app.page import Look, Page
-        from swiftlite.app.serving import Server
+        from swiftlite.app.server import Server
 
         runner = engines.runner(checkpoint, config)
         runner.check()

@@ -15,14 +15,12 @@ from swiftlite.batch.results import ResultFile, read_records
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
 from swiftlite.cli.jobs import ROWS_FAILED, Job, JobFlags, default_path, stamp_of
-from swiftlite.cli.output import own_stdout, say
+from swiftlite.cli.output import Column, column_of, own_stdout, print_table, say
 from swiftlite.cli.parsing import flag, parse
-from swiftlite.cli.table import Column, column_of, print_table
 from swiftlite.data.rows import plain
 from swiftlite.data.text import expanded
-from swiftlite.evaluation.aggregation import check_labelled, score_records
+from swiftlite.evaluation.aggregation import Score, check_labelled, score_records
 from swiftlite.evaluation.metrics import find_metrics
-from swiftlite.evaluation.scores import Score
 from swiftlite.evaluation.tasks import Tasks
 
 

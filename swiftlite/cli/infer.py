@@ -10,15 +10,13 @@ from typing import Any, TextIO
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.references import TAG, is_image_part
-from swiftlite.batch.records import Record, samples_of
-from swiftlite.batch.results import ResultFile, read_records
+from swiftlite.batch.results import Record, ResultFile, read_records, samples_of
 from swiftlite.cli.chat import Chat
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
 from swiftlite.cli.jobs import ROWS_FAILED, Job, JobFlags, default_path, stamp_of
-from swiftlite.cli.output import own_stdout
+from swiftlite.cli.output import column_of, own_stdout, print_table
 from swiftlite.cli.parsing import flag, parse
-from swiftlite.cli.table import column_of, print_table
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.rows import MAX_ROW_CHARACTERS
 from swiftlite.evaluation.aggregation import check_labelled, score_records

@@ -15,8 +15,7 @@ import xxhash
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.requests import RequestConfig
-from swiftlite.batch.records import Record
-from swiftlite.batch.results import ResultFile
+from swiftlite.batch.results import Record, ResultFile
 from swiftlite.cli.checkpoints import Checkpoint
 from swiftlite.cli.engines import Engines
 from swiftlite.cli.flags import DataFlags, ModelFlags, SamplingFlags

@@ -1,10 +1,15 @@
-"""Answers and scores go to stdout, and everything else to stderr."""
+"""What commands print. Answers and scores go to stdout, and everything else to stderr."""
 
 import contextlib
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TextIO
+
+from swiftlite.evaluation.aggregation import COUNTS, Evaluation, Score
+
+Column = Mapping[str, Score | int]
 
 
 def say(message: str) -> None:
@@ -26,3 +31,24 @@ def own_stdout() -> Iterator[TextIO]:
     finally:
         os.dup2(real, 1)
         os.close(real)
+
+
+def column_of(evaluation: Evaluation) -> Column:
+    return evaluation.scores | {name: getattr(evaluation, name) for name in COUNTS}
+
+
+def print_table(columns: Mapping[str, Column], stdout: TextIO) -> None:
+    from rich import box, console, table
+
+    headers = [table.Column(name, overflow="fold") for name in ("mean [95% interval]", *columns)]
+    grid = table.Table(*headers, box=box.MARKDOWN, show_edge=False)
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    for name in sorted(names, key=COUNTS.__contains__):
+        grid.add_row(COUNTS.get(name, name), *(_text(column.get(name)) for column in columns.values()))
+    console.Console(file=stdout, width=None if stdout.isatty() else 10_000, markup=False, emoji=False).print(grid)
+
+
+def _text(cell: Score | int | None) -> str:
+    if not isinstance(cell, Score):
+        return "" if cell is None else str(cell)
+    return f"{cell.value:.3f}" + ("" if math.isnan(cell.low) else f" [{cell.low:.3f}, {cell.high:.3f}]")

@@ -1,13 +1,12 @@
-"""Our responses and chunks in ms-swift's shapes, in which logprobs are dicts."""
+"""Our responses and chunks in ms-swift's shapes, in which logprobs are dicts, and the statistics over them."""
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from infer_engines.responses import Choice, ChunkChoice, InferChunk, InferResponse, TopLogprob, Usage
 from swiftlite.compat.requests import InferRequest, RequestConfig
-from swiftlite.compat.streamers import InferStreamer
-from swiftlite.compat.template import Template
+from swiftlite.compat.template import InferStreamer, Template
 
 
 @dataclass
@@ -124,3 +123,35 @@ def _token(entry: TopLogprob) -> dict[str, Any]:
 
 def _usage(usage: Usage) -> UsageInfo:
     return UsageInfo(usage.prompt_tokens, usage.completion_tokens, usage.total_tokens)
+
+
+class Metric(Protocol):
+    def update(self, output: Any, /) -> object: ...
+
+
+class InferStats:
+    """Token counts and rates, for `infer(..., metrics=[...])`. The clock runs from when it is made or reset."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._started = time.perf_counter()
+        self._usages: dict[str, Any] = {}  # by id, so that a response which comes twice counts once
+
+    def update(self, output: Any) -> None:
+        if output.usage is not None:
+            self._usages[output.id] = output.usage
+
+    def compute(self) -> dict[str, float]:
+        seconds = time.perf_counter() - self._started
+        usages = list(self._usages.values())
+        generated = sum(usage.completion_tokens for usage in usages)
+        return {
+            "num_prompt_tokens": sum(usage.prompt_tokens for usage in usages),
+            "num_generated_tokens": generated,
+            "num_samples": len(usages),
+            "runtime": seconds,
+            "samples/s": len(usages) / seconds,
+            "tokens/s": generated / seconds,
+        }

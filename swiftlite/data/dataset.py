@@ -3,21 +3,125 @@
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import xxhash
 
 from infer_engines import checks
-from infer_engines.errors import InvalidRequestError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
+from swiftlite.data import arrow
 from swiftlite.data.arrow import with_images_encoded
 from swiftlite.data.columns import Columns
 from swiftlite.data.examples import Example, to_example
+from swiftlite.data.json_files import read_json
 from swiftlite.data.rows import Row
-from swiftlite.data.sources import Source, open_source
+from swiftlite.data.tables import Table
+from swiftlite.data.text import expanded, read_txt
+
+Reader = Callable[[], Iterator[Row]]
+
+_READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    ".txt": read_txt,
+    ".parquet": arrow.read_parquet,
+}
+_TABLES = (".csv", ".tsv")
+_SUFFIXES = (*_READERS, *_TABLES)
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 _STRETCH_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str | None
+    readers: list[Reader]
+    wanted: int | None = None  # the first so many rows, starting over if there are fewer
+    folder: Path | None = None  # that it is, or is in
+
+    def __iter__(self) -> Iterator[Row]:
+        rows = self._once() if self.wanted is None else itertools.chain.from_iterable(iter(self._once, None))
+        return itertools.islice(rows, self.wanted)
+
+    def _once(self) -> Iterator[Row]:
+        rows = itertools.chain.from_iterable(read() for read in self.readers)
+        if (first := next(rows, None)) is None:
+            raise InvalidRequestError(f"{self.name or 'the dataset'} has no rows")
+        return itertools.chain([first], rows)
+
+
+def open_source(spec: str, columns: Columns, split: str | None) -> Source:
+    """From `[hf::]name[:subset/subset][#N]` to rows that can be read more than once."""
+    name, subsets, wanted = _parse(spec)
+    path = expanded(name)
+    if path.is_file():
+        if any(subsets) or split:
+            raise InvalidRequestError(f"{name} is a single file, with no subsets or splits")
+        return Source(name, [_file_reader(path, columns)], wanted, path.parent)
+    if path.exists() and not path.is_dir():
+        raise InvalidRequestError(f"{name} is a pipe or a device, and a job reads its dataset twice: save it as a file")
+    if not path.exists() and (path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name)):
+        raise InvalidRequestError(f"there is no dataset file {name}")
+
+    readers: list[Reader] = []
+    for subset in subsets:
+        files = arrow.files_of(str(path), subset, split) if path.is_dir() else []
+        if files and all(file.suffix.lower() in _SUFFIXES for file in files):
+            readers += [_file_reader(file, columns) for file in files]
+        else:
+            readers.append(partial(arrow.read_arrow, name, arrow.open_dataset(str(path), subset, split)))
+    return Source(name, readers, wanted, path if path.is_dir() else None)
+
+
+def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
+    """A name that exists is taken whole, whatever marks it has."""
+
+    def cut(text: str, mark: str) -> tuple[str, str]:
+        head, found, tail = text.rpartition(mark)
+        return (head, tail) if found and not expanded(text).exists() else (text, "")
+
+    if spec.lower().startswith("ms::"):
+        raise UnsupportedError(f"{spec} is on ModelScope, and only the Hugging Face hub is read: download it first")
+    rest, wanted = cut(re.sub("^hf::", "", spec, flags=re.IGNORECASE), "#")
+    name, subsets = cut(rest, ":")
+    if not name or (wanted and not re.fullmatch("0*[1-9][0-9]{0,11}", wanted)):
+        raise InvalidRequestError(f"there is no dataset {spec!r}: the form is name:subset#N, with N above 0")
+    return name, subsets.split("/") if subsets else [None], int(wanted) if wanted else None
+
+
+def _file_reader(path: Path, columns: Columns) -> Reader:
+    def state() -> tuple[int, int]:
+        stat = path.stat()
+        return stat.st_size, stat.st_mtime_ns
+
+    def read_unchanged() -> Iterator[Row]:
+        for row in itertools.chain(read(), [None]):
+            if state() != at_first:
+                raise InvalidRequestError(f"{path} changed while it was being read")
+            if row is not None:
+                yield row
+
+    at_first = state()
+    read = _reader_by_suffix(path, columns)
+    return read_unchanged
+
+
+def _reader_by_suffix(path: Path, columns: Columns) -> Reader:
+    suffix = path.suffix.lower()
+    if suffix in _READERS:
+        return partial(_READERS[suffix], path)
+    if suffix not in _TABLES:
+        raise UnsupportedError(f"{path} is not a kind of dataset that can be read: use {', '.join(_SUFFIXES)}")
+    table = Table(path, columns)
+    if table.header_line > 1:
+        logger.warning(f"The header of {path} is on line {table.header_line}. What is above it is left out.")
+    return table.rows
 
 
 class Dataset:

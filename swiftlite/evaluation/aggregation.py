@@ -1,16 +1,15 @@
-"""From records to scores."""
+"""From records to scores: means over rows with their 95% confidence intervals, pass@k and majority votes."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import NormalDist, fmean
 
 from infer_engines.errors import InvalidRequestError, SwiftliteError
-from swiftlite.batch.records import Record, samples_of
-from swiftlite.batch.results import is_truncated
+from swiftlite.batch.results import Record, is_truncated, samples_of
 from swiftlite.data.dataset import Dataset
 from swiftlite.evaluation.metrics import Metric
-from swiftlite.evaluation.scores import Score, is_binary, mean_score, pass_at
 
 # The fields of an `Evaluation` that count rows, and what a table calls them.
 COUNTS = {
@@ -24,6 +23,16 @@ _NO_LABELS = (
     "no row has a reference answer to score against. If there are two, such as answer and solution, or it has "
     'another name, choose it with --columns \'{"NAME": "response"}\''
 )
+
+_Z = NormalDist().inv_cdf(0.975)
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -119,3 +128,35 @@ def _majority(answers: list[str], scores: list[float], same: Callable[[str, str]
             groups.append([index])
     most = max(map(len, groups), default=0)
     return fmean(scores[group[0]] for group in groups if len(group) == most) if groups else 0.0
+
+
+def mean_score(values: Sequence[float]) -> Score:
+    """One value a row, since a row's samples are not independent of each other."""
+    mean = fmean(values)
+    return Score(mean, *(_wilson(mean, len(values)) if is_binary(values) else _bootstrap(values)))
+
+
+def is_binary(values: Sequence[float]) -> bool:
+    return all(value in (0, 1) for value in values)
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of these samples, drawn without replacement, include a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _wilson(share: float, rows: int) -> tuple[float, float]:
+    pull = _Z**2 / rows
+    centre = (share + pull / 2) / (1 + pull)
+    reach = _Z * math.sqrt((share * (1 - share) + pull / 4) / rows) / (1 + pull)
+    return 0.0 if share == 0 else centre - reach, 1.0 if share == 1 else centre + reach
+
+
+def _bootstrap(values: Sequence[float]) -> tuple[float, float]:
+    import numpy as np
+
+    if len(values) == 1:
+        return math.nan, math.nan
+    rows, random = np.asarray(values), np.random.default_rng(0)
+    low, high = np.quantile([random.choice(rows, len(rows)).mean() for _ in range(_RESAMPLES)], [0.025, 0.975])
+    return float(low), float(high)

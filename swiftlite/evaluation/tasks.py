@@ -17,7 +17,7 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest
-from swiftlite.evaluation.scores import Score
+from swiftlite.evaluation.aggregation import Score
 
 _Z_95 = NormalDist().inv_cdf(0.975)
 _LENGTH_ALIASES = ("max_new_tokens", "max_tokens", "max_completion_tokens")

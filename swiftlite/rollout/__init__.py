@@ -1,8 +1,7 @@
 """From prompts to training batches, for your own loop or for TRL."""
 
-from swiftlite.rollout.batches import RolloutBatch
+from swiftlite.rollout.batches import RolloutBatch, generate
 from swiftlite.rollout.episodes import run_episodes
-from swiftlite.rollout.single_turn import generate
 from swiftlite.rollout.trl import trl_rollout
 
 __all__ = ["RolloutBatch", "generate", "run_episodes", "trl_rollout"]

@@ -1,6 +1,6 @@
-"""Pads sampled rows into the tensors that a trainer needs."""
+"""Samples answers, and pads them into the tensors that a trainer needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import InferEngine
-from infer_engines.requests import LogprobsMode, RequestConfig
+from infer_engines.requests import AdapterRequest, LogprobsMode, RequestConfig, RequestLike
 from infer_engines.responses import Choice, FinishReason
-from swiftlite.rollout.images import vision_of
+from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, vision_of, with_images_read
 
 NO_VERSION = -1
 
@@ -99,3 +99,23 @@ def _padded(rows: Sequence[Sequence[float]], filler: float, *, left: bool = Fals
     table = [[*gap, *row] if left else [*row, *gap] for row, gap in zip(rows, gaps, strict=True)]
     dtype = torch.float32 if isinstance(filler, float) else torch.long
     return torch.tensor(table, dtype=dtype, device="cpu").view(len(rows), width)
+
+
+def generate(
+    engine: InferEngine,
+    prompts: Iterable[RequestLike | Sequence[Mapping[str, Any]]],
+    config: RequestConfig | None = None,
+    *,
+    step: int = 0,
+    adapter_request: AdapterRequest | None = None,
+) -> RolloutBatch:
+    """`config.n` samples of each prompt. `config.seed` is the run's: the noise differs by seed, rank and step."""
+    config = config_for_step(config, step)
+    requests = with_images_read(engine, as_requests(prompts))
+    responses = engine.infer(requests, config, adapter_request=adapter_request)
+    rows = [
+        Row(group, response.prompt_token_ids, images_in(requests[group])).add_sampled(choice)
+        for group, response in enumerate(responses)
+        for choice in response.choices
+    ]
+    return collate(engine, config, rows)

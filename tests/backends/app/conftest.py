@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 from swiftlite import RequestConfig, load_engine
 from swiftlite.app.environment import private_gradio
 from swiftlite.app.page import Look, Page
-from swiftlite.app.serving import Server
+from swiftlite.app.server import Server
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.templates.prompting import Prompting
 from tests.backends.app.tabs import Tab
