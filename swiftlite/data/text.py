@@ -11,8 +11,7 @@ from typing import TextIO
 from infer_engines.errors import InvalidRequestError
 from swiftlite.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
 
-NOT_UTF8 = "it is not UTF-8: save the file in that encoding"
-
+_NOT_UTF8 = "it is not UTF-8: save the file in that encoding"
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # ahead of UTF-16's mark, which it starts with
@@ -59,7 +58,7 @@ def lines_of(file: TextIO) -> Iterator[str]:
 def problem_with(text: str) -> str | None:
     if len(text) > MAX_ROW_CHARACTERS:
         return TOO_LONG
-    return NOT_UTF8 if not text.isascii() and _UNDECODED_BYTE.search(text) else None
+    return _NOT_UTF8 if not text.isascii() and _UNDECODED_BYTE.search(text) else None
 
 
 def read_txt(path: Path) -> Iterator[Row]:

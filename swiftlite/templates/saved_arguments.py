@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
-from swiftlite.data.text import read_text
 
+_MAX_JSON_BYTES = 16 * 2**20
 _PROMPT_KINDS = {
     "template": str,
     "system": str,
@@ -20,8 +20,15 @@ _CHANGE_THE_BASE = ("new_special_tokens", "rope_scaling")  # a full checkpoint h
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """A small JSON file, in UTF-8, UTF-16 or UTF-32."""
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise InvalidRequestError(f"cannot read {path}: it is over the limit of {_MAX_JSON_BYTES:,} bytes")
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(raw := path.read_bytes())
+    except UnicodeDecodeError as error:
+        if error.encoding == "utf-8":
+            raise InvalidRequestError(f"cannot read {path}: it is not UTF-8: save the file in that encoding") from None
+        raise InvalidRequestError(f"{path} is not valid {json.detect_encoding(raw).upper()}: {error.reason}") from None
     except (json.JSONDecodeError, RecursionError) as error:
         raise InvalidRequestError(f"{path} is not JSON: {error}") from None
     if not isinstance(content, dict):

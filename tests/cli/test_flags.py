@@ -145,6 +145,26 @@ def test_bad_file_of_arguments(swift, content, cause):
     assert cause in swift("infer", write("a.yml", content)).status
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"model": ', "a.json is not JSON"),
+        (b"[]", "a.json must hold a JSON object"),
+        ('{"system": "café"}'.encode("latin-1"), "cannot read a.json: it is not UTF-8"),
+        ('{"model": "m"}'.encode("utf-16")[:-1], "a.json is not valid UTF-16: truncated data"),
+        (b"{}".ljust(16 * 2**20 + 1), "cannot read a.json: it is over the limit of 16,777,216"),
+    ],
+    ids=["cut", "list", "latin-1", "cut utf-16", "large"],
+)
+def test_bad_json_file_of_arguments(swift, content, cause):
+    assert cause in swift("infer", write("a.json", content)).status
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "utf-32"])
+def test_json_file_of_arguments_in_each_unicode_encoding(tmp_path, encoding):
+    assert flags_of(write(tmp_path / "a.json", '{\r\n"system": "café"}'.encode(encoding))).system == "café"
+
+
 def test_command_that_nobody_has(swift):
     assert "did you mean 'infer'" in swift("infre").status
     assert "install ms-swift" in swift("sft").status
