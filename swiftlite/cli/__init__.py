@@ -6,8 +6,10 @@ import importlib.metadata
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import NoReturn
 
+from infer_engines import __version__
 from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choices
 
 # Each is a module here, with a `run` that takes the arguments and returns the exit status.
@@ -34,6 +36,11 @@ def main() -> NoReturn:
         signal.signal(signal.SIGTERM, before)
 
 
+def program_name() -> str:
+    """As the user typed it, since `swift` may be ms-swift's program, or not installed."""
+    return name if (name := Path(sys.argv[0]).name).endswith("swiftlite") else "swift"
+
+
 def _terminate(number: int, frame: object) -> NoReturn:
     """A scheduler's stop unwinds as Ctrl-C does, so that an engine's workers end too."""
     sys.exit(128 + number)
@@ -43,12 +50,13 @@ def _run(command: str = "--help", *arguments: str) -> int:
     if command in COMMANDS:
         return int(importlib.import_module(f"{__name__}.{command}").run(arguments))
     if command in ("-h", "--help"):
-        print("usage: swift COMMAND [--help] [FLAGS]\n\nText generation for people who fine-tune language models.\n")
+        print(f"usage: {program_name()} COMMAND [--help] [FLAGS]\n")
+        print("Text generation for people who fine-tune language models.\n")
         print("\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items()))
         print("\nWhere ms-swift is installed, other commands go to it.")
         return 0
     if command == "--version":
-        print(f"swiftlite {importlib.metadata.version('swiftlite')}")
+        print(f"swiftlite {__version__}")
         return 0
     if command.startswith("-") or difflib.get_close_matches(command, COMMANDS, cutoff=0.75):
         raise InvalidRequestError(f"there is no command {command!r}: {name_choices(command, COMMANDS)}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 
+from infer_engines import __version__
 from infer_engines.errors import SwiftliteError
 from infer_engines.patching import patches
 from infer_engines.registry import backend_names, describe_backend
@@ -25,8 +26,8 @@ def run(arguments: Sequence[str]) -> int:
     from infer_engines import devices
     from infer_engines.executors import ray_cluster
 
-    packages = ", ".join(f"{name} {version(name)}" for name in ("swiftlite", "torch", "transformers", "peft"))
-    print(f"{packages}, Python {platform.python_version()}\n\nDevices")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+    print(f"swiftlite {__version__}, {packages}, Python {platform.python_version()}\n\nDevices")
     for device in devices.available():
         _entry(device, devices.describe(device))
 
@@ -37,8 +38,12 @@ def run(arguments: Sequence[str]) -> int:
     _entry("replicas of any but remote", _state_of(ray_cluster.probe))
 
     print("\nPatches. A backend applies those that it needs as it loads.")
+    absent = [status for status in statuses if status.detail == f"{status.package} is not installed"]
     for status in statuses:
-        _entry(f"{status.name}: {status.state}", f"Here: {status.detail}.", f"Why: {status.reason}.")
+        if status not in absent:
+            _entry(f"{status.name}: {status.state}", f"Here: {status.detail}.", f"Why: {status.reason}.")
+    if libraries := sorted({status.package for status in absent}):
+        _entry(f"{len(absent)} for libraries that are not installed: {', '.join(libraries)}")
     return 0
 
 

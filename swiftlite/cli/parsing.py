@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from infer_engines.errors import InvalidRequestError, name_choices
 from infer_engines.logs import logger
 from infer_engines.registry import backend_names
+from swiftlite.cli import program_name
 from swiftlite.data.text import expanded, read_text
 from swiftlite.templates.saved_arguments import read_object
 
@@ -57,7 +58,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, kind: type, command: str) -> None:
         self._takes_options = any(spec.name == _BACKEND_OPTIONS for spec in _fields(kind))
         super().__init__(
-            prog=f"swift {command}",
+            prog=f"{program_name()} {command}",
             usage="%(prog)s [ARGUMENTS.yaml] [FLAGS]" if self._takes_options else None,
             description=kind.__doc__,
             epilog="Flags take underscores or hyphens. A backend's options are flags with its name in front, such as "

@@ -26,7 +26,7 @@ def pretend_installed(monkeypatch, package, version):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == package else real(name))
 
 
-def test_names_every_device_backend_and_patch():
+def test_names_every_device_and_backend():
     text = report()
     assert f"torch {importlib.metadata.version('torch')}" in text
     assert "Devices cpu " in text
@@ -34,8 +34,26 @@ def test_names_every_device_backend_and_patch():
     assert "CPU kernels: built" in text
     for backend in ("vllm", "lmdeploy", "sglang"):
         assert f"{backend} is not installed. Install it with `pip install '{backend}" in text
-    for status in patches.status():
-        assert f"{status.name}: not needed Here: {status.package} is not installed. Why: {status.reason}." in text
+
+
+def test_patches_of_absent_libraries_are_one_line(capsys):
+    doctor.run([])
+    [line] = capsys.readouterr().out.partition("\nPatches.")[2].splitlines()[1:]
+    libraries = ", ".join(sorted({status.package for status in patches.status()}))
+    assert line == f"  {len(patches.status())} for libraries that are not installed: {libraries}"
+
+
+def test_each_patch_of_an_installed_library_has_its_state_and_reason(monkeypatch):
+    pretend_installed(monkeypatch, "lmdeploy", "0.1")
+    text = report()
+    own = [status for status in patches.status() if status.package == "lmdeploy"]
+    assert own
+    for status in own:
+        assert (
+            f"{status.name}: not needed Here: lmdeploy 0.1 is outside {status.versions}. Why: {status.reason}." in text
+        )
+    summary = text.partition(f" {len(patches.status()) - len(own)} for libraries that are not installed: ")[2]
+    assert ("vllm" in summary, "lmdeploy" in summary) == (True, False)
 
 
 def test_says_where_replicas_would_run(monkeypatch):

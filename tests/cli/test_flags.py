@@ -1,12 +1,15 @@
 """Spellings, files of arguments, mistakes, and the commands that go to ms-swift."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import swiftlite
 from swiftlite.cli.infer import InferFlags
 from swiftlite.cli.parsing import parse
 from tests.support.files import write
@@ -174,3 +177,24 @@ def test_command_that_nobody_has(swift):
 def test_both_programs_are_installed(name):
     finished = subprocess.run([SWIFT.with_name(name), "infer", "--help"], capture_output=True, text=True)
     assert "--val_dataset" in finished.stdout
+    assert finished.stdout.startswith(f"usage: {name} infer ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "start"),
+    [
+        ([], 0, "usage: python -m swiftlite COMMAND"),
+        (["infer", "--help"], 0, "usage: python -m swiftlite infer "),
+        (["infre"], 1, "error: there is no command 'infre'"),
+    ],
+)
+def test_package_runs_as_the_program(arguments, status, start):
+    finished = subprocess.run([sys.executable, "-m", "swiftlite", *arguments], capture_output=True, text=True)
+    assert finished.returncode == status
+    assert (finished.stdout or finished.stderr).startswith(start)
+
+
+def test_version_is_the_installed_one(swift):
+    installed = importlib.metadata.version("swiftlite")
+    assert swiftlite.__version__ == installed
+    assert swift("--version").out == f"swiftlite {installed}\n"
