@@ -10,7 +10,6 @@ from pathlib import Path
 from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
-from infer_engines.sampling.seeds import seed_for
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.data.chats import Message
 from swiftlite.templates.images import placed
@@ -62,6 +61,7 @@ class Conversation:
         turn = Turn(question or before[-1].question)
         turns = [*(before if question else before[:-1]), turn]
         request = self._request(turns, system)
+        config = replace(self._runner, config=config).config_for(next(self._attempts))  # a retry gives another sample
 
         def settle(work: asyncio.Task[None]) -> None:
             self._work = None
@@ -73,7 +73,7 @@ class Conversation:
                 turn.finish_reason = turn.finish_reason or "abort"
 
         self.turns, self.error, self.unanswered = turns, None, None
-        self._work = work = asyncio.create_task(self._answer(turn, request, self._config(config)))
+        self._work = work = asyncio.create_task(self._answer(turn, request, config))
         work.add_done_callback(settle)
         try:
             shown = None
@@ -105,11 +105,6 @@ class Conversation:
         # The box starts with the operator's system prompt, and an empty one is the template's default.
         prompting = replace(prompting, system=system or (None if prompting.system else prompting.system))
         return prompting.request(messages[:-1], images=[image for turn in turns for image in turn.question.images])
-
-    def _config(self, config: RequestConfig) -> RequestConfig:
-        """A given seed varies with each attempt, so that a retry gives another sample."""
-        seed = None if config.seed is None else seed_for(config.seed, next(self._attempts))
-        return replace(self._runner.prompting.config(config), seed=seed)
 
     async def _answer(self, turn: Turn, request: InferRequest, config: RequestConfig) -> None:
         engine, adapter, prompting = self._runner.engine, self._runner.adapter, self._runner.prompting

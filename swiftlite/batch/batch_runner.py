@@ -55,6 +55,11 @@ class BatchRunner:
             yield self._record(start, example, outcome)
             start += 1
 
+    def config_for(self, number: int) -> RequestConfig:
+        """Of a row or a chat's turn. Its seed depends on its number alone, so it is the same wherever a job starts."""
+        config = self.prompting.config(self.config)
+        return config if config.seed is None else replace(config, seed=seed_for(config.seed, number))
+
     def check_versions(self, versions: Iterable[int]) -> None:
         if self.weight_version is not None and (others := set(versions) - {self.weight_version}):
             raise EngineError(
@@ -80,7 +85,7 @@ class BatchRunner:
         requests = (request if isinstance(request, InferRequest) else _PLACEHOLDER for _, request in to_send)
         responses = self.engine.infer_iter(
             _Counted(requests, end - start),
-            self._configs(range(start, end)),
+            map(self.config_for, range(start, end)),
             adapter_request=self.adapter,
             return_exceptions=True,
         )
@@ -97,12 +102,6 @@ class BatchRunner:
             return self.prompting.request(messages, example.tools, example.template_options, images)
         except _ROW_FAULTS as error:
             return error
-
-    def _configs(self, rows: range) -> Iterator[RequestConfig]:
-        """A row's seed depends on its number alone, so it is the same wherever a job starts."""
-        config = self.prompting.config(self.config)
-        for row in rows:
-            yield config if config.seed is None else replace(config, seed=seed_for(config.seed, row))
 
     def _record(self, row: int, example: Example, outcome: InferResponse | SwiftliteError) -> Record:
         if isinstance(outcome, (*_ROW_FAULTS, EngineError)):

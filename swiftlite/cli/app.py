@@ -1,16 +1,19 @@
 """`swift app`: chat with a model in a browser."""
 
+import contextlib
 import importlib.util
 import ipaddress
+import os
 import socket
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from infer_engines import checks
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.protocol import Capability
-from swiftlite.app.environment import private_gradio
 from swiftlite.cli.checkpoints import find_checkpoints
 from swiftlite.cli.engines import Engines
 from swiftlite.cli.flags import ModelFlags, SamplingFlags
@@ -98,3 +101,22 @@ def _bound(flags: AppFlags) -> socket.socket:
     if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         logger.warning(f"The page has no login, and anyone who can reach {host} can use the model.")
     return listener
+
+
+@contextlib.contextmanager
+def private_gradio() -> Iterator[Path]:
+    """Enter it before Gradio is imported. It gives the folder of uploads, which goes when the block ends."""
+    before = _take_gradio_settings()
+    with tempfile.TemporaryDirectory(prefix="swiftlite-app-", ignore_cleanup_errors=True) as name:
+        uploads = Path(name).resolve()
+        os.environ.update(GRADIO_TEMP_DIR=str(uploads), GRADIO_ANALYTICS_ENABLED="False")
+        try:
+            yield uploads
+        finally:
+            _take_gradio_settings()
+            os.environ.update(before)
+
+
+def _take_gradio_settings() -> dict[str, str]:
+    """They can turn on reporting, further servers, an editor of the code, and folders for clients to read."""
+    return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("GRADIO_")}

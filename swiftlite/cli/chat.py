@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TextIO
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
@@ -11,7 +10,6 @@ from infer_engines.images.references import TAG
 from infer_engines.images.sources import file_bytes
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
-from infer_engines.sampling.seeds import seed_for
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import ResultFile
 from swiftlite.cli.output import say
@@ -61,10 +59,7 @@ class Chat:
         messages = [*self._system, *self._history, {"role": role, "content": text}]
         images = [*self._images, *attached]
         request = self._runner.prompting.request(messages, images=[content for _, content in images])
-        config = self._runner.prompting.config(self._runner.config)
-        # A seed for each turn, so that asking again gives another sample.
-        if config.seed is not None:
-            config = replace(config, seed=seed_for(config.seed, next(self._turns)))
+        config = self._runner.config_for(next(self._turns))  # so that asking again gives another sample
         shown, reason = "", "abort"
         try:
             written = ""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -14,7 +15,7 @@ from swiftlite.templates.saved_arguments import SavedArguments, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 _MERGING_BACKENDS = ("lmdeploy", "sglang", "xllm")  # which cannot keep an adapter apart
-TOKENIZER_FILES = (
+_TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
 )
@@ -22,7 +23,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Not the optimiser's state, nor anything else that a trainer or a user leaves in the folder.
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_*"),
-    *TOKENIZER_FILES,
+    *_TOKENIZER_FILES,
 )
 
 
@@ -35,6 +36,14 @@ class Place:
     @property
     def is_adapter(self) -> bool:
         return (self.folder / ADAPTER_CONFIG).is_file()
+
+    @property
+    def adapter_config(self) -> dict[str, Any]:
+        return read_object(self.folder / ADAPTER_CONFIG)
+
+    @property
+    def location(self) -> str:
+        return str(self.folder) if self.is_local else self.name
 
     @cached_property
     def digest(self) -> str:
@@ -69,6 +78,13 @@ class Checkpoint:
     @property
     def short_name(self) -> str:
         return Path(self.name).absolute().name
+
+    @property
+    def tokenizer(self) -> str | None:
+        """The adapter's own, if it was saved with one."""
+        if self.adapter and any(any(self.adapter.folder.glob(name)) for name in _TOKENIZER_FILES):
+            return str(self.adapter.folder)
+        return None
 
     @property
     def digest(self) -> str:
@@ -128,7 +144,7 @@ def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) ->
 
 
 def _base_of(adapter: Place, saved: SavedArguments | None, flags: ModelFlags) -> Place:
-    name = (saved and saved.base_model()) or read_object(adapter.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    name = (saved and saved.base_model()) or adapter.adapter_config.get("base_model_name_or_path")
     try:
         return _find(str(name or ""), flags)
     except InvalidRequestError as error:
@@ -161,7 +177,7 @@ def _snapshot(name: str) -> Path:
             return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
         except EntryNotFoundError:
             huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
-            wanted = ["adapter_*", "args.json", *TOKENIZER_FILES]
+            wanted = ["adapter_*", "args.json", *_TOKENIZER_FILES]
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except Exception as error:  # the hub and its HTTP library each have errors of their own
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

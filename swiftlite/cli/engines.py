@@ -5,7 +5,7 @@ import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from infer_engines.backends.base import ModelRequest
 from infer_engines.errors import WeightSyncError
@@ -13,37 +13,30 @@ from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
 from swiftlite.batch.batch_runner import BatchRunner
-from swiftlite.cli.checkpoints import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoint, Place
+from swiftlite.cli.checkpoints import ADAPTER_CONFIG, Checkpoint
 from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.templates.images import warn_of_resizing
-from swiftlite.templates.saved_arguments import read_object
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Saving a model changes these, and none reaches an answer. The ids that do are in the generation config.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "_from_model_config", "_commit_hash"}
 
 
-class Engines:
+class Engines(contextlib.ExitStack):
     def __init__(self, options: dict[str, Any], checkpoints: list[Checkpoint]) -> None:
+        super().__init__()
         self.options = options  # as the user gave them
         self._options = dict(options)
         self._engine: InferEngine | None = None
         self._loaded: Checkpoint | None = None
         self._is_remote = options["backend"] == "remote"
         self._served_version: int | None = None  # of a server's weights, as the command found them
-        self._exits = contextlib.ExitStack()
         adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.merges]
         if adapters and options["backend"] == "vllm":
-            rank = max(map(_rank_of, adapters))
+            rank = max(_rank_of(adapter.adapter_config) for adapter in adapters)
             size = next((size for size in _VLLM_RANKS if size >= rank), rank)
             self._options = {"enable_lora": True, "max_lora_rank": size} | options
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._exits.close()
 
     def runner(self, checkpoint: Checkpoint, config: RequestConfig) -> BatchRunner:
         engine, adapter = self._load(checkpoint), None if checkpoint.merges else checkpoint.adapter
@@ -66,9 +59,9 @@ class Engines:
 
     def _load(self, checkpoint: Checkpoint) -> InferEngine:
         if self._engine is None or not self._reload(self._engine, checkpoint):
-            self._exits.close()
-            engine = load_engine(self._weights(checkpoint), tokenizer=_tokenizer(checkpoint), **self._options)
-            self._engine = self._exits.enter_context(engine)
+            self.close()
+            engine = load_engine(self._weights(checkpoint), tokenizer=checkpoint.tokenizer, **self._options)
+            self._engine = self.enter_context(engine)
             self._served_version = engine.weight_version if self._is_remote else None
             if Capability.IMAGES in engine.capabilities:
                 warn_of_resizing(checkpoint.saved.values if checkpoint.saved else {})
@@ -97,15 +90,13 @@ class Engines:
 
     def _weights(self, checkpoint: Checkpoint) -> str:
         if not (checkpoint.merges and checkpoint.adapter):
-            return _location(checkpoint.base)
+            return checkpoint.base.location
         # An adapter's folder is merged into the base that it names, which may have moved since.
-        folder = Path(self._exits.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-")))
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-")))
         for file in checkpoint.adapter.folder.glob("adapter_model.*"):
             (folder / file.name).symlink_to(file.resolve())
-        config = read_object(checkpoint.adapter.folder / ADAPTER_CONFIG)
-        (folder / ADAPTER_CONFIG).write_text(
-            json.dumps(config | {"base_model_name_or_path": _location(checkpoint.base)})
-        )
+        config = checkpoint.adapter.adapter_config | {"base_model_name_or_path": checkpoint.base.location}
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
         return str(folder)
 
     def _fingerprint(self, checkpoint: Checkpoint) -> dict[str, object]:
@@ -115,14 +106,14 @@ class Engines:
         from infer_engines.models.loading import load_tokenizer, reading_model
         from infer_engines.models.processors import load_processor
 
-        base, trusted = _location(checkpoint.base), self._options["trust_remote_code"]
+        base, trusted = checkpoint.base.location, self._options["trust_remote_code"]
         with reading_model(base):
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trusted)
             try:
                 generation = transformers.GenerationConfig.from_pretrained(base)
             except OSError:
                 generation = transformers.GenerationConfig.from_model_config(config)
-            request = ModelRequest(base, _tokenizer(checkpoint), "auto", "auto", None, None, trusted)
+            request = ModelRequest(base, checkpoint.tokenizer, "auto", "auto", None, None, trusted)
             tokenizer, processor = load_tokenizer(request, [base]), load_processor(request, [base], config)
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else "{}"
         return {
@@ -142,17 +133,5 @@ def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _INCIDENTAL and name not in names}
 
 
-def _location(place: Place) -> str:
-    return str(place.folder) if place.is_local else place.name
-
-
-def _tokenizer(checkpoint: Checkpoint) -> str | None:
-    """An adapter's own, if it was saved with one."""
-    if (adapter := checkpoint.adapter) and any(any(adapter.folder.glob(name)) for name in TOKENIZER_FILES):
-        return str(adapter.folder)
-    return None
-
-
-def _rank_of(adapter: Place) -> int:
-    config = read_object(adapter.folder / ADAPTER_CONFIG)
+def _rank_of(config: dict[str, Any]) -> int:
     return int(max([config.get("r") or 0, *(config.get("rank_pattern") or {}).values()]))

@@ -11,15 +11,15 @@ from typing import TextIO
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from swiftlite.batch.results import ResultFile, read_records
+from swiftlite.batch.results import ResultFile
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
-from swiftlite.cli.jobs import ROWS_FAILED, Job, JobFlags, default_path, stamp_of
-from swiftlite.cli.output import Column, column_of, own_stdout, print_table, say
+from swiftlite.cli.jobs import ROWS_FAILED, JobFlags, default_path, run_job, stamp_of
+from swiftlite.cli.output import Column, own_stdout, print_table, say, score_file
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.data.rows import plain
 from swiftlite.data.text import expanded
-from swiftlite.evaluation.aggregation import Score, check_labelled, score_records
+from swiftlite.evaluation.aggregation import Score, check_labelled
 from swiftlite.evaluation.metrics import find_metrics
 from swiftlite.evaluation.tasks import Tasks
 
@@ -59,7 +59,7 @@ def _score_files(flags: EvalFlags) -> dict[str, Column]:
     others = [spec.name for spec in fields(flags) if spec.name not in ("result_path", "metric", "json")]
     flags.refuse("needs a model: result files are scored as they are", *others)
     metrics = find_metrics(flags.metric)
-    return {path: column_of(score_records(read_records(expanded(path)), metrics)) for path in flags.result_path}
+    return {path: score_file(expanded(path), metrics) for path in flags.result_path}
 
 
 def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
@@ -91,8 +91,8 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
             raise InvalidRequestError("two checkpoints would write the same file: give each its own --result_path")
         files = [stack.enter_context(ResultFile(*pair)) for pair in zip(paths, stamps, strict=True)]
         for checkpoint, results in zip(checkpoints, files, strict=True):
-            Job(checkpoint, dataset, config, results).run(engines)
-            columns[checkpoint.name] = column_of(score_records(read_records(results.path), metrics))
+            run_job(engines, checkpoint, dataset, config, results)
+            columns[checkpoint.name] = score_file(results.path, metrics)
     return columns
 
 

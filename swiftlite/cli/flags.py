@@ -86,15 +86,9 @@ class ModelFlags:
             system = read_text(Path(system))
         elif system is not None:
             system = system.replace("\\n", "\n")
-        given = {
-            "system": system,
-            "template": self.template,
-            "template_backend": self.template_backend,
-            "use_chat_template": self.use_chat_template,
-            "enable_thinking": self.enable_thinking,
-            "response_prefix": self.response_prefix and self.response_prefix.replace("\\n", "\n"),
-            "agent_template": self.agent_template,
-        }
+        as_given = ("template", "template_backend", "use_chat_template", "enable_thinking", "agent_template")
+        prefix = self.response_prefix and self.response_prefix.replace("\\n", "\n")
+        given = {"system": system, "response_prefix": prefix, **{name: getattr(self, name) for name in as_given}}
         return {name: value for name, value in given.items() if value is not None}
 
     def _own_options(self) -> dict[str, Any]:
@@ -145,14 +139,3 @@ class SamplingFlags(DecodingFlags):
 
 _SAMPLING = tuple(SamplingFlags.__dataclass_fields__)
 _CONFIG_NAMES = {"max_new_tokens": "max_tokens", "stop_words": "stop"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataFlags:
-    val_dataset: tuple[str, ...] = flag("Files, folders or hub ids, each as name[:subset][#N].", ())
-    split: str | None = flag("The split of a folder or a hub dataset.")
-    columns: dict[str, str] | None = flag('New names for columns, such as {"title": "query"}.')
-    val_dataset_sample: int | None = flag("Take a random sample of N rows.")
-    data_seed: int = flag("Seeds that sample (default: 42).", 42)
-    load_data_args: bool = flag("Use the validation data that an ms-swift checkpoint was trained with.", False)
-    metric: tuple[str, ...] = flag("acc, exact_match, math, rouge, or FILE.py:FUNCTION.", ())

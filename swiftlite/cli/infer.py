@@ -10,16 +10,16 @@ from typing import Any, TextIO
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.references import TAG, is_image_part
-from swiftlite.batch.results import Record, ResultFile, read_records, samples_of
+from swiftlite.batch.results import Record, ResultFile, samples_of
 from swiftlite.cli.chat import Chat
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import Engines
-from swiftlite.cli.jobs import ROWS_FAILED, Job, JobFlags, default_path, stamp_of
-from swiftlite.cli.output import column_of, own_stdout, print_table
+from swiftlite.cli.jobs import ROWS_FAILED, JobFlags, default_path, run_job, stamp_of
+from swiftlite.cli.output import own_stdout, print_table, score_file
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.rows import MAX_ROW_CHARACTERS
-from swiftlite.evaluation.aggregation import check_labelled, score_records
+from swiftlite.evaluation.aggregation import check_labelled
 from swiftlite.evaluation.metrics import find_metrics
 
 
@@ -41,12 +41,12 @@ def run(arguments: Sequence[str]) -> int:
     [checkpoint] = find_checkpoints(flags)
     with own_stdout() as stdout:
         if dataset := flags.open_dataset(checkpoint):
-            return _run_job(flags, options, checkpoint, dataset, stdout)
+            return _answer_dataset(flags, options, checkpoint, dataset, stdout)
         _chat(flags, options, checkpoint, stdout)
         return 0
 
 
-def _run_job(
+def _answer_dataset(
     flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, dataset: Dataset, stdout: TextIO
 ) -> int:
     metrics = find_metrics(flags.metric) if flags.metric else []
@@ -54,10 +54,10 @@ def _run_job(
     with Engines(options, [checkpoint]) as engines:
         stamp = stamp_of(flags, engines, checkpoint, dataset)
         with ResultFile(flags.result_path or default_path(_result_folder(checkpoint), stamp), stamp) as results:
-            job = Job(checkpoint, dataset, flags.config(), results)
-            job.run(engines, partial(_show, stdout) if flags.stream else None)
+            show = partial(_show, stdout) if flags.stream else None
+            run_job(engines, checkpoint, dataset, flags.config(), results, show)
     if metrics:
-        print_table({checkpoint.name: column_of(score_records(read_records(results.path), metrics))}, stdout)
+        print_table({checkpoint.name: score_file(results.path, metrics)}, stdout)
     return ROWS_FAILED if results.totals["failed"] else 0
 
 

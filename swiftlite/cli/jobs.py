@@ -18,8 +18,9 @@ from infer_engines.requests import RequestConfig
 from swiftlite.batch.results import Record, ResultFile
 from swiftlite.cli.checkpoints import Checkpoint
 from swiftlite.cli.engines import Engines
-from swiftlite.cli.flags import DataFlags, ModelFlags, SamplingFlags
+from swiftlite.cli.flags import ModelFlags, SamplingFlags
 from swiftlite.cli.output import say
+from swiftlite.cli.parsing import flag
 from swiftlite.data.dataset import Dataset
 
 ROWS_FAILED = 3  # the exit status of a job that ran to its end, so that running it again would change nothing
@@ -40,7 +41,15 @@ _CAPACITY_OPTIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobFlags(DataFlags, SamplingFlags, ModelFlags):
+class JobFlags(SamplingFlags, ModelFlags):
+    val_dataset: tuple[str, ...] = flag("Files, folders or hub ids, each as name[:subset][#N].", ())
+    split: str | None = flag("The split of a folder or a hub dataset.")
+    columns: dict[str, str] | None = flag('New names for columns, such as {"title": "query"}.')
+    val_dataset_sample: int | None = flag("Take a random sample of N rows.")
+    data_seed: int = flag("Seeds that sample (default: 42).", 42)
+    load_data_args: bool = flag("Use the validation data that an ms-swift checkpoint was trained with.", False)
+    metric: tuple[str, ...] = flag("acc, exact_match, math, rouge, or FILE.py:FUNCTION.", ())
+
     def open_dataset(self, checkpoint: Checkpoint, limit: int | None = None) -> Dataset | None:
         specs, columns = list(self.val_dataset), self.columns
         if self.load_data_args and not specs:
@@ -93,56 +102,43 @@ def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-@dataclass(frozen=True)
-class Job:
-    checkpoint: Checkpoint
-    dataset: Dataset
-    config: RequestConfig
-    results: ResultFile
+def run_job(
+    engines: Engines,
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    config: RequestConfig,
+    results: ResultFile,
+    show: Callable[[Record], None] | None = None,
+) -> None:
+    size, rows_before, tokens_before = dataset.size, results.rows, results.totals["tokens"]
+    if rows_before == size:
+        say(f"{results.path} is already complete: {_counts(results)}.")
+        return
+    say(f"Resuming {results.path} after {rows_before} of {size} rows." if rows_before else f"Writing {results.path}.")
+    runner = engines.runner(checkpoint, config)
+    started = logged = time.monotonic()
 
-    def run(self, engines: Engines, show: Callable[[Record], None] | None = None) -> None:
-        results, size = self.results, self.dataset.size
-        if results.rows == size:
-            say(f"{results.path} is already complete: {self._counts()}.")
-            return
-        say(
-            f"Resuming {results.path} after {results.rows} of {size} rows."
-            if results.rows
-            else f"Writing {results.path}."
-        )
-        runner = engines.runner(self.checkpoint, self.config)
-        pace = _Pace(results, size)
-        try:
-            with contextlib.closing(runner.records(self.dataset, results.rows)) as records:
-                for record in records:
-                    results.append(record)
-                    if show:
-                        show(record)
-                    pace.log()
-        except (KeyboardInterrupt, SystemExit):
-            say(f"\nStopped after {results.rows} of {size} rows. The same command resumes the job.")
-            raise
-        say(f"Wrote {results.path}: {self._counts()}. {pace}.")
-
-    def _counts(self) -> str:
-        totals = self.results.totals
-        failed = f"{totals['failed']} failed" + (" (see `error` in their records)" if totals["failed"] else "")
-        return f"{self.results.rows} rows, {failed}, {totals['truncated']} cut at the token limit"
-
-
-class _Pace:
-    def __init__(self, results: ResultFile, size: int) -> None:
-        self._results, self._size = results, size
-        self._rows_before, self._tokens_before = results.rows, results.totals["tokens"]
-        self._started = self._logged = time.monotonic()
-
-    def __str__(self) -> str:
-        tokens, seconds = self._results.totals["tokens"] - self._tokens_before, time.monotonic() - self._started
+    def throughput() -> str:
+        tokens, seconds = results.totals["tokens"] - tokens_before, time.monotonic() - started
         return f"{tokens} tokens in {seconds:.1f} s, {tokens / seconds:.0f} tokens/s"
 
-    def log(self) -> None:
-        """A terminal has the engine's progress bar. A log file gets a line now and then."""
-        if (now := time.monotonic()) > self._logged + _LOG_SECONDS and not sys.stderr.isatty():
-            self._logged, rows = now, self._results.rows
-            left = (now - self._started) * (self._size - rows) / (rows - self._rows_before)
-            say(f"{rows} of {self._size} rows: {self}, about {timedelta(seconds=round(left))} left.")
+    try:
+        with contextlib.closing(runner.records(dataset, rows_before)) as records:
+            for record in records:
+                results.append(record)
+                if show:
+                    show(record)
+                # A terminal has the engine's progress bar. A log file gets a line now and then.
+                if (now := time.monotonic()) > logged + _LOG_SECONDS and not sys.stderr.isatty():
+                    logged, left = now, (now - started) * (size - results.rows) / (results.rows - rows_before)
+                    say(f"{results.rows} of {size} rows: {throughput()}, about {timedelta(seconds=round(left))} left.")
+    except (KeyboardInterrupt, SystemExit):
+        say(f"\nStopped after {results.rows} of {size} rows. The same command resumes the job.")
+        raise
+    say(f"Wrote {results.path}: {_counts(results)}. {throughput()}.")
+
+
+def _counts(results: ResultFile) -> str:
+    totals = results.totals
+    failed = f"{totals['failed']} failed" + (" (see `error` in their records)" if totals["failed"] else "")
+    return f"{results.rows} rows, {failed}, {totals['truncated']} cut at the token limit"

@@ -4,10 +4,13 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TextIO
 
-from swiftlite.evaluation.aggregation import COUNTS, Evaluation, Score
+from swiftlite.batch.results import read_records
+from swiftlite.evaluation.aggregation import COUNTS, Score, score_records
+from swiftlite.evaluation.metrics import Metric
 
 Column = Mapping[str, Score | int]
 
@@ -33,7 +36,8 @@ def own_stdout() -> Iterator[TextIO]:
         os.close(real)
 
 
-def column_of(evaluation: Evaluation) -> Column:
+def score_file(path: Path, metrics: Sequence[Metric]) -> Column:
+    evaluation = score_records(read_records(path), metrics)
     return evaluation.scores | {name: getattr(evaluation, name) for name in COUNTS}
 
 

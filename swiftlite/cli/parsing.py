@@ -6,7 +6,7 @@ import os
 import re
 import typing
 from collections.abc import Sequence
-from dataclasses import Field, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 from types import UnionType
 from typing import Any, NoReturn, TypeVar
@@ -27,6 +27,8 @@ _BOOLEANS = {
     **dict.fromkeys(("false", "f", "no", "n", "0"), False),
 }
 _BACKEND_OPTIONS = "backend_options"  # the field that takes --vllm_* and the like
+_EPILOG = """Flags take underscores or hyphens. A backend's options are flags with its name in front, such as
+--vllm_gpu_memory_utilization 0.8."""
 _INSTEAD = {
     "dataset": "use --val_dataset",
     "split_dataset_ratio": "pass the val_dataset.jsonl that ms-swift saved as --val_dataset",
@@ -48,31 +50,28 @@ def parse(kind: type[Flags], command: str, arguments: Sequence[str]) -> Flags:
     from_file = []
     if arguments and Path(arguments[0]).suffix.lower() in (".yaml", ".yml", ".json") and arguments[0][0] != "-":
         from_file, arguments = _file_arguments(Path(arguments[0])), arguments[1:]
-    given = _Parser(kind, command).read(from_file) | _Parser(kind, command).read(arguments)
-    names = {spec.name for spec in _fields(kind)}
-    options = {name: given.pop(name) for name in sorted(given.keys() - names)}
+    parser = _Parser(kind, command)
+    given = _Parser(kind, command).read(from_file) | parser.read(arguments)
+    options = {name: given.pop(name) for name in sorted(given.keys() - parser.names)}
     return kind(**given, **{_BACKEND_OPTIONS: options} if options else {})
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, kind: type, command: str) -> None:
-        self._takes_options = any(spec.name == _BACKEND_OPTIONS for spec in _fields(kind))
+        self._takes_options = any(spec.name == _BACKEND_OPTIONS for spec in fields(kind))
         super().__init__(
             prog=f"{program_name()} {command}",
             usage="%(prog)s [ARGUMENTS.yaml] [FLAGS]" if self._takes_options else None,
             description=kind.__doc__,
-            epilog="Flags take underscores or hyphens. A backend's options are flags with its name in front, such as "
-            "--vllm_gpu_memory_utilization 0.8."
-            if self._takes_options
-            else None,
+            epilog=_EPILOG if self._takes_options else None,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        self._names = {"help"}
-        for spec in _fields(kind):
+        self.names = {"help"}
+        for spec in fields(kind):
             if spec.metadata:
                 names = [spec.name, *spec.metadata["also"]]
-                self._names.update(names)
+                self.names.update(names)
                 self.add_argument(*(f"--{name}" for name in names), help=spec.metadata["help"], **_syntax(spec.type))
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
@@ -80,7 +79,7 @@ class _Parser(argparse.ArgumentParser):
         if extra:
             raise InvalidRequestError(f"{extra[0]!r} belongs to no flag: see `{self.prog} --help`")
         return {
-            name: tuple(value) if isinstance(value, list) and name in self._names else value
+            name: tuple(value) if isinstance(value, list) and name in self.names else value
             for name, value in vars(values).items()
         }
 
@@ -91,19 +90,15 @@ class _Parser(argparse.ArgumentParser):
         if not (match := _FLAG.fullmatch(argument)):
             return argument
         name = match[1].replace("-", "_")
-        if name not in self._names:
+        if name not in self.names:
             if not (self._takes_options and name.startswith(tuple(f"{backend}_" for backend in backend_names()))):
                 raise InvalidRequestError(f"{self.prog} has no flag --{name}: {self._hint(name)}")
             self.add_argument(f"--{name}", type=_any_value, nargs="?", const=True, help=argparse.SUPPRESS)
         return f"--{name}{match[2] or ''}"
 
     def _hint(self, name: str) -> str:
-        hint = _INSTEAD.get(name) or name_choices(name, self._names)
+        hint = _INSTEAD.get(name) or name_choices(name, self.names)
         return f"see `{self.prog} --help`" if hint.startswith("choose") else hint
-
-
-def _fields(kind: Any) -> tuple[Field[Any], ...]:
-    return fields(kind)
 
 
 def _syntax(annotation: Any) -> dict[str, Any]:

@@ -15,10 +15,8 @@ LABEL_NAMES = (
     *("response", "answer", "output", "targets", "target", "answer_key", "answers", "solution"),
     *("text", "completion", "content"),
 )
-PLURAL_LABEL_NAMES = ("targets", "answers")
 SYSTEM_NAMES = ("system", "system_prompt")
 IMAGE_NAMES = ("images", "image")
-OTHER_MEDIA_NAMES = ("audios", "audio", "videos", "video")
 
 PROMPT_NAMES = (*CHAT_NAMES, *QUERY_NAMES)
 _KNOWN = {*PROMPT_NAMES, *LABEL_NAMES, *SYSTEM_NAMES, *IMAGE_NAMES, "history", "tools"}

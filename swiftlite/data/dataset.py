@@ -118,10 +118,7 @@ def _reader_by_suffix(path: Path, columns: Columns) -> Reader:
         return partial(_READERS[suffix], path)
     if suffix not in _TABLES:
         raise UnsupportedError(f"{path} is not a kind of dataset that can be read: use {', '.join(_SUFFIXES)}")
-    table = Table(path, columns)
-    if table.header_line > 1:
-        logger.warning(f"The header of {path} is on line {table.header_line}. What is above it is left out.")
-    return table.rows
+    return Table(path, columns).rows
 
 
 class Dataset:

@@ -16,32 +16,26 @@ from infer_engines.images.references import has_images, map_images
 from infer_engines.images.sources import file_bytes
 from infer_engines.requests import InferRequest
 from swiftlite.data.chats import Message, as_text, from_history, structured, to_messages
-from swiftlite.data.columns import (
-    CHAT_NAMES,
-    IMAGE_NAMES,
-    LABEL_NAMES,
-    OTHER_MEDIA_NAMES,
-    PLURAL_LABEL_NAMES,
-    QUERY_NAMES,
-    SYSTEM_NAMES,
-    Columns,
-    canonical,
-)
+from swiftlite.data.columns import CHAT_NAMES, IMAGE_NAMES, LABEL_NAMES, QUERY_NAMES, SYSTEM_NAMES, Columns, canonical
 from swiftlite.data.rows import Row
 from swiftlite.templates.images import find_image
 
+_PLURAL_LABEL_NAMES = ("targets", "answers")
+_OTHER_MEDIA_NAMES = ("audios", "audio", "videos", "video")
 _GROUNDING = re.compile("<ref-object>|<bbox>")
 
 
 @dataclass(frozen=True)
 class Images:
+    """A row's images: those of its column, and those in its messages."""
+
     messages: Any  # the row's, with each image as the engine takes it
     listed: Any  # those of the column
     found: list[Any]  # of both kinds: paths of files, URLs and data URIs
 
     @classmethod
     def of(cls, messages: list[Message], cell: Any, beside: Path | None) -> Self | None:
-        listed = [image for image in (cell if isinstance(cell, list) else [cell]) if not is_blank(image)]
+        listed = [image for image in (cell if isinstance(cell, list) else [cell]) if not _is_blank(image)]
         if not has_images(given := InferRequest(messages, listed)):
             return None
         found = []
@@ -70,7 +64,7 @@ class Images:
         return digest.digest()
 
 
-def is_blank(cell: Any) -> bool:
+def _is_blank(cell: Any) -> bool:
     return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
 
 
@@ -131,14 +125,14 @@ class _Cells:
 
     def images(self) -> Any:
         """They stay among the columns too."""
-        found = [name for name, cell in self.left.items() if canonical(name) in IMAGE_NAMES and not is_blank(cell)]
+        found = [name for name, cell in self.left.items() if canonical(name) in IMAGE_NAMES and not _is_blank(cell)]
         if len(found) > 1:
             raise InvalidRequestError(f"the columns {' and '.join(found)} both have images: rename one with --columns")
         return _collection_in(self.left[found[0]]) if found else None
 
 
 def _chat_and_label(cells: _Cells, *, label_is_chosen: bool) -> tuple[list[Message], Any]:
-    for column in cells.find(["", *OTHER_MEDIA_NAMES]):
+    for column in cells.find(["", *_OTHER_MEDIA_NAMES]):
         if cells.left[column]:  # leaving it out would answer another question than the row asks
             raise InvalidRequestError(f"the column {column} is not supported: requests have only text and images")
     system = as_text(cells.take(*SYSTEM_NAMES))
@@ -180,7 +174,7 @@ def _question(cells: _Cells) -> list[Message]:
 def _label_in(column: str, cell: Any) -> Any:
     if chat := _chat_in(cell):
         return _text_of(to_messages(chat)[-1])
-    if canonical(column) in PLURAL_LABEL_NAMES:
+    if canonical(column) in _PLURAL_LABEL_NAMES:
         cell = _collection_in(cell)
     return cell["text"] if isinstance(cell, dict) and isinstance(cell.get("text"), list) else cell  # as SQuAD has them
 

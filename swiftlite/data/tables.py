@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infer_engines.errors import InvalidRequestError
+from infer_engines.logs import logger
 from swiftlite.data.columns import PROMPT_NAMES, Columns
 from swiftlite.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
 from swiftlite.data.text import lines_of, open_text, problem_with
@@ -37,10 +38,8 @@ class Table:
         for name, count in Counter(filter(None, self._header.names)).items():
             if count > 1:
                 raise InvalidRequestError(f"{path}, line {self._header.line}: two columns are called {name!r}")
-
-    @property
-    def header_line(self) -> int:
-        return self._header.line
+        if self._header.line > 1:
+            logger.warning(f"The header of {path} is on line {self._header.line}. What is above it is left out.")
 
     def rows(self) -> Iterator[Row]:
         header = self._header

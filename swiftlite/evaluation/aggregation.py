@@ -24,7 +24,7 @@ _NO_LABELS = (
     'another name, choose it with --columns \'{"NAME": "response"}\''
 )
 
-_Z = NormalDist().inv_cdf(0.975)
+Z_95 = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
 
 
@@ -146,9 +146,9 @@ def pass_at(k: int, right: int, samples: int) -> float:
 
 
 def _wilson(share: float, rows: int) -> tuple[float, float]:
-    pull = _Z**2 / rows
+    pull = Z_95**2 / rows
     centre = (share + pull / 2) / (1 + pull)
-    reach = _Z * math.sqrt((share * (1 - share) + pull / 4) / rows) / (1 + pull)
+    reach = Z_95 * math.sqrt((share * (1 - share) + pull / 4) / rows) / (1 + pull)
     return 0.0 if share == 0 else centre - reach, 1.0 if share == 1 else centre + reach
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,13 +22,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 
 from infer_engines import checks
-from infer_engines.errors import (
-    EngineError,
-    InvalidRequestError,
-    SwiftliteError,
-    UnsupportedError,
-    name_choices,
-)
+from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError, name_choices
 from infer_engines.logs import Notices
 from infer_engines.protocol import Capability, InferEngine, is_engine
 from infer_engines.registry import load_engine
@@ -98,15 +92,10 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
         self.engine = _engine_for(pretrained, engine_options)
         self.tokenizer = self.engine.tokenizer
         try:
-            context, scorable = _length_limits(self.engine, max_length)
-            if (max_length or 0) > context:
-                raise InvalidRequestError(f"max_length={max_length} is past the engine's context of {context} tokens")
+            self.max_length, self._scoring_window = _length_limits(self.engine, max_length)
         except BaseException:
             self.close()
             raise
-        self.max_length = max_length or context
-        # The harness does not count the last target token, which is never fed to the model. An engine does.
-        self._scoring_window = min(self.max_length, scorable - 1)
 
     def close(self) -> None:
         """An engine that was passed in stays open."""
@@ -301,16 +290,22 @@ def _engine_for(pretrained: Any, options: dict[str, Any]) -> InferEngine:
 
 
 def _length_limits(engine: InferEngine, max_length: int | None) -> tuple[int, int]:
-    """The context, and the longest sequence that can be scored."""
+    """The harness's `max_length`, and the longest window in which this engine can score."""
     if Capability.SCORE not in engine.capabilities:
         raise UnsupportedError("the harness needs an engine that can score, which rules out encoder-decoder models")
     if (context := getattr(engine, "max_model_len", max_length)) is None:
         raise InvalidRequestError(f"{type(engine).__name__} does not forward max_model_len: add it, or set max_length")
-    try:
-        engine.score([[0] * context], start=context)  # asked for no logprobs, it only checks the length
-    except UnsupportedError:
-        return context, context - 1  # as on vLLM
-    return context, context
+    if (max_length := max_length or context) > context:
+        raise InvalidRequestError(f"max_length={max_length} is past the engine's context of {context} tokens")
+    # Asked for no logprobs, `score` only checks a length. The harness does not count the last target token, which is
+    # never fed to the model. An engine does.
+    with suppress(InvalidRequestError, UnsupportedError):
+        engine.score([[0] * (max_length + 1)], start=max_length + 1)
+        return max_length, max_length
+    with suppress(UnsupportedError):  # vLLM scores one token fewer than its context holds
+        engine.score([[0] * max_length], start=max_length)
+        return max_length, max_length - 1
+    return max_length, max_length - 2
 
 
 def _calls(ordered: Iterable[_Target]) -> Iterator[list[_Target]]:

@@ -10,16 +10,14 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from statistics import NormalDist
 from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest
-from swiftlite.evaluation.aggregation import Score
+from swiftlite.evaluation.aggregation import Z_95, Score
 
-_Z_95 = NormalDist().inv_cdf(0.975)
 _LENGTH_ALIASES = ("max_new_tokens", "max_tokens", "max_completion_tokens")
 
 
@@ -157,5 +155,5 @@ def _scores(results: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, Sco
             metric, has_filter, filter_name = key.partition(",")
             if has_filter and not metric.endswith("_stderr") and isinstance(value, Real):
                 stderr = entries.get(f"{metric}_stderr,{filter_name}")
-                margin = _Z_95 * float(stderr) if isinstance(stderr, Real) else math.nan
+                margin = Z_95 * float(stderr) if isinstance(stderr, Real) else math.nan
                 yield f"{task}/{key}", Score(float(value), float(value) - margin, float(value) + margin)

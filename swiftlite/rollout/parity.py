@@ -58,9 +58,9 @@ def check_parity(
         raise checks.refusal("model", "a torch module", model)
     response = mismatched = None
     with Source(model) as source:
-        if engine is not None and not is_engine(engine):
-            raise checks.refusal("engine", "an InferEngine or None", engine)
         if engine is not None:
+            if not is_engine(engine):
+                raise checks.refusal("engine", "an InferEngine or None", engine)
             response = _sample(engine, model, adapter_request)
         if engine is not None and _can_read_back(engine):
             weights: Any = source.as_given()

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import UnsupportedError
@@ -23,18 +23,11 @@ _EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*")
 _Span = tuple[str, float]  # text, and its weight in ms-swift's training loss
 
 
-class Agent(Protocol):
+class Hermes:
+    """One of ms-swift's agent templates, which spell tools, calls and their results in a prompt."""
+
     def offer(self, tools: Tools, system: str, query: str) -> tuple[str, str]:
         """The system text and the first query, with the tools in one of them."""
-
-    def call(self, call: Call) -> str: ...
-
-    def results(self, results: Sequence[str], template: Template) -> str:
-        """All from the end of the assistant's calls to the opening of its next turn."""
-
-
-class Hermes:
-    def offer(self, tools: Tools, system: str, query: str) -> tuple[str, str]:
         lines = [
             system,
             "\n# Tools\n\nYou may call one or more functions to assist with the user query.\n",
@@ -50,6 +43,7 @@ class Hermes:
         return f"<tool_call>\n{as_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
 
     def results(self, results: Sequence[str], template: Template) -> str:
+        """All from the end of the assistant's calls to the opening of its next turn."""
         tagged = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
         return template.separator + template.query.format(query=tagged)
 
@@ -74,10 +68,10 @@ class Llama3:
         return f"<|eot_id|>{turns}<|start_header_id|>assistant<|end_header_id|>\n\n"
 
 
-AGENTS: dict[str, Agent] = {"hermes": Hermes(), "llama3": Llama3()}
+_AGENTS: dict[str, Hermes | Llama3] = {"hermes": Hermes(), "llama3": Llama3()}
 
 
-def read_tools(tools: object) -> Tools:
+def _read_tools(tools: object) -> Tools:
     """Each in OpenAI's shape, also if it was given as a bare function."""
     if not isinstance(tools, list | tuple):
         raise checks.refusal("tools", "a list", tools)
@@ -117,11 +111,11 @@ class Renderer:
         return ["".join(text for text, _ in run) for _, run in itertools.groupby(spans, key=lambda span: span[1])]
 
     @property
-    def _agent(self) -> Agent:
-        if self.agent_name not in AGENTS:
-            known, given = " or ".join(AGENTS), self.agent_name or "not set"
+    def _agent(self) -> Hermes | Llama3:
+        if self.agent_name not in _AGENTS:
+            known, given = " or ".join(_AGENTS), self.agent_name or "not set"
             raise UnsupportedError(f"tools need --agent_template {known}, and it is {given}; {WAY_OUT}")
-        return AGENTS[self.agent_name]
+        return _AGENTS[self.agent_name]
 
     def _spans(self, system: str | None, rounds: Sequence[Round], tools: object) -> Iterator[_Span]:
         start, first = self._opening(system, rounds[0], tools)
@@ -146,7 +140,7 @@ class Renderer:
         if start_with_system is None and system is not None:
             system, query = None, f"{system}\n\n{query}"
         if tools:
-            system, query = self._agent.offer(read_tools(tools), system or "", query)
+            system, query = self._agent.offer(_read_tools(tools), system or "", query)
         if query and not first.query and first.replies:
             raise UnsupportedError(f"this template needs the messages to start with a query: {WAY_OUT}")
         if not system:

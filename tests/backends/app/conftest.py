@@ -10,10 +10,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from swiftlite import RequestConfig, load_engine
-from swiftlite.app.environment import private_gradio
 from swiftlite.app.page import Look, Page
 from swiftlite.app.server import Server
 from swiftlite.batch.batch_runner import BatchRunner
+from swiftlite.cli.app import private_gradio
 from swiftlite.templates.prompting import Prompting
 from tests.backends.app.tabs import Tab
 from tests.support import models
