@@ -11,7 +11,7 @@ from infer_engines.errors import InvalidRequestError
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
 from swiftlite.batch.batch_runner import BatchRunner
-from swiftlite.data.chats import Message
+from swiftlite.data.examples import Message
 from swiftlite.templates.images import placed
 
 # A browser lays the whole answer out anew for each frame, and cannot skip one. If frames come faster than it manages,

@@ -13,7 +13,7 @@ from infer_engines.requests import InferRequest, RequestConfig
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import ResultFile
 from swiftlite.cli.output import say
-from swiftlite.data.chats import Message
+from swiftlite.data.examples import Message
 from swiftlite.templates.images import find_image
 
 _HELP = "Commands: clear, reset-system, multi-line, single-line, exit. Ctrl-C stops an answer."

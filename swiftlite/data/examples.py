@@ -1,5 +1,6 @@
 """Finds the chat, the images and the reference answer in a row."""
 
+import ast
 import contextlib
 import json
 import re
@@ -15,14 +16,25 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images, map_images
 from infer_engines.images.sources import file_bytes
 from infer_engines.requests import InferRequest
-from swiftlite.data.chats import Message, as_text, from_history, structured, to_messages
 from swiftlite.data.columns import CHAT_NAMES, IMAGE_NAMES, LABEL_NAMES, QUERY_NAMES, SYSTEM_NAMES, Columns, canonical
-from swiftlite.data.rows import Row
+from swiftlite.data.rows import Row, plain
 from swiftlite.templates.images import find_image
 
 _PLURAL_LABEL_NAMES = ("targets", "answers")
 _OTHER_MEDIA_NAMES = ("audios", "audio", "videos", "video")
 _GROUNDING = re.compile("<ref-object>|<bbox>")
+
+Message = dict[str, Any]
+
+_KEYS = {"from": "role", "value": "content"}
+_FOR_TRAINING = ("loss", "loss_scale", "weight")
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "tool_call")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "bot"), "assistant"),
+    "function_call": "tool_call",
+    **dict.fromkeys(("tool_response", "function_response", "observation", "observations"), "tool"),
+}
 
 
 @dataclass(frozen=True)
@@ -135,10 +147,10 @@ def _chat_and_label(cells: _Cells, *, label_is_chosen: bool) -> tuple[list[Messa
     for column in cells.find(["", *_OTHER_MEDIA_NAMES]):
         if cells.left[column]:  # leaving it out would answer another question than the row asks
             raise InvalidRequestError(f"the column {column} is not supported: requests have only text and images")
-    system = as_text(cells.take(*SYSTEM_NAMES))
+    system = _as_text(cells.take(*SYSTEM_NAMES))
     chat = cells.take(*CHAT_NAMES)
     is_alpaca = cells.find(["instruction"]) and cells.find(["output"]) and not cells.find(["response"])
-    messages = to_messages(structured("messages", chat)) if chat else _question(cells)
+    messages = _to_messages(structured("messages", chat)) if chat else _question(cells)
 
     label = _text_of(messages.pop()) if messages[-1]["role"] == "assistant" else None
     # Rivals, such as `answer` and `solution`, cancel each other. Generating needs neither.
@@ -155,17 +167,17 @@ def _chat_and_label(cells: _Cells, *, label_is_chosen: bool) -> tuple[list[Messa
 def _question(cells: _Cells) -> list[Message]:
     known = ", ".join(cells.left)
     if cells.find(["instruction"]) and cells.find(["input"]) and not cells.find(["query"]):  # Alpaca
-        parts = [as_text(cells.take(name)) for name in ("instruction", "input")]
+        parts = [_as_text(cells.take(name)) for name in ("instruction", "input")]
         if not all(isinstance(part, str) for part in parts):
             raise InvalidRequestError("instruction and input must be text")
         query = "\n".join(filter(None, parts))
-    elif (query := as_text(cells.take(*QUERY_NAMES))) is None:
+    elif (query := _as_text(cells.take(*QUERY_NAMES))) is None:
         raise InvalidRequestError(
             f"it has no prompt in a column such as query or messages. Rename one with --columns: it has {known[:200]}"
         )
-    history = from_history(structured("history", cells.take("history") or []))
+    history = _from_history(structured("history", cells.take("history") or []))
     if chat := query if isinstance(query, list) else _chat_in(query):  # TRL's conversational `prompt`
-        return history + to_messages(chat)
+        return history + _to_messages(chat)
     if not (isinstance(query, str) and query.strip()):
         raise InvalidRequestError("its prompt is empty" if isinstance(query, str) else "its prompt is not text")
     return [*history, {"role": "user", "content": query}]
@@ -173,7 +185,7 @@ def _question(cells: _Cells) -> list[Message]:
 
 def _label_in(column: str, cell: Any) -> Any:
     if chat := _chat_in(cell):
-        return _text_of(to_messages(chat)[-1])
+        return _text_of(_to_messages(chat)[-1])
     if canonical(column) in _PLURAL_LABEL_NAMES:
         cell = _collection_in(cell)
     return cell["text"] if isinstance(cell, dict) and isinstance(cell.get("text"), list) else cell  # as SQuAD has them
@@ -198,3 +210,71 @@ def _text_of(answer: Message) -> Any:
         content = "\n".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", [])]
     return "\n".join(filter(None, [content, *calls])) if calls and isinstance(content, str) else content
+
+
+def structured(name: str, cell: Any) -> Any:
+    """In a table, a list or an object is text: JSON, or Python's spelling if pandas wrote it."""
+    if not isinstance(cell, str):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return plain(parse(cell))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise checks.refusal(name, "JSON", cell)
+
+
+def _as_text(cell: Any) -> Any:
+    """A number in a text column is a JSON writer's guess."""
+    return json.dumps(cell) if isinstance(cell, int | float) else cell
+
+
+def _to_messages(chat: Any) -> list[Message]:
+    """From ShareGPT's, ms-swift's or OpenAI's way to write a chat, to the one that chat templates read."""
+    if not (isinstance(chat, list) and chat and all(isinstance(turn, dict) for turn in chat)):
+        raise checks.refusal("messages", "a list of objects with a role and a content", chat)
+    messages: list[Message] = []
+    for turn in chat:
+        for message in _messages_of(turn):
+            if message["role"] != "tool_call":
+                messages.append(message)
+                continue
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            messages[-1].setdefault("tool_calls", []).append(_tool_call(message["content"]))
+    return messages
+
+
+def _from_history(history: Any) -> list[Message]:
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise checks.refusal("history", "a list of [query, response] pairs", history)
+    return [
+        {"role": role, "content": _as_text(text)}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _messages_of(turn: dict[str, Any]) -> list[Message]:
+    named = {canonical(key): value for key, value in turn.items() if value is not None}
+    fields = {_KEYS.get(key, key): value for key, value in named.items() if key not in _FOR_TRAINING}
+    if "role" not in fields:  # ShareGPT's {"human": ..., "assistant": ...}
+        if not (texts := {_ROLES[key]: _as_text(text) for key, text in fields.items() if key in _ROLES}):
+            raise checks.refusal("a message", "an object with a role and a content", turn)
+        return [{"role": role, "content": texts[role]} for role in ("system", "user", "assistant") if role in texts]
+    if (role := _ROLES.get(canonical(str(fields["role"])))) is None:
+        raise InvalidRequestError(f"a message has the unknown role {fields['role']!r}")
+    if calls := structured("tool_calls", fields.pop("tool_calls", None) or []):
+        fields["tool_calls"] = [_tool_call(call) for call in checks.many("tool_calls", calls)]
+    content = _as_text(fields.get("content", "" if calls else None))
+    return [{"role": role, "content": content} | {k: v for k, v in fields.items() if k not in ("role", "content")}]
+
+
+def _tool_call(given: Any) -> dict[str, Any]:
+    call = structured("a tool call", given)
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and "name" in function):
+        raise checks.refusal("a tool call", "an object with a name and arguments", given)
+    arguments = structured("a tool call's arguments", function.get("arguments") or {})
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -12,8 +12,7 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images
 from infer_engines.requests import InferRequest, RequestConfig
 from swiftlite.templates.images import placed
-from swiftlite.templates.rendering import WAY_OUT, Renderer
-from swiftlite.templates.rounds import Message, read_rounds
+from swiftlite.templates.rendering import WAY_OUT, Message, Renderer, read_rounds
 from swiftlite.templates.templates import RAW, TEMPLATES, Template
 
 if TYPE_CHECKING:
