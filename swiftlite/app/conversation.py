@@ -12,7 +12,7 @@ from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.data.examples import Message
-from swiftlite.templates.images import placed
+from swiftlite.templates.images import with_default_tags
 
 # A browser lays the whole answer out anew for each frame, and cannot skip one. If frames come faster than it manages,
 # it falls ever further behind and takes no click, not even on Stop. So they come less often as the text grows.
@@ -99,7 +99,7 @@ class Conversation:
     def _request(self, turns: list[Turn], system: str) -> InferRequest:
         messages: list[Message] = []
         for turn in turns:
-            messages += placed([{"role": "user", "content": turn.question.text}], len(turn.question.images))
+            messages += with_default_tags([{"role": "user", "content": turn.question.text}], len(turn.question.images))
             messages.append({"role": "assistant", "content": turn.answer})
         prompting = self._runner.prompting
         # The box starts with the operator's system prompt, and an empty one is the template's default.

@@ -78,30 +78,30 @@ class Controls:
 
 
 @dataclass(frozen=True)
-class Look:
+class PageOptions:
     title: str
     takes_images: bool
     streams: bool = True
     lang: str = "en"
 
-    def words(self, english: str) -> str:
+    def translate(self, english: str) -> str:
         return _CHINESE[english] if self.lang == "zh" else english
 
 
 class Page:
-    def __init__(self, runner: BatchRunner, look: Look) -> None:
-        self._look = look
+    def __init__(self, runner: BatchRunner, options: PageOptions) -> None:
+        self._options = options
         self._controls = Controls(runner)
         # Not dropped when a tab's connection is: a laptop that wakes up carries on.
-        self._conversation = lru_cache(MAX_TABS)(lambda session: Conversation(runner, streams=look.streams))
-        with gr.Blocks(title=look.title, analytics_enabled=False, fill_height=True, fill_width=True) as self.blocks:
+        self._conversation = lru_cache(MAX_TABS)(lambda session: Conversation(runner, streams=options.streams))
+        with gr.Blocks(title=options.title, analytics_enabled=False, fill_height=True, fill_width=True) as self.blocks:
             self._draw(runner.prompting.system or "")
             self._connect()
         self.blocks.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and has its own queue
 
     def _draw(self, system: str) -> None:
-        words = self._look.words
-        gr.HTML(f"<h2>{_escaped(self._look.title)}</h2>", padding=False)
+        translate = self._options.translate
+        gr.HTML(f"<h2>{_escaped(self._options.title)}</h2>", padding=False)
         with gr.Row(scale=1):
             with gr.Column(scale=3):
                 self._chat = gr.Chatbot(
@@ -116,26 +116,26 @@ class Page:
                 self._box = gr.MultimodalTextbox(
                     elem_id="message",
                     show_label=False,
-                    placeholder=words("Message"),
-                    sources=["upload"] if self._look.takes_images else [],
+                    placeholder=translate("Message"),
+                    sources=["upload"] if self._options.takes_images else [],
                     file_count="multiple",
                     autofocus=True,
                     max_plain_text_length=2**31,  # or a long paste becomes a file
                 )
                 with gr.Row():
                     button = partial(gr.Button, min_width=80)
-                    self._stop_button = button(words("Stop"), variant="stop", interactive=False, elem_id="stop")
-                    self._retry_button = button(words("Retry"), interactive=False, elem_id="retry")
-                    self._clear_button = button(words("Clear"), elem_id="clear")
+                    self._stop_button = button(translate("Stop"), variant="stop", interactive=False, elem_id="stop")
+                    self._retry_button = button(translate("Retry"), interactive=False, elem_id="retry")
+                    self._clear_button = button(translate("Clear"), elem_id="clear")
             with gr.Column(scale=1, min_width=280):
-                system_box = gr.Textbox(system, label=words("System prompt"), lines=3, elem_id="system")
+                system_box = gr.Textbox(system, label=translate("System prompt"), lines=3, elem_id="system")
                 self._settings = [system_box, *self._controls.draw()]
 
     def _connect(self) -> None:
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
         shown = [self._chat, self._status, self._stop_button, self._retry_button]
         sent = self._box.submit(self._send, [self._box, *self._settings], [self._box, *shown], **quiet)
-        sent.then(self._give_back, self._box, self._box, **quiet)
+        sent.then(self._restore_unanswered, self._box, self._box, **quiet)
         self._retry_button.click(self._retry, self._settings, shown, **quiet)
         self._stop_button.click(self._stop, None, shown, **quiet)
         self._clear_button.click(self._clear, None, shown, **quiet)
@@ -169,7 +169,7 @@ class Page:
         if not isinstance(conversation.error, SwiftliteError | None):
             logger.error("An answer failed.", exc_info=conversation.error)
 
-    async def _give_back(self, request: gr.Request, typed: Any) -> Any:
+    async def _restore_unanswered(self, request: gr.Request, typed: Any) -> Any:
         """A message that got no answer returns to its box, ahead of whatever has been typed since."""
         conversation = self._conversation(request.session_hash)
         question, conversation.unanswered = conversation.unanswered, None
@@ -195,7 +195,7 @@ class Page:
         ending = _ENDINGS.get(turns[-1].finish_reason or "") if turns else None
         return {
             self._chat: [message for turn in turns for message in _messages(turn)],
-            self._status: _error(error) if error else self._look.words(ending) if ending else "",
+            self._status: _error(error) if error else self._options.translate(ending) if ending else "",
             self._stop_button: gr.update(interactive=conversation.is_busy),
             self._retry_button: gr.update(interactive=bool(turns) and not conversation.is_busy),
         }

@@ -10,7 +10,7 @@ from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.responses import InferResponse
 from infer_engines.sampling.seeds import seed_for
-from swiftlite.batch.results import Record, answered, failed
+from swiftlite.batch.results import Record, answer_record, error_record
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.examples import Example
 from swiftlite.templates.prompting import Prompting
@@ -74,17 +74,17 @@ class BatchRunner:
 
     def _outcomes_from(self, dataset: Dataset, start: int) -> _Outcomes:
         examples = dataset.starting_at(start)
-        for end in (*dataset.pauses, dataset.size):
-            if end > start:  # the last stretch is read to its end, where a file that has changed is noticed
-                stretch = examples if end == dataset.size else itertools.islice(examples, end - start)
-                yield from self._outcomes(stretch, start, end)
+        for end in (*dataset.chunk_ends, dataset.size):
+            if end > start:  # the last chunk is read to its end, where a file that has changed is noticed
+                chunk = examples if end == dataset.size else itertools.islice(examples, end - start)
+                yield from self._outcomes(chunk, start, end)
                 start = end
 
     def _outcomes(self, examples: Iterator[Example], start: int, end: int) -> _Outcomes:
         to_send, to_pair = itertools.tee((example, self._request(example)) for example in examples)
         requests = (request if isinstance(request, InferRequest) else _PLACEHOLDER for _, request in to_send)
         responses = self.engine.infer_iter(
-            _Counted(requests, end - start),
+            _SizedRequests(requests, end - start),
             map(self.config_for, range(start, end)),
             adapter_request=self.adapter,
             return_exceptions=True,
@@ -105,17 +105,17 @@ class BatchRunner:
 
     def _record(self, row: int, example: Example, outcome: InferResponse | SwiftliteError) -> Record:
         if isinstance(outcome, (*_ROW_FAULTS, EngineError)):
-            return failed(row, example, outcome)
+            return error_record(row, example, outcome)
         if isinstance(outcome, SwiftliteError):
             raise outcome
         if any(choice.finish_reason == "abort" for choice in outcome.choices):
             raise EngineError(f"row {row} was aborted")
         self.check_versions(version for choice in outcome.choices for version in choice.weight_versions)
-        return answered(row, example, outcome, self.prompting)
+        return answer_record(row, example, outcome, self.prompting)
 
 
 @dataclass(frozen=True)
-class _Counted:
+class _SizedRequests:
     """With a length, the engine's progress bar can show the time left."""
 
     requests: Iterator[InferRequest]

@@ -30,14 +30,14 @@ FORMAT = 1
 _SYNC_SECONDS = 5.0
 
 
-def answered(row: int, example: Example, response: InferResponse, prompting: Prompting) -> Record:
+def answer_record(row: int, example: Example, response: InferResponse, prompting: Prompting) -> Record:
     samples = [_sample(choice, example, prompting) for choice in response.choices]
     usage = asdict(response.usage)
     del usage["cached_tokens"]  # it depends on what ran before, so a resumed job would differ
     return _record(row, example, samples[0], usage, {"samples": samples} if len(samples) > 1 else {})
 
 
-def failed(row: int, example: Example, cause: object) -> Record:
+def error_record(row: int, example: Example, cause: object) -> Record:
     nothing = {"response": None, "logprobs": None, "finish_reason": None}
     return _record(row, example, nothing, None, {"error": f"{example.place}: {cause}"})
 

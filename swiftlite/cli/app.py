@@ -15,7 +15,7 @@ from infer_engines.errors import BackendUnavailableError, InvalidRequestError, U
 from infer_engines.logs import logger
 from infer_engines.protocol import Capability
 from swiftlite.cli.checkpoints import find_checkpoints
-from swiftlite.cli.engines import Engines
+from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.flags import ModelFlags, SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.cli.parsing import flag, parse
@@ -44,11 +44,11 @@ def run(arguments: Sequence[str]) -> int:
     if importlib.util.find_spec("gradio") is None:
         raise BackendUnavailableError("swift app needs Gradio: pip install 'swiftlite[app]'")
     [checkpoint] = find_checkpoints(flags)
-    with _bound(flags) as listener, Engines(options, [checkpoint]) as engines, private_gradio() as uploads:
-        from swiftlite.app.page import Look, Page
+    with _listen(flags) as listener, EngineLoader(options, [checkpoint]) as loader, private_gradio() as uploads:
+        from swiftlite.app.page import Page, PageOptions
         from swiftlite.app.server import Server
 
-        runner = engines.runner(checkpoint, config)
+        runner = loader.runner(checkpoint, config)
         runner.check()
         engine = runner.engine
         name = (checkpoint.served_adapter or engine.model_name) if flags.backend == "remote" else checkpoint.short_name
@@ -56,11 +56,12 @@ def run(arguments: Sequence[str]) -> int:
             raise InvalidRequestError(
                 f"{given.base_url} serves {name}, not {given.model[0]}: an adapter goes in --adapters"
             )
-        sees = Capability.IMAGES in engine.capabilities
-        if flags.is_multimodal and not sees:
+        takes_images = Capability.IMAGES in engine.capabilities
+        if flags.is_multimodal and not takes_images:
             raise UnsupportedError(f"--is_multimodal is true, and {name} takes no images on this backend")
-        look = Look(flags.studio_title or name, sees and flags.is_multimodal is not False, flags.stream, flags.lang)
-        server = Server(Page(runner, look), uploads)
+        offers_upload = takes_images and flags.is_multimodal is not False
+        page = Page(runner, PageOptions(flags.studio_title or name, offers_upload, flags.stream, flags.lang))
+        server = Server(page, uploads)
         host, port = listener.getsockname()[:2]
         say(f"Chat at http://{f'[{host}]' if ':' in host else host}:{port}. Ctrl-C ends it.")
         server.run([listener])
@@ -88,7 +89,7 @@ def _checked(flags: AppFlags) -> AppFlags:
     return replace(flags, backend_options={**flags.backend_options, "remote_api_key": flags.api_key})
 
 
-def _bound(flags: AppFlags) -> socket.socket:
+def _listen(flags: AppFlags) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once."""
     host = flags.server_name.strip("[]")
     try:

@@ -31,7 +31,7 @@ class Chat:
         self._system: list[Message] = []  # in place of the default
         self._history: list[Message] = []
         self._images: list[_Image] = []  # of the history
-        self._sees = Capability.IMAGES in runner.engine.capabilities
+        self._takes_images = Capability.IMAGES in runner.engine.capabilities
         self._turns = itertools.count()
         self._multi_line = False
 
@@ -41,12 +41,12 @@ class Chat:
 
         self._session: PromptSession[str] = PromptSession(output=create_output(self._stdout))
         self._runner.check()
-        say(f"{_HELP}\n{_IMAGE_HELP}" if self._sees else _HELP)
+        say(f"{_HELP}\n{_IMAGE_HELP}" if self._takes_images else _HELP)
         while True:
             try:
                 if (text := self._read()).strip().lower() in ("exit", "quit"):
                     return
-                self._obey(text)
+                self._handle(text)
             except EOFError:
                 return
             except KeyboardInterrupt:
@@ -91,7 +91,7 @@ class Chat:
             named = {"images": [name for name, _ in images]} if images else {}
             self._results.append({"row": self._results.rows, **record, **named})
 
-    def _obey(self, text: str) -> None:
+    def _handle(self, text: str) -> None:
         match text.strip().lower():
             case "":
                 pass
@@ -113,7 +113,7 @@ class Chat:
 
     def _images_for(self, text: str) -> list[_Image]:
         images: list[_Image] = []
-        while self._sees and len(images) < text.count(TAG):
+        while self._takes_images and len(images) < text.count(TAG):
             name = self._session.prompt("Input an image path or URL <<< ").strip().strip("'\"")  # as a dropped file has
             try:
                 images.append((name, file_bytes(find_image(name))))

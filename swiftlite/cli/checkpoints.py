@@ -28,7 +28,7 @@ _MODEL_FILES = (
 
 
 @dataclass(frozen=True)
-class Place:
+class ModelSource:
     name: str
     folder: Path  # for a hub id, the snapshot of one commit, which may not have the weights yet
     is_local: bool
@@ -64,8 +64,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    base: Place
-    adapter: Place | None
+    base: ModelSource
+    adapter: ModelSource | None
     merges: bool  # the adapter goes into the weights
     prompting: Prompting
     saved: SavedArguments | None
@@ -94,7 +94,7 @@ class Checkpoint:
     @property
     def processor_digest(self) -> str:
         """Apart from the model's, since it decides only the answers about images."""
-        parts = [place.digest_of(_PROCESSOR_FILES) for place in (self.base, self.adapter) if place]
+        parts = [source.digest_of(_PROCESSOR_FILES) for source in (self.base, self.adapter) if source]
         return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
 
 
@@ -123,13 +123,13 @@ def _served(flags: ModelFlags) -> list[Checkpoint]:
         raise InvalidRequestError("--infer_backend remote takes one server's URL as --model")
     if flags.merge_lora:
         raise UnsupportedError("--merge_lora does not go with --infer_backend remote: give it to the server")
-    server = Place(flags.model[0].rstrip("/").removesuffix("/v1"), Path(), is_local=False)
+    server = ModelSource(flags.model[0].rstrip("/").removesuffix("/v1"), Path(), is_local=False)
     prompting = Prompting(**flags.prompting())
     return [Checkpoint(server, None, False, prompting, None, name) for name in flags.adapters or [None]]
 
 
-def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) -> Checkpoint:
-    folders = [place.folder for place in (adapter, base) if place and (place.is_local or place is adapter)]
+def _checkpoint(base: ModelSource | None, adapter: ModelSource | None, flags: ModelFlags) -> Checkpoint:
+    folders = [source.folder for source in (adapter, base) if source and (source.is_local or source is adapter)]
     saved = SavedArguments.find(*folders) if flags.load_args else None
     if saved:
         saved.check(is_adapter=adapter is not None and saved.path.parent == adapter.folder)
@@ -143,7 +143,7 @@ def _checkpoint(base: Place | None, adapter: Place | None, flags: ModelFlags) ->
     return Checkpoint(base, adapter, merges, prompting, saved)
 
 
-def _base_of(adapter: Place, saved: SavedArguments | None, flags: ModelFlags) -> Place:
+def _base_of(adapter: ModelSource, saved: SavedArguments | None, flags: ModelFlags) -> ModelSource:
     name = (saved and saved.base_model()) or adapter.adapter_config.get("base_model_name_or_path")
     try:
         return _find(str(name or ""), flags)
@@ -151,21 +151,21 @@ def _base_of(adapter: Place, saved: SavedArguments | None, flags: ModelFlags) ->
         raise InvalidRequestError(f"name the base model of {adapter.name} with --model, since {error}") from error
 
 
-def _find(name: str, flags: ModelFlags) -> Place:
+def _find(name: str, flags: ModelFlags) -> ModelSource:
     folder = expanded(name)
     if name and folder.is_dir():
         if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             inner = sorted(path.name for path in folder.glob("checkpoint-*"))
             hint = f": choose one of its checkpoints, such as {inner[-1]}" if inner else ""
             raise InvalidRequestError(f"{name} has no config.json or {ADAPTER_CONFIG}{hint}")
-        return Place(name, folder, is_local=True)
+        return ModelSource(name, folder, is_local=True)
     if not name or name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
         raise InvalidRequestError(f"there is no model folder {name!r}")
     if not flags.use_hf:
         raise UnsupportedError(
             f"--use_hf false would take {name} from ModelScope, which is not read: download it first"
         )
-    return Place(name, _snapshot(name), is_local=False)
+    return ModelSource(name, _snapshot(name), is_local=False)
 
 
 def _snapshot(name: str) -> Path:

@@ -12,7 +12,7 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
-from swiftlite.cli.engines import Engines
+from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.flags import DecodingFlags, ModelFlags
 from swiftlite.cli.output import own_stdout, say
 from swiftlite.cli.parsing import flag, parse
@@ -65,23 +65,23 @@ def run(arguments: Sequence[str]) -> int:
         if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             say(f"There is no --api_key, so anyone who can reach {flags.host} may use the model.")
         checkpoints = _named_checkpoints(flags)
-        with Engines(options, list(checkpoints.values())) as engines:
-            service = _service(engines, checkpoints, settings, defaults)
+        with EngineLoader(options, list(checkpoints.values())) as loader:
+            service = _service(loader, checkpoints, settings, defaults)
             ready = f"Serving {', '.join(checkpoints)} at {url_of(listener)}"
             Server(service, on_start=lambda: print(ready, file=stdout)).run([listener])
     return 0
 
 
 def _service(
-    engines: Engines, checkpoints: dict[str, Checkpoint], settings: Settings, defaults: RequestConfig
+    loader: EngineLoader, checkpoints: dict[str, Checkpoint], settings: Settings, defaults: RequestConfig
 ) -> "Service":
     """Adapters decide the engine, since they may bring a tokenizer. Each model answers once before any client asks."""
     from swiftlite.server.models import Model, Models
     from swiftlite.server.service import Service
 
     (base_name, base), *adapters = checkpoints.items()
-    runners = {name: engines.runner(checkpoint, defaults) for name, checkpoint in adapters}
-    engine, *others = [each.engine for each in runners.values()] or [engines.runner(base, defaults).engine]
+    runners = {name: loader.runner(checkpoint, defaults) for name, checkpoint in adapters}
+    engine, *others = [each.engine for each in runners.values()] or [loader.runner(base, defaults).engine]
     if any(other is not engine for other in others):
         raise InvalidRequestError("the adapters were saved with different tokenizers: give each its own server")
     models = [

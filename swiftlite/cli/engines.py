@@ -23,7 +23,7 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "_from_model_config", "_commit_hash"}
 
 
-class Engines(contextlib.ExitStack):
+class EngineLoader(contextlib.ExitStack):
     def __init__(self, options: dict[str, Any], checkpoints: list[Checkpoint]) -> None:
         super().__init__()
         self.options = options  # as the user gave them

@@ -13,11 +13,11 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.batch.results import ResultFile
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
-from swiftlite.cli.engines import Engines
+from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.jobs import ROWS_FAILED, JobFlags, default_path, run_job, stamp_of
 from swiftlite.cli.output import Column, own_stdout, print_table, say, score_file
 from swiftlite.cli.parsing import flag, parse
-from swiftlite.data.rows import plain
+from swiftlite.data.rows import jsonable
 from swiftlite.data.text import expanded
 from swiftlite.evaluation.aggregation import Score, check_labelled
 from swiftlite.evaluation.metrics import find_metrics
@@ -81,8 +81,8 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
             )
 
     columns = {}
-    with Engines(options, checkpoints) as engines, contextlib.ExitStack() as stack:
-        stamps = [stamp_of(flags, engines, checkpoint, dataset) for checkpoint in checkpoints]
+    with EngineLoader(options, checkpoints) as loader, contextlib.ExitStack() as stack:
+        stamps = [stamp_of(flags, loader, checkpoint, dataset) for checkpoint in checkpoints]
         paths = [expanded(path) for path in flags.result_path] or [
             default_path(flags.eval_output_dir / checkpoint.short_name, stamp)
             for checkpoint, stamp in zip(checkpoints, stamps, strict=True)
@@ -91,7 +91,7 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
             raise InvalidRequestError("two checkpoints would write the same file: give each its own --result_path")
         files = [stack.enter_context(ResultFile(*pair)) for pair in zip(paths, stamps, strict=True)]
         for checkpoint, results in zip(checkpoints, files, strict=True):
-            run_job(engines, checkpoint, dataset, config, results)
+            run_job(loader, checkpoint, dataset, config, results)
             columns[checkpoint.name] = score_file(results.path, metrics)
     return columns
 
@@ -111,9 +111,9 @@ def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
     folder.mkdir(parents=True)
 
     columns: dict[str, Column] = {}
-    with Engines(options, checkpoints) as engines:
+    with EngineLoader(options, checkpoints) as loader:
         for number, checkpoint in enumerate(checkpoints, 1):
-            runner, prompting = engines.runner(checkpoint, config), checkpoint.prompting
+            runner, prompting = loader.runner(checkpoint, config), checkpoint.prompting
             output = folder / f"{number}-{checkpoint.short_name}.json"
             columns[checkpoint.name] = tasks.run(
                 runner.engine,
@@ -152,4 +152,4 @@ def _print_json(columns: dict[str, Column], stdout: TextIO) -> None:
         name: {key: asdict(cell) if isinstance(cell, Score) else cell for key, cell in column.items()}
         for name, column in columns.items()
     }
-    print(json.dumps(plain(content), indent=2), file=stdout)
+    print(json.dumps(jsonable(content), indent=2), file=stdout)

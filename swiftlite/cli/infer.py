@@ -13,7 +13,7 @@ from infer_engines.images.references import TAG, is_image_part
 from swiftlite.batch.results import Record, ResultFile, samples_of
 from swiftlite.cli.chat import Chat
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
-from swiftlite.cli.engines import Engines
+from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.jobs import ROWS_FAILED, JobFlags, default_path, run_job, stamp_of
 from swiftlite.cli.output import own_stdout, print_table, score_file
 from swiftlite.cli.parsing import flag, parse
@@ -51,20 +51,20 @@ def _answer_dataset(
 ) -> int:
     metrics = find_metrics(flags.metric) if flags.metric else []
     check_labelled(dataset, metrics)
-    with Engines(options, [checkpoint]) as engines:
-        stamp = stamp_of(flags, engines, checkpoint, dataset)
+    with EngineLoader(options, [checkpoint]) as loader:
+        stamp = stamp_of(flags, loader, checkpoint, dataset)
         with ResultFile(flags.result_path or default_path(_result_folder(checkpoint), stamp), stamp) as results:
             show = partial(_show, stdout) if flags.stream else None
-            run_job(engines, checkpoint, dataset, flags.config(), results, show)
+            run_job(loader, checkpoint, dataset, flags.config(), results, show)
     if metrics:
         print_table({checkpoint.name: score_file(results.path, metrics)}, stdout)
     return ROWS_FAILED if results.totals["failed"] else 0
 
 
 def _result_folder(checkpoint: Checkpoint) -> Path:
-    place = checkpoint.adapter or checkpoint.base
-    if checkpoint.saved and place.is_local:
-        return place.folder / "infer_result"
+    source = checkpoint.adapter or checkpoint.base
+    if checkpoint.saved and source.is_local:
+        return source.folder / "infer_result"
     return Path("result", checkpoint.short_name, "infer_result")
 
 
@@ -93,8 +93,8 @@ def _chat(flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, st
     flags.refuse("needs a dataset: pass --val_dataset", *for_datasets)
     piped = None if sys.stdin.isatty() else _read_prompt()
     saving = ResultFile(flags.result_path, {"chat": True}) if flags.result_path else contextlib.nullcontext()
-    with saving as results, Engines(options, [checkpoint]) as engines:
-        chat = Chat(engines.runner(checkpoint, flags.config()), stdout, results, streams=flags.stream is not False)
+    with saving as results, EngineLoader(options, [checkpoint]) as loader:
+        chat = Chat(loader.runner(checkpoint, flags.config()), stdout, results, streams=flags.stream is not False)
         if piped is None:
             chat.converse()
         else:

@@ -17,7 +17,7 @@ from infer_engines.errors import InvalidRequestError
 from infer_engines.requests import RequestConfig
 from swiftlite.batch.results import Record, ResultFile
 from swiftlite.cli.checkpoints import Checkpoint
-from swiftlite.cli.engines import Engines
+from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.flags import ModelFlags, SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.cli.parsing import flag
@@ -75,7 +75,7 @@ class JobFlags(SamplingFlags, ModelFlags):
                 raise InvalidRequestError(f"--{name} {reason}")
 
 
-def stamp_of(flags: SamplingFlags, engines: Engines, checkpoint: Checkpoint, dataset: Dataset) -> dict[str, Any]:
+def stamp_of(flags: SamplingFlags, loader: EngineLoader, checkpoint: Checkpoint, dataset: Dataset) -> dict[str, Any]:
     """All that decides the records. A setting at its default is left out, so a later release can add settings."""
     prompting = checkpoint.prompting
     settings = {
@@ -85,11 +85,11 @@ def stamp_of(flags: SamplingFlags, engines: Engines, checkpoint: Checkpoint, dat
             for spec in fields(prompting)
             if spec.compare and (value := getattr(prompting, spec.name)) != spec.default
         },
-        **{name: value for name, value in engines.options.items() if name not in _CAPACITY_OPTIONS},
+        **{name: value for name, value in loader.options.items() if name not in _CAPACITY_OPTIONS},
         **({"merge_lora": True} if checkpoint.merges else {}),
     }
     short = {name: value if len(str(value)) <= _MAX_STAMP_TEXT else _digest(value) for name, value in settings.items()}
-    identity = engines.identity(checkpoint, with_images=dataset.has_images)
+    identity = loader.identity(checkpoint, with_images=dataset.has_images)
     return {"rows": dataset.size, **identity, "data": dataset.digest, **short}
 
 
@@ -103,7 +103,7 @@ def _digest(value: object) -> str:
 
 
 def run_job(
-    engines: Engines,
+    loader: EngineLoader,
     checkpoint: Checkpoint,
     dataset: Dataset,
     config: RequestConfig,
@@ -115,7 +115,7 @@ def run_job(
         say(f"{results.path} is already complete: {_counts(results)}.")
         return
     say(f"Resuming {results.path} after {rows_before} of {size} rows." if rows_before else f"Writing {results.path}.")
-    runner = engines.runner(checkpoint, config)
+    runner = loader.runner(checkpoint, config)
     started = logged = time.monotonic()
 
     def throughput() -> str:

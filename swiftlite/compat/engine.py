@@ -19,8 +19,8 @@ from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, LogprobsMode
 from infer_engines.sampling.seeds import hashed_seed, seed_for
 from swiftlite.compat.refusals import refusal, refuse_if_set, without
-from swiftlite.compat.requests import InferRequest, RequestConfig, checked_request, own_config
-from swiftlite.compat.responses import ChatCompletionResponse, ChatCompletionStreamResponse, Metric, Reshaper
+from swiftlite.compat.requests import InferRequest, RequestConfig, checked_request, engine_config
+from swiftlite.compat.responses import ChatCompletionResponse, ChatCompletionStreamResponse, Converter, Metric
 from swiftlite.compat.template import Template, checked_template
 from swiftlite.templates.images import warn_of_resizing
 from swiftlite.templates.prompting import Prompting
@@ -96,7 +96,7 @@ class InferEngine:
             return self._streams(calls, adapter, metrics or (), bool(use_tqdm))
         prompts, configs = [call.request for call in calls], [call.config for call in calls]
         answered = self._engine.infer(prompts, configs, adapter_request=adapter, use_tqdm=use_tqdm)
-        responses = [call.reshaper.response(response) for call, response in zip(calls, answered, strict=True)]
+        responses = [call.converter.response(response) for call, response in zip(calls, answered, strict=True)]
         for metric, response in itertools.product(metrics or (), responses):
             metric.update(response)
         return responses
@@ -112,15 +112,15 @@ class InferEngine:
         if pre_infer_hook is not None:
             raise refusal("pre_infer_hook", "it works on arguments that only ms-swift's engines have")
         given = RequestConfig() if request_config is None else request_config
-        [(request, config, reshaper)] = self._calls([infer_request], given)
+        [(request, config, converter)] = self._calls([infer_request], given)
         adapter = adapter_request or self._adapter
         if given.stream:
-            return _chunks_async(self._engine.stream_async(request, config, adapter_request=adapter), reshaper)
-        return reshaper.response(await self._engine.infer_async(request, config, adapter_request=adapter))
+            return _chunks_async(self._engine.stream_async(request, config, adapter_request=adapter), converter)
+        return converter.response(await self._engine.infer_async(request, config, adapter_request=adapter))
 
     def _calls(self, infer_requests: Iterable[object], given: RequestConfig) -> list[_Call]:
         config = replace(
-            self.template.prompting.config(own_config(given)),
+            self.template.prompting.config(engine_config(given)),
             max_tokens=given.max_tokens or sys.maxsize,  # ms-swift fills the context, whatever the checkpoint says
             skip_special_tokens=False,  # so that a stop string may have one in it
             logprobs_mode=self._logprobs_mode,
@@ -130,9 +130,9 @@ class InferEngine:
             seed = hashed_seed(f"call {next(self._unseeded_calls)} of {self._seed}")
         return [
             _Call(
-                self.template.own_request(request),
+                self.template.engine_request(request),
                 config if seed is None else replace(config, seed=seed_for(seed, position)),  # streamed or not
-                Reshaper(self.template, request, given),
+                Converter(self.template, request, given),
             )
             for position, request in enumerate(map(checked_request, infer_requests))
         ]
@@ -148,9 +148,9 @@ class InferEngine:
             on_error.pop_all()
         progress, totals = Progress(use_tqdm, len(calls)), list[int]()
 
-        def chunks(stream: Stream, reshaper: Reshaper) -> Iterator[ChatCompletionStreamResponse]:
+        def chunks(stream: Stream, converter: Converter) -> Iterator[ChatCompletionStreamResponse]:
             with closing(stream):
-                for chunk in map(reshaper.chunk, stream):
+                for chunk in map(converter.chunk, stream):
                     if chunk.usage is not None:
                         totals.append(chunk.usage.completion_tokens)
                         progress.advance(1, lambda: sum(totals))
@@ -158,19 +158,19 @@ class InferEngine:
                             metric.update(chunk)
                     yield chunk
 
-        return [chunks(stream, call.reshaper) for stream, call in zip(streams, calls, strict=True)]
+        return [chunks(stream, call.converter) for stream, call in zip(streams, calls, strict=True)]
 
 
 class _Call(NamedTuple):
     request: requests.InferRequest
     config: requests.RequestConfig
-    reshaper: Reshaper
+    converter: Converter
 
 
-async def _chunks_async(stream: Stream, reshaper: Reshaper) -> AsyncIterator[ChatCompletionStreamResponse]:
+async def _chunks_async(stream: Stream, converter: Converter) -> AsyncIterator[ChatCompletionStreamResponse]:
     with closing(stream):
         async for chunk in stream:
-            yield reshaper.chunk(chunk)
+            yield converter.chunk(chunk)
 
 
 def _load(

@@ -72,7 +72,7 @@ def checked_request(given: object) -> InferRequest:
     return given
 
 
-def own_config(config: object) -> requests.RequestConfig:
+def engine_config(config: object) -> requests.RequestConfig:
     """`stream` and `return_details` shape the response, so they are left to the caller."""
     if not isinstance(config, RequestConfig):
         raise checks.refusal("request_config", "swiftlite.compat's RequestConfig", config)
@@ -90,6 +90,6 @@ def prepare_generation_config(
 ) -> GenerationConfig | None:
     if model_generation_config is None or request_config is None:
         return model_generation_config
-    config = own_config(request_config)
+    config = engine_config(request_config)
     refuse_if_set(vars(config), {"seed": "a GenerationConfig has none, so call torch.manual_seed"})
     return config.to_generation_config(model_generation_config, tokenizer)

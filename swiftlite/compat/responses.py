@@ -65,12 +65,12 @@ class ChatCompletionStreamResponse:
     created: int = field(default_factory=lambda: int(time.time()))
 
 
-class Reshaper:
+class Converter:
     """For one request. The text is decoded again, because ms-swift keeps stop strings and special tokens in it."""
 
     def __init__(self, template: Template, request: InferRequest, config: RequestConfig) -> None:
         self._has_details = config.return_details
-        self._has_rivals = config.top_logprobs is not None
+        self._has_top_logprobs = config.top_logprobs is not None
         self._vocabulary = template.vocabulary
         self._kept_ids = {self._vocabulary.special_id_of.get(stop) for stop in config.stop or ()}
         self._answers = [(InferStreamer(template, template_inputs=request), list[int]()) for _ in range(config.n or 1)]
@@ -109,12 +109,11 @@ class Reshaper:
     def _logprobs(self, choice: Choice | ChunkChoice) -> dict[str, Any] | None:
         if choice.logprobs is None:
             return None
-        return {
-            "content": [
-                _token(entry) | ({"top_logprobs": list(map(_token, entry.top_logprobs))} if self._has_rivals else {})
-                for entry in choice.logprobs.content
-            ]
-        }
+        content = [_token(entry) for entry in choice.logprobs.content]
+        if self._has_top_logprobs:
+            for token, entry in zip(content, choice.logprobs.content, strict=True):
+                token["top_logprobs"] = list(map(_token, entry.top_logprobs))
+        return {"content": content}
 
 
 def _token(entry: TopLogprob) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from infer_engines.streamer import TokenStreamer
 from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite.compat.refusals import refusal, refuse_if_set
 from swiftlite.compat.requests import InferRequest
-from swiftlite.templates.images import find_image, places_in, with_tags
+from swiftlite.templates.images import add_image_tags, count_image_tags, find_image
 from swiftlite.templates.prompting import Prompting
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Template:
         spellings = [self.tokenizer.encode(word, add_special_tokens=False) for word in words]
         return frozenset([self.tokenizer.eos_token_id, *(ids[0] for ids in spellings if len(ids) == 1)])
 
-    def own_request(self, request: InferRequest) -> requests.InferRequest:
+    def engine_request(self, request: InferRequest) -> requests.InferRequest:
         """As in ms-swift, a final assistant message is the start of the answer."""
         messages = request.messages
         if (
@@ -58,7 +58,7 @@ class Template:
         images = [request.images] if isinstance(request.images, str) else request.images
         images = listed_images(requests.InferRequest([], images))
         if images and isinstance(messages, list | tuple):
-            messages = with_tags(messages, len(images) - places_in(messages))
+            messages = add_image_tags(messages, len(images) - count_image_tags(messages))
         own = self.prompting.request(messages, request.tools, request.chat_template_kwargs, images)
         own = map_images(own, find_image)
         if not _ends_with_assistant(own.messages):

@@ -35,7 +35,7 @@ _TABLES = (".csv", ".tsv")
 _SUFFIXES = (*_READERS, *_TABLES)
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
-_STRETCH_BYTES = 128 * 2**20
+_CHUNK_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -134,11 +134,11 @@ class Dataset:
         self._sources = sources
         self._columns = columns
         self._limit = limit
-        self._copies = None if sample is None else _draw(sum(1 for _ in self._rows()), sample, seed)
+        self._copies = None if sample is None else _sample_counts(sum(1 for _ in self._rows()), sample, seed)
         self.size = self.labelled = 0
         self.has_images = False
         self.has_text_rows = False  # any that can be asked and has no image
-        self.pauses: list[int] = []  # a job finishes the rows before each, so that it holds few of their images
+        self.chunk_ends: list[int] = []  # a job finishes the rows before each, so that it holds few of their images
         self.digest = self._check()
 
     @classmethod
@@ -180,8 +180,8 @@ class Dataset:
             if example.images:
                 self.has_images = True
                 digest.update(example.images.digest_of_files())
-                if (held := held + example.images.inline_bytes) > _STRETCH_BYTES:
-                    self.pauses.append(self.size)
+                if (held := held + example.images.inline_bytes) > _CHUNK_BYTES:
+                    self.chunk_ends.append(self.size)
                     held = example.images.inline_bytes
             self.has_text_rows |= not (example.images or example.problem)
             self.size += 1
@@ -198,7 +198,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-def _draw(rows: int, sample: int, seed: int) -> Iterable[int]:
+def _sample_counts(rows: int, sample: int, seed: int) -> Iterable[int]:
     """How often each row is taken. These are the rows that ms-swift draws."""
     import numpy as np
 

@@ -17,7 +17,7 @@ from infer_engines.images.references import has_images, map_images
 from infer_engines.images.sources import file_bytes
 from infer_engines.requests import InferRequest
 from swiftlite.data.columns import CHAT_NAMES, IMAGE_NAMES, LABEL_NAMES, QUERY_NAMES, SYSTEM_NAMES, Columns, canonical
-from swiftlite.data.rows import Row, plain
+from swiftlite.data.rows import Row, jsonable
 from swiftlite.templates.images import find_image
 
 _PLURAL_LABEL_NAMES = ("targets", "answers")
@@ -218,7 +218,7 @@ def structured(name: str, cell: Any) -> Any:
         return cell
     for parse in (json.loads, ast.literal_eval):
         try:
-            return plain(parse(cell))
+            return jsonable(parse(cell))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise checks.refusal(name, "JSON", cell)

@@ -27,12 +27,12 @@ class Row:
         if not isinstance(cells, Mapping):
             return cls(place, problem=f"it is a {type(cells).__name__}, not an object with named columns")
         try:
-            return cls(place, plain(cells))
+            return cls(place, jsonable(cells))
         except InvalidRequestError as error:
             return cls(place, problem=str(error))
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def jsonable(value: Any, depth: int = 0) -> Any:
     """The value in JSON's own types, so that a record can hold it."""
     if isinstance(value, str | int | None):
         return value
@@ -43,12 +43,12 @@ def plain(value: Any, depth: int = 0) -> Any:
     if depth == MAX_DEPTH:
         raise InvalidRequestError(TOO_DEEP)
     if isinstance(value, Mapping):
-        return {str(name): plain(item, depth + 1) for name, item in value.items()}
+        return {str(name): jsonable(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
+        return [jsonable(item, depth + 1) for item in value]
     if hasattr(value, "getbands"):
-        return {"bytes": plain(_as_png(value))}
-    return plain(value.tolist(), depth) if hasattr(value, "tolist") else str(value)
+        return {"bytes": jsonable(_as_png(value))}
+    return jsonable(value.tolist(), depth) if hasattr(value, "tolist") else str(value)
 
 
 def _as_png(image: Any) -> bytes:

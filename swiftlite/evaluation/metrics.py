@@ -129,7 +129,7 @@ def _math() -> Metric:
     return Metric("math", score, judge.same)
 
 
-class _Words:
+class _WordTokenizer:
     def __init__(self) -> None:
         import regex  # unlike `re`, it counts a vowel sign as part of its word
 
@@ -141,7 +141,7 @@ class _Words:
 
 def _rouge() -> Metric:
     names = {"rouge1": "rouge-1", "rouge2": "rouge-2", "rougeL": "rouge-l"}
-    scorer = _import("rouge_score.rouge_scorer", "rouge").RougeScorer(list(names), tokenizer=_Words())
+    scorer = _import("rouge_score.rouge_scorer", "rouge").RougeScorer(list(names), tokenizer=_WordTokenizer())
 
     def score(response: str, record: Record) -> dict[str, float]:
         best = scorer.score_multi(_references(record), response)

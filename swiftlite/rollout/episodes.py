@@ -25,7 +25,7 @@ from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, re
 T = TypeVar("T")
 Ask = Callable[[InferRequest], Awaitable[InferResponse]]
 
-_STAND_IN = "XQZsampledturnZQX"
+_PLACEHOLDER = "XQZsampledturnZQX"
 
 
 def run_episodes(
@@ -54,23 +54,23 @@ def run_episodes(
     wants_prompt = _needs_an_argument(make_env)
     read = with_images_read(engine, requests)
 
-    async def play(group: int, index: int) -> tuple[Row, Messages]:
+    async def run_one(group: int, index: int) -> tuple[Row, Messages]:
         own = reseeded(replace(config, n=1), group, index)
         ask = partial(engine.infer_async, config=own, adapter_request=adapter_request)
         env = make_env(prompts[group]) if wants_prompt else make_env()
         history = [dict(message) for message in requests[group].messages or ()]  # type: ignore[arg-type]
-        return await _play(ask, Turns(engine, read[group]), history, env, group, max_turns)
+        return await _run_episode(ask, TurnEncoder(engine, read[group]), history, env, group, max_turns)
 
-    async def play_all() -> list[tuple[Row, Messages]]:
+    async def run_all() -> list[tuple[Row, Messages]]:
         return await asyncio.gather(
-            *(play(group, index) for group in range(len(requests)) for index in range(config.n))
+            *(run_one(group, index) for group in range(len(requests)) for index in range(config.n))
         )
 
-    episodes = _run_to_end(play_all())
+    episodes = _run_to_end(run_all())
     return collate(engine, config, [row for row, _ in episodes], [messages for _, messages in episodes])
 
 
-class Turns:
+class TurnEncoder:
     """The ids that a chat template puts between sampled turns, for the episodes that start from `request`."""
 
     def __init__(self, engine: InferEngine, request: InferRequest) -> None:
@@ -94,15 +94,15 @@ class Turns:
         Rendering the conversation afresh would not do: text does not always encode to the ids that it was decoded
         from, and some templates rewrite earlier turns.
         """
-        text = self._render([*history, {"role": "assistant", "content": _STAND_IN}, *reply])
-        if text.count(_STAND_IN) != 1:
+        text = self._render([*history, {"role": "assistant", "content": _PLACEHOLDER}, *reply])
+        if text.count(_PLACEHOLDER) != 1:
             raise UnsupportedError(
                 "the chat template does not show an earlier answer as it was, so it cannot run episodes"
             )
-        after = text.partition(_STAND_IN)[2]
+        after = text.partition(_PLACEHOLDER)[2]
         after = self._vision.expand_text(after, images) if self._vision else after
         # Encoded behind some text, since SentencePiece puts a space before whatever comes first.
-        lead, whole = self._encode(_STAND_IN), self._encode(_STAND_IN + after)
+        lead, whole = self._encode(_PLACEHOLDER), self._encode(_PLACEHOLDER + after)
         ids = whole[len(lead) :] if whole[: len(lead)] == lead else self._encode(after)
         # The model has usually closed its own turn. Some templates put white space before that token.
         closing = next((index for index, token_id in enumerate(ids) if self._tokenizer.decode([token_id]).strip()), 0)
@@ -125,11 +125,11 @@ class Turns:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-async def _play(
-    ask: Ask, turns: Turns, history: Messages, env: Any, group: int, max_turns: int
+async def _run_episode(
+    ask: Ask, encoder: TurnEncoder, history: Messages, env: Any, group: int, max_turns: int
 ) -> tuple[Row, Messages]:
-    response = await ask(replace(turns.request, request_id=None))
-    row = Row(group, response.prompt_token_ids, images_in(turns.request))
+    response = await ask(replace(encoder.request, request_id=None))
+    row = Row(group, response.prompt_token_ids, images_in(encoder.request))
     for turn in range(1, max_turns + 1):
         [choice] = response.choices
         row.add_sampled(choice)
@@ -138,8 +138,8 @@ async def _play(
             return row, messages
         if turn == max_turns:
             break
-        images = await turns.read_images(reply)
-        between = turns.ids_between(history, choice.token_ids, reply, images)
+        images = await encoder.read_images(reply)
+        between = encoder.ids_between(history, choice.token_ids, reply, images)
         token_ids = [*row.prompt_ids, *row.completion_ids, *between]
         try:
             response = await ask(InferRequest(token_ids=token_ids, images=[*row.images, *images]))

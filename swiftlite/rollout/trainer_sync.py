@@ -79,7 +79,7 @@ class TrainerSync:
             return
         self._run = None  # until the update has succeeded
         if not is_ours:
-            self._adapter = _start_adapter_route(engine, model, step)
+            self._adapter = _send_base_and_adapter(engine, model, step)
         elif self._adapter:
             engine.update_weights(model, adapter=ADAPTER.name, version=step)
         if not self._adapter:
@@ -93,7 +93,7 @@ def _of_each_rank(value: object) -> list[Any]:
     return values
 
 
-def _start_adapter_route(engine: InferEngine, model: Any, step: int) -> AdapterRequest | None:
+def _send_base_and_adapter(engine: InferEngine, model: Any, step: int) -> AdapterRequest | None:
     """For a PEFT model: the base once, and from then on the adapter alone, which no rounding can lose."""
     if not hasattr(unwrap(model), "peft_config") or Capability.ADAPTERS not in engine.capabilities:
         return None

@@ -35,10 +35,10 @@ def trl_rollout(engine: InferEngine | None = None) -> Callable[[list[Any], Any],
     """
     if engine is not None and not is_engine(engine):
         raise checks.refusal("engine", "an InferEngine or None", engine)
-    return _Hook(engine)
+    return _RolloutFunc(engine)
 
 
-class _Hook:
+class _RolloutFunc:
     def __init__(self, engine: InferEngine | None) -> None:
         self._sync = TrainerSync(engine)
         self._calls: Counter[bool] = Counter()  # in this step, for training and for evaluation
@@ -46,7 +46,7 @@ class _Hook:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt for its group. The engine finds the repeats and reads them once."""
-        config = self._with_fresh_noise(_config_of(trainer), trainer)
+        config = self._seeded(_config_of(trainer), trainer)
         requests = _requests(prompts, trainer)
         with self._sync.current(trainer) as (engine, adapter):
             responses = engine.infer(requests, config, adapter_request=adapter, use_tqdm=False)
@@ -59,7 +59,7 @@ class _Hook:
             "logprobs": [choice.token_logprobs for choice in choices],
         }
 
-    def _with_fresh_noise(self, config: RequestConfig, trainer: Any) -> RequestConfig:
+    def _seeded(self, config: RequestConfig, trainer: Any) -> RequestConfig:
         """Evaluation is counted apart, so that a run which is resumed after one samples as if it had not stopped."""
         step, training = trainer.state.global_step, trainer.model.training
         if step != self._step:

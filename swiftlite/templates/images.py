@@ -18,7 +18,7 @@ _LONGEST_PATH = 4096
 _SIZE_VARIABLES = ("MAX_PIXELS", "MIN_PIXELS", "IMAGE_MAX_TOKEN_NUM", "IMAGE_MIN_TOKEN_NUM", "MAX_NUM", "INPUT_SIZE")
 
 
-def places_in(messages: Sequence[Any]) -> int:
+def count_image_tags(messages: Sequence[Any]) -> int:
     """How many tags and image parts there are. A tag that the model wrote is only text."""
     places = 0
     for message in messages:
@@ -30,7 +30,7 @@ def places_in(messages: Sequence[Any]) -> int:
     return places
 
 
-def with_tags(messages: Sequence[Any], missing: int) -> list[Any]:
+def add_image_tags(messages: Sequence[Any], missing: int) -> list[Any]:
     """With so many more places for images, at the start of the user's first message."""
     messages = list(messages)
     for index, message in enumerate(messages if missing > 0 else ()):
@@ -43,9 +43,9 @@ def with_tags(messages: Sequence[Any], missing: int) -> list[Any]:
     return messages
 
 
-def placed(messages: Sequence[Any], images: int) -> list[Any]:
+def with_default_tags(messages: Sequence[Any], images: int) -> list[Any]:
     """Messages that give their images no place at all get one for each. Some tags but too few stay an error."""
-    return with_tags(messages, 0 if not images or places_in(messages) else images)
+    return add_image_tags(messages, 0 if not images or count_image_tags(messages) else images)
 
 
 def warn_of_resizing(saved_arguments: Mapping[str, Any]) -> None:

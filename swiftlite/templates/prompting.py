@@ -11,8 +11,8 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images
 from infer_engines.requests import InferRequest, RequestConfig
-from swiftlite.templates.images import placed
-from swiftlite.templates.rendering import WAY_OUT, Message, Renderer, read_rounds
+from swiftlite.templates.images import with_default_tags
+from swiftlite.templates.rendering import JINJA_HINT, Message, Renderer, read_rounds
 from swiftlite.templates.templates import RAW, TEMPLATES, Template
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class Prompting:
         if self.template_backend == "jinja" and not self.use_chat_template:
             raise InvalidRequestError("--template_backend jinja is a chat template, and --use_chat_template is false")
         if self.template_backend == "swift" and self.template is not None and self.template not in TEMPLATES:
-            way_out = WAY_OUT if self.use_chat_template else "`--template dummy` gives raw text"
-            raise UnsupportedError(f"ms-swift's template {self.template!r} cannot be reproduced: {way_out}")
+            hint = JINJA_HINT if self.use_chat_template else "`--template dummy` gives raw text"
+            raise UnsupportedError(f"ms-swift's template {self.template!r} cannot be reproduced: {hint}")
         if self.system and not self.use_chat_template:
             raise InvalidRequestError("raw text has no system prompt: drop --system or --use_chat_template false")
         if self.response_prefix and self._uses_own_template:
@@ -70,12 +70,12 @@ class Prompting:
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise checks.refusal("chat_template_kwargs", "a dict of names and values", chat_template_kwargs)
         if self._uses_own_template:
-            own = self._own_request(placed(messages, len(images)), tools, chat_template_kwargs)
+            own = self._own_request(with_default_tags(messages, len(images)), tools, chat_template_kwargs)
             return replace(own, images=images)
         if has_images(InferRequest(messages, images)):
             if not self.use_chat_template:
                 raise UnsupportedError("images need a chat template, and --use_chat_template is false")
-            raise UnsupportedError(f"ms-swift's template {self.template!r} takes no images: {WAY_OUT}")
+            raise UnsupportedError(f"ms-swift's template {self.template!r} takes no images: {JINJA_HINT}")
         return self._request_for(self._pieces(messages, tools, chat_template_kwargs or {}))
 
     def config(self, config: RequestConfig) -> RequestConfig:
@@ -114,7 +114,7 @@ class Prompting:
         self, messages: Sequence[Message], tools: Sequence[Any] | None, options: Options | None
     ) -> InferRequest:
         if tools and self.agent_template and self.template_backend == "swift":
-            raise UnsupportedError(f"--agent_template needs one of ms-swift's templates in --template; {WAY_OUT}")
+            raise UnsupportedError(f"--agent_template needs one of ms-swift's templates in --template; {JINJA_HINT}")
         system = _first_given(self.system, self._template.default_system)
         if system is not None and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": system}, *messages]
@@ -125,7 +125,7 @@ class Prompting:
     def _pieces(self, messages: Sequence[Message], tools: object, options: Options) -> list[str]:
         for name, value in options.items():
             if value is not None and name not in _ROW_OPTIONS:
-                raise UnsupportedError(f"ms-swift's templates ignore chat_template_kwargs[{name!r}]: {WAY_OUT}")
+                raise UnsupportedError(f"ms-swift's templates ignore chat_template_kwargs[{name!r}]: {JINJA_HINT}")
             if value is not None and not isinstance(value, _ROW_OPTIONS[name]):
                 raise checks.refusal(name, f"a {_ROW_OPTIONS[name].__name__}", value)
         system, rounds = read_rounds(messages)

@@ -17,7 +17,7 @@ Tools = Sequence[dict[str, Any]]
 
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
 
-WAY_OUT = "`--template_backend jinja` uses the model's own chat template"
+JINJA_HINT = "`--template_backend jinja` uses the model's own chat template"
 
 _PLACEHOLDER = re.compile(r"\{\{(QUERY|RESPONSE|SYSTEM|ROUND[01])\}\}")
 _EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*")
@@ -232,14 +232,14 @@ class Renderer:
         """ms-swift cuts a prompt wherever the loss weight changes, at inference too."""
         spans = [span for span in self._spans(system, rounds, tools) if span[0]]
         if found := _PLACEHOLDER.search("".join(text for text, weight in spans if not weight)):
-            raise UnsupportedError(f"ms-swift may rewrite the {found[0]} in this prompt: {WAY_OUT}")
+            raise UnsupportedError(f"ms-swift may rewrite the {found[0]} in this prompt: {JINJA_HINT}")
         return ["".join(text for text, _ in run) for _, run in itertools.groupby(spans, key=lambda span: span[1])]
 
     @property
     def _agent(self) -> Hermes | Llama3:
         if self.agent_name not in _AGENTS:
             known, given = " or ".join(_AGENTS), self.agent_name or "not set"
-            raise UnsupportedError(f"tools need --agent_template {known}, and it is {given}; {WAY_OUT}")
+            raise UnsupportedError(f"tools need --agent_template {known}, and it is {given}; {JINJA_HINT}")
         return _AGENTS[self.agent_name]
 
     def _spans(self, system: str | None, rounds: Sequence[Round], tools: object) -> Iterator[_Span]:
@@ -250,7 +250,7 @@ class Renderer:
             if not round_.results:
                 yield (self.template.separator if index else "") + self.template.query.format(query=round_.query), 0
             elif "Action:" in replies[-1] and "Action Input:" in replies[-1]:
-                raise UnsupportedError(f"tool calls in the ReAct format are not supported: {WAY_OUT}")
+                raise UnsupportedError(f"tool calls in the ReAct format are not supported: {JINJA_HINT}")
             else:
                 yield self._agent.results(round_.results, self.template), 0
             if not round_.replies:
@@ -267,11 +267,11 @@ class Renderer:
         if tools:
             system, query = self._agent.offer(_read_tools(tools), system or "", query)
         if query and not first.query and first.replies:
-            raise UnsupportedError(f"this template needs the messages to start with a query: {WAY_OUT}")
+            raise UnsupportedError(f"this template needs the messages to start with a query: {JINJA_HINT}")
         if not system:
             return self.template.start, replace(first, query=query)
         if start_with_system is None:
-            raise UnsupportedError(f"this template has no system turn to put the tools in: {WAY_OUT}")
+            raise UnsupportedError(f"this template has no system turn to put the tools in: {JINJA_HINT}")
         return start_with_system.format(system=system), replace(first, query=query)
 
     def _reply_texts(self, round_: Round, *, is_last: bool) -> list[str]:

@@ -78,7 +78,7 @@ def test_job_of_good_and_bad_images_and_its_resumption(infer, vlm, url, monkeypa
         assert cause in found[row]["error"]
 
     write(OUT, b"".join(OUT.read_bytes().splitlines(keepends=True)[:2]))
-    monkeypatch.setattr(dataset, "_STRETCH_BYTES", 1)  # so that the job pauses at each inline image
+    monkeypatch.setattr(dataset, "_CHUNK_BYTES", 1)  # so that the job pauses at each inline image
     assert "after 2 of 9 rows" in run().err
     for job in (found, records()):
         for row, contents in {0: [[A, "Q"]], 2: [[B, "1"], ["A"], ["2", A]], 4: [["Q", B]], 7: [[B, "Q"]]}.items():

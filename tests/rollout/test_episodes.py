@@ -10,7 +10,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from swiftlite import InferRequest, InvalidRequestError, RequestConfig, UnsupportedError, rollout
-from swiftlite.rollout.episodes import Turns
+from swiftlite.rollout.episodes import TurnEncoder
 from tests.support import models
 from tests.support.engines import assert_idle
 from tests.support.models import EOS, encode
@@ -140,7 +140,7 @@ def test_bad_argument(load, greeter, arguments, cause):
 
 
 def between(tokenizer, sampled):
-    turns = Turns(SimpleNamespace(tokenizer=tokenizer, capabilities=()), InferRequest("Hi"))
+    turns = TurnEncoder(SimpleNamespace(tokenizer=tokenizer, capabilities=()), InferRequest("Hi"))
     return turns.ids_between([{"role": "user", "content": "Hi"}], sampled, [TOOL], ())
 
 

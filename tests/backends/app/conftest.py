@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from swiftlite import RequestConfig, load_engine
-from swiftlite.app.page import Look, Page
+from swiftlite.app.page import Page, PageOptions
 from swiftlite.app.server import Server
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.cli.app import private_gradio
@@ -79,7 +79,7 @@ def serve(monkeypatch):
 
             monkeypatch.setattr(engine, "stream_async", stream_async)
             runner = BatchRunner(engine, RequestConfig(**settings), Prompting(system=system))
-            server = Server(Page(runner, Look("tiny", takes_images)), uploads)
+            server = Server(Page(runner, PageOptions("tiny", takes_images)), uploads)
             thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
             thread.start()
             stack.callback(thread.join, PATIENCE)
