@@ -18,7 +18,7 @@ def has_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         found = torch.cpu.get_capabilities()
         return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return bool(torch.cpu._is_avx512_bf16_supported())  # noqa: SLF001
 
 
 def free_bytes() -> int:
@@ -43,7 +43,7 @@ def release_workers() -> None:
 def _gnu_openmp_pause() -> Callable[[int], int] | None:
     if sys.platform != "linux":
         return None
-    libraries = ctypes.CDLL(torch._C.__file__)
+    libraries = ctypes.CDLL(torch._C.__file__)  # noqa: SLF001
     # In Intel's and LLVM's runtimes a pause reaches every thread, and they do not have the problem.
     if hasattr(libraries, "__kmpc_fork_call") or hasattr(ctypes.CDLL(None), "__kmpc_fork_call"):
         return None

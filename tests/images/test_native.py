@@ -1,11 +1,13 @@
 """The native backend's own work on images: one encoding each, in any batch, and never from older weights."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from infer_engines.backends.base import Job
 from infer_engines.backends.native.vision import encoder
 from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import oracle, vision
@@ -99,6 +101,19 @@ def test_model_whose_image_tokens_see_ahead_goes_through_generate(load, caplog):
     model, processor = vision.tiny_vlm("gemma3")
     vision.assert_matches(model, processor, CHATS, load(model, tokenizer=processor).infer(REQUESTS, rollout(n=2)))
     assert "a request with images runs through model.generate" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llava", "gemma3"], ids=["native", "fallback"])
+def test_finished_request_does_not_keep_its_images(load, kind):
+    def jobs():
+        gc.collect()
+        return sum(issubclass(type(each), Job) for each in gc.get_objects())
+
+    model, processor = vision.tiny_vlm(kind)
+    engine, before = load(model, tokenizer=processor), jobs()
+    engine.infer(REQUESTS[:1], rollout(n=2, max_tokens=2))
+    assert_idle(engine)
+    assert jobs() == before
 
 
 def test_beams_are_those_of_generate(load):

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from infer_engines.backends.base import Job
-from infer_engines.engine.output_processor import Task
+from infer_engines.engine.output_processor import RequestState
 from swiftlite import EngineError, RequestConfig, load_engine
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, assert_idle, probe, request, rollout, wait_until
@@ -75,7 +75,7 @@ def test_calling_the_engine_from_its_own_forward_pass_fails_rather_than_hangs(st
 def test_finished_requests_leave_nothing_behind(start):
     def alive():
         gc.collect()
-        return sum(issubclass(type(each), Job | Task) for each in gc.get_objects())
+        return sum(issubclass(type(each), Job | RequestState) for each in gc.get_objects())
 
     before = alive()
     engine = start(models.tiny(vocab_size=1024))

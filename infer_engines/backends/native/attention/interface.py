@@ -50,7 +50,7 @@ def use_paged_attention_(view: Any) -> Any:
 
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
     config = view.config
-    (config.get_text_config() if has_vision(config) else config)._attn_implementation = IMPLEMENTATION
+    (config.get_text_config() if has_vision(config) else config)._attn_implementation = IMPLEMENTATION  # noqa: SLF001
     return view
 
 

@@ -237,7 +237,7 @@ def _attend_bucket(
     stored = cache.index_select(0, bucket.slots).view(bucket.segments, -1, *cache.shape[1:]).transpose(1, 2)
     key, value = stored[..., :key_dim], stored[..., key_dim:]  # [segments, kv_heads, keys, dim]
     if softcap is None and has_fused_attention(cache.device) and key.shape == value.shape:
-        output, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+        output, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(  # noqa: SLF001
             query, key, value, attn_mask=bucket.mask, scale=scale
         )
     else:

@@ -37,14 +37,14 @@ def can_pack_weights(device: torch.device, dtype: torch.dtype) -> bool:
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
     if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # noqa: SLF001
     if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())  # noqa: SLF001
     return dtype == torch.float32
 
 
 def pack_weight(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)  # noqa: SLF001
     return packed
 
 
@@ -64,7 +64,7 @@ def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return onednn(functional.pad(x.reshape(rows, -1), (0, 0, 0, spare)), weight, bias)[:rows].view(
             *x.shape[:-1], -1
         )
-    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # noqa: SLF001
     return output
 
 

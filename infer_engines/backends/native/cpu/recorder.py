@@ -56,7 +56,7 @@ class _Tape(TorchDispatchMode):
         self._kept.append(outputs)
         if operator is torch.ops.aten.lift_fresh.default:  # a constant, which the step may go on to change
             self.calls.append(partial(outputs[0].copy_, result.clone()))
-        elif operator._schema.is_mutable:
+        elif operator._schema.is_mutable:  # noqa: SLF001
             if torch.Tag.inplace_view not in operator.tags:
                 self.calls.append(partial(operator, *inputs, **options))
         elif operator in _WITH_OUT:

@@ -24,7 +24,7 @@ def signature_of(module: Any) -> tuple[object, ...]:
 
 
 def hooks_of(module: Any) -> list[Any]:
-    for_all = all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks
+    for_all = all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks  # noqa: SLF001
     return [hook for hooks in (*for_all, module._forward_pre_hooks, module._forward_hooks) for hook in hooks.values()]
 
 
