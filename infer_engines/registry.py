@@ -21,7 +21,7 @@ ENTRY_POINT_GROUP = "swiftlite.backends"  # for other packages' backends
 
 # Not entry points, so that a checkout works without being installed.
 _BUILT_IN = {
-    "native": "infer_engines.backends.native.backend:load",
+    "native": "infer_engines.backends.native.loading:load",
     "transformers": "infer_engines.backends.transformers.backend:load",
     "vllm": "infer_engines.backends.vllm.loading:load",
     "lmdeploy": "infer_engines.backends.lmdeploy.loading:load",

@@ -47,7 +47,7 @@ def test_each_image_is_encoded_once(load, encodings, caplog, kind, options):
 def test_few_images_are_encoded_ahead_of_their_turn(load, encodings):
     model, processor = vision.tiny_vlm("llava")
     engine = load(model, tokenizer=processor, max_num_seqs=1)
-    images = [engine.info.vision.prepare_one(picture(seed)) for seed in range(30)]
+    images = [engine.core.backend.info.vision.prepare_one(picture(seed)) for seed in range(30)]
     streams = [engine.stream(InferRequest("<image>", [image]), ENDLESS) for image in images]
     wait_until(lambda: len(encodings) >= 9 and not engine.core.loop._images.requests)
     for _ in range(100):

@@ -1,95 +1,30 @@
 """The native backend and its step: schedule, execute, sample, update."""
 
-import logging
 from collections.abc import Iterator
 
 from torch import Tensor
 
-from infer_engines import checks, devices
-from infer_engines.backends import local
-from infer_engines.backends.base import (
-    Backend,
-    Failure,
-    GenerateJob,
-    Job,
-    ModelInfo,
-    ModelRequest,
-    Output,
-    ScoreJob,
-    Token,
-)
+from infer_engines import devices
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.fallback import FallbackBackend
 from infer_engines.backends.native.runner import inference_on
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span
-from infer_engines.backends.native.startup.kernel_selection import (
-    KernelOptions,
-    KernelSelection,
-    describe_kernels,
-    select_kernels,
-)
-from infer_engines.backends.native.startup.memory import size_cache
-from infer_engines.backends.native.startup.model_support import NotNativeError, inspect_model
+from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.vision.encoder import ImageEncoder
 from infer_engines.backends.native.vision.image_embeddings import PromptImages
 from infer_engines.backends.native.worker import ModelWorker
-from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
-from infer_engines.errors import UnsupportedError, as_swiftlite_error
+from infer_engines.errors import as_swiftlite_error
 from infer_engines.lora import Adapter, Weight
-from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample, Sampler, score
 
-logger = logging.getLogger("swiftlite")
-
-DEFAULT_NUM_SEQS = 256
-DEFAULT_BATCH_TOKENS = 1024
 _IMAGES_AHEAD = 8  # requests
 
 Result = tuple[Sequence, Output]
-
-
-def load(
-    request: ModelRequest,
-    *,
-    max_num_seqs: int | None = None,
-    max_batch_tokens: int | None = None,
-    kv_cache_bytes: int | None = None,
-    kernels: bool | None = None,
-    graphs: bool | None = None,
-    pack_weights: bool | None = None,
-) -> Backend:
-    native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
-    for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
-        if value is not None:
-            checks.integer(name, value, low=1)
-    switches = {"kernels": kernels, "graphs": graphs, "pack_weights": pack_weights}
-    for name, value in switches.items():
-        if value is not None:
-            checks.flag(name, value)
-    model, info = load_model(request)
-    try:
-        shapes = inspect_model(model, info)
-    except NotNativeError as reason:
-        for name, value in (native_only | switches).items():
-            if value:
-                raise UnsupportedError(f"the native backend cannot use {name}, because {info.name} {reason}") from None
-        logger.warning("%s %s, so it runs through model.generate, which is slower.", info.name, str(reason))
-        return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
-
-    max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
-    selection = select_kernels(model, info, shapes, KernelOptions(**switches))
-    cache, info = size_cache(request, model.device, info, shapes, max_num_seqs, kv_cache_bytes)
-    native = NativeBackend(model, info, cache, selection, max_num_seqs, max_batch_tokens or DEFAULT_BATCH_TOKENS)
-    return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))
-
-
-def probe() -> str:
-    return f"{local.probe()}. {describe_kernels()}"
 
 
 class NativeBackend(LocalBackend):

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from infer_engines.backends.base import ModelRequest
-from infer_engines.backends.native.backend import load as load_native
+from infer_engines.backends.native.loading import load as load_native
 from infer_engines.engine.engine import Engine
 from infer_engines.engine.local_core import LocalCore
 from infer_engines.executors import backend as hosted

@@ -1,0 +1,59 @@
+"""Starts the native backend, or the transformers backend for a model that cannot use paged attention."""
+
+import logging
+
+from infer_engines import checks
+from infer_engines.backends import local
+from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.backends.native.backend import NativeBackend
+from infer_engines.backends.native.fallback import FallbackBackend
+from infer_engines.backends.native.startup.kernel_selection import KernelOptions, describe_kernels, select_kernels
+from infer_engines.backends.native.startup.memory import size_cache
+from infer_engines.backends.native.startup.model_support import NotNativeError, inspect_model
+from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
+from infer_engines.errors import UnsupportedError
+from infer_engines.models.loading import load_model
+
+logger = logging.getLogger("swiftlite")
+
+DEFAULT_NUM_SEQS = 256
+DEFAULT_BATCH_TOKENS = 1024
+
+
+def load(
+    request: ModelRequest,
+    *,
+    max_num_seqs: int | None = None,
+    max_batch_tokens: int | None = None,
+    kv_cache_bytes: int | None = None,
+    kernels: bool | None = None,
+    graphs: bool | None = None,
+    pack_weights: bool | None = None,
+) -> Backend:
+    native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
+    for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
+        if value is not None:
+            checks.integer(name, value, low=1)
+    switches = {"kernels": kernels, "graphs": graphs, "pack_weights": pack_weights}
+    for name, value in switches.items():
+        if value is not None:
+            checks.flag(name, value)
+    model, info = load_model(request)
+    try:
+        shapes = inspect_model(model, info)
+    except NotNativeError as reason:
+        for name, value in (native_only | switches).items():
+            if value:
+                raise UnsupportedError(f"the native backend cannot use {name}, because {info.name} {reason}") from None
+        logger.warning("%s %s, so it runs through model.generate, which is slower.", info.name, str(reason))
+        return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
+
+    max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
+    selection = select_kernels(model, info, shapes, KernelOptions(**switches))
+    cache, info = size_cache(request, model.device, info, shapes, max_num_seqs, kv_cache_bytes)
+    native = NativeBackend(model, info, cache, selection, max_num_seqs, max_batch_tokens or DEFAULT_BATCH_TOKENS)
+    return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))
+
+
+def probe() -> str:
+    return f"{local.probe()}. {describe_kernels()}"
