@@ -6,8 +6,8 @@ from typing import Any
 
 from infer_engines.backends.base import Backend, Job, ModelInfo, Output
 from infer_engines.backends.remote.adapters import NEEDS_ADMIN_KEY
-from infer_engines.backends.remote.batches import Batcher
 from infer_engines.backends.remote.client import Courier
+from infer_engines.backends.remote.jobs import Batcher
 from infer_engines.backends.remote.transport import Link, Message
 from infer_engines.backends.remote.weight_writer import Route
 from infer_engines.protocol import Capability, EngineStats

@@ -12,7 +12,7 @@ from functools import partial
 from infer_engines.backends.base import Failure, Job, Output
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.adapters import call_with
-from infer_engines.backends.remote.batches import Batcher
+from infer_engines.backends.remote.jobs import Batcher
 from infer_engines.backends.remote.transport import Backoff, BusyError, Feed, GoneError, Link, LinkError, Message
 from infer_engines.errors import EngineError, as_swiftlite_error
 from infer_engines.protocol import EngineStats

@@ -13,9 +13,9 @@ from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.protocol import Capability
 from swiftlite.server.errors import HttpError
 from swiftlite.server.metrics import Metrics
+from swiftlite.server.openai.collector import Inbox
 from swiftlite.server.openai.events import EventStream
 from swiftlite.server.openai.fields import Body, Order, unsupported
-from swiftlite.server.openai.inbox import Inbox
 from swiftlite.server.openai.replies import Reply, Result
 from swiftlite.server.service import Service
 

@@ -14,11 +14,11 @@ from infer_engines.backends.remote.http import INSTANCE_HEADER
 from infer_engines.backends.remote.transport import GoneError, Message
 from swiftlite.server.bodies import body_pieces, read_json
 from swiftlite.server.errors import HttpError
-from swiftlite.server.rpc.lines import Answer, Feed, encode, heartbeat_of
 from swiftlite.server.rpc.operations import Host
 from swiftlite.server.rpc.sessions import endings_in
 from swiftlite.server.rpc.slots import Slots
 from swiftlite.server.rpc.stream_writer import Outlet
+from swiftlite.server.rpc.streams import Answer, Feed, encode, heartbeat_of
 from swiftlite.server.service import Service
 
 _THREADS = 32
