@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from infer_engines.responses import FinishReason  # at run time too, where the wire form of `Token` is derived
+
 if TYPE_CHECKING:
     from infer_engines.errors import SwiftliteError
     from infer_engines.images.vision import PreparedImage
     from infer_engines.lora import Adapter
     from infer_engines.requests import LogprobsMode
-    from infer_engines.responses import FinishReason
 
 
 @dataclass(frozen=True)

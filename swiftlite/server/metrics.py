@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import SwiftliteError
 from infer_engines.protocol import EngineStats
+from infer_engines.responses import Usage
 from swiftlite.server.errors import CLIENT_LEFT
-from swiftlite.server.openai.replies import Result
 from swiftlite.server.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -51,14 +51,13 @@ class Metrics:
         self._cached_tokens = counter("cached_prompt_tokens", "Those that were reused rather than computed.")
         self._generated_tokens = counter("generated_tokens", "Written for OpenAI requests, abandoned ones too.")
         self._stats = {field: gauge(*description) for field, description in _STATS.items()}
-        gauge("requests_admitted", "Requests that hold a slot.").set_function(lambda: service.gate.admitted)
+        gauge("requests_admitted", "Requests that hold a slot.").set_function(lambda: service.admission.admitted)
         gauge("weight_version", "Of the engine's weights.").set_function(lambda: service.engine.weight_version)
 
-    def count_prompts(self, results: Sequence[Result]) -> None:
-        for _, result in results:
-            if result.usage:
-                self._prompt_tokens.inc(result.usage.prompt_tokens)
-                self._cached_tokens.inc(result.usage.cached_tokens)
+    def count_prompts(self, usages: Iterable[Usage | None]) -> None:
+        for usage in filter(None, usages):
+            self._prompt_tokens.inc(usage.prompt_tokens)
+            self._cached_tokens.inc(usage.cached_tokens)
 
     @contextlib.contextmanager
     def counting_tokens(self, states: Sequence[RequestState]) -> Iterator[None]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from infer_engines.engine.engine import Engine
-from infer_engines.errors import InvalidRequestError
 from infer_engines.requests import AdapterRequest
 from swiftlite.server.errors import HttpError
 from swiftlite.templates.prompting import Prompting
@@ -43,7 +42,3 @@ class Models:
             raise HttpError(400, "invalid_value", f"model is required: choose from {', '.join(models)}", "model")
         message = f"there is no model {reprlib.repr(name)}: choose from {', '.join(models)}"
         raise HttpError(404, "model_not_found", message, "model")
-
-    def check_adapter_name(self, name: object) -> None:
-        if name == self.base.name:
-            raise InvalidRequestError(f"{name!r} is the served model's own name: give the adapter another")

@@ -56,12 +56,12 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int = signal.SIGTERM, frame: FrameType | None = None) -> None:
         """A second signal ends the wait. Unlike uvicorn's own, this does not raise the signal again afterwards."""
         self._deadline = time.monotonic() + (0 if self.should_exit else self._service.settings.shutdown_timeout)
-        self._service.gate.draining = self.should_exit = True
+        self._service.admission.draining = self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open meanwhile, so that a new request is told why it is refused."""
         closing = asyncio.create_task(self._close_engine_at_deadline())
-        while self._service.gate.admitted and time.monotonic() < self._deadline:
+        while self._service.admission.admitted and time.monotonic() < self._deadline:
             await asyncio.sleep(_POLL_SECONDS)
         await super().shutdown(sockets)
         closing.cancel()

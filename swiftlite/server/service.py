@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from infer_engines.engine.engine import Engine
 from infer_engines.errors import EngineError
 from infer_engines.requests import RequestConfig
-from swiftlite.server.admission import Gate
+from swiftlite.server.admission import Admission
 from swiftlite.server.errors import HttpError
 from swiftlite.server.models import Models
 from swiftlite.server.settings import Settings
@@ -17,10 +17,10 @@ class Service:
     models: Models
     settings: Settings
     defaults: RequestConfig = field(default_factory=RequestConfig)  # for what an OpenAI request leaves out
-    gate: Gate = field(init=False)
+    admission: Admission = field(init=False)
 
     def __post_init__(self) -> None:
-        self.gate = Gate(self.settings)
+        self.admission = Admission(self.settings)
 
     def state(self) -> str:
         """Raises if the engine is closed or dead. It does not wait for a step."""

@@ -33,7 +33,7 @@ def test_client_that_leaves_frees_its_slot_and_blocks(server, engine, stream):
 
 def test_client_that_leaves_or_stalls_inside_its_body(server, monkeypatch):
     with server.begin(CHAT, SHORT, withheld=1):
-        wait_until(lambda: server.service.gate.admitted == 1)
+        wait_until(lambda: server.service.admission.admitted == 1)
     wait_until(server.is_idle)
     monkeypatch.setattr(bodies, "SILENCE_SECONDS", 0.05)
     with server.begin(CHAT, SHORT, withheld=1) as connection, response_on(connection) as response:
@@ -44,7 +44,7 @@ def test_client_that_stays_and_never_reads(server, engine, monkeypatch):
     with server.begin(CHAT, ENDLESS | {"stream": True, "n": 4, "logprobs": True, "top_logprobs": 1000}):
         wait_until(lambda: engine.stats().running)
         monkeypatch.setattr(bodies, "SILENCE_SECONDS", 0.05)
-        wait_until(lambda: not server.service.gate.admitted)
+        wait_until(lambda: not server.service.admission.admitted)
         wait_until(server.is_idle)
 
 
@@ -55,7 +55,7 @@ def test_full_queue_answers_429_until_a_slot_is_free(engine):
             response = server.post(CHAT, SHORT)
             assert (*refusal(response), response.headers["retry-after"]) == (429, "queue_full", "1")
             assert server.get("/health").status_code == 200
-        wait_until(lambda: server.service.gate.admitted == 1)
+        wait_until(lambda: server.service.admission.admitted == 1)
         assert server.post(CHAT, SHORT).status_code == 200
     assert_idle(engine)
 

@@ -1,1 +1,1 @@
-"""A backend whose engine lives elsewhere. `host/` is the far side, and only `http.py` knows how messages travel."""
+"""The client of `swift deploy`, as a backend. The other side is `swiftlite/server/rpc/`."""

@@ -1,4 +1,4 @@
-"""Adapters live on the host. One that is read from a path here is uploaded when the host turns out to lack it."""
+"""Adapters live on the server. One that is read from a path here is uploaded when the server turns out to lack it."""
 
 import hashlib
 from dataclasses import dataclass
@@ -6,7 +6,10 @@ from weakref import WeakKeyDictionary
 
 from infer_engines import checks
 from infer_engines.backends.base import Backend
-from infer_engines.backends.remote.transport import Link, Message, UploadLostError
+from infer_engines.backends.remote import messages
+from infer_engines.backends.remote.errors import UploadLostError
+from infer_engines.backends.remote.messages import Operation, ReplyT, RequestT
+from infer_engines.backends.remote.transport import Transport
 from infer_engines.engine.adapters import Adapters, check_not_sent
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import Adapter, AdapterWeights
@@ -19,52 +22,54 @@ _UPLOAD_ATTEMPTS = 4  # other clients' uploads can push ours out before it is us
 
 
 @dataclass(eq=False)
-class HostedAdapter(Adapter):
-    name: str
-    upload: str | None = None  # the key of `weights`. Without one they are empty, and the host knows the name
+class RemoteAdapter(Adapter):
+    reference: messages.AdapterRef  # unless it has an upload, `weights` is empty
 
 
 def upload_key(packed: bytes) -> str:
-    """By content, so that the ranks of a trainer share one copy on the host, and so its batches."""
+    """By content, so that the ranks of a trainer share one copy on the server, and so its batches."""
     return hashlib.sha256(packed).hexdigest()
 
 
-def reference_to(adapter: Adapter | None) -> Message | None:
-    assert isinstance(adapter, HostedAdapter | None)
-    return None if adapter is None else {"name": adapter.name, "upload": adapter.upload}
+def reference_to(adapter: Adapter | None) -> messages.AdapterRef | None:
+    assert isinstance(adapter, RemoteAdapter | None)
+    return None if adapter is None else adapter.reference
 
 
-def call_with(link: Link, operation: str, message: Message, adapter: Adapter | None) -> Message:
-    message = {**message, "adapter": reference_to(adapter)}
+def call_with(
+    transport: Transport, operation: Operation[RequestT, ReplyT], request: RequestT, adapter: Adapter | None
+) -> ReplyT:
+    """For a request that refers to `adapter`."""
     for _ in range(_UPLOAD_ATTEMPTS):
         try:
-            return link.call(operation, message, patient=False)
+            return transport.call(operation, request, retry=False)
         except UploadLostError:
             assert adapter is not None
-            link.call("admin/upload", pack_adapter(adapter.weights))
-    return link.call(operation, message, patient=False)
+            transport.call(messages.UPLOAD, pack_adapter(adapter.weights))
+    return transport.call(operation, request, retry=False)
 
 
-class HostedAdapters(Adapters):
-    """A name is looked up by the host, so one that it does not know fails the request and not the call."""
+class RemoteAdapters(Adapters):
+    """A name is looked up by the server, so one that it does not know fails the request and not the call."""
 
-    def __init__(self, backend: Backend, link: Link) -> None:
+    def __init__(self, backend: Backend, transport: Transport) -> None:
         super().__init__(backend)
-        self._link = link
+        self._transport = transport
         self._keys: WeakKeyDictionary[Adapter, str] = WeakKeyDictionary()
 
     def find(self, request: object) -> Adapter:
         if not isinstance(request, AdapterRequest):
             raise checks.refusal("adapter_request", "an AdapterRequest", request)
         if request.path is None:
-            return HostedAdapter(AdapterWeights({}, {}), request.name)
-        if not self._link.may_administer:
+            return RemoteAdapter(AdapterWeights({}, {}), messages.AdapterRef(name=request.name))
+        if not self._transport.may_administer:
             raise UnsupportedError(f"the remote backend cannot upload an adapter from a path: {NEEDS_ADMIN_KEY}")
         try:
             read = super().find(request)
         except WeightSyncError:
-            check_not_sent(request.name, self._link.call("engine/state")["adapters"])  # the better explanation
+            sent = self._transport.call(messages.STATE, messages.Request()).adapters
+            check_not_sent(request.name, sent)  # the better explanation
             raise
         if read not in self._keys:
             self._keys[read] = upload_key(pack_adapter(read.weights))
-        return HostedAdapter(read.weights, request.name, self._keys[read])
+        return RemoteAdapter(read.weights, messages.AdapterRef(name=request.name, upload=self._keys[read]))

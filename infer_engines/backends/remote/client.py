@@ -1,10 +1,9 @@
-"""Carries jobs to the host on one thread and outputs back on another, so that the engine's own never waits."""
+"""Sends jobs to the server on one thread and reads their outputs on another, so that the engine's own never waits."""
 
-import contextlib
 import contextvars
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,36 +11,38 @@ from functools import partial
 from infer_engines.backends.base import Failure, Job, Output
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.adapters import call_with
+from infer_engines.backends.remote.backoff import Backoff
+from infer_engines.backends.remote.errors import BusyError, GoneError, TransportError
 from infer_engines.backends.remote.jobs import Batcher
-from infer_engines.backends.remote.transport import Backoff, BusyError, Feed, GoneError, Link, LinkError, Message
+from infer_engines.backends.remote.transport import ReplyStream, Transport
 from infer_engines.errors import EngineError, as_swiftlite_error
 from infer_engines.protocol import EngineStats
 
-Census = tuple[EngineStats, frozenset[int]]  # the host's load, and those of our jobs that it covers
+Load = tuple[EngineStats, frozenset[int]]  # the server's load, and those of our jobs that it covers
 
 _FEWEST_OFFERED = 8
 
 
 @dataclass(eq=False)
 class _Session:
-    """The host's jobs for us. They end with its feed."""
+    """The server's jobs for us. They end with its stream."""
 
     id: str
-    feed: Feed
+    stream: ReplyStream
     sent: dict[int, Job] = field(default_factory=dict)
-    cancels: list[tuple[int, int | None]] = field(default_factory=list)
-    counts: dict[int, tuple[list[Future[Census]], frozenset[int]]] = field(default_factory=dict)  # by their marks
+    cancels: list[messages.Cancellation] = field(default_factory=list)
+    awaited: dict[int | None, tuple[list[Future[Load]], frozenset[int]]] = field(default_factory=dict)  # by mark
 
 
-class Courier:
-    def __init__(self, link: Link, batcher: Batcher, max_jobs: int) -> None:
-        self._link = link
+class Client:
+    def __init__(self, transport: Transport, batcher: Batcher, max_jobs: int) -> None:
+        self._transport = transport
         self._batcher = batcher
-        self._max_jobs = self._offered = max_jobs  # on the host at once, which leaves room there for other clients
-        self._backoff = Backoff(link.timeout)
+        self._max_jobs = self._offered = max_jobs  # on the server at once, which leaves room there for other clients
+        self._backoff = Backoff(transport.timeout)
         self._changed = threading.Condition()
         self._queued: dict[int, Job] = {}
-        self._counts: list[Future[Census]] = []
+        self._stats_wanted: list[Future[Load]] = []
         self._marks = itertools.count()
         self._session: _Session | None = None
         self._closed = False
@@ -62,14 +63,14 @@ class Courier:
             if index is None:
                 self._queued.pop(job_id, None)
             if (session := self._session) and job_id in session.sent:
-                session.cancels.append((job_id, index))
+                session.cancels.append(messages.Cancellation(job_id=job_id, index=index))
                 if index is None:
                     del session.sent[job_id]
 
-    def count(self) -> Future[Census]:
-        """Done once all that was asked before has reached the host, and all that it had made by then is delivered."""
+    def ask_stats(self) -> Future[Load]:
+        """Done once all that was asked before has reached the server, and its outputs until then are delivered."""
         with self._changed:
-            self._counts.append(future := Future[Census]())
+            self._stats_wanted.append(future := Future[Load]())
         return future
 
     def flush(self) -> None:
@@ -84,7 +85,7 @@ class Courier:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._link.close()
+        self._transport.close()
         if self._sender is not None:
             self._sender.join()
         self._lose(self._session, EngineError("the engine is closed"), waiting_too=True)
@@ -92,7 +93,7 @@ class Courier:
             self._reader.join()
 
     def _has_work(self) -> bool:
-        return bool(self._counts or (self._session and self._session.cancels) or self._may_offer())
+        return bool(self._stats_wanted or (self._session and self._session.cancels) or self._may_offer())
 
     def _may_offer(self) -> bool:
         has_room = self._session is None or len(self._session.sent) < self._max_jobs
@@ -108,62 +109,67 @@ class Courier:
                 session = self._session
             try:
                 self._send(session := session or self._open())
-            except GoneError as error:  # it did nothing with the message, so what waits can go to a new session
+            except GoneError as error:  # it did nothing with the request, so what waits can go to a new session
                 self._lose(session, error, waiting_too=False)
             except Exception as error:  # or each batch in turn would wait for the same silence
                 self._lose(session, error, waiting_too=True)
 
     def _open(self) -> _Session:
-        feed = self._link.watch("engine/session")
+        opened, stream = self._transport.open(messages.SESSION, messages.Request())
+        session = _Session(opened.session, stream)
         try:
-            session = _Session(feed.read()["session"], feed)
             if self._reader is not None:
                 self._reader.join()
             with self._changed:
                 self._reader = _started("swiftlite-reader", partial(self._read_forever, session))
                 self._session = session
         except BaseException:
-            feed.close()
+            stream.close()
             raise
         return session
 
     def _send(self, session: _Session) -> None:
         with self._changed:
-            asked = len(self._counts)
+            asked = len(self._stats_wanted)
             cancels, session.cancels = session.cancels, []
         if cancels:
-            self._link.call("engine/cancel", {"session": session.id, "jobs": cancels})
+            self._transport.call(messages.CANCEL, messages.Cancel(session=session.id, jobs=cancels))
         for _ in range(self._max_jobs):
             if not self._offer(session):
                 break
         with self._changed:
             if not asked or session is not self._session:
                 return
-            session.counts[mark := next(self._marks)] = self._counts[:asked], frozenset(session.sent)
-            del self._counts[:asked]
-        self._link.call("engine/count", {"session": session.id, "mark": mark})
+            session.awaited[mark := next(self._marks)] = self._stats_wanted[:asked], frozenset(session.sent)
+            del self._stats_wanted[:asked]
+        self._transport.call(messages.ASK_STATS, messages.AskStats(session=session.id, mark=mark))
 
     def _offer(self, session: _Session) -> bool:
-        """One message of jobs, if any may go."""
+        """One request with jobs, if any may go."""
         with self._changed:
             if not self._may_offer():
                 return False
             room = min(self._offered, self._max_jobs - len(session.sent))
             candidates = [*itertools.islice(self._queued.values(), room)]
-        jobs, message = self._batcher.first_of(candidates)
+        jobs, request = self._batcher.first_of(candidates, session.id)
         with self._changed:
             if session is not self._session:
                 return False
             if not all(job.id in self._queued for job in jobs):  # one was cancelled meanwhile
                 return True
             session.sent |= {job.id: self._queued.pop(job.id) for job in jobs}
-        with self._failing_alone(session, jobs):
-            self._submit(session, jobs, message)
+        try:
+            self._submit(session, jobs, request)
+        except (TransportError, GoneError):
+            raise
+        except Exception as error:  # the server has said no to these alone
+            with self._changed:
+                self._fail([job.id for job in jobs if session.sent.pop(job.id, None)], error)
         return True
 
-    def _submit(self, session: _Session, jobs: list[Job], message: Message) -> None:
+    def _submit(self, session: _Session, jobs: list[Job], request: messages.Submit) -> None:
         try:
-            taken = call_with(self._link, "engine/submit", {"session": session.id, **message}, jobs[0].adapter)["taken"]
+            taken = call_with(self._transport, messages.SUBMIT, request, jobs[0].adapter).taken
         except GoneError:
             self._take_back(session, jobs)
             raise
@@ -189,59 +195,45 @@ class Courier:
             if wanted := {job.id: job for job in jobs if session.sent.pop(job.id, None)}:
                 self._queued = wanted | self._queued
 
-    @contextlib.contextmanager
-    def _failing_alone(self, session: _Session, jobs: list[Job]) -> Iterator[None]:
-        try:
-            yield
-        except (LinkError, GoneError):
-            raise
-        except Exception as error:  # the host has said no to these
-            with self._changed:
-                self._fail([job.id for job in jobs if session.sent.pop(job.id, None)], error)
-
     def _read_forever(self, session: _Session) -> None:
         try:
             while True:
-                self._receive(session, session.feed.read())
+                self._receive(session, session.stream.read(messages.SessionEvent).event)
         except Exception as error:
-            self._lose(session, error, waiting_too=isinstance(error, LinkError) and bool(session.sent))
+            self._lose(session, error, waiting_too=isinstance(error, TransportError) and bool(session.sent))
 
-    def _receive(self, session: _Session, message: Message) -> None:
+    def _receive(self, session: _Session, event: messages.Outputs | messages.Stats | str) -> None:
         with self._changed:
-            if "abort" in message:
-                self._abort_all()
-                return
-            if "mark" in message:
-                stats = EngineStats(**message["stats"])
-                futures, covered = session.counts.pop(message["mark"], ([], frozenset[int]()))
-                for future in futures:
-                    future.set_result((stats, covered))
-                return
-            outputs = [*map(messages.output_from, message["rows"])]
-            for kind, job_id, *_ in message["rows"]:
-                if kind in messages.ENDINGS:
-                    session.sent.pop(job_id, None)
+            if isinstance(event, messages.Outputs):
+                for ending in event.endings:
+                    session.sent.pop(ending.job_id, None)
                     self._backoff.reset()
-            self._deliver(outputs)
+                self._deliver([*event.tokens, *event.scores, *(ending.output() for ending in event.endings)])
+            elif isinstance(event, messages.Stats):
+                futures, covered = session.awaited.pop(event.mark, ([], frozenset[int]()))
+                for future in futures:
+                    future.set_result((event.stats, covered))
+            else:
+                self._abort_all()
 
     def _lose(self, session: _Session | None, error: Exception, *, waiting_too: bool) -> None:
         with self._changed:
             jobs: list[int] = []
-            futures: list[Future[Census]] = []
+            futures: list[Future[Load]] = []
             if session is not None:
-                jobs, futures = [*session.sent], [future for some, _ in session.counts.values() for future in some]
-                session.sent, session.counts = {}, {}
+                jobs, futures = [*session.sent], [future for some, _ in session.awaited.values() for future in some]
+                session.sent, session.awaited = {}, {}
             if session is self._session:
                 self._session = None
             if waiting_too:
-                jobs, futures = [*jobs, *self._queued], futures + self._counts
-                self._queued, self._counts = {}, []
+                jobs, futures = [*jobs, *self._queued], futures + self._stats_wanted
+                self._queued, self._stats_wanted = {}, []
             self._fail(jobs, error)
             for future in futures:
                 future.set_exception(as_swiftlite_error(error))
             self._changed.notify()
         if session is not None:
-            session.feed.close()
+            session.stream.close()
 
     def _fail(self, job_ids: list[int], error: Exception) -> None:
         if job_ids:

@@ -1,99 +1,124 @@
 """The core of an engine whose weights are on a server, which alone knows the load, the version and the state."""
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
 
-from infer_engines.backends.remote.adapters import NEEDS_ADMIN_KEY, HostedAdapters, call_with
+from infer_engines.backends.remote import messages
+from infer_engines.backends.remote.adapters import NEEDS_ADMIN_KEY, RemoteAdapters, call_with, reference_to
 from infer_engines.backends.remote.backend import RemoteBackend
-from infer_engines.backends.remote.transport import Message, error_from
-from infer_engines.backends.remote.weight_writer import sending
+from infer_engines.backends.remote.errors import TransportError
+from infer_engines.backends.remote.weight_writer import BucketOptions, RemoteWriter
 from infer_engines.engine.commands import result_of
 from infer_engines.engine.core import EngineCore, UpdateOptions
-from infer_engines.errors import UnsupportedError
+from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import Adapter, AdapterWeights, Weight
 from infer_engines.protocol import EngineStats
 from infer_engines.weights.fingerprints import BaseFingerprint
 from infer_engines.weights.sources import Source
-from infer_engines.weights.transfer.serialization import dtype_name, pack_adapter
+from infer_engines.weights.transfer.serialization import pack_adapter
+from infer_engines.weights.transfer.writer import write_all
 from infer_engines.weights.validation import Validator
 
 
 class RemoteCore(EngineCore):
     """A change pauses our own loop too, since a request may be in flight before the server has heard of it."""
 
-    def __init__(self, backend: RemoteBackend) -> None:
-        super().__init__(backend, HostedAdapters(backend, backend.link), polls=False)
-        self._link, self._route, self._courier = backend.link, backend.route, backend.courier
-        loop = self.loop
-        loop.thread.call(lambda: backend.courier.start(loop.deliver, lambda: loop.abort(None)))
+    def __init__(self, backend: RemoteBackend, buckets: BucketOptions) -> None:
+        super().__init__(backend, RemoteAdapters(backend, backend.transport), polls=False)
+        self._transport, self._client, self._buckets = backend.transport, backend.client, buckets
+        self._config_layout, loop = backend.config_layout, self.loop
+        loop.thread.call(lambda: backend.client.start(loop.deliver, lambda: loop.abort(None)))
 
     @property
     def server_id(self) -> str | None:
-        return self._link.instance
+        return self._transport.server_id
 
     def describe(self) -> str:
-        return f"at {self._link.place}"
+        return f"at {self._transport.url}"
 
     def stats(self) -> EngineStats:
-        stats, covered = result_of(self.loop.thread.call(self._courier.count))
+        stats, covered = result_of(self.loop.thread.call(self._client.ask_stats))
         return replace(stats, waiting=stats.waiting + self.loop.sequences_outside(covered))
 
     def weight_version(self) -> int:
-        return int(self._state()["version"])
+        return self._state().version
 
     def sent_adapters(self) -> list[str]:
-        return list(self._state()["adapters"])
+        return self._state().adapters
 
     def check_ready(self) -> None:
-        if reported := self._state()["unready"]:
-            raise error_from(reported)
+        if unready := self._state().unready:
+            raise unready.exception()
 
     def write(
         self, weights: Iterator[Weight], source: Source, validator: Validator, options: UpdateOptions
     ) -> tuple[int, int]:
-        with self.weights_lock, self.loop.paused(options.in_flight):
+        def until_all_ranks_have_read(weights: Iterator[Weight]) -> Iterator[Weight]:
+            yield from weights
+            source.finish()
+
+        with self._updating(options):
             weights = _up_to_the_first_gather(weights, source)
-            terms = asdict(options) | {"team": source.team, "collective": self._route.collective}
-            with sending(self._link, self._route, terms) as update:
-                update.send_weights(weights, validator.layout)
-                source.finish()
-                outcome = update.commit(validator.repeated)
-        return outcome["version"], outcome["bytes"]
+            request = self._begin(options, team=source.team, collective=self._buckets.collective)
+            writer = RemoteWriter(self._transport, request, validator.layout, self._buckets, validator.repeated)
+            copied = write_all(writer, until_all_ranks_have_read(weights))
+        if writer.version is None:
+            raise WeightSyncError("the source has no weights")
+        return writer.version, copied
 
     def check_base(self, replaced: Collection[str], base: BaseFingerprint | None) -> None:
-        told = base and [base.name, dtype_name(base.dtype), base.fingerprint]
-        self._link.call("admin/check_base", {"replaced": [*replaced], "mark": told})
+        tensor = None if base is None else messages.BaseTensor(**base._asdict())
+        self._transport.call(messages.CHECK_BASE, messages.CheckBase(replaced=[*replaced], base=tensor))
 
     def install_adapter(self, name: str, weights: AdapterWeights, options: UpdateOptions, team: int | None) -> int:
-        terms = asdict(options) | {"adapter": name, "team": team}
-        with self.weights_lock, self.loop.paused(options.in_flight), sending(self._link, self._route, terms) as update:
-            update.send_packed(pack_adapter(weights))
-            return int(update.commit()["version"])
+        request = self._begin(options, team=team, adapter=name)
+        writer = RemoteWriter(self._transport, request, self._config_layout, self._buckets)
+        with self._updating(options), contextlib.ExitStack() as exits:
+            exits.callback(writer.abort)
+            writer.begin()
+            writer.post(pack_adapter(weights))
+            writer.commit()
+        assert writer.version is not None
+        return writer.version
 
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
-        return dict(call_with(self._link, "admin/fingerprints", {}, adapter)["fingerprints"])
+        request = messages.WithAdapter(adapter=reference_to(adapter))
+        return call_with(self._transport, messages.FINGERPRINTS, request, adapter).fingerprints
 
     def sleep(self, *, discard: bool) -> None:
         with self.weights_lock, self.loop.paused("wait"):
-            self._link.call("admin/sleep", {"level": 2 if discard else 1})
+            self._transport.call(messages.SLEEP, messages.Sleep(level=2 if discard else 1))
 
     def wake_up(self) -> None:
-        self._link.call("admin/wake_up")
+        self._transport.call(messages.WAKE_UP, messages.Request())
 
     def flush_cache(self) -> None:
         self.loop.thread.check_open()
-        if not self._link.may_administer:
+        if not self._transport.may_administer:
             raise UnsupportedError(f"the remote backend does not support flush_cache: {NEEDS_ADMIN_KEY}")
-        self._link.call("admin/flush_cache")
+        self._transport.call(messages.FLUSH_CACHE, messages.Request())
 
-    def _state(self) -> Message:
+    def _state(self) -> messages.State:
         self.loop.thread.check_open()
-        return self._link.call("engine/state")
+        return self._transport.call(messages.STATE, messages.Request())
+
+    def _begin(self, options: UpdateOptions, **fields: object) -> messages.BeginUpdate:
+        return messages.BeginUpdate.parse({**asdict(options), **fields, "timeout": self._transport.timeout})
+
+    @contextlib.contextmanager
+    def _updating(self, options: UpdateOptions) -> Iterator[None]:
+        try:
+            with self.weights_lock, self.loop.paused(options.in_flight):
+                yield
+        except TransportError as error:
+            state = "The server has wholly the old weights or the new, or refuses to generate"
+            raise WeightSyncError(f"{error}. {state}: send the update again") from None
 
 
 def _up_to_the_first_gather(weights: Iterator[Weight], source: Source) -> Iterator[Weight]:
-    """The same weights, begun. The ranks have then met, and a source that fails at once has not paused the host."""
+    """The same weights, begun. The ranks have then met, so the source knows its team."""
     ahead = [*itertools.islice(weights, 1)]
     while source.sharded and source.team is None and (weight := next(weights, None)):
         ahead.append(weight)

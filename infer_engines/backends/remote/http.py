@@ -1,4 +1,4 @@
-"""A `Link` to `swift deploy`. Each call has a connection of its own, so any thread may make one."""
+"""A `Transport` to `swift deploy`. Each call has a connection of its own, so any thread may make one."""
 
 import contextlib
 import http.client
@@ -10,9 +10,12 @@ import time
 import urllib.parse
 from collections.abc import Iterator
 
-from infer_engines.backends.remote.transport import Backoff, BusyError, LinkError, Message, error_from
+from infer_engines.backends.remote.backoff import Backoff
+from infer_engines.backends.remote.errors import BusyError, ErrorReply, TransportError
+from infer_engines.backends.remote.messages import FORMAT, Operation, ReplyT, Request, RequestT
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError
 
+FORMAT_HEADER = "Swiftlite-Format"
 HEARTBEAT_HEADER = "Swiftlite-Heartbeat"
 INSTANCE_HEADER = "Swiftlite-Instance"
 
@@ -20,44 +23,52 @@ _BEATS_A_TIMEOUT = 4
 _PIECE_BYTES = 1 << 20  # a socket's time-out covers one whole send, and a bucket may take longer than that
 _ERROR_BYTES = 1 << 16
 
+_to_json = json.JSONEncoder(separators=(",", ":")).encode  # unlike pydantic's, it takes a string with a lone surrogate
 
-class HttpLink:
+
+class HttpTransport:
     def __init__(self, url: str, api_key: str | None, admin_key: str | None, timeout: float) -> None:
         for name, key in (("api_key", api_key), ("admin_key", admin_key)):
             if key is not None and not (isinstance(key, str) and re.fullmatch("[!-~]+", key)):
                 raise InvalidRequestError(f"{name} must be printable ASCII with no spaces, and not empty")
-        self._url = parts = _parse(url)
-        self._root = parts.path.rstrip("/").removesuffix("/v1")
-        self.place = f"{parts.scheme}://{parts.netloc}{self._root}"
-        self.host_name = parts.hostname or ""
+        parts = _parse(url)
+        self._netloc, self._root = parts.netloc, parts.path.rstrip("/").removesuffix("/v1")
+        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+        self.hostname = parts.hostname or ""
         self.timeout = timeout
         self.may_administer = admin_key is not None
-        self.instance: str | None = None
+        self.server_id: str | None = None
         self._keys = {"api_key": api_key, "admin_key": admin_key}
         self._key_names = {"engine": "admin_key" if admin_key and not api_key else "api_key", "admin": "admin_key"}
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._open: set[_Answer] = set()
+        self._open: set[_Stream] = set()
         self._closed = False
 
-    def call(self, operation: str, message: Message | bytes | None = None, *, patient: bool = True) -> Message:
-        with contextlib.closing(self.watch(operation, message, patient=patient)) as answer:
-            return answer.read()
+    def call(self, operation: Operation[RequestT, ReplyT], request: RequestT, *, retry: bool = True) -> ReplyT:
+        reply, stream = self.open(operation, request, retry=retry)
+        stream.close()
+        return reply
 
-    def watch(self, operation: str, message: Message | bytes | None = None, *, patient: bool = True) -> "_Answer":
+    def open(
+        self, operation: Operation[RequestT, ReplyT], request: RequestT, *, retry: bool = True
+    ) -> tuple[ReplyT, "_Stream"]:
         backoff = Backoff(self.timeout)
         while True:
+            stream = _Stream(self, self._open)
             try:
-                return self._request(operation, {} if message is None else message)
-            except BusyError as error:
-                if not patient:
+                self._post(operation.path, request, stream)
+                return stream.read(operation.reply), stream
+            except BaseException as error:
+                stream.close()
+                if not (retry and isinstance(error, BusyError)):
                     raise
                 backoff.refused(error)
-                time.sleep(backoff.seconds_left)
+            time.sleep(backoff.seconds_left)
 
     def close(self) -> None:
         self._closed = True
-        for answer in list(self._open):
-            answer.close()
+        for stream in list(self._open):
+            stream.close()
 
     @contextlib.contextmanager
     def failures(self) -> Iterator[None]:
@@ -67,43 +78,41 @@ class HttpLink:
             raise
         except (OSError, ValueError, AttributeError, http.client.HTTPException) as error:
             if self._closed:  # `http.client` fails in any of these ways when another thread closes its socket
-                raise LinkError("the engine is closed") from None
+                raise TransportError("the engine is closed") from None
             if isinstance(error, TimeoutError):
-                raise LinkError(f"the server at {self.place} was silent for timeout={self.timeout:g} s") from None
-            raise LinkError(f"the connection to the server at {self.place} failed: {error}") from None
+                raise TransportError(f"the server at {self.url} was silent for timeout={self.timeout:g} s") from None
+            raise TransportError(f"the connection to the server at {self.url} failed: {error}") from None
 
-    def _request(self, operation: str, message: Message | bytes) -> "_Answer":
-        headers = {"Connection": "close", HEARTBEAT_HEADER: str(self.timeout / _BEATS_A_TIMEOUT)}
-        key_name = self._key_names[operation.partition("/")[0]]
+    def _post(self, path: str, request: Request | bytes, stream: "_Stream") -> None:
+        body = request if isinstance(request, bytes) else _to_json(request.model_dump()).encode()
+        headers = {
+            "Connection": "close",
+            "Content-Type": "application/octet-stream" if body is request else "application/json",
+            "Content-Length": str(len(body)),
+            FORMAT_HEADER: str(FORMAT),
+            HEARTBEAT_HEADER: str(self.timeout / _BEATS_A_TIMEOUT),
+        }
+        key_name = self._key_names[path.partition("/")[0]]
         if key := self._keys[key_name]:
             headers["Authorization"] = f"Bearer {key}"
-        if self.instance:
-            headers[INSTANCE_HEADER] = self.instance
-        body = message if isinstance(message, bytes) else json.dumps(message, separators=(",", ":")).encode()
-        headers["Content-Type"] = "application/octet-stream" if body is message else "application/json"
-        headers["Content-Length"] = str(len(body))
-        answer = _Answer(self, self._open)
-        try:
-            with self.failures():
-                connection = self._connect()
-                answer.attach(connection.sock)
-                if self._closed:
-                    raise LinkError("the engine is closed")
-                with contextlib.suppress(ConnectionError):  # it may have refused us without reading on
-                    connection.request("POST", f"{self._root}/{operation}", _pieces(body), headers)
-                answer.response = response = connection.getresponse()
-                if response.status != http.HTTPStatus.OK:
-                    raise self._refusal(response, key_name)
-        except BaseException:
-            answer.close()
-            raise
-        return answer
+        if self.server_id:
+            headers[INSTANCE_HEADER] = self.server_id
+        with self.failures():
+            connection = self._connect()
+            stream.attach(connection.sock)
+            if self._closed:
+                raise TransportError("the engine is closed")
+            with contextlib.suppress(ConnectionError):  # it may have refused us without reading on
+                connection.request("POST", f"{self._root}/{path}", _pieces(body), headers)
+            stream.response = response = connection.getresponse()
+            if response.status != http.HTTPStatus.OK:
+                raise self._refusal(response, key_name)
 
     def _connect(self) -> http.client.HTTPConnection:
         connection = (
-            http.client.HTTPSConnection(self._url.netloc, timeout=self.timeout, context=self._tls)
+            http.client.HTTPSConnection(self._netloc, timeout=self.timeout, context=self._tls)
             if self._tls
-            else http.client.HTTPConnection(self._url.netloc, timeout=self.timeout)
+            else http.client.HTTPConnection(self._netloc, timeout=self.timeout)
         )
         connection.connect()
         return connection
@@ -111,23 +120,22 @@ class HttpLink:
     def _refusal(self, response: http.client.HTTPResponse, key_name: str) -> SwiftliteError:
         if response.status == http.HTTPStatus.UNAUTHORIZED:
             return InvalidRequestError(
-                f"the key is missing or wrong: pass the --{key_name} of the server at {self.place} as {key_name}="
+                f"the key is missing or wrong: pass the --{key_name} of the server at {self.url} as {key_name}="
             )
-        answered = f"the server at {self.place} answered {response.status} {response.reason}"
         try:
-            error = error_from(json.loads(response.read(_ERROR_BYTES))["error"])
-        except (ValueError, LookupError, TypeError, AttributeError):  # a proxy's, or another program's
-            error = EngineError(answered)
+            error = _error_in(response.read(_ERROR_BYTES))
+        except ValueError:  # a proxy's, or another program's
+            error = EngineError(f"the server at {self.url} answered {response.status} {response.reason}")
         return BusyError(str(error)) if response.status == http.HTTPStatus.TOO_MANY_REQUESTS else error
 
 
-class _Answer:
+class _Stream:
     """Lines of JSON. An empty one is a heartbeat."""
 
-    def __init__(self, link: HttpLink, registry: set["_Answer"]) -> None:
+    def __init__(self, transport: HttpTransport, registry: set["_Stream"]) -> None:
         self.address = ""
         self.response: http.client.HTTPResponse | None = None
-        self._link = link
+        self._transport = transport
         self._registry = registry
         self._socket: socket.socket | None = None
 
@@ -135,18 +143,16 @@ class _Answer:
         self._socket, self.address = connected, connected.getsockname()[0]
         self._registry.add(self)
 
-    def read(self) -> Message:
+    def read(self, kind: type[ReplyT]) -> ReplyT:
         assert self.response is not None
-        with self._link.failures():
+        with self._transport.failures():
             while (line := self.response.readline()) == b"\n":
                 pass
             if not line.endswith(b"\n"):
-                raise ConnectionError("it ended before the answer did")
-            if not isinstance(message := json.loads(line), dict):
-                raise ValueError("the answer is not a JSON object")
-        if "error" in message:
-            raise error_from(message["error"])
-        return message
+                raise ConnectionError("it ended before the reply did")
+            if line.startswith(b'{"error":'):
+                raise _error_in(line)
+            return kind.model_validate_json(line)
 
     def close(self) -> None:
         self._registry.discard(self)
@@ -157,6 +163,10 @@ class _Answer:
         if self.response is not None:
             with contextlib.suppress(AttributeError, ValueError):  # that thread has closed it just now
                 self.response.close()
+
+
+def _error_in(body: bytes) -> SwiftliteError:
+    return ErrorReply.model_validate(json.loads(body)).error.exception()
 
 
 def _parse(url: str) -> urllib.parse.SplitResult:

@@ -1,19 +1,21 @@
 """`load_engine(url, backend="remote")`."""
 
 import os
-import tempfile
+from dataclasses import replace
 
 import torch
 
-from infer_engines import checks, devices
+from infer_engines import __version__, checks, devices
 from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.backend import RemoteBackend
 from infer_engines.backends.remote.core import RemoteCore
-from infer_engines.backends.remote.http import HttpLink
-from infer_engines.backends.remote.transport import FORMAT, MAX_TIMEOUT, Link, LinkError, Message
-from infer_engines.backends.remote.weight_writer import Route
+from infer_engines.backends.remote.errors import TransportError
+from infer_engines.backends.remote.http import HttpTransport
+from infer_engines.backends.remote.transport import Transport
+from infer_engines.backends.remote.weight_writer import BucketOptions
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
-from infer_engines.models.serialization import ModelDescription, model_from
+from infer_engines.models.serialization import ModelDescription
 from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, dtype_named
 
@@ -31,64 +33,54 @@ def load(
         raise InvalidRequestError("the remote backend takes a server's URL: send it a module with update_weights")
     if request.share_weights:
         raise UnsupportedError("the remote backend keeps its own weights, so it refuses share_weights=True")
-    timeout = checks.number("timeout", timeout, low=0.2, high=MAX_TIMEOUT)
-    route = _route(transport, request.device, checks.integer("bucket_bytes", bucket_bytes, 1, MAX_BUCKET_BYTES))
-    return connect(HttpLink(os.fspath(request.model), api_key, admin_key, timeout), route, request)
+    timeout = checks.number("timeout", timeout, low=0.2, high=messages.MAX_TIMEOUT)
+    buckets = _bucket_options(transport, request.device, bucket_bytes)
+    http = HttpTransport(os.fspath(request.model), api_key, admin_key, timeout)
+    server = _handshake(http)
+    server.model = _as_requested(server.model, request)
+    return RemoteCore(RemoteBackend(http, server, request), buckets)
 
 
 def probe() -> str:
     return "what the server's backend can do, over HTTP to swift deploy"
 
 
-def connect(link: Link, route: Route, request: ModelRequest) -> RemoteCore:
-    host = _greet(link)
-    model = ModelDescription(**_as_requested(host["model"], request))
-    scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
+def _handshake(transport: Transport) -> messages.Description:
     try:
-        backend = RemoteBackend(link, route, host, *model_from(model, request, scratch.name), scratch)
-    except BaseException:
-        scratch.cleanup()
-        raise
-    return RemoteCore(backend)
-
-
-def _greet(link: Link) -> Message:
-    try:
-        host = link.call("engine/describe")
-    except LinkError as error:
+        server = transport.call(messages.GREET, messages.Request())
+        if server.format != messages.FORMAT:
+            ours = messages.Greeting(format=messages.FORMAT, version=__version__)
+            raise BackendUnavailableError(messages.format_mismatch(ours, server))
+        transport.server_id = server.instance
+        description = transport.call(messages.DESCRIBE, messages.Request())
+    except TransportError as error:
         raise BackendUnavailableError(str(error)) from None
     except UnsupportedError:
-        raise BackendUnavailableError(f"the server at {link.place} is not swift deploy") from None
-    if host.get("format") != FORMAT:
-        raise BackendUnavailableError(
-            f"the server at {link.place} speaks format {host.get('format')} and we speak {FORMAT}: "
-            "install the same release of swiftlite on both"
-        )
-    link.instance = host["instance"]
-    if link.may_administer:  # now, and not after the first training step
+        raise BackendUnavailableError(f"the server at {transport.url} is not swift deploy") from None
+    if transport.may_administer:  # now, and not after the first training step
         try:
-            link.call("admin/layout")
+            transport.call(messages.LAYOUT, messages.Request())
         except UnsupportedError:
-            raise UnsupportedError(f"the server at {link.place} takes no admin_key: give it --admin_key") from None
-    return host
+            raise UnsupportedError(f"the server at {transport.url} takes no admin_key: give it --admin_key") from None
+    return description
 
 
-def _as_requested(model: Message, request: ModelRequest) -> Message:
-    dtype, context = dtype_named(model["dtype"]), model["max_model_len"]
+def _as_requested(model: ModelDescription, request: ModelRequest) -> ModelDescription:
+    dtype, context = dtype_named(model.dtype), model.max_model_len
     if devices.parse_dtype(request.dtype) not in (None, dtype):
         raise UnsupportedError(f"the remote backend cannot set dtype={request.dtype!r}: the server runs in {dtype}")
     if (request.max_model_len or 0) > context:
         raise InvalidRequestError(f"max_model_len={request.max_model_len} is past the server's {context}")
-    return {**model, "max_model_len": request.max_model_len or context}
+    return replace(model, max_model_len=request.max_model_len or context)
 
 
-def _route(transport: str, device: str | torch.device, bucket_bytes: int) -> Route:
+def _bucket_options(transport: str, device: str | torch.device, bucket_bytes: int) -> BucketOptions:
     checks.one_of("transport", transport, ["http", *broadcast.DEVICE_KINDS])
-    collective = None if transport == "http" else transport
+    collective = transport if transport in broadcast.DEVICE_KINDS else None
     place = broadcast.device_for(collective, device, "trainer") if collective else torch.device("cpu")
     if device != "auto" and devices.resolve_device(device) != place:
         raise UnsupportedError(
             f"on the remote backend device={str(device)!r} is where buckets of weights lie, which for "
             f"transport={transport!r} is the CPU: the server's own is set by its --device"
         )
-    return Route(collective, place, bucket_bytes)
+    return BucketOptions(collective, place, checks.integer("bucket_bytes", bucket_bytes, 1, MAX_BUCKET_BYTES))

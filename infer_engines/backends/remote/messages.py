@@ -1,96 +1,305 @@
-"""Jobs and outputs as they travel. A job goes as a request that leaves nothing open, which the host checks anew."""
+"""Every operation between a client and `swift deploy`, with the types of its request and its reply."""
 
-import base64
-import hashlib
-import io
-from collections.abc import Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+import reprlib
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 import torch
-
-from infer_engines.backends.base import Aborted, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
-from infer_engines.backends.remote.transport import Message, error_from, report_of
-from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError
-from infer_engines.images.vision import PreparedImage
-
-Row = Sequence[Any]  # a kind, a job's id, and what that kind has
-ENDINGS = frozenset({"finished", "aborted", "failed"})  # each job gets exactly one, as its last row
-
-_SETTINGS = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("n", "stop", "stop_token_ids", "skip_special_tokens", "top_logprobs", "num_beams", "length_penalty"),
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    SkipValidation,
+    ValidationError,
+    model_validator,
 )
 
-_input_digests: WeakKeyDictionary[PreparedImage, str] = WeakKeyDictionary()
+from infer_engines import checks
+from infer_engines.backends.base import Aborted, Failure, Output, Scores, Token
+from infer_engines.backends.remote.errors import ErrorInfo
+from infer_engines.errors import EngineError, InvalidRequestError
+from infer_engines.models.serialization import ModelDescription
+from infer_engines.protocol import EngineStats, InFlight
+from infer_engines.requests import MAX_SCALE, RequestConfig
+from infer_engines.weights.transfer.broadcast import Collective
+from infer_engines.weights.transfer.serialization import dtype_name, dtype_named
+
+FORMAT = 2  # raise it with any change that the other side's last release would refuse or misread
+MAX_TIMEOUT = 86_400
+
+T = TypeVar("T")
+RequestT = TypeVar("RequestT", bound="Request | bytes")
+ReplyT = TypeVar("ReplyT", bound=BaseModel)
 
 
-def job_message(job: Job, *, seeded: bool) -> Message:
-    """Its images are named by their digests."""
-    message = {"id": job.id, "token_ids": job.token_ids, "images": [image.digest.hex() for image in job.images]}
-    message["image_inputs"] = [*map(input_digest, job.images)]
-    if isinstance(job, ScoreJob):
-        return message | {"score": {"start": job.start, "temperature": job.temperature}}
-    assert isinstance(job, GenerateJob)
-    decoding = job.decoding
-    config = {name: getattr(decoding, name) for name in _SETTINGS} | {
-        "max_tokens": job.max_tokens,
-        "min_tokens": job.min_tokens,
-        "seed": job.seed if seeded else None,
-        "ignore_eos": True,  # `stop_token_ids` has those that count
-        "logprobs": decoding.logprobs_mode is not None,
-        "logprobs_mode": decoding.logprobs_mode,
-        "_checkpoint_filters": bool(decoding.extras),
-    }
-    return message | {"config": config}
+def _dtype(given: object) -> torch.dtype:
+    return given if isinstance(given, torch.dtype) else dtype_named(given)
 
 
-def input_digest(image: PreparedImage) -> str:
-    """Of all that the processor has made of it. Both ends process an image, and must come to the same."""
-    if image not in _input_digests:
-        digest = hashlib.sha256(repr(image.token_ids).encode())
-        for name, tensor in sorted((image.inputs | image.token_inputs).items()):
-            digest.update(f"{name} {tensor.dtype} {[*tensor.shape]}".encode())
-            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-        _input_digests[image] = digest.hexdigest()
-    return _input_digests[image]
-
-
-def image_text(image: PreparedImage) -> str:
-    """Its own file or a PNG, so that the host sees the very pixels that we do."""
-    data = image.file
-    if data is None or len(data) > image.pixels.width * image.pixels.height:  # hardly compressed, or an animation
-        image.pixels.save(png := io.BytesIO(), "PNG", compress_level=1)
-        data = min(filter(None, [data, png.getvalue()]), key=len)
-    return base64.b64encode(data).decode()
-
-
-def image_bytes(text: Any) -> bytes:
-    """Never a string, which the engine would take for a path or a URL."""
+def _config(given: Any) -> RequestConfig:
+    """It checks its own fields, and so holds a client to the limits of any other caller."""
     try:
-        return base64.b64decode(text, validate=True)
-    except (ValueError, TypeError):
-        raise InvalidRequestError("an image must be a file in base64") from None
+        return given if isinstance(given, RequestConfig) else RequestConfig(**given)
+    except TypeError:
+        raise checks.refusal("config", "an object with RequestConfig's fields", given) from None
 
 
-def output_row(job_id: int, output: Token | Scores, weight_version: int) -> Row:
-    if isinstance(output, Scores):
-        return "scores", job_id, output.logprobs
-    fields = output.token_id, output.logprob, output.top_logprobs, output.finish_reason, output.cached_tokens
-    return "token", job_id, output.index, *fields, weight_version
+DType = Annotated[torch.dtype, PlainValidator(_dtype), PlainSerializer(dtype_name)]
+Config = Annotated[RequestConfig, PlainValidator(_config), PlainSerializer(lambda config: vars(config))]
+Name = Annotated[str, Field(min_length=1)]
+Items = Annotated[list[T], Field(max_length=1 << 20, fail_fast=True)]  # or each bad item would cost an error
 
 
-def ending_row(job_id: int, ending: str | SwiftliteError) -> Row:
-    return (ending, job_id) if isinstance(ending, str) else ("failed", job_id, report_of(ending))
+class Request(BaseModel, strict=True):
+    """From a client, which the server does not trust."""
+
+    @classmethod
+    def parse(cls, given: object) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, [cls.__name__, *fault["loc"]]))
+            raise InvalidRequestError(f"{place}: {fault.get('ctx', {}).get('error', fault['msg'])}") from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, given: object) -> object:
+        """`extra="forbid"` would make an error for each of them, however many."""
+        if isinstance(given, dict) and (unknown := given.keys() - cls.model_fields.keys()):
+            raise ValueError(f"there is no field {reprlib.repr(min(unknown))}")
+        return given
 
 
-def output_from(row: Row) -> Output:
-    kind, job_id, *fields = row
-    if kind == "token":
-        return Token(job_id, *fields)
-    if kind == "scores":
-        return Scores(job_id, *fields)
-    if kind == "aborted":
-        return Aborted(job_id)
-    # The front has seen the last token of a finished job by now, and passes this over. If not, nobody must wait on.
-    return Failure(job_id, error_from(*fields) if kind == "failed" else EngineError("the server ended the request"))
+class Reply(BaseModel, extra="forbid", ser_json_inf_nan="constants"):  # a logprob may be -inf
+    """From the server. This class and `Request` are themselves the empty messages."""
+
+
+# The handshake and the server's state.
+
+
+class Greeting(BaseModel):
+    """Every format keeps this reply and its route, so that any client can tell what it has met."""
+
+    format: int
+    version: str = "0.1.0"  # format 1 names none, and only that release has it
+    instance: str = ""
+
+
+def format_mismatch(client: Greeting, server: Greeting) -> str:
+    return (
+        f"upgrade swiftlite on the {'client' if client.format < server.format else 'server'}, "
+        f"whose messages are older: the client has {client.version} with format {client.format}, "
+        f"and the server {server.version} with format {server.format}"
+    )
+
+
+class Description(Reply):
+    backend: str
+    capabilities: list[str]
+    lacking: dict[str, str]
+    max_num_seqs: int
+    max_message_bytes: int
+    model: ModelDescription
+
+
+class State(Reply):
+    version: int
+    adapters: list[str]
+    unready: ErrorInfo | None
+
+
+class Stats(Reply):
+    stats: EngineStats
+    mark: int | None = None  # of the `AskStats` that it answers
+
+
+# Generation.
+
+
+class Scoring(Request):
+    start: int
+    temperature: Annotated[float, Field(gt=0, le=MAX_SCALE)]
+
+
+class JobSpec(Request):
+    """A job as a request that leaves nothing to a default. The server checks it anew."""
+
+    token_ids: Annotated[list[int], Field(fail_fast=True)]
+    images: Items[str] = []  # the digests of their files
+    image_inputs: Items[str] = []  # those of what the client's processor has made of them
+    config: Config | None = None
+    score: Scoring | None = None
+
+
+class NumberedJob(Request):
+    id: NonNegativeInt
+    spec: SkipValidation[JobSpec]  # the server parses each by itself, so that a bad one fails alone
+
+
+class ImageFile(Request):
+    digest: str
+    base64: str
+
+
+class AdapterRef(Request):
+    name: Name
+    upload: Name | None = None  # the key of its weights. Without one, the server knows the name
+
+
+class WithAdapter(Request):
+    adapter: AdapterRef | None = None
+
+
+class Submit(WithAdapter):
+    session: str
+    jobs: Items[NumberedJob]
+    images: Items[ImageFile] = []
+
+
+class Submitted(Reply):
+    taken: int  # the first so many jobs. There was no room for the others
+
+
+class Cancellation(Request):
+    job_id: NonNegativeInt
+    index: NonNegativeInt | None = None  # of one sample
+
+
+class Cancel(Request):
+    session: str
+    jobs: Items[Cancellation]
+
+
+class AskStats(Request):
+    session: str
+    mark: NonNegativeInt
+
+
+class SessionOpened(Reply):
+    session: str
+
+
+class Ending(Reply):
+    """Each job gets exactly one, after its last output."""
+
+    job_id: int
+    outcome: Literal["finished", "aborted"] | ErrorInfo
+
+    def output(self) -> Output:
+        if isinstance(self.outcome, ErrorInfo):
+            return Failure(self.job_id, self.outcome.exception())
+        if self.outcome == "aborted":
+            return Aborted(self.job_id)
+        # The engine has seen the job's last token by now, and passes this over. If not, nobody must wait on.
+        return Failure(self.job_id, EngineError("the server ended the request"))
+
+
+class Outputs(Reply):
+    tokens: list[Token]
+    scores: list[Scores]
+    endings: list[Ending]
+
+
+class SessionEvent(Reply):
+    event: Outputs | Stats | Literal["abort"]  # the last is the operator's, for all that the client has
+
+
+# Weights.
+
+
+class Sleep(Request):
+    level: int = 1
+
+
+class TensorSpec(Reply):
+    shape: tuple[int, ...]
+    dtype: DType
+    owner: str
+
+
+class TensorSpecs(Reply):
+    specs: dict[str, TensorSpec]
+
+
+class Fingerprints(Reply):
+    fingerprints: dict[str, int]
+
+
+class CheckUpdate(Request):
+    names: Items[Name] | None
+
+
+class BaseTensor(Request):
+    name: Name
+    dtype: DType
+    fingerprint: int
+
+
+class CheckBase(Request):
+    replaced: Items[Name]
+    base: BaseTensor | None
+
+
+class BeginUpdate(Request):
+    partial: bool = False
+    in_flight: InFlight = "wait"
+    version: NonNegativeInt | None = None
+    adapter: Name | None = None
+    team: NonNegativeInt | None = None  # the same for the ranks that read one sharded source
+    collective: Collective | None = None
+    # For each bucket. A trainer that has vanished must not keep the engine paused.
+    timeout: Annotated[float, Field(gt=0, le=MAX_TIMEOUT)] = 120.0
+
+
+class UpdateOpened(Reply):
+    update: str
+    leads: bool
+    port: int | None = None  # of the store at which a broadcast's two sides meet
+
+
+class Commit(Request):
+    update: str
+    repeated: Items[Name] = []  # names tied to a tensor that was sent under another
+
+
+class UpdateResult(Reply):
+    version: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Operation(Generic[RequestT, ReplyT]):
+    """A POST to `path`. Those under `admin/` change the engine or read its weights, and need the admin key."""
+
+    path: str
+    request: type[RequestT]
+    reply: type[ReplyT]
+
+
+GREET = Operation("engine/describe", Request, Greeting)
+DESCRIBE = Operation("engine/model", Request, Description)
+STATE = Operation("engine/state", Request, State)
+STATS = Operation("engine/stats", Request, Stats)
+SESSION = Operation("engine/session", Request, SessionOpened)  # then any number of `SessionEvent`
+SUBMIT = Operation("engine/submit", Submit, Submitted)
+CANCEL = Operation("engine/cancel", Cancel, Reply)
+ASK_STATS = Operation("engine/ask_stats", AskStats, Reply)  # answered in the session, after all earlier outputs
+ABORT = Operation("admin/abort", Request, Reply)
+SLEEP = Operation("admin/sleep", Sleep, Reply)
+WAKE_UP = Operation("admin/wake_up", Request, Reply)
+FLUSH_CACHE = Operation("admin/flush_cache", Request, Reply)
+UPLOAD = Operation("admin/upload", bytes, Reply)
+LAYOUT = Operation("admin/layout", Request, TensorSpecs)
+FINGERPRINTS = Operation("admin/fingerprints", WithAdapter, Fingerprints)
+CHECK_UPDATE = Operation("admin/check_update", CheckUpdate, Reply)
+CHECK_BASE = Operation("admin/check_base", CheckBase, Reply)
+# Then the leader gets a `Reply` once the server is ready for buckets, and every rank an `UpdateResult`.
+UPDATE = Operation("admin/update", BeginUpdate, UpdateOpened)
+COMMIT = Operation("admin/commit", Commit, Reply)
+
+
+def bucket_of(update: str) -> Operation[bytes, Reply]:
+    return Operation(f"admin/bucket/{update}", bytes, Reply)

@@ -1,96 +1,77 @@
-"""The trainer's end of one update. Until it is committed, closing it makes the host give the update up."""
+"""The trainer's end of one update. Until it is committed, closing its stream makes the server give the update up."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from infer_engines.backends.remote.transport import Feed, Link, LinkError, Message
-from infer_engines.errors import WeightSyncError
+from infer_engines.backends.remote import messages
+from infer_engines.backends.remote.transport import Transport
 from infer_engines.lora import Weight
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.transfer import broadcast, serialization
+from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.buckets import BucketWriter
-from infer_engines.weights.transfer.writer import write_all
+from infer_engines.weights.transfer.transport import BucketTransport, SafetensorsTransport
 
 
 @dataclass(frozen=True)
-class Route:
-    """How buckets travel."""
-
-    collective: str | None  # a backend of torch.distributed, or None for safetensors over the link
+class BucketOptions:
+    collective: broadcast.Collective | None  # None for safetensors
     device: torch.device
     bucket_bytes: int
 
 
-class _Buckets(BucketWriter):
-    def __init__(self, layout: Layout, route: Route, send: Callable[[list[Weight]], None]) -> None:
-        super().__init__(layout, route.bucket_bytes, route.device)
-        self._send = send
-
-    def send(self, bucket: list[Weight]) -> None:
-        self._send(bucket)
-
-    def commit(self) -> int:
-        self.flush()
-        return 0
-
-
-class Sending:
+class RemoteWriter(BucketWriter):
     """Of the ranks that read one sharded source together, the first to arrive leads, and the others send nothing."""
 
-    def __init__(self, link: Link, feed: Feed, route: Route, exits: contextlib.ExitStack) -> None:
-        self._link, self._feed, self._route = link, feed, route
-        self._pair: broadcast.Pair | None = None
-        opening = feed.read()
-        self._id, self._leads = opening["update"], opening["leads"]
-        if not self._leads:
-            return
-        if (port := opening.get("port")) is not None:
-            assert route.collective is not None
-            store = broadcast.join_store(link.host_name, port, link.timeout)
-            self._pair = broadcast.Pair(
-                route.collective, store, broadcast.SENDER, feed.address, route.device, link.timeout
+    def __init__(
+        self,
+        transport: Transport,
+        request: messages.BeginUpdate,
+        layout: Layout,
+        options: BucketOptions,
+        repeated: Sequence[str] = (),  # read at the commit
+    ) -> None:
+        super().__init__(layout, options.bucket_bytes, options.device)
+        self.version: int | None = None  # the server's, once committed
+        self._transport, self._request, self._repeated = transport, request, repeated
+        self._buckets: BucketTransport = SafetensorsTransport()
+        self._exits = contextlib.ExitStack()
+
+    def begin(self) -> None:
+        transport, collective = self._transport, self._request.collective
+        self._opened, self._stream = transport.open(messages.UPDATE, self._request)
+        self._exits.callback(self._stream.close)
+        if collective and (port := self._opened.port):
+            store = broadcast.join_store(transport.hostname, port, transport.timeout)
+            self._buckets = broadcast.BroadcastTransport(
+                collective, store, broadcast.SENDER, self._stream.address, self._device, transport.timeout
             )
-            exits.callback(self._pair.close)
-        feed.read()  # it is ready, having dealt with the requests in flight
+            self._exits.callback(self._buckets.close)
+        if self._opened.leads:
+            self._stream.read(messages.Reply)  # the server has dealt with the requests in flight
 
-    def send_weights(self, weights: Iterable[Weight], layout: Layout) -> None:
-        if not self._leads:
-            for _ in weights:  # its shards are part of what the leader gathers
-                pass
-            return
-        write_all(_Buckets(layout, self._route, self._send_bucket), weights)
+    def write(self, weight: Weight) -> None:
+        if self._opened.leads:
+            super().write(weight)
 
-    def _send_bucket(self, bucket: list[Weight]) -> None:
-        if self._pair is None:
-            self.send_packed(serialization.pack_bucket(bucket))
-        else:
-            manifest, work = self._pair.send(bucket)
-            self._link.call("admin/announce", {"update": self._id, "manifest": manifest})
-            self._pair.wait(work)
+    def send(self, bucket: list[Weight]) -> None:
+        self._buckets.send(bucket, self.post)
 
-    def send_packed(self, packed: bytes) -> None:
-        if self._leads:
-            self._link.call(f"admin/bucket/{self._id}", packed)
+    def post(self, data: bytes) -> None:
+        if self._opened.leads:
+            self._transport.call(messages.bucket_of(self._opened.update), data)
 
-    def commit(self, repeated: Iterable[str] = ()) -> Message:
-        if self._leads:
-            self._link.call("admin/commit", {"update": self._id, "repeated": [*repeated]})
-        while "version" not in (outcome := self._feed.read()):
-            pass
-        return outcome
+    def commit(self) -> int:
+        with self._exits:
+            if self._opened.leads:
+                self.flush()
+                commit = messages.Commit(update=self._opened.update, repeated=[*self._repeated])
+                self._transport.call(messages.COMMIT, commit)
+            result = self._stream.read(messages.UpdateResult)
+        self.version = result.version
+        return result.bytes
 
-
-@contextlib.contextmanager
-def sending(link: Link, route: Route, terms: Message) -> Iterator[Sending]:
-    try:
-        with contextlib.ExitStack() as exits:
-            feed = link.watch("admin/update", {**terms, "timeout": link.timeout})
-            exits.callback(feed.close)
-            yield Sending(link, feed, route, exits)
-    except LinkError as error:
-        raise WeightSyncError(
-            f"{error}. The server has wholly the old weights or the new, or refuses to generate: send the update again"
-        ) from None
+    def abort(self) -> None:
+        self._exits.close()

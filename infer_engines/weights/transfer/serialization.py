@@ -13,9 +13,9 @@ from torch import Tensor
 from infer_engines.errors import WeightSyncError
 from infer_engines.lora import AdapterWeights, Lora, Weight
 from infer_engines.weights.conversion import natural_order
-from infer_engines.weights.layout import Layout, WeightSpec
 
 MAX_BUCKET_BYTES = 1 << 30
+MAX_HEADER_BYTES = 16 << 20  # for the names and shapes of a bucket's tensors
 
 _METADATA_KEY = "swiftlite"
 _LORA_PARTS = ("down", "up", "magnitude")
@@ -29,14 +29,6 @@ def dtype_named(name: object) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(str(name)), torch.dtype):
         raise WeightSyncError(f"there is no dtype {name!r}")
     return dtype
-
-
-def specs_message(layout: Layout) -> dict[str, Any]:
-    return {name: [spec.shape, dtype_name(spec.dtype), spec.owner] for name, spec in layout.specs.items()}
-
-
-def specs_from(message: Mapping[str, Any]) -> dict[str, WeightSpec]:
-    return {name: WeightSpec(tuple(shape), dtype_named(dtype), own) for name, (shape, dtype, own) in message.items()}
 
 
 def pack_bucket(bucket: list[Weight]) -> bytes:

@@ -11,7 +11,7 @@ from infer_engines.requests import InferRequest
 from infer_engines.responses import TopLogprob
 from infer_engines.tokenization.tool_calls import can_parse_calls
 from swiftlite.server.bodies import load_json
-from swiftlite.server.openai.fields import Body, Order, checked_body, config_of, given, unsupported
+from swiftlite.server.openai.fields import ApiRequest, Body, checked_body, config_of, given, unsupported
 from swiftlite.server.openai.replies import Part, Reply, finite
 from swiftlite.server.service import Service
 
@@ -38,7 +38,7 @@ class ChatReply(Reply):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     @staticmethod
-    def order(body: Body, service: Service) -> Order:
+    def parse(body: Body, service: Service) -> ApiRequest:
         body = checked_body(body, [*_FIELDS, *_LABELS], _NO_OPS)
         model = service.models.find(body.get("model"))
         limit = body.get("max_completion_tokens")
@@ -57,14 +57,14 @@ class ChatReply(Reply):
         _check_history_is_shown(request, service)
         if has_images(request) and Capability.IMAGES not in service.engine.capabilities:
             raise unsupported("messages", f"{model.name} does not take images")
-        return Order.of(body, model, [service.settings.images.admit(request, service.state)], config)
+        return ApiRequest.of(body, model, [service.settings.images.admit(request, service.state)], config)
 
     def choice(self, part: Part) -> dict[str, Any]:
-        order, calls = self._order, part.tool_calls
+        request, calls = self._request, part.tool_calls
         text = part.text
         if part.starts_text:
-            text = order.model.prompting.answer(text, order.template_options)
-        if order.streams:
+            text = request.model.prompting.answer(text, request.template_options)
+        if request.streams:
             message: dict[str, Any] = {"role": "assistant", "content": text} if part.is_first else {"content": text}
             calls = [{"index": index, **call} for index, call in enumerate(calls, part.earlier_calls)]
         else:
@@ -72,8 +72,8 @@ class ChatReply(Reply):
         called = part.finish_reason == "stop" and (calls or part.earlier_calls)
         tokens = [{**_token(token), "top_logprobs": [*map(_token, token.top_logprobs)]} for token in part.logprobs]
         return {
-            "delta" if order.streams else "message": message | {"tool_calls": calls} if calls else message,
-            "logprobs": {"content": tokens} if order.config.logprobs else None,
+            "delta" if request.streams else "message": message | {"tool_calls": calls} if calls else message,
+            "logprobs": {"content": tokens} if request.config.logprobs else None,
             "finish_reason": "tool_calls" if called else part.finish_reason,
         }
 

@@ -13,8 +13,8 @@ from infer_engines.errors import SwiftliteError
 from swiftlite.server.openai.replies import Result
 
 
-class Inbox:
-    """Runs the requests until the block is left. Each wake-up takes time from the engine, so a reader may doze."""
+class OutputCollector:
+    """Runs the requests until the block is left. Each wake-up takes time from the engine, so results may gather."""
 
     def __init__(self, engine_loop: EngineLoop, states: Sequence[RequestState]) -> None:
         self.unfinished = len(states)

@@ -5,7 +5,7 @@ from typing import Any
 from infer_engines import checks
 from infer_engines.requests import MAX_SAMPLES, MAX_TOP_LOGPROBS, InferRequest
 from infer_engines.responses import TokenLogprob, TopLogprob
-from swiftlite.server.openai.fields import Body, Order, checked_body, config_of, unsupported
+from swiftlite.server.openai.fields import ApiRequest, Body, checked_body, config_of, unsupported
 from swiftlite.server.openai.replies import Part, Reply, finite
 from swiftlite.server.service import Service
 
@@ -16,7 +16,7 @@ class CompletionReply(Reply):
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     @staticmethod
-    def order(body: Body, service: Service) -> Order:
+    def parse(body: Body, service: Service) -> ApiRequest:
         has_limit = "max_tokens" in body or service.defaults.max_tokens
         body = checked_body(body, ["prompt"], {"best_of": [body.get("n") or 1], "echo": [False], "suffix": [""]})
         model = service.models.find(body.get("model"))
@@ -27,7 +27,7 @@ class CompletionReply(Reply):
         if "logprobs" in body:
             rivals = checks.integer("logprobs", body["logprobs"], low=0, high=MAX_TOP_LOGPROBS)
             body |= {"logprobs": True, "top_logprobs": rivals}
-        return Order.of(body, model, _requests(body.get("prompt")), config_of(body, service.defaults))
+        return ApiRequest.of(body, model, _requests(body.get("prompt")), config_of(body, service.defaults))
 
     def choice(self, part: Part) -> dict[str, Any]:
         logprobs = {
@@ -38,7 +38,7 @@ class CompletionReply(Reply):
         }
         return {
             "text": part.text,
-            "logprobs": logprobs if self._order.config.logprobs else None,
+            "logprobs": logprobs if self._request.config.logprobs else None,
             "finish_reason": part.finish_reason,
         }
 

@@ -21,7 +21,7 @@ _STREAM_NO_OPS = {"include_obfuscation": [False], "continuous_usage_stats": [Fal
 
 
 @dataclass(frozen=True)
-class Order:
+class ApiRequest:
     """All that one HTTP request asks for."""
 
     model: Model
@@ -34,7 +34,7 @@ class Order:
     template_options: Body | None
 
     @classmethod
-    def of(cls, body: Body, model: Model, requests: list[InferRequest], config: RequestConfig) -> "Order":
+    def of(cls, body: Body, model: Model, requests: list[InferRequest], config: RequestConfig) -> "ApiRequest":
         if len(requests) * config.n > MAX_SAMPLES:
             raise InvalidRequestError(f"{len(requests)} prompts with n={config.n} are over {MAX_SAMPLES} samples")
         streams = checks.flag("stream", body.get("stream", False))

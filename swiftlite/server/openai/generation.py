@@ -13,9 +13,9 @@ from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.protocol import Capability
 from swiftlite.server.errors import HttpError
 from swiftlite.server.metrics import Metrics
-from swiftlite.server.openai.collector import Inbox
+from swiftlite.server.openai.collector import OutputCollector
 from swiftlite.server.openai.events import EventStream
-from swiftlite.server.openai.fields import Body, Order, unsupported
+from swiftlite.server.openai.fields import ApiRequest, Body, unsupported
 from swiftlite.server.openai.replies import Reply, Result
 from swiftlite.server.service import Service
 
@@ -40,49 +40,51 @@ class Generation:
     async def answer(self, api: type[Reply], body: Body) -> Response:
         arrived = asyncio.get_running_loop().time()
         self._service.state()  # for its error
-        order, states = await self._off_loop(lambda: self._prepare(api, body))
+        request, states = await self._off_loop(lambda: self._prepare(api, body))
         self._service.state()  # the engine may have closed meanwhile
-        if order.streams:
-            return EventStream(self._events(api(order), order, states, arrived))
+        if request.streams:
+            return EventStream(self._events(api(request), request, states, arrived))
         results: list[Result] = []
-        with self._running(states) as inbox:
-            while inbox.unfinished:
-                results += await inbox.take()
-        self._metrics.count_prompts(results)
-        return Response(await self._written(api(order).whole, order, states, results), media_type="application/json")
+        with self._running(states) as collector:
+            while collector.unfinished:
+                results += await collector.take()
+        self._metrics.count_prompts(result.usage for _, result in results)
+        text = await self._written(api(request).whole, request, states, results)
+        return Response(text, media_type="application/json")
 
-    def _prepare(self, api: type[Reply], body: Body) -> tuple[Order, list[RequestState]]:
-        engine, order = self._service.engine, api.order(body, self._service)
-        if order.streams and Capability.STREAMING not in engine.capabilities:
+    def _prepare(self, api: type[Reply], body: Body) -> tuple[ApiRequest, list[RequestState]]:
+        engine, request = self._service.engine, api.parse(body, self._service)
+        if request.streams and Capability.STREAMING not in engine.capabilities:
             raise unsupported("stream", "this backend cannot stream")
-        adapter = engine.core.find_adapter(order.model.adapter)
+        adapter = engine.core.find_adapter(request.model.adapter)
         states = [
-            engine.core.input_processor.generation(request, order.config, adapter, position, streaming=order.streams)
-            for position, request in enumerate(order.requests)
+            engine.core.input_processor.generation(prompt, request.config, adapter, position, streaming=request.streams)
+            for position, prompt in enumerate(request.requests)
         ]
-        return order, states
+        return request, states
 
     async def _events(
-        self, reply: Reply, order: Order, states: list[RequestState], arrived: float
+        self, reply: Reply, request: ApiRequest, states: list[RequestState], arrived: float
     ) -> AsyncGenerator[list[str], None]:
         clock = asyncio.get_running_loop().time
-        with self._running(states) as inbox:
-            results = await inbox.take()
+        with self._running(states) as collector:
+            results = await collector.take()
             self._metrics.first_token_seconds.observe(clock() - arrived)
             while True:
-                self._metrics.count_prompts(results)
-                yield await self._written(reply.events, order, states, results)
-                if not inbox.unfinished:
+                self._metrics.count_prompts(result.usage for _, result in results)
+                yield await self._written(reply.events, request, states, results)
+                if not collector.unfinished:
                     return
                 # On a grid that all streams share, so that one wake-up writes them all.
-                pause = min(self._service.gate.admitted * _SECONDS_PER_STREAM, _LONGEST_PAUSE)
-                results = await inbox.take(not_before=(clock() // pause + 1) * pause)
+                pause = min(self._service.admission.admitted * _SECONDS_PER_STREAM, _LONGEST_PAUSE)
+                results = await collector.take(not_before=(clock() // pause + 1) * pause)
 
     @contextlib.contextmanager
-    def _running(self, states: Sequence[RequestState]) -> Iterator[Inbox]:
-        with self._metrics.counting_tokens(states), Inbox(self._service.engine.core.loop, states) as inbox:
+    def _running(self, states: Sequence[RequestState]) -> Iterator[OutputCollector]:
+        loop = self._service.engine.core.loop
+        with self._metrics.counting_tokens(states), OutputCollector(loop, states) as collector:
             try:
-                yield inbox
+                yield collector
             except (EngineError, WeightSyncError) as error:
                 if self._service.state() == "ok":
                     raise
@@ -91,14 +93,14 @@ class Generation:
     async def _written(
         self,
         write: Callable[[list[Result], list[Sequence[int]]], T],
-        order: Order,
+        request: ApiRequest,
         states: list[RequestState],
         results: list[Result],
     ) -> T:
         prompts: list[Sequence[int]] = [state.job.token_ids for state in states]
         tokens = sum(len(choice.token_ids) for _, result in results for choice in result.choices)
-        values = tokens * (1 + (order.config.top_logprobs or 0))
-        if values > _QUICK_VALUES or len(states) * order.config.n > _QUICK_VALUES // 16:
+        values = tokens * (1 + (request.config.top_logprobs or 0))
+        if values > _QUICK_VALUES or len(states) * request.config.n > _QUICK_VALUES // 16:
             return await self._off_loop(lambda: write(results, prompts))
         return write(results, prompts)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from infer_engines.responses import Choice, ChunkChoice, FinishReason, InferChunk, InferResponse, TokenLogprob, Usage
-from swiftlite.server.openai.fields import Body, Order
+from swiftlite.server.openai.fields import ApiRequest, Body
 from swiftlite.server.service import Service
 
 LOWEST_LOGPROB = -9999.0  # what OpenAI sends for a token that cannot be drawn. JSON has no infinity
@@ -65,20 +65,20 @@ class Reply(ABC):
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, request: ApiRequest) -> None:
+        self._request = request
         self._head = {
-            "id": f"{self.id_prefix}-{order.label or uuid.uuid4().hex}",
-            "object": self.chunk_kind if order.streams else self.kind,
+            "id": f"{self.id_prefix}-{request.label or uuid.uuid4().hex}",
+            "object": self.chunk_kind if request.streams else self.kind,
             "created": int(time.time()),
-            "model": order.model.name,
+            "model": request.model.name,
         }
-        self._parts = [Part() for _ in range(len(order.requests) * order.config.n)]
+        self._parts = [Part() for _ in range(len(request.requests) * request.config.n)]
         self._usages: list[Usage] = []
 
     @staticmethod
     @abstractmethod
-    def order(body: Body, service: Service) -> Order:
+    def parse(body: Body, service: Service) -> ApiRequest:
         """It may tokenise and download, so it runs on a thread."""
 
     @abstractmethod
@@ -99,10 +99,10 @@ class Reply(ABC):
         """One for each sample that has gone on, however many tokens it has written."""
         events = []
         for index in self._take(results):
-            event: dict[str, Any] = self._head | {"usage": None} if self._order.streams_usage else dict(self._head)
+            event: dict[str, Any] = self._head | {"usage": None} if self._request.streams_usage else dict(self._head)
             event["choices"] = [self._written(index, event, prompts)]
             events.append(_to_json(event))
-        if self._order.streams_usage and len(self._usages) == len(prompts):
+        if self._request.streams_usage and len(self._usages) == len(prompts):
             events.append(_to_json(self._head | {"choices": [], "usage": self._usage()}))
         return events
 
@@ -110,7 +110,7 @@ class Reply(ABC):
         changed = set()
         for position, result in results:
             for choice in result.choices:
-                changed.add(index := position * self._order.config.n + choice.index)
+                changed.add(index := position * self._request.config.n + choice.index)
                 self._parts[index].add(choice)
             if result.usage:
                 self._usages.append(result.usage)
@@ -120,10 +120,10 @@ class Reply(ABC):
         part = self._parts[index]
         self._parts[index] = part.following()
         choice = {"index": index, **self.choice(part)}
-        if self._order.returns_ids:
+        if self._request.returns_ids:
             choice |= {"token_ids": part.token_ids, "weight_versions": part.weight_versions}
             if part.is_first:
-                self.add_prompt_ids(reply, choice, list(prompts[index // self._order.config.n]))
+                self.add_prompt_ids(reply, choice, list(prompts[index // self._request.config.n]))
         return choice
 
     def _usage(self) -> dict[str, Any]:

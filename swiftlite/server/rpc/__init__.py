@@ -1,5 +1,1 @@
-"""The routes of the remote backend, and those that control the engine."""
-
-from swiftlite.server.rpc.routes import routers
-
-__all__ = ["routers"]
+"""The server's side of the remote backend, and the routes that control the engine."""

@@ -1,144 +1,134 @@
-"""Each of the host's operations as a POST to its name."""
+"""A route for each of the operations in `remote/messages.py`."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from pydantic import BaseModel
 
-from infer_engines import checks
-from infer_engines.backends.remote.http import INSTANCE_HEADER
-from infer_engines.backends.remote.transport import GoneError, Message
-from swiftlite.server.bodies import body_pieces, read_json
+from infer_engines import __version__
+from infer_engines.backends.remote import messages
+from infer_engines.backends.remote.http import FORMAT_HEADER, INSTANCE_HEADER
+from infer_engines.backends.remote.messages import Operation, ReplyT
+from swiftlite.server.bodies import read_bytes, read_json
 from swiftlite.server.errors import HttpError
-from swiftlite.server.rpc.operations import Host
-from swiftlite.server.rpc.sessions import endings_in
-from swiftlite.server.rpc.slots import Slots
-from swiftlite.server.rpc.stream_writer import Outlet
-from swiftlite.server.rpc.streams import Answer, Feed, encode, heartbeat_of
+from swiftlite.server.rpc.operations import Operations
+from swiftlite.server.rpc.streams import CallResponse, StreamResponse, encode
 from swiftlite.server.service import Service
+
+BodyT = TypeVar("BodyT", bound=messages.Request)
 
 _THREADS = 32
 
 
 class Routes:
+    """`generation` has what the remote backend needs to generate, and `admin` what only the admin key may do."""
+
     def __init__(self, service: Service) -> None:
-        self._service, self._gate, self._body_limit = service, service.gate, service.settings.max_body_bytes
-        saved = {name: model.adapter for name, model in service.models.all().items() if model.adapter}
-        self._host = Host(service.engine, service.models.base.name, self._body_limit, saved)
-        self._slots: dict[str, Slots] = {}  # by session
+        self._service = service
+        self._operations = operations = Operations(service)
         # Buckets have threads of their own: any number of other calls may be waiting for their update to end.
-        self._threads = {
-            kind: ThreadPoolExecutor(_THREADS, "swiftlite-control") for kind in ("engine", "admin", "bucket")
+        self._pools = {
+            pool: ThreadPoolExecutor(_THREADS, "swiftlite-control") for pool in ("engine", "admin", "bucket")
         }
+        self.generation = APIRouter(dependencies=[Depends(self._check_instance)], lifespan=self._lifespan)
+        self.admin = APIRouter(dependencies=[Depends(self._check_instance)])
 
-    def router(self, kind: str, **endpoints: Callable[..., Awaitable[Response]]) -> APIRouter:
-        @contextlib.asynccontextmanager
-        async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-            yield
-            for threads in self._threads.values():
-                threads.shutdown(wait=False, cancel_futures=True)
+        engine = service.engine
+        self._add(messages.GREET, self._greet)
+        self._add_call(messages.DESCRIBE, lambda _: operations.description)
+        self._add_call(messages.STATE, lambda _: operations.state())
+        self._add_call(messages.STATS, lambda _: messages.Stats(stats=engine.stats()))
+        self._add(messages.SESSION, self._session)
+        self._add(messages.SUBMIT, self._submit)
+        self._add_call(messages.CANCEL, lambda body: operations.session(body.session).cancel(body.jobs))
+        self._add_call(messages.ASK_STATS, operations.ask_stats)
+        self._add_call(messages.ABORT, lambda _: operations.abort())
+        self._add_call(messages.SLEEP, lambda body: engine.sleep(body.level))
+        self._add_call(messages.WAKE_UP, lambda _: engine.wake_up())
+        self._add_call(messages.FLUSH_CACHE, lambda _: engine.flush_cache())
+        self._add(messages.UPLOAD, self._upload)
+        self._add_call(messages.LAYOUT, lambda _: operations.layout())
+        self._add_call(messages.FINGERPRINTS, operations.fingerprints)
+        self._add_call(messages.CHECK_UPDATE, lambda body: engine.core.backend.check_update(body.names))
+        self._add_call(messages.CHECK_BASE, operations.check_base)
+        self._add(messages.UPDATE, self._update)
+        self._add(messages.bucket_of("{update}"), self._bucket)
+        self._add_call(messages.COMMIT, lambda body: operations.update(body.update).put(body), pool="bucket")
 
-        router = APIRouter(prefix=f"/{kind}", dependencies=[Depends(self._check_instance)], lifespan=lifespan)
-        plain = {name.partition("/")[2]: self._endpoint(name) for name in self._host.calls if name.startswith(kind)}
-        for name, endpoint in (plain | endpoints).items():
-            router.post(f"/{name}")(endpoint)
-        return router
+    def _add(self, operation: Operation[Any, Any], endpoint: Callable[..., Awaitable[Response]]) -> None:
+        router = self.generation if operation.path.startswith("engine/") else self.admin
+        router.post(f"/{operation.path}")(endpoint)
 
-    async def session(self, request: Request) -> Response:
-        await self._message(request)
-        self._gate.check_open()
-        slots = Slots(self._gate)
+    def _add_call(
+        self, operation: Operation[BodyT, ReplyT], handler: Callable[[BodyT], ReplyT | None], pool: str | None = None
+    ) -> None:
+        async def endpoint(request: Request) -> Response:
+            body = await self._body(request, operation)
+            return self._call(request, pool or operation.path.partition("/")[0], partial(handler, body))
 
-        @contextlib.contextmanager
-        def opened() -> Iterator[Outlet]:
-            with contextlib.closing(self._host.open_session()) as session:
-                self._slots[session.id] = slots
-                try:
-                    yield session
-                finally:
-                    del self._slots[session.id]
-                    slots.release(len(slots))
+        self._add(operation, endpoint)
 
-        def check() -> None:
-            if not slots:  # a server that is draining lets its jobs finish
-                self._gate.check_open()
+    async def _greet(self, request: Request) -> Response:
+        await self._body(request, messages.GREET)
+        ours = messages.Greeting(format=messages.FORMAT, version=__version__, instance=self._operations.instance)
+        if FORMAT_HEADER not in request.headers:  # a client of format 1 would not say by itself which side to upgrade
+            raise HttpError(409, "backend_unavailable", messages.format_mismatch(messages.Greeting(format=1), ours))
+        return self._call(request, "engine", lambda: ours)
 
-        return Feed(self._host, heartbeat_of(request), opened(), check, lambda sent: slots.release(endings_in(sent)))
+    async def _session(self, request: Request) -> Response:
+        await self._body(request, messages.SESSION)
+        operations = self._operations
+        return StreamResponse(request, operations.pulse, operations.open_session, self._service.admission.check_open)
 
-    async def submit(self, request: Request) -> Response:
-        message = await self._message(request)
+    async def _submit(self, request: Request) -> Response:
+        body = await self._body(request, messages.SUBMIT)
 
         async def admit() -> bytes:
-            jobs = checks.sized("jobs", message.get("jobs"), self._body_limit)
-            if (slots := self._slots.get(checks.label("session", message.get("session")))) is None:
-                raise GoneError("the server has ended the session")
-            taken = slots.take(len(jobs))
+            session = self._operations.session(body.session)
+            del body.jobs[session.take_slots(len(body.jobs)) :]
             try:
-                return await self._run(
-                    "engine", partial(self._host.call, "engine/submit", message | {"jobs": jobs[:taken]})
-                )
+                return await self._run("engine", partial(self._operations.submit, body))
             except BaseException:
-                slots.release(taken)
+                session.release_slots(len(body.jobs))
                 raise
 
-        return Answer(self._host, heartbeat_of(request), admit)
+        return CallResponse(request, self._operations.pulse, admit)
 
-    async def update(self, request: Request) -> Response:
-        terms, address = await self._message(request), request.scope["server"][0]
-        self._gate.check_open()
-        self._service.models.check_adapter_name(terms.get("adapter"))
+    async def _update(self, request: Request) -> Response:
+        body, address = await self._body(request, messages.UPDATE), request.scope["server"][0]
+        open_update = partial(self._operations.open_update, body, address)
+        return StreamResponse(request, self._operations.pulse, open_update, self._service.admission.check_open)
 
-        @contextlib.contextmanager
-        def opened() -> Iterator[Outlet]:
-            with contextlib.closing(self._host.open_update(terms, address)) as outlet:
-                yield outlet
+    async def _bucket(self, request: Request, update: str) -> Response:
+        posted = await read_bytes(request, self._operations.max_bucket_bytes)
+        return self._call(request, "bucket", lambda: self._operations.update(update).put(posted))
 
-        return Feed(self._host, heartbeat_of(request), opened(), self._gate.check_open)
+    async def _upload(self, request: Request) -> Response:
+        packed = await read_bytes(request, self._operations.max_bucket_bytes)
+        return self._call(request, "admin", partial(self._operations.upload, packed))
 
-    async def bucket(self, request: Request, update: str) -> Response:
-        packed = await self._bytes(request)
-        return self._answer(request, "bucket", lambda: self._host.update(update).hand_over(packed))
+    async def _body(self, request: Request, operation: Operation[BodyT, Any]) -> BodyT:
+        return await read_json(request, self._service.settings.max_body_bytes, operation.request.parse, if_empty=b"{}")
 
-    async def upload(self, request: Request) -> Response:
-        return self._answer(request, "admin", partial(self._host.upload, await self._bytes(request)))
+    def _call(self, request: Request, pool: str, work: Callable[[], BaseModel | None]) -> Response:
+        return CallResponse(request, self._operations.pulse, partial(self._run, pool, work))
 
-    def _endpoint(self, operation: str) -> Callable[[Request], Awaitable[Response]]:
-        threads = "bucket" if operation in ("admin/announce", "admin/commit") else operation.partition("/")[0]
-
-        async def endpoint(request: Request) -> Response:
-            return self._answer(request, threads, partial(self._host.call, operation, await self._message(request)))
-
-        return endpoint
-
-    def _answer(self, request: Request, threads: str, work: Callable[[], Message | None]) -> Response:
-        return Answer(self._host, heartbeat_of(request), partial(self._run, threads, work))
-
-    async def _run(self, threads: str, work: Callable[[], Message | None]) -> bytes:
-        return await asyncio.get_running_loop().run_in_executor(self._threads[threads], lambda: encode(work() or {}))
-
-    async def _message(self, request: Request) -> dict[str, Any]:
-        has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
-        if has_body:
-            return await read_json(request, self._body_limit)
-        await request.body()
-        return {}
-
-    async def _bytes(self, request: Request) -> bytes:
-        return b"".join([piece async for piece in body_pieces(request, self._host.max_bucket_bytes)])
+    async def _run(self, pool: str, work: Callable[[], BaseModel | None]) -> bytes:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._pools[pool], lambda: encode(work() or messages.Reply()))
 
     async def _check_instance(self, request: Request) -> None:
-        if request.headers.get(INSTANCE_HEADER, self._host.instance) != self._host.instance:
+        if request.headers.get(INSTANCE_HEADER, self._operations.instance) != self._operations.instance:
             message = "the server has restarted, and so lost any weights that were sent to it: load a new engine"
             raise HttpError(409, "server_restarted", message)
 
-
-def routers(service: Service) -> tuple[APIRouter, APIRouter]:
-    """What the remote backend needs to generate, and what only the admin key may do."""
-    routes = Routes(service)
-    generation = routes.router("engine", session=routes.session, submit=routes.submit)
-    admin = routes.router("admin", update=routes.update, upload=routes.upload, **{"bucket/{update}": routes.bucket})
-    return generation, admin
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        yield
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)

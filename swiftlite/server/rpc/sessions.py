@@ -1,36 +1,49 @@
-"""One client's jobs. Their outputs go back as they are: its own front makes the text."""
+"""One client's jobs. Their outputs go back as they are, and the client's own engine makes the text."""
 
-import reprlib
+import base64
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Literal
+
+from pydantic import BaseModel
 
 from infer_engines import checks
 from infer_engines.backends.base import Job, ScoreJob, Scores, Token
-from infer_engines.backends.remote import messages
-from infer_engines.backends.remote.transport import GoneError, Message
-from infer_engines.engine.engine import Engine
+from infer_engines.backends.remote.errors import ErrorInfo, GoneError
+from infer_engines.backends.remote.jobs import input_digest
+from infer_engines.backends.remote.messages import (
+    Cancellation,
+    Ending,
+    JobSpec,
+    NumberedJob,
+    Outputs,
+    SessionEvent,
+    SessionOpened,
+    Submit,
+)
+from infer_engines.engine.core import EngineCore
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.images.vision import PreparedImage
 from infer_engines.lora import Adapter
 from infer_engines.protocol import Capability
-from infer_engines.requests import MAX_SCALE, InferRequest, RequestConfig
-from swiftlite.server.rpc.stream_writer import Outlet
+from infer_engines.requests import InferRequest
+from swiftlite.server.admission import Admission
+from swiftlite.server.rpc.streams import StreamWriter
 
 _IMAGE_PACKAGES = ("transformers", "pillow", "torchvision")  # each has a say in how an image is decoded or resized
 
 
-class Relay(RequestState):
-    """Stands in for a request that has passed the input processor's checks."""
+class RemoteRequest(RequestState):
+    """Takes the place of a request that has passed the input processor's checks, and sends its outputs on."""
 
-    def __init__(self, checked: RequestState, client_id: int, send: Callable[[messages.Row], None]) -> None:
+    def __init__(self, checked: RequestState, job_id: int, send: Callable[[Token | Scores], None]) -> None:
         super().__init__(checked.request_id, checked.job, checked.sequences)
         self.unwanted: set[int] = set()  # samples in which the client has met a stop string
-        self._client_id, self._send = client_id, send
+        self._job_id, self._send = job_id, send  # the client's id for it
         self._unfinished = set(range(checked.sequences))
         self.prepare = checked.prepare
 
@@ -38,13 +51,13 @@ class Relay(RequestState):
         stopped = None
         if isinstance(output, Scores):
             assert isinstance(self.job, ScoreJob)
-            self._send(messages.output_row(self._client_id, output, weight_version))
+            self._send(replace(output, job_id=self._job_id))
             self.tokens += len(output.logprobs)
             if self.tokens == len(self.job.token_ids) - self.job.start:
                 self._unfinished.clear()
         elif output.index in self._unfinished:
             version = weight_version if output.weight_version is None else output.weight_version
-            self._send(messages.output_row(self._client_id, output, version))
+            self._send(replace(output, job_id=self._job_id, weight_version=version))
             stopped = output.index if output.index in self.unwanted and not output.finish_reason else None
             if output.finish_reason or stopped is not None:
                 self._unfinished.remove(output.index)
@@ -56,108 +69,130 @@ class Relay(RequestState):
         self._finish("aborted")
 
 
-class Session(Outlet):
-    """Closing it ends its jobs."""
+class Session(StreamWriter):
+    """Each job holds a slot until its ending has been written. Closing the session ends its jobs."""
 
-    def __init__(self, engine: Engine, on_close: Callable[["Session"], object]) -> None:
-        super().__init__()
+    def __init__(self, core: EngineCore, admission: Admission, on_close: Callable[[str], object]) -> None:
+        super().__init__(lambda: on_close(self.id))
         self.id = secrets.token_hex(16)
-        self._engine, self._on_close = engine, on_close
-        self._relays: dict[int, Relay] = {}
-        self.put({"session": self.id})
+        self._core, self._admission = core, admission
+        self._requests: dict[int, RemoteRequest] = {}
+        self.put(SessionOpened(session=self.id))
 
-    def submit(self, jobs: list[Any], images: Message, adapter: Adapter | None) -> None:
+    # Called on the event loop.
+
+    def take_slots(self, wanted: int) -> int:
+        self.slots += (taken := self._admission.take(wanted))
+        return taken
+
+    def release_slots(self, count: int) -> None:
+        self._admission.release(count := min(count, self.slots))
+        self.slots -= count
+
+    def written(self, replies: list[BaseModel]) -> None:
+        self.release_slots(sum(len(outputs.endings) for outputs in map(_outputs_in, replies) if outputs))
+
+    def close(self) -> None:
+        self.release_slots(self.slots)
+        with self._lock:
+            super().close()
+            self._core.loop.cancel([*self._requests.values()])
+
+    # Called from any thread.
+
+    def submit(self, submit: Submit, adapter: Adapter | None) -> None:
         """Unless this raises, each job gets exactly one ending."""
-        ids = [checks.integer("a job's id", job.get("id") if isinstance(job, Mapping) else None, low=0) for job in jobs]
-        files = {name: messages.image_bytes(text) for name, text in images.items()}
-        outcomes = [self._relay(job, files, adapter) for job in jobs]
-        relays = {job_id: relay for job_id, relay in zip(ids, outcomes, strict=True) if isinstance(relay, Relay)}
+        try:  # never as strings, which the engine would take for paths or URLs
+            files = {image.digest: base64.b64decode(image.base64, validate=True) for image in submit.images}
+        except ValueError:
+            raise InvalidRequestError("an image must be a file in base64") from None
+        outcomes = {job.id: self._request_for(job, files, adapter) for job in submit.jobs}
+        requests = {job_id: each for job_id, each in outcomes.items() if isinstance(each, RemoteRequest)}
         with self._lock:
             if self.ended:
                 raise GoneError("the session has ended")
-            if len(set(ids)) < len(ids) or not self._relays.keys().isdisjoint(ids):
+            if len(outcomes) < len(submit.jobs) or not self._requests.keys().isdisjoint(outcomes):
                 raise InvalidRequestError("a job's id is that of another")
-            self._engine.core.loop.submit([*relays.values()])
-            self._relays |= relays
-            for job_id, outcome in zip(ids, outcomes, strict=True):
+            self._core.loop.submit([*requests.values()])
+            self._requests |= requests
+            for job_id, outcome in outcomes.items():
                 if isinstance(outcome, SwiftliteError):
                     self._end(job_id, outcome)
 
-    def cancel(self, job_id: int, index: int | None) -> None:
-        with self._lock:
-            if (relay := self._relays.get(job_id)) is None:
-                return
-        if index is None:
-            self._engine.core.loop.cancel([relay])
-        else:
-            relay.unwanted.add(checks.integer("a sample's index", index, low=0, high=relay.sequences - 1))
-
-    def count(self, mark: int) -> None:
-        """Through the feed, so that the client has all earlier outputs by the time that it gets the numbers."""
-        self.put({"mark": mark, "stats": asdict(self._engine.stats())})
-
-    def close(self) -> None:
-        with self._lock:
-            self.ended = True
-            self._engine.core.loop.cancel([*self._relays.values()])
-        self._on_close(self)
-
-    def _relay(self, job: Message, files: Mapping[str, bytes], adapter: Adapter | None) -> Relay | SwiftliteError:
-        try:
-            images = [files[name] for name in job["images"]]
-            request = InferRequest(token_ids=job["token_ids"], images=images)
-            if "score" in job:
-                state = self._scoring(request, adapter, **job["score"])
+    def cancel(self, cancellations: Sequence[Cancellation]) -> None:
+        for each in cancellations:
+            with self._lock:
+                if (request := self._requests.get(each.job_id)) is None:
+                    continue
+            if each.index is None:
+                self._core.loop.cancel([request])
             else:
-                state = self._engine.core.input_processor.generation(request, RequestConfig(**job["config"]), adapter)
+                request.unwanted.add(checks.integer("a sample's index", each.index, low=0, high=request.sequences - 1))
+
+    def _request_for(
+        self, job: NumberedJob, files: Mapping[str, bytes], adapter: Adapter | None
+    ) -> RemoteRequest | SwiftliteError:
+        inputs = self._core.input_processor
+        try:
+            spec = JobSpec.parse(job.spec)
+            if (spec.config is None) == (spec.score is None) or not files.keys() >= {*spec.images}:
+                raise InvalidRequestError("a job needs either a config or a score, and a file for each image")
+            images = [files[digest] for digest in spec.images]
+            prompt = InferRequest(token_ids=spec.token_ids, images=images)
+            if spec.score is None:
+                state = inputs.generation(prompt, spec.config, adapter)
+            else:
+                inputs.require(Capability.SCORE, "score")
+                checks.integer("start", spec.score.start, low=1, high=len(spec.token_ids) - 1)
+                state = inputs.scoring(prompt, adapter=adapter, **vars(spec.score))
         except SwiftliteError as error:
             return error
-        except (LookupError, TypeError) as error:
-            return InvalidRequestError(f"the job is malformed: {reprlib.repr(error)}")
         if state.prepare:
-            state.prepare = partial(self._as_the_client_has_it, state.prepare, images, job)
-        relay = Relay(state, job["id"], self._put_row)
-        relay.deliver = partial(self._end, job["id"])
-        return relay
+            state.prepare = partial(self._as_the_client_has_it, state.prepare, images, spec)
+        request = RemoteRequest(state, job.id, self._put_output)
+        request.deliver = partial(self._end, job.id)
+        return request
 
-    def _as_the_client_has_it(self, prepare: Callable[[], Job], files: list[bytes], sent: Message) -> Job:
+    def _as_the_client_has_it(self, prepare: Callable[[], Job], files: list[bytes], spec: JobSpec) -> Job:
         """A client trains on its own pixel inputs, so the answer must not come from any others."""
-        vision = self._engine.vision
+        vision = self._core.backend.info.vision
         assert vision is not None
         try:
             job = prepare()
         except InvalidRequestError:  # another processor may be why the prompt does not fit its images
-            _check_inputs(vision.prepare(files), sent)
+            _check_inputs(vision.prepare(files), spec)
             raise
-        _check_inputs(job.images, sent)
-        if len(job.token_ids) != len(sent["token_ids"]):
+        _check_inputs(job.images, spec)
+        if len(job.token_ids) != len(spec.token_ids):
             raise InvalidRequestError("the prompt's image tokens are not those that the server's processor makes")
         return job
 
-    def _scoring(self, request: InferRequest, adapter: Adapter | None, start: int, temperature: float) -> RequestState:
-        self._engine.core.input_processor.require(Capability.SCORE, "score")
-        start = checks.integer("start", start, low=1, high=len(request.token_ids or ()) - 1)
-        temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE, open_low=True)
-        return self._engine.core.input_processor.scoring(request, start, temperature, adapter)
-
-    def _end(self, job_id: int, ending: str | SwiftliteError) -> None:
+    def _end(self, job_id: int, outcome: Literal["finished", "aborted"] | SwiftliteError) -> None:
+        ending = Ending(job_id=job_id, outcome=outcome if isinstance(outcome, str) else ErrorInfo.of(outcome))
         with self._lock:
-            self._relays.pop(job_id, None)
-            self._put_row(messages.ending_row(job_id, ending))
+            self._requests.pop(job_id, None)
+            self._unsent().endings.append(ending)
 
-    def _put_row(self, row: messages.Row) -> None:
+    def _put_output(self, output: Token | Scores) -> None:
         with self._lock:
-            if not (self._messages and "rows" in self._messages[-1]):
-                self.put({"rows": []})
-            self._messages[-1]["rows"].append(row)
+            if isinstance(output, Token):
+                self._unsent().tokens.append(output)
+            else:
+                self._unsent().scores.append(output)
+
+    def _unsent(self) -> Outputs:
+        """Outputs that follow each other share a line."""
+        if (outputs := _outputs_in(self._replies[-1]) if self._replies else None) is None:
+            self.put(SessionEvent(event=(outputs := Outputs(tokens=[], scores=[], endings=[]))))
+        return outputs
 
 
-def endings_in(sent: list[Message]) -> int:
-    return sum(row[0] in messages.ENDINGS for message in sent for row in message.get("rows", ()))
+def _outputs_in(reply: BaseModel) -> Outputs | None:
+    return reply.event if isinstance(reply, SessionEvent) and isinstance(reply.event, Outputs) else None
 
 
-def _check_inputs(images: Sequence[PreparedImage], sent: Message) -> None:
-    if [*map(messages.input_digest, images)] != sent.get("image_inputs"):
+def _check_inputs(images: Sequence[PreparedImage], spec: JobSpec) -> None:
+    if [*map(input_digest, images)] != spec.image_inputs:
         raise InvalidRequestError(
             "the server makes other pixel inputs of an image than the client does. If the client has a processor of "
             "its own (tokenizer=), leave it out, or save it with the model that the server loads. Otherwise install "

@@ -1,144 +1,174 @@
-"""Answers as lines of JSON. While the engine shows signs of life, empty lines tell the client to go on waiting."""
+"""Replies as lines of JSON. While the engine makes progress, empty lines tell the client to go on waiting."""
 
 import asyncio
 import contextlib
 import json
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
+from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
+from infer_engines.backends.remote.errors import BusyError, ErrorInfo, GoneError, UploadLostError
 from infer_engines.backends.remote.http import HEARTBEAT_HEADER
-from infer_engines.backends.remote.transport import (
-    MAX_TIMEOUT,
-    BusyError,
-    GoneError,
-    Message,
-    UploadLostError,
-    report_of,
-)
+from infer_engines.backends.remote.messages import MAX_TIMEOUT
 from infer_engines.errors import SwiftliteError
 from infer_engines.logs import logger
+from swiftlite.server.admission import RETRY_SOON
 from swiftlite.server.errors import HttpError, as_http_error
-from swiftlite.server.rpc.operations import Host
-from swiftlite.server.rpc.stream_writer import Outlet
 
 _HEADERS = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
 _STATUSES: dict[type, int] = {BusyError: 429, GoneError: 410, UploadLostError: 409}
 _SHORTEST_BEAT = 0.05
 _POLL_SECONDS = 0.25
-_GATHER_SECONDS = 0.005  # between two writes to a feed, since each takes time from the engine's thread
+_GATHER_SECONDS = 0.005  # between two writes to a stream, since each takes time from the engine's thread
 
 
-def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+def encode(reply: BaseModel) -> bytes:
+    return reply.model_dump_json(warnings=False).encode() + b"\n"  # the client checks the types
 
 
-def http_error(error: Exception) -> HttpError:
-    if isinstance(error, SwiftliteError) and (status := _STATUSES.get(type(error))):
-        headers = {"Retry-After": "1"} if status == 429 else None
-        return HttpError(status, report_of(error)["code"], str(error), headers=headers)
-    if not isinstance(error, HttpError | SwiftliteError):
-        logger.error("A remote client's call failed.", exc_info=error)
-    return as_http_error(error)
+class StreamWriter:
+    """Any thread puts replies, and the event loop takes them. That closes it once the client has left."""
+
+    slots = 0  # that its jobs hold. A server that is draining ends a stream with none
+
+    def __init__(self, on_close: Callable[[], object] = lambda: None) -> None:
+        self.on_news: Callable[[], object] = lambda: None  # called when it stops being empty
+        self.ended = False  # nothing will follow what is there now
+        self._on_close = on_close
+        self._lock = threading.RLock()
+        self._replies: list[BaseModel] = []
+
+    def put(self, reply: BaseModel, *, is_last: bool = False) -> None:
+        with self._lock:
+            self._replies.append(reply)
+            self.ended |= is_last
+            if len(self._replies) == 1:
+                self.on_news()
+
+    def take(self) -> list[BaseModel]:
+        with self._lock:
+            replies, self._replies = self._replies, []
+        return replies
+
+    def written(self, replies: list[BaseModel]) -> None:
+        """They have gone out."""
+
+    def close(self) -> None:
+        self.ended = True
+        self._on_close()
 
 
-def heartbeat_of(request: Request) -> float:
-    """The seconds between beats. A client that asks for none, such as curl, gets each error under its own status."""
+class _Lines(Response, ABC):
+    """The status waits for the first line, so a client that asks for no heartbeats, such as curl, gets an error's."""
+
+    def __init__(self, request: Request, pulse: Callable[[], float]) -> None:
+        super().__init__()
+        self._interval, self._pulse = _heartbeat_of(request), pulse
+        self._clock = asyncio.get_running_loop().time
+        self._due, self._last_pulse = self._clock() + self._interval, pulse()
+        self._has_started = False
+
+    @abstractmethod
+    async def _respond(self, receive: Receive) -> bytes:
+        """Returns the last line."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        try:
+            last = await self._respond(receive)
+        except Exception as error:
+            if not self._has_started:
+                raise _http_error(error) from None
+            last = json.dumps(_http_error(error).body()).encode() + b"\n"
+        await self._write(last, more=False)
+
+    async def _write(self, lines: bytes, *, more: bool = True) -> None:
+        if not self._has_started:
+            self._has_started = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await self._send({"type": "http.response.body", "body": lines, "more_body": more})
+        self._due = self._clock() + self._interval
+
+    async def _wait(self, *events: asyncio.Future[Any]) -> None:
+        """For a short while at most."""
+        timeout = min(max(self._due - self._clock(), _SHORTEST_BEAT / 2), _POLL_SECONDS)
+        done, _ = await asyncio.wait(events, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not done and self._clock() >= self._due and (pulse := self._pulse()) != self._last_pulse:
+            self._last_pulse = pulse
+            await self._write(b"\n")
+
+
+class CallResponse(_Lines):
+    """One line. The work goes on if the client leaves, as a call on an engine would."""
+
+    def __init__(self, request: Request, pulse: Callable[[], float], work: Callable[[], Awaitable[bytes]]) -> None:
+        super().__init__(request, pulse)
+        self._work = work
+
+    async def _respond(self, receive: Receive) -> bytes:
+        work = asyncio.ensure_future(self._work())
+        while not work.done():
+            await self._wait(work)
+        return work.result()
+
+
+class StreamResponse(_Lines):
+    """A writer's replies, until it ends, the client leaves, or `check_open` raises."""
+
+    def __init__(
+        self,
+        request: Request,
+        pulse: Callable[[], float],
+        open_writer: Callable[[], StreamWriter],
+        check_open: Callable[[], None],
+    ) -> None:
+        super().__init__(request, pulse)
+        self._open_writer, self._check_open = open_writer, check_open
+
+    async def _respond(self, receive: Receive) -> bytes:
+        self._check_open()
+        writer = self._open_writer()
+        leaving = asyncio.ensure_future(receive())  # after the body, the only message left is the disconnect
+        try:
+            while not leaving.done():
+                news = asyncio.get_running_loop().create_future()
+                writer.on_news = partial(_wake, news)
+                is_last = writer.ended
+                if replies := writer.take():
+                    await self._write(b"".join(map(encode, replies)))
+                    writer.written(replies)
+                    await asyncio.sleep(_GATHER_SECONDS)
+                elif is_last:
+                    break
+                else:
+                    if not writer.slots:
+                        self._check_open()
+                    await self._wait(news, leaving)
+        finally:
+            leaving.cancel()
+            writer.close()
+        return b""
+
+
+def _heartbeat_of(request: Request) -> float:
     with contextlib.suppress(ValueError):
         if 0 < (seconds := float(request.headers.get(HEARTBEAT_HEADER, MAX_TIMEOUT))) <= MAX_TIMEOUT:
             return max(seconds, _SHORTEST_BEAT)
     raise HttpError(400, "invalid_value", f"{HEARTBEAT_HEADER} must be a number of seconds, up to {MAX_TIMEOUT}")
 
 
-class _Writer:
-    def __init__(self, send: Send, host: Host, beat: float) -> None:
-        self.has_started = False
-        self._send, self._host, self._beat = send, host, beat
-        self._clock = asyncio.get_running_loop().time
-        self._due, self._pulse = self._clock() + beat, host.pulse
-
-    async def write(self, lines: bytes, *, more: bool = True) -> None:
-        if not self.has_started:
-            self.has_started = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        await self._send({"type": "http.response.body", "body": lines, "more_body": more})
-        self._due = self._clock() + self._beat
-
-    async def wait(self, *events: asyncio.Future[Any]) -> None:
-        """For a short while at most."""
-        timeout = min(max(self._due - self._clock(), _SHORTEST_BEAT / 2), _POLL_SECONDS)
-        done, _ = await asyncio.wait(events, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        if not done and self._clock() >= self._due and (pulse := self._host.pulse) != self._pulse:
-            self._pulse = pulse
-            await self.write(b"\n")
-
-
-class Answer(Response):
-    """One line. The work goes on if the client leaves, as a call on an engine would."""
-
-    def __init__(self, host: Host, beat: float, work: Callable[[], Awaitable[bytes]]) -> None:
-        super().__init__()
-        self._host, self._beat, self._work = host, beat, work
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer, work = _Writer(send, self._host, self._beat), asyncio.ensure_future(self._work())
-        while not work.done():
-            await writer.wait(work)
-        try:
-            line = work.result()
-        except Exception as error:
-            if not writer.has_started:
-                raise http_error(error) from None
-            line = encode(http_error(error).body())
-        await writer.write(line, more=False)
-
-
-class Feed(Response):
-    """An outlet's messages, until it ends, the client leaves, or `check` raises. `on_written` gets each batch."""
-
-    def __init__(
-        self,
-        host: Host,
-        beat: float,
-        opened: contextlib.AbstractContextManager[Outlet],
-        check: Callable[[], None],
-        on_written: Callable[[list[Message]], None] = lambda messages: None,
-    ) -> None:
-        super().__init__()
-        self._host, self._beat, self._opened, self._check, self._on_written = host, beat, opened, check, on_written
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = _Writer(send, self._host, self._beat)
-        leaving = asyncio.ensure_future(receive())  # after the body, the only message left is the disconnect
-        try:
-            with self._opened as outlet:
-                await self._relay(outlet, writer, leaving)
-        except Exception as error:
-            if not writer.has_started:
-                raise http_error(error) from None
-            await writer.write(encode(http_error(error).body()))
-        finally:
-            leaving.cancel()
-        await writer.write(b"", more=False)
-
-    async def _relay(self, outlet: Outlet, writer: _Writer, leaving: asyncio.Future[Any]) -> None:
-        loop = asyncio.get_running_loop()
-        while not leaving.done():
-            news = loop.create_future()
-            outlet.on_news = partial(_wake, news)
-            is_last = outlet.ended
-            if messages := outlet.take():
-                await writer.write(b"".join(map(encode, messages)))
-                self._on_written(messages)
-                await asyncio.sleep(_GATHER_SECONDS)
-            elif is_last:
-                return
-            else:
-                self._check()
-                await writer.wait(news, leaving)
+def _http_error(error: Exception) -> HttpError:
+    if isinstance(error, SwiftliteError) and (status := _STATUSES.get(type(error))):
+        return HttpError(status, ErrorInfo.of(error).code, str(error), headers=RETRY_SOON if status == 429 else None)
+    if not isinstance(error, HttpError | SwiftliteError):
+        logger.error("A remote client's call failed.", exc_info=error)
+    return as_http_error(error)
 
 
 def _wake(news: asyncio.Future[Any]) -> None:

@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import PreTrainedTokenizerFast
 
 from swiftlite import load_engine
-from tests.backends.remote.relay import Relay
+from tests.backends.remote.proxy import Proxy
 from tests.backends.remote.target import ADMIN_KEY
 from tests.support import models
 from tests.support.engines import PATIENCE
@@ -73,8 +73,8 @@ def connect(exits):
 
 
 @pytest.fixture
-def relay(exits, server):
-    return exits.enter_context(contextlib.closing(Relay(server.url)))
+def proxy(exits, server):
+    return exits.enter_context(contextlib.closing(Proxy(server.url)))
 
 
 @pytest.fixture

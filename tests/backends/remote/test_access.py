@@ -7,7 +7,9 @@ import re
 import pytest
 from PIL import Image
 
-from infer_engines.backends.remote.http import HttpLink
+from infer_engines.backends.remote import messages
+from infer_engines.backends.remote.http import HttpTransport
+from infer_engines.backends.remote.messages import Operation
 from infer_engines.images.decoding import read_image
 from swiftlite import AdapterRequest, Capability, InferRequest, InvalidRequestError, UnsupportedError, load_engine
 from swiftlite.server.models import Model
@@ -16,15 +18,14 @@ from tests.backends.remote.target import ADMIN_KEY
 from tests.support import models, oracle, vision
 from tests.support.engines import ENDLESS, PATIENCE, probe, request, rollout, wait_until
 
-ADMIN_ROUTES = [
-    *("sleep", "wake_up", "flush_cache", "abort", "update", "bucket/0", "announce", "commit", "upload"),
-    *("layout", "fingerprints", "check_update", "check_base"),
-]
+OPERATIONS = [*(each for each in vars(messages).values() if isinstance(each, Operation)), messages.bucket_of("0")]
+ADMIN_ROUTES = [f"/{each.path}" for each in OPERATIONS if each.path.startswith("admin/")]
+ENGINE_ROUTES = [f"/{each.path}" for each in OPERATIONS if each.path.startswith("engine/")]
 
 
 def test_admin_routes_exist_only_with_an_admin_key(serve, connect, post, old):
     server = serve(admin_key=None)
-    assert {post(server, f"/admin/{route}")[0] for route in ADMIN_ROUTES} == {404}
+    assert {post(server, route)[0] for route in ADMIN_ROUTES} == {404}
     with pytest.raises(UnsupportedError, match="--admin_key"):
         connect(server)
     oracle.assert_matches(old, probe(connect(server, admin_key=None)))
@@ -32,8 +33,8 @@ def test_admin_routes_exist_only_with_an_admin_key(serve, connect, post, old):
 
 def test_api_key_generates_and_controls_nothing(serve, connect, post, old, tmp_path):
     server = serve(api_key="for-all")
-    assert {post(server, f"/admin/{route}", key="for-all")[0] for route in ADMIN_ROUTES} == {401}
-    assert {post(server, f"/engine/{route}", key="wrong")[0] for route in ("describe", "session", "submit")} == {401}
+    assert {post(server, route, key="for-all")[0] for route in ADMIN_ROUTES} == {401}
+    assert {post(server, route, key="wrong")[0] for route in ENGINE_ROUTES} == {401}
     for api_key, admin_key, named in [(None, None, "api"), ("for-all", "for-all", "admin"), (None, "wrong", "admin")]:
         with pytest.raises(InvalidRequestError, match=f"key is missing or wrong.* as {named}_key=$"):
             connect(server, api_key=api_key, admin_key=admin_key)
@@ -64,12 +65,12 @@ def test_operator_posts_to_the_routes(server, connect, post):
 
 def test_operators_abort_reaches_what_a_client_has_queued(server, connect, post, old):
     engine = connect(server)
-    at_once = engine.core.backend.courier._max_jobs
+    at_once = engine.core.backend.client._max_jobs
     streams = [engine.stream(request(), ENDLESS) for _ in range(at_once + 8)]
-    wait_until(lambda: server.service.gate.admitted == at_once)
+    wait_until(lambda: server.service.admission.admitted == at_once)
     assert post(server, "/admin/abort") == (200, {})
     assert {list(stream)[-1].choices[0].finish_reason for stream in streams} == {"abort"}
-    wait_until(lambda: server.service.gate.admitted == 0)
+    wait_until(lambda: server.service.admission.admitted == 0)
     oracle.assert_matches(old, probe(engine))
 
 
@@ -90,7 +91,8 @@ def test_tokenizer_and_limits_come_from_the_server_unless_given(serve, connect):
     server = serve(tokenizer=tokenizer)
     engine, local = connect(server), server.service.engine
     assert engine.tokenizer.response_template == tokenizer.response_template
-    assert (engine.info.max_model_len, engine.info.unsampleable_ids) == (models.CONTEXT, local.info.unsampleable_ids)
+    assert engine.max_model_len == models.CONTEXT
+    assert engine.core.backend.info.unsampleable_ids == local.core.backend.info.unsampleable_ids
     assert engine.infer(["w7 w8"], rollout())[0].prompt_token_ids == [1, 7, 8]
     own = word_tokenizer()
     own.chat_template = "{{ messages[0].content }} w9"
@@ -115,7 +117,7 @@ def test_wrong_options_are_named(server, connect, old):
         assert "secret" not in str(raised.value)
 
 
-def test_malformed_job_fails_alone(server):
+def test_malformed_job_fails_alone(server, post):
     good = {"token_ids": [5, 6], "images": [], "config": {"max_tokens": 1}}
     bad = [
         {"token_ids": [10**6]},
@@ -123,22 +125,30 @@ def test_malformed_job_fails_alone(server):
         {"config": {"temprature": 1}},
         {"config": None},
         {"images": ["absent"]},
-        {"score": {"start": 2, "temperature": 1}},
+        {"config": [1]},
+        {"token_ids": ["5"]},
+        {"score": {"start": 1, "temperature": 1}},
+        {"config": None, "score": {"start": 2, "temperature": 1}},
+        {"config": None, "score": {"start": 1, "temperature": 0}},
     ]
-    with contextlib.closing(HttpLink(server.url, None, ADMIN_KEY, PATIENCE)) as link:
-        feed = link.watch("engine/session")
-        message = {"session": feed.read()["session"], "images": {}}
-        for jobs in (None, [3], [good], [good | {"id": 0}] * 2):
-            with pytest.raises(InvalidRequestError):
-                link.call("engine/submit", message | {"jobs": jobs})
-        with pytest.raises(InvalidRequestError, match="base64"):
-            link.call("engine/submit", message | {"jobs": [good | {"id": 0}], "images": {"a": "./picture.png"}})
-        link.call("engine/submit", message | {"jobs": [good | job | {"id": n} for n, job in enumerate([*bad, {}])]})
-        endings = {}
-        while len(endings) <= len(bad):
-            endings |= {job_id: kind for kind, job_id, *_ in feed.read()["rows"] if kind != "token"}
-        assert [endings[n] for n in sorted(endings)] == ["failed"] * len(bad) + ["finished"]
-        wait_until(lambda: server.service.gate.admitted == 0)
+    with contextlib.closing(HttpTransport(server.url, None, ADMIN_KEY, PATIENCE)) as transport:
+        opened, stream = transport.open(messages.SESSION, messages.Request())
+
+        def submit(jobs, **fields):
+            return post(server, "/engine/submit", {"session": opened.session, "jobs": jobs, **fields})
+
+        for jobs in (None, [3], [{"spec": good}], [{"id": 0, "spec": good}] * 2):
+            status, reply = submit(jobs)
+            assert (status, reply["error"]["code"]) == (400, "invalid_value")
+        status, reply = submit([{"id": 0, "spec": good}], images=[{"digest": "a", "base64": "./picture.png"}])
+        assert (status, reply["error"]["message"]) == (400, "an image must be a file in base64")
+        submit([{"id": n, "spec": good | change} for n, change in enumerate([*bad, {}])])
+        outcomes = {}
+        while len(outcomes) <= len(bad):
+            outcomes |= {ending.job_id: ending.outcome for ending in stream.read(messages.SessionEvent).event.endings}
+        assert [outcomes[n].code for n in range(len(bad))] == ["invalid_value"] * len(bad)
+        assert outcomes[len(bad)] == "finished"
+        wait_until(lambda: server.service.admission.admitted == 0)
 
 
 def test_images_are_split_to_fit_the_body_limit_and_one_over_it_fails_alone(serve, connect):

@@ -1,5 +1,6 @@
 """Updates over a connection that can break, from several clients, and by broadcast."""
 
+import contextlib
 import io
 import json
 import threading
@@ -10,7 +11,9 @@ import pytest
 import torch
 
 from infer_engines import devices
-from infer_engines.backends.remote.http import HttpLink
+from infer_engines.backends.remote import messages
+from infer_engines.backends.remote.http import HttpTransport
+from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.writer import InPlaceWriter
 from swiftlite import AdapterRequest, EngineError, UnsupportedError, WeightSyncError, check_parity
 from tests.backends.remote.conftest import before_each_step
@@ -23,9 +26,9 @@ FIRST_BUCKET = 1024 * 64 * 4  # the embedding, which goes alone
 
 
 @pytest.mark.parametrize("after", [5000, FIRST_BUCKET + 20_000, 2 * FIRST_BUCKET + 100_000])
-def test_connection_cut_midway(server, relay, connect, old, new, after):
-    engine, bystander = connect(relay, bucket_bytes=BUCKET), connect(server)
-    relay.bytes_left = after
+def test_connection_cut_midway(server, proxy, connect, old, new, after):
+    engine, bystander = connect(proxy, bucket_bytes=BUCKET), connect(server)
+    proxy.bytes_left = after
     with pytest.raises(WeightSyncError, match="send the update again"):
         engine.update_weights(new)
     for client in (engine, bystander):
@@ -39,23 +42,23 @@ def test_connection_cut_midway(server, relay, connect, old, new, after):
     oracle.assert_matches(new, probe(bystander))
 
 
-def test_lost_answer_to_the_commit_leaves_the_new_weights(relay, connect, new):
-    engine = connect(relay)
-    relay.cut_after = b"/admin/commit"
+def test_lost_answer_to_the_commit_leaves_the_new_weights(proxy, connect, new):
+    engine = connect(proxy)
+    proxy.cut_after = b"/admin/commit"
     with pytest.raises(WeightSyncError, match="send the update again"):
         engine.update_weights(new)
     oracle.assert_matches(new, probe(engine))
     assert engine.weight_version == 1
 
 
-def test_sender_that_falls_silent_does_not_keep_the_server_paused(server, relay, connect, old, new, threads):
-    engine, bystander = connect(relay, timeout=2), connect(server)
+def test_sender_that_falls_silent_does_not_keep_the_server_paused(server, proxy, connect, old, new, threads):
+    engine, bystander = connect(proxy, timeout=2), connect(server)
     calls = []
 
     def weights():
         pairs = iter(new.state_dict().items())
         yield next(pairs)
-        relay.flowing.clear()
+        proxy.flowing.clear()
         calls.append(threads.submit(probe, bystander))
         yield from pairs
 
@@ -101,7 +104,7 @@ def test_in_flight_reaches_other_clients(server, connect, new, in_flight):
 def test_server_is_the_authority_on_state(server, connect, new):
     trainer, other = connect(server), connect(server, admin_key=None)
     trainer.sleep(2)
-    for use in (other.check_ready, lambda: probe(other)):
+    for use in (other.core.check_ready, lambda: probe(other)):
         with pytest.raises(EngineError, match="asleep"):
             use()
     server.service.engine.update_weights(new, version=5)
@@ -142,13 +145,13 @@ def test_every_bit_arrives(serve, connect, old, dtype, transport):
     assert not torch.distributed.is_initialized()
 
 
-def test_broadcast_that_breaks_off(server, relay, connect, new):
-    engine = connect(relay, transport="gloo", bucket_bytes=BUCKET)
+def test_broadcast_that_breaks_off(server, proxy, connect, new):
+    engine = connect(proxy, transport="gloo", bucket_bytes=BUCKET)
 
     def weights():
         for name, tensor in new.state_dict().items():
             if name == "model.norm.weight":
-                relay.cut()
+                proxy.cut()
             yield name, tensor
 
     with pytest.raises(WeightSyncError):
@@ -160,6 +163,26 @@ def test_broadcast_that_breaks_off(server, relay, connect, new):
     policy = models.with_lora(models.small(seed=1))
     engine.update_weights(policy, adapter="a")
     oracle.assert_matches(policy, probe(engine, "a"))
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (b"not JSON", "names and shapes"),
+        (b'[["a", [-1], "float32", false]]', "names and shapes"),
+        (b'[["a", [1099511627776], "float32", false]]', "over the limit"),
+    ],
+)
+def test_broadcast_with_a_bad_header_changes_nothing(server, connect, exits, old, header, cause):
+    transport = exits.enter_context(contextlib.closing(HttpTransport(server.url, None, ADMIN_KEY, PATIENCE)))
+    opened, stream = transport.open(messages.UPDATE, messages.BeginUpdate(collective="gloo"))
+    store, cpu = broadcast.join_store(transport.hostname, opened.port, PATIENCE), torch.device("cpu")
+    exits.callback(broadcast.BroadcastTransport("gloo", store, broadcast.SENDER, stream.address, cpu, PATIENCE).close)
+    stream.read(messages.Reply)
+    transport.call(messages.bucket_of(opened.update), header)
+    with pytest.raises(WeightSyncError, match=cause):
+        stream.read(messages.UpdateResult)
+    oracle.assert_matches(old, probe(connect(server)))
 
 
 @pytest.mark.parametrize("transport", ["nccl", "hccl"])
@@ -191,13 +214,13 @@ def pickled(weights):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("terms", [{}, {"adapter": "a"}])
-def test_pickle_is_not_a_bucket(server, connect, post, old, new, terms):
-    feed = HttpLink(server.url, None, ADMIN_KEY, PATIENCE).watch("admin/update", terms)
-    update = feed.read()["update"]
-    post(server, f"/admin/bucket/{update}", pickled(new.state_dict()))
-    status, answer = post(server, "/admin/commit", {"update": update})
-    feed.close()
+@pytest.mark.parametrize("adapter", [None, "a"])
+def test_pickle_is_not_a_bucket(server, connect, post, old, new, adapter):
+    transport = HttpTransport(server.url, None, ADMIN_KEY, PATIENCE)
+    opened, stream = transport.open(messages.UPDATE, messages.BeginUpdate(adapter=adapter))
+    post(server, f"/admin/bucket/{opened.update}", pickled(new.state_dict()))
+    status, answer = post(server, "/admin/commit", {"update": opened.update})
+    stream.close()
     assert (status, answer["error"]["code"]) == (409, "weight_sync_error")
     assert "not the safetensors file" in json.dumps(answer)
     oracle.assert_matches(old, probe(connect(server)))
@@ -213,4 +236,4 @@ def test_more_adapters_by_path_than_the_server_keeps(server, connect, tmp_path):
         [[choice]] = [chunk.choices for chunk in stream]
         expected = oracle.logprobs(policy, request().token_ids, choice.token_ids).tolist()
         assert choice.token_logprobs == pytest.approx(expected, abs=oracle.TOLERANCE)
-    wait_until(lambda: server.service.gate.admitted == 0)
+    wait_until(lambda: server.service.admission.admitted == 0)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from infer_engines.backends.remote import messages
+from infer_engines.backends.remote.client import Client
 from swiftlite import BackendUnavailableError, EngineError, RequestConfig, load_engine
 from tests.backends.remote.conftest import before_each_step
 from tests.support import oracle
@@ -50,11 +50,11 @@ def test_idle_engine_outlasts_its_timeout(server, connect, old):
     oracle.assert_matches(old, probe(engine))
 
 
-def test_abort_and_close_do_not_wait_for_a_silent_server(relay, connect, threads):
-    engine = connect(relay, timeout=10 * PATIENCE)
+def test_abort_and_close_do_not_wait_for_a_silent_server(proxy, connect, threads):
+    engine = connect(proxy, timeout=10 * PATIENCE)
     streams = [engine.stream(request(request_id=name), ENDLESS) for name in "ab"]
     next(streams[1])
-    relay.flowing.clear()
+    proxy.flowing.clear()
     asking = [threads.submit(engine.stats), threads.submit(engine.wake_up)]
     engine.abort("a")
     assert list(streams[0])[-1].choices[0].finish_reason == "abort"
@@ -75,33 +75,33 @@ def test_dropped_engine_may_be_collected_on_its_own_reader_thread(server, monkey
     own = [thread for thread in set(threading.enumerate()) - before if "control" not in thread.name]
     assert len(own) == 3
     del engine
-    output_from = messages.output_from
+    receive = Client._receive
     collections = iter([gc.collect])
-    monkeypatch.setattr(messages, "output_from", lambda row: (next(collections, int)(), output_from(row))[1])
+    monkeypatch.setattr(Client, "_receive", lambda *arguments: (next(collections, int)(), receive(*arguments)))
     wait_until(lambda: not any(thread.is_alive() for thread in own))
-    wait_until(lambda: server.service.gate.admitted == 0)
+    wait_until(lambda: server.service.admission.admitted == 0)
 
 
-def test_cut_connection_fails_its_requests_and_frees_the_server(server, relay, connect, old):
-    engine = connect(relay)
+def test_cut_connection_fails_its_requests_and_frees_the_server(server, proxy, connect, old):
+    engine = connect(proxy)
     stream = engine.stream(request(), ENDLESS)
     next(stream)
-    relay.cut()
+    proxy.cut()
     with pytest.raises(EngineError, match=r"connection.*failed"):
         list(stream)
-    wait_until(lambda: load_of(server.service.engine) == server.service.gate.admitted == 0)
+    wait_until(lambda: load_of(server.service.engine) == server.service.admission.admitted == 0)
     assert_idle(engine)
     oracle.assert_matches(old, probe(engine))
 
 
-def test_restarted_server_is_not_taken_for_the_old_one(serve, relay, connect, new):
-    engine = connect(relay)
+def test_restarted_server_is_not_taken_for_the_old_one(serve, proxy, connect, new):
+    engine = connect(proxy)
     engine.update_weights(new)
-    relay.target = serve().url
+    proxy.target = serve().url
     for call in (lambda: probe(engine), lambda: engine.weight_version, lambda: engine.update_weights(new)):
         with pytest.raises(EngineError, match="restarted"):
             call()
-    assert connect(relay).instance != engine.instance
+    assert connect(proxy).server_id != engine.server_id
 
 
 def test_batch_larger_than_the_queue_is_fed_in(serve, connect):
@@ -109,7 +109,7 @@ def test_batch_larger_than_the_queue_is_fed_in(serve, connect):
     requests = [request(seed=seed) for seed in range(100)]
     expected = server.service.engine.infer(requests, rollout(max_tokens=2))
     assert ids_of(connect(server).infer(requests, rollout(max_tokens=2))) == ids_of(expected)
-    wait_until(lambda: server.service.gate.admitted == 0)
+    wait_until(lambda: server.service.admission.admitted == 0)
 
 
 def test_full_server_is_waited_for_but_not_for_ever(serve, connect, old, new, threads):
@@ -144,10 +144,10 @@ def test_draining_server_finishes_its_jobs_and_lets_idle_clients_go(serve, conne
     server = serve(shutdown_timeout=10 * PATIENCE)
     busy, idle, going = connect(server), connect(server), hold(server)
     probe(idle)
-    wait_until(lambda: server.service.gate.admitted == 0)
+    wait_until(lambda: server.service.admission.admitted == 0)
     going.clear()
     call = threads.submit(probe, busy)
-    wait_until(lambda: server.service.gate.admitted)
+    wait_until(lambda: server.service.admission.admitted)
     server.server.handle_exit()
     with pytest.raises(EngineError, match="shutting down"):
         probe(idle)

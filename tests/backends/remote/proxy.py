@@ -1,4 +1,4 @@
-"""A loopback relay between a client and a server of ours, which can break as a network does."""
+"""A loopback proxy between a client and a server of ours, which can break as a network does."""
 
 import contextlib
 import socket
@@ -6,7 +6,7 @@ import threading
 import urllib.parse
 
 
-class Relay:
+class Proxy:
     def __init__(self, url):
         self.target = url
         self.bytes_left = float("inf")  # towards the server, after which every connection is cut
