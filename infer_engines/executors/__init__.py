@@ -1,1 +1,1 @@
-"""Any backend, run in other processes under this one's front: in a child process, or as replicas on Ray."""
+"""Runs any backend in other processes, under one engine: in a child process, or as replicas on Ray."""

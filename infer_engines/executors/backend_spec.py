@@ -23,8 +23,8 @@ from infer_engines.weights.modules import main_dtype
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Of a live module it has all but the weights, which follow as the first update."""
+class BackendSpec:
+    """For a live module it holds everything but the weights, which follow as the first update."""
 
     load: Callable[..., Backend]
     request: ModelRequest
@@ -41,8 +41,8 @@ class Recipe:
             request = replace(request, model=self._blank_module(folder), device=device, share_weights=False)
         return self.load(request, **self.options)
 
-    def origin(self, skeleton: Any) -> str | None:
-        """Tells the weights that were loaded from others of the same name: in a later commit, or on another node."""
+    def checksum(self, skeleton: Any) -> str | None:
+        """Of the checkpoint, whose name may stand for other weights in a later commit, or on another node."""
         if self.generation_config is not None:
             return None
         name = str(self.request.model)
@@ -64,15 +64,15 @@ class Recipe:
         return blank
 
 
-def recipe_for(
+def spec_for(
     load: Callable[..., Backend], request: ModelRequest, options: dict[str, Any], *, needs_tensors: bool
-) -> Recipe:
+) -> BackendSpec:
     if not isinstance(request.model, nn.Module):
-        request = replace(request, model=_anywhere(loading.place_of(request.model)))
+        request = replace(request, model=_absolute(loading.place_of(request.model)))
         if isinstance(given := request.tokenizer, str | os.PathLike | None):
-            return Recipe(load, replace(request, tokenizer=given and _anywhere(os.fspath(given))), options, {})
+            return BackendSpec(load, replace(request, tokenizer=given and _absolute(os.fspath(given))), options, {})
         files = saved_files(given, loading.load_tokenizer(request, []))
-        return Recipe(load, replace(request, tokenizer=None), options, files)
+        return BackendSpec(load, replace(request, tokenizer=None), options, files)
 
     module = loading.language_model(request.model)
     dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
@@ -81,9 +81,9 @@ def recipe_for(
     processor = None if isinstance(processor, NoProcessor) else processor
     files = saved_files(copy.deepcopy(skeleton.config), processor, loading.load_tokenizer(request, places))
     request = replace(request, model=module.name_or_path or type(module).__name__, tokenizer=None, dtype=dtype)
-    return Recipe(load, request, options, files, skeleton.generation_config, needs_tensors)
+    return BackendSpec(load, request, options, files, skeleton.generation_config, needs_tensors)
 
 
-def _anywhere(place: str) -> str:
+def _absolute(place: str) -> str:
     """The other process may have another working directory."""
     return str(Path(place).resolve()) if place and Path(place).is_dir() else place

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from infer_engines.backends.base import Failure, GenerateJob, Job, Output, Scores, Token
 from infer_engines.errors import EngineError, SwiftliteError
-from infer_engines.executors.replica import Replica
+from infer_engines.executors.replica_group import Replica
 from infer_engines.sampling.seeds import hashed_seed
 
 MAX_LOSSES = 3  # or a request that kills its replica would go on to kill them all
@@ -14,7 +14,7 @@ MAX_LOSSES = 3  # or a request that kills its replica would go on to kill them a
 
 @dataclass(eq=False)
 class _Progress:
-    """What the front has been given of a job."""
+    """What the engine has been given of a job."""
 
     job: Job
     answers: dict[int, list[int]]  # of each unfinished sample. A score has one, of as many zeros as it has logprobs
@@ -24,11 +24,11 @@ class _Progress:
 
 @dataclass(eq=False)
 class _Run:
-    """A job as a replica gets it: the front's own, or the rest of one of its samples."""
+    """A job as a replica gets it: the engine's own, or the rest of one of its samples."""
 
     job: Job
     progress: _Progress
-    samples: dict[int, int]  # from its own index of each that is wanted to the front's
+    samples: dict[int, int]  # from its own index of each that is wanted to the engine's
     given: int = 0  # tokens of the answer that are in its prompt
     seen: Counter[int] = field(default_factory=Counter)
     replica: Replica | None = None
@@ -79,9 +79,9 @@ class Dispatcher:
         if not (groups := self._oldest_groups(sum(max(free, 0) for free in room.values()))):
             return
         work = {replica: sum(run.work for run in runs.values()) for replica, runs in running.items()}
-        homes = {_prompt(run.job): replica for replica, runs in running.items() for run in runs.values()}
+        running_on = {_prompt(run.job): replica for replica, runs in running.items() for run in runs.values()}
         for group in sorted(groups, key=lambda group: -sum(run.work for run in group)):
-            replica = homes.get(_prompt(group[0].job))
+            replica = running_on.get(_prompt(group[0].job))
             if replica is None or room[replica] <= 0:
                 replica = min((each for each in replicas if room[each] > 0), key=work.__getitem__, default=None)
             if replica is None:
@@ -97,7 +97,7 @@ class Dispatcher:
                 yield replica, run.job
 
     def accept(self, replica: Replica, output: Output) -> Output | None:
-        """What it means to the front, which must get each token once."""
+        """What it means to the engine, which must get each token once."""
         if (run := self._running.get(replica, {}).get(output.job_id)) is None:
             return None
         output.job_id = run.progress.job.id

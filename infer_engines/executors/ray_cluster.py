@@ -16,9 +16,11 @@ from typing import Any
 from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRequestError, UnsupportedError
-from infer_engines.executors.backend import HostedBackend, host
-from infer_engines.executors.backend_spec import recipe_for
+from infer_engines.executors.backend import ExecutorBackend
+from infer_engines.executors.backend_spec import spec_for
 from infer_engines.executors.ray_actor import Actor
+from infer_engines.executors.replica_group import Executor
+from infer_engines.executors.worker import Args, Method, Reply, Worker
 from infer_engines.weights.sources import failing_on_all_ranks
 
 MAX_REPLICAS = 1024
@@ -28,18 +30,18 @@ GRACE_SECONDS = 10.0
 _RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "tp", "dp", "tp_size", "pp_size")
 _LOCAL = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-_OURS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists")
+_RESERVED_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists")
 
 
 def on_ray(
     load: Callable[..., Backend], request: ModelRequest, options: dict[str, Any], count: object, ray_options: object
-) -> HostedBackend:
+) -> ExecutorBackend:
     with failing_on_all_ranks(request.model):
         count = checks.integer("replicas", count, low=1, high=MAX_REPLICAS)
         if not isinstance(ray_options := ray_options or {}, Mapping):
             raise checks.refusal("ray_options", "a dict of the options of a Ray actor", ray_options)
-        for name in ray_options.keys() & _OURS:
-            raise UnsupportedError(f"ray_options cannot have {name}: the engine sees to its replicas' lives itself")
+        for name in ray_options.keys() & _RESERVED_OPTIONS:
+            raise UnsupportedError(f"ray_options cannot have {name}: the engine manages its replicas itself")
         if request.share_weights:
             raise UnsupportedError("replicas keep their own weights, so they refuse share_weights=True")
         if (kind := str(request.device)) not in ("auto", *_RESOURCES):
@@ -47,15 +49,15 @@ def on_ray(
                 f"Ray picks each replica's device, so device is auto, cpu, cuda or npu, not {kind!r}"
             )
         is_external = hasattr(inspect.getmodule(load), "RELEASES")
-        recipe = recipe_for(load, request, options, needs_tensors=not is_external)
-        cluster = _Cluster()
+        spec = spec_for(load, request, options, needs_tensors=not is_external)
+        executor = RayExecutor()
         try:
-            kind = cluster.place(count, kind, _devices_each(options), ray_options)
+            kind = executor.place(count, kind, _devices_each(options), ray_options)
         except BaseException:
-            cluster.close()
+            executor.close()
             raise
-        recipe = replace(recipe, request=replace(recipe.request, device=kind))
-        return host(cluster, recipe, request, [f"replica {number}" for number in range(count)])
+        spec = replace(spec, request=replace(spec.request, device=kind))
+        return ExecutorBackend(executor, spec, request, [f"replica {number}" for number in range(count)])
 
 
 def probe() -> str:
@@ -81,7 +83,7 @@ def _devices_each(options: dict[str, Any]) -> int:
     )
 
 
-class _Cluster:
+class RayExecutor(Executor):
     restarts = True
 
     _lock = threading.RLock()  # another engine may be collected, and so closed, while we hold it
@@ -90,11 +92,11 @@ class _Cluster:
     def __init__(self) -> None:
         self._ray = ray = _import_ray()
         self._is_closed = False
-        with _Cluster._lock:
-            self._is_user = not ray.is_initialized() or _Cluster._users > 0
+        with RayExecutor._lock:
+            self._is_user = not ray.is_initialized() or RayExecutor._users > 0
             if not ray.is_initialized():
                 _connect(ray)
-            _Cluster._users += self._is_user
+            RayExecutor._users += self._is_user
 
     def place(self, count: int, kind: str, devices_each: int, given: Mapping[str, Any]) -> str:
         """Chooses what each replica takes, and returns the kind of its device."""
@@ -123,12 +125,13 @@ class _Cluster:
             )
         return kind
 
-    def start(self, given_up: threading.Event) -> "_Handle":
+    def start(self, given_up: threading.Event) -> "_ActorHandle":
         if not self._ray.is_initialized():  # or Ray would start a cluster by itself
             raise BackendUnavailableError("Ray has been shut down")
-        handle = _Handle(self._ray, self._actors.remote())
+        handle = _ActorHandle(self._ray, self._actors.remote())
         deadline = time.monotonic() + PLACEMENT_SECONDS
-        placed, ready = handle.call("ping"), handle.call("begin", self._threads)
+        placed = handle.submit(lambda actor: actor.ping.remote())
+        ready = handle.submit(lambda actor: actor.begin.remote(self._threads))
         while not ready.done():
             if given_up.wait(0.05) or (time.monotonic() > deadline and not placed.done()):
                 handle.kill()
@@ -142,15 +145,15 @@ class _Cluster:
         return handle
 
     def share(self, data: bytes) -> Any:
-        with _Cluster._lock:
+        with RayExecutor._lock:
             if self._is_closed or not self._ray.is_initialized():  # or Ray would start a cluster by itself
                 raise EngineError("the engine is closed" if self._is_closed else "Ray has been shut down")
             return self._ray.put(data)
 
     def close(self) -> None:
-        with _Cluster._lock:
-            _Cluster._users -= self._is_user
-            if self._is_user and not _Cluster._users:
+        with RayExecutor._lock:
+            RayExecutor._users -= self._is_user
+            if self._is_user and not RayExecutor._users:
                 self._ray.shutdown()
             self._is_user, self._is_closed = False, True
 
@@ -171,13 +174,18 @@ def _connect(ray: Any) -> None:
 @contextlib.contextmanager
 def _on_loopback() -> Iterator[None]:
     """Given 127.0.0.1, Ray listens on every interface all the same, unless it is told that no node will join."""
-    from unittest import mock
-
     from ray._private import ray_constants
 
-    for_its_processes = mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"})
-    with for_its_processes, mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    variables, was_enabled = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"  # for the processes that it starts
+    ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable as it imported Ray
+    try:
         yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+        for name in os.environ.keys() - variables:  # Ray sets some of its own, such as PYTHONBREAKPOINT
+            del os.environ[name]
+        os.environ.update(variables)
 
 
 def _most_cores(nodes: list[float], count: int) -> float:
@@ -186,16 +194,16 @@ def _most_cores(nodes: list[float], count: int) -> float:
     return next((cores for cores in choices if sum(node // cores for node in nodes) >= count), 1)
 
 
-class _Handle:
+class _ActorHandle:
     def __init__(self, ray: Any, actor: Any) -> None:
         self._ray, self._actor = ray, actor
         self._lock = threading.RLock()
         self._pending: set[Future[Any]] = set()
 
-    def send(self, *message: Any) -> Future[Any]:
-        return self.call("answer", *message)
+    def send(self, method: Method[*Args, Reply], *args: *Args) -> Future[Any]:
+        return self.submit(lambda actor: actor.run.remote(method, *args))
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
+    def submit(self, task: Callable[[Any], Any]) -> Future[Any]:
         reply = Future[Any]()
 
         def pass_on(answered: Future[Any]) -> None:
@@ -211,12 +219,12 @@ class _Handle:
         if actor is None or not self._ray.is_initialized():
             self.kill()
         else:
-            getattr(actor, method).remote(*arguments).future().add_done_callback(pass_on)
+            task(actor).future().add_done_callback(pass_on)
         return reply
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
-            self.send("close").result(GRACE_SECONDS)
+            self.send(Worker.close).result(GRACE_SECONDS)
         self.kill()
 
     def kill(self) -> None:

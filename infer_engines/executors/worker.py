@@ -1,33 +1,37 @@
-"""The far side: one backend on one thread, which gives each message one reply, in order."""
+"""One backend in another process. A message is a method of `Worker` with its arguments, and gets one reply."""
 
 import contextlib
 import copy
-import itertools
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import TypeVar, TypeVarTuple
+
+import torch
 
 from infer_engines import logs
 from infer_engines.backends.base import Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
-from infer_engines.executors.backend_spec import Recipe
+from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.lora import Adapter
 from infer_engines.models.serialization import ModelDescription, describe_model
-from infer_engines.protocol import Capability
+from infer_engines.protocol import Capability, EngineStats
+from infer_engines.weights.layout import WeightSpec
 from infer_engines.weights.transfer import serialization
 from infer_engines.weights.transfer.writer import WeightWriter
 
-Message = Sequence[Any]  # the name of a method of `Worker`, and its arguments
-Cancel = tuple[int, int | None]  # a job, and a sample or all
+Args = TypeVarTuple("Args")
+Reply = TypeVar("Reply")
+Method = Callable[["Worker", *Args], Reply]  # it is pickled by reference
+Cancel = tuple[int, int | None]  # a job, and one sample or all
 
-TURN_SECONDS = 0.03  # long enough that a message costs little, and short enough for a stream
+STEP_SECONDS = 0.03  # long enough that a message costs little, and short enough for a stream
 
 
 @dataclass(frozen=True)
-class Description:
+class BackendInfo:
     name: str
     capabilities: frozenset[Capability]
     lacking: dict[Capability, str]
@@ -35,7 +39,7 @@ class Description:
     merged: set[str]
     first_update: str | None
     model: ModelDescription
-    origin: str | None
+    checksum: str | None
     warnings: list[str]  # of its loading
 
 
@@ -46,30 +50,32 @@ def with_adapter(job: Job, adapter: Adapter | None) -> Job:
 
 
 class Worker:
+    """Its executor calls `run` for each message, in order and on one thread."""
+
     _backend: Backend
-    _writer: WeightWriter
 
-    def __init__(self, receive: Callable[[], Message], send: Callable[[Any], None]) -> None:
-        self._receive, self._send = receive, send
+    def __init__(self) -> None:
         self._exits = contextlib.ExitStack()
-        self._adapters: dict[int, Adapter] = {}  # by the ids of the front's
-        self._to_come: dict[int, set[int]] = {}  # of each job: its unfinished samples, or its unscored positions
+        self._writer: WeightWriter | None = None
+        self._adapters: dict[int, Adapter] = {}  # by their ids in the engine's process
+        self._unfinished: dict[int, set[int]] = {}  # of each job: its samples, or its positions to score
 
-    def serve(self) -> None:
-        """Until `receive` or `send` raises."""
-        with self._exits:
-            while True:
-                self._answer(self._receive())
+    def run(self, method: Method[*Args, Reply], *args: *Args) -> Reply | SwiftliteError:
+        try:
+            return method(self, *args)
+        except Exception as error:
+            return _picklable(error)
 
-    def load(self, recipe: Recipe, is_one_of_many: bool) -> Description:
+    def load(self, spec: BackendSpec, needs_checksum: bool) -> BackendInfo:
         folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-"))
         with logs.held_back() as warnings:
-            self._backend = backend = recipe.build(folder)
+            self._backend = backend = spec.build(folder)
         self._exits.callback(backend.close)
+        self._exits.callback(self.abort_write)
         if backend.colocated_group is not None:
             raise UnsupportedError("a model that is split between a trainer's ranks cannot run in another process")
         source, backend.first_update = backend.first_update, None
-        return Description(
+        return BackendInfo(
             name=backend.name,
             capabilities=backend.capabilities,
             lacking=dict(backend.lacking),
@@ -77,66 +83,64 @@ class Worker:
             merged=backend.take_merged(),
             first_update=source if isinstance(source, str) else None,
             model=describe_model(backend.info, backend.layout().skeleton, backend.info.name),
-            origin=recipe.origin(backend.layout().skeleton) if is_one_of_many else None,
+            checksum=spec.checksum(backend.layout().skeleton) if needs_checksum else None,
             warnings=warnings,
         )
 
     def close(self) -> None:
         self._exits.close()
 
-    def turn(self, jobs: list[tuple[Job, int | None]], cancels: list[Cancel], adapters: set[int]) -> list[Output]:
+    def step(self, jobs: list[tuple[Job, int | None]], cancels: list[Cancel], adapters: set[int]) -> list[Output]:
+        """Adds the jobs, each with its adapter's id, and steps for `STEP_SECONDS`. It keeps only these adapters."""
         self._adapters = {key: adapter for key, adapter in self._adapters.items() if key in adapters}
         outputs: list[Output] = []
         for job, adapter_id in jobs:
             try:
-                job = with_adapter(job, None if adapter_id is None else self._adapters[adapter_id])
+                job = with_adapter(job, self._adapter(adapter_id))
                 self._backend.check(job)
                 self._backend.add(job)
                 if isinstance(job, ScoreJob):
-                    self._to_come[job.id] = set(range(job.start, len(job.token_ids)))
+                    self._unfinished[job.id] = set(range(job.start, len(job.token_ids)))
                 elif isinstance(job, GenerateJob):
-                    self._to_come[job.id] = set(range(job.decoding.n))
+                    self._unfinished[job.id] = set(range(job.decoding.n))
             except Exception as error:
                 self._backend.cancel(job.id)
-                outputs.append(Failure(job.id, error))  # type: ignore[arg-type]
+                outputs.append(Failure(job.id, _picklable(error)))
         self.cancel(cancels)
-        deadline = time.monotonic() + TURN_SECONDS
-        while any(self._to_come.values()):
-            for output in self._backend.step():
-                self._count(output)
-                outputs.append(output)
+        deadline = time.monotonic() + STEP_SECONDS
+        while any(self._unfinished.values()):
+            outputs += map(self._track, self._backend.step())
             if time.monotonic() >= deadline:
                 break
-        return [Failure(each.job_id, _portable(each.error)) if isinstance(each, Failure) else each for each in outputs]
+        return outputs
 
     def cancel(self, cancels: list[Cancel]) -> None:
         for job_id, index in cancels:
-            if job_id in self._to_come:
+            if job_id in self._unfinished:
                 self._backend.cancel(job_id, index)
-                self._to_come.pop(job_id) if index is None else self._to_come[job_id].discard(index)
+                self._unfinished.pop(job_id) if index is None else self._unfinished[job_id].discard(index)
 
     def begin_write(self) -> None:
         self._writer = self._backend.weight_writer()
         self._writer.begin()
 
     def write(self, bucket: bytes, names: Collection[str]) -> None:
+        assert self._writer is not None
         for weight in serialization.unpack_bucket(bucket):
             if weight.name in names:
                 self._writer.write(weight)
 
     def commit_write(self) -> int:
-        copied = self._writer.commit()
-        del self._writer
+        assert self._writer is not None
+        copied, self._writer = self._writer.commit(), None
         return copied
 
     def abort_write(self) -> None:
-        if writer := vars(self).pop("_writer", None):  # another replica may have failed to commit
+        writer, self._writer = self._writer, None
+        if writer is not None:  # it may have committed, where another replica could not
             writer.abort()
 
-    def specs(self) -> Any:
-        return self._backend.layout().specs
-
-    def adapt(self, packed: bytes, adapter_id: int) -> None:
+    def set_adapter(self, packed: bytes, adapter_id: int) -> None:
         weights = serialization.unpack_adapter(packed)
         adapter = self._adapters.setdefault(adapter_id, Adapter(weights))
         if adapter.weights is not weights:
@@ -146,34 +150,51 @@ class Worker:
     def check_adapter(self, packed: bytes) -> None:
         self._backend.check_adapter(serialization.unpack_adapter(packed))
 
+    def check_update(self, names: list[str] | None) -> None:
+        self._backend.check_update(names)
+
+    def check_alive(self) -> None:
+        self._backend.check_alive()
+
+    def specs(self) -> dict[str, WeightSpec]:
+        return self._backend.layout().specs
+
     def fingerprints(self, adapter_id: int | None) -> dict[str, int]:
-        return self._backend.fingerprints(None if adapter_id is None else self._adapters[adapter_id])
+        return self._backend.fingerprints(self._adapter(adapter_id))
+
+    def base_fingerprint(self, name: str, dtype: torch.dtype) -> int | None:
+        return self._backend.base_fingerprint(name, dtype)
+
+    def refresh(self) -> None:
+        self._backend.refresh()
+
+    def flush_cache(self) -> None:
+        self._backend.flush_cache()
 
     def sleep(self, discard: bool) -> None:
         self._backend.sleep(discard=discard)
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """One of the backend's own, whose arguments and result travel as they are."""
-        return getattr(self._backend, method)(*arguments)
+    def wake_up(self) -> None:
+        self._backend.wake_up()
 
-    def _count(self, output: Output) -> None:
-        to_come = self._to_come.get(output.job_id, set())
+    def stats(self) -> EngineStats:
+        return self._backend.stats()
+
+    def _adapter(self, adapter_id: int | None) -> Adapter | None:
+        return None if adapter_id is None else self._adapters[adapter_id]
+
+    def _track(self, output: Output) -> Output:
+        unfinished = self._unfinished.get(output.job_id, set())
         if isinstance(output, Scores):
-            to_come.difference_update(sorted(to_come)[: len(output.logprobs)])
+            unfinished.difference_update(sorted(unfinished)[: len(output.logprobs)])
         elif not isinstance(output, Token):
-            to_come.clear()
+            unfinished.clear()
         elif output.finish_reason:
-            to_come.discard(output.index)
-
-    def _answer(self, message: Message) -> None:
-        try:
-            reply = getattr(self, message[0])(*itertools.islice(message, 1, None))
-        except Exception as error:
-            reply = _portable(error)
-        self._send(reply)
+            unfinished.discard(output.index)
+        return replace(output, error=_picklable(output.error)) if isinstance(output, Failure) else output
 
 
-def _portable(error: BaseException) -> SwiftliteError:
+def _picklable(error: BaseException) -> SwiftliteError:
     """Without the cause, whose class the other process may not have, but with its text."""
     is_ours = isinstance(error, SwiftliteError) and type(error).__module__ == SwiftliteError.__module__
     made = (

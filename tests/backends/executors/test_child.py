@@ -21,6 +21,7 @@ from tests.support.engines import ENDLESS, PATIENCE, probe, request, wait_until
 
 def load_unruly(request):
     """It starts a helper that it never ends, and hangs as it closes."""
+    child_process.GRACE_SECONDS = 0.5  # in the child, for which it waits once its parent is gone
     subprocess.Popen(["sleep", "600"], close_fds=False)
     backend = load_native(request)
     backend.close = signal.pause
@@ -35,7 +36,7 @@ def start(checkpoint):
 
 
 def family_of(engine):
-    process = psutil.Process(engine.core.backend._fleet.live[0].handle._process.pid)
+    process = psutil.Process(engine.core.backend._group.live[0].handle._process.pid)
     return [process, *process.children(recursive=True)]
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from examples import grpo
 from infer_engines.executors.ray_actor import Actor
-from infer_engines.executors.ray_cluster import _Cluster
+from infer_engines.executors.ray_cluster import RayExecutor
 from swiftlite import (
     BackendUnavailableError,
     EngineError,
@@ -106,10 +106,10 @@ def test_slow_node_is_not_taken_for_a_full_cluster(address, monkeypatch, tmp_pat
     clock = SimpleNamespace(monotonic=lambda: 3600 * an_hour_later.exists())
     monkeypatch.setattr("infer_engines.executors.ray_cluster.Actor", Slow)
     monkeypatch.setattr("infer_engines.executors.ray_cluster.time", clock)
-    with closing(_Cluster()) as cluster:
-        cluster.place(1, "cpu", 1, {})
+    with closing(RayExecutor()) as executor:
+        executor.place(1, "cpu", 1, {})
         with pytest.raises(EngineError, match=r"(?s)installed on each node.*No module named 'torch'"):
-            cluster.start(threading.Event())
+            executor.start(threading.Event())
 
 
 def test_job_on_replicas_answers_as_on_one_engine(address, checkpoint, tmp_path):
@@ -165,9 +165,6 @@ def test_refusals(address, checkpoint, options, kind, cause):
 def test_placement_by_accelerator(address, monkeypatch, nodes, count, each, kind, needs):
     """Faked: the nodes' hardware."""
     monkeypatch.setattr("ray.nodes", lambda: [{"Resources": node, "Alive": True} for node in nodes])
-    cluster = _Cluster()
-    try:
-        assert (cluster.place(count, "auto", each, {}), cluster._needs) == (kind, needs)
-    finally:
-        cluster.close()
+    with closing(RayExecutor()) as executor:
+        assert (executor.place(count, "auto", each, {}), executor._needs) == (kind, needs)
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"

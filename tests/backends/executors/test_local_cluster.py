@@ -26,9 +26,9 @@ def test_it_stays_on_loopback_and_ends_with_the_engine(load, monkeypatch):
     with pytest.raises(BackendUnavailableError, match="close an engine that holds them"):
         load(models.tiny(), replicas=1)
     assert probe(engine)
-    site = engine.core.backend._fleet.site
+    executor = engine.core.backend._group.executor
     engine.close()
     with pytest.raises(EngineError, match="closed"):
-        site.share(b"the next bucket of an update on another thread")
+        executor.share(b"the next bucket of an update on another thread")
     assert not ray.is_initialized()
     assert not [each for each in psutil.wait_procs(started, PATIENCE)[1] if each.status() != psutil.STATUS_ZOMBIE]

@@ -17,9 +17,9 @@ from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.native.loading import load as load_native
 from infer_engines.engine.engine import Engine
 from infer_engines.engine.local_core import LocalCore
-from infer_engines.executors import backend as hosted
 from infer_engines.executors import replica_group, worker
-from infer_engines.executors.backend_spec import recipe_for
+from infer_engines.executors.backend import ExecutorBackend
+from infer_engines.executors.backend_spec import spec_for
 from infer_engines.executors.worker import Worker
 from infer_engines.lora import Weight
 from infer_engines.weights.transfer.writer import InPlaceWriter, write_all
@@ -28,20 +28,19 @@ from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
 
 
-class Thread:
-    def __init__(self, site):
-        self.site, self.received, self.is_dead = site, [], False
+class WorkerThread:
+    def __init__(self, executor):
+        self.executor, self.worker, self.received, self.is_dead = executor, Worker(), [], False
         self._inbox, self._pending, self._lock = queue.SimpleQueue(), [], threading.RLock()
-        self.worker = Worker(self._receive, self._reply)
         threading.Thread(target=self._serve, daemon=False).start()  # Python must not exit while it is in torch
 
     @property
     def prompts(self):
-        return [job.token_ids for name, jobs, *_ in self.turns for job, _ in jobs]
+        return [job.token_ids for _, jobs, *_ in self.steps for job, _ in jobs]
 
     @property
-    def turns(self):
-        return [message for message in self.received if message[0] == "turn"]
+    def steps(self):
+        return [message for message in self.received if message[0] is Worker.step]
 
     def send(self, *message):
         with self._lock:
@@ -57,25 +56,20 @@ class Thread:
                 self._pending.pop().set_exception(ConnectionError("it was killed"))
 
     def _serve(self):
-        with contextlib.suppress(EOFError):
-            self.worker.serve()
-
-    def _receive(self):
-        if (data := self._inbox.get()) is not None:
-            self.received.append(message := pickle.loads(data))
-            if self.site.dies_on(self, message):
-                self.close()
-        if self.is_dead:
-            raise EOFError
-        return message
-
-    def _reply(self, reply):
-        with self._lock:
-            if not self.is_dead:
-                self._pending.pop(0).set_result(pickle.loads(pickle.dumps(reply)))
+        with contextlib.closing(self.worker):
+            for message in map(pickle.loads, iter(self._inbox.get, None)):
+                self.received.append(message)
+                if self.executor.dies_on(self, message):
+                    self.close()
+                if self.is_dead:
+                    return
+                reply = pickle.loads(pickle.dumps(self.worker.run(*message)))
+                with self._lock:
+                    if not self.is_dead:
+                        self._pending.pop(0).set_result(reply)
 
 
-class Threads:
+class ThreadExecutor:
     restarts = True
 
     def __init__(self):
@@ -85,7 +79,7 @@ class Threads:
 
     def start(self, given_up):
         wait_until(lambda: self.may_start.is_set() or given_up.is_set())
-        self.started.append(thread := Thread(self))
+        self.started.append(thread := WorkerThread(self))
         return thread
 
     def share(self, data):
@@ -97,22 +91,22 @@ class Threads:
 
 
 @pytest.fixture
-def site():
-    return Threads()
+def executor():
+    return ThreadExecutor()
 
 
 @pytest.fixture
-def start(site, checkpoint, monkeypatch):
-    monkeypatch.setattr(hosted, "BUCKET_BYTES", 1 << 16)
-    monkeypatch.setattr(worker, "TURN_SECONDS", 0)  # one step a turn, however fast the machine is
+def start(executor, checkpoint, monkeypatch):
+    monkeypatch.setattr(replica_group, "BUCKET_BYTES", 1 << 16)
+    monkeypatch.setattr(worker, "STEP_SECONDS", 0)  # one of the backend's steps a message, however fast the machine is
     monkeypatch.setattr(replica_group, "WATCH_SECONDS", 600)  # so that only a test's own calls find a loss
     with contextlib.ExitStack() as engines:
 
         def start(count=2, model=checkpoint, load=load_one_at_a_time, **options):
             wanted = ModelRequest(model, None, "float32", "cpu", None, None, False)
-            recipe = recipe_for(load, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
-            backend = hosted.host(site, recipe, wanted, [f"replica {number}" for number in range(count)])
-            site.may_start.clear()
+            spec = spec_for(load, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
+            backend = ExecutorBackend(executor, spec, wanted, [f"replica {number}" for number in range(count)])
+            executor.may_start.clear()
             return engines.enter_context(Engine(LocalCore(backend)))
 
         yield start
@@ -124,17 +118,19 @@ def load_one_at_a_time(request, _lock=threading.Lock(), **options):  # noqa: B00
 
 
 def load_in_a_child(request, **options):
-    (site := Threads()).restarts = False
-    return hosted.host(site, recipe_for(load_one_at_a_time, request, options, needs_tensors=True), request, ["a child"])
+    (executor := ThreadExecutor()).restarts = False
+    return ExecutorBackend(
+        executor, spec_for(load_one_at_a_time, request, options, needs_tensors=True), request, ["a child"]
+    )
 
 
 def live(engine):
-    return engine.core.backend._fleet.live
+    return engine.core.backend._group.live
 
 
-def replace_all(engine, site):
+def replace_all(engine, executor):
     """So that every answer afterwards is from a replica that has joined since."""
-    site.may_start.set()
+    executor.may_start.set()
     for old in live(engine):
         count = len(live(engine))
         old.handle.close()
@@ -142,59 +138,61 @@ def replace_all(engine, site):
         wait_until(lambda: len(live(engine)) == count and old not in live(engine))  # noqa: B023
 
 
-def after_some_turns(thread, message):
-    return len(thread.turns) == 4 and thread is thread.site.started[0]
+def after_some_steps(thread, message):
+    return len(thread.steps) == 4 and thread is thread.executor.started[0]
 
 
-def test_largest_go_first_to_the_least_loaded_and_equal_prompts_stay_together(start, site):
+def test_largest_go_first_to_the_least_loaded_and_equal_prompts_stay_together(start, executor):
     engine = start()
     lengths = {0: 10, 1: 20, 2: 30, 3: 50}
     requests = [request(seed=seed) for seed in lengths for _ in range(2)]
     engine.infer(requests, [rollout(n=3, max_tokens=length) for length in lengths.values() for _ in range(2)])
     seed_of = {tuple(request(seed=seed).token_ids): seed for seed in lengths}
-    assert sorted(sorted(map(seed_of.get, each.prompts)) for each in site.started) == [[0, 0, 3, 3], [1, 1, 2, 2]]
+    assert sorted(sorted(map(seed_of.get, each.prompts)) for each in executor.started) == [[0, 0, 3, 3], [1, 1, 2, 2]]
 
 
-def test_requests_wait_for_whichever_replica_has_room_first(start, site):
+def test_requests_wait_for_whichever_replica_has_room_first(start, executor):
     engine = start(max_num_seqs=1)
     with contextlib.closing(engine.stream(request(), ENDLESS)) as endless:
         next(endless)
         engine.infer([request(seed=seed) for seed in range(1, 6)], rollout(max_tokens=2))
-    assert sorted(len(each.prompts) for each in site.started) == [1, 5]
+    assert sorted(len(each.prompts) for each in executor.started) == [1, 5]
 
 
-def test_lost_requests_are_answered_once_with_the_same_seeds(start, site, load, checkpoint):
+def test_lost_requests_are_answered_once_with_the_same_seeds(start, executor, load, checkpoint):
     requests, config = [request(seed=seed) for seed in range(4)], rollout(n=2, max_tokens=60)
     expected = load(checkpoint).infer(requests, config)
-    engine, site.dies_on = start(), after_some_turns
+    engine, executor.dies_on = start(), after_some_steps
     assert ids_of(engine.infer(requests, config)) == ids_of(expected)
-    assert site.started[0].is_dead
+    assert executor.started[0].is_dead
     assert_idle(engine)
 
 
-def test_stream_and_score_go_on_where_they_were(start, site, load, checkpoint, reference):
+def test_stream_and_score_go_on_where_they_were(start, executor, load, checkpoint, reference):
     [expected] = load(checkpoint).infer([request()], rollout(max_tokens=100))
     engine = start(3, max_batch_tokens=4)
-    site.dies_on = lambda thread, message: len(thread.turns) == 8 and not any(each.is_dead for each in site.started)
+    executor.dies_on = lambda thread, message: (
+        len(thread.steps) == 8 and not any(each.is_dead for each in executor.started)
+    )
     streamed = [
         token for chunk in engine.stream(request(), rollout(max_tokens=100)) for token in chunk.choices[0].token_ids
     ]
     assert (streamed, len(live(engine))) == (expected.choices[0].token_ids, 2)
 
-    ids, turns = models.random_ids(300), {each: len(each.turns) for each in site.started}
-    site.dies_on = lambda thread, message: len(thread.turns) == turns[thread] + 4 and len(live(engine)) == 2
+    ids, steps = models.random_ids(300), {each: len(each.steps) for each in executor.started}
+    executor.dies_on = lambda thread, message: len(thread.steps) == steps[thread] + 4 and len(live(engine)) == 2
     [scores] = engine.score([ids])
     assert scores == pytest.approx(oracle.logprobs(reference, ids[:1], ids[1:]).tolist(), abs=oracle.TOLERANCE)
     assert len(live(engine)) == 1
 
 
 @pytest.mark.parametrize("penalty", [0, 0.5])
-def test_answer_that_cannot_be_repeated_is_continued_or_fails(start, site, reference, penalty):
+def test_answer_that_cannot_be_repeated_is_continued_or_fails(start, executor, reference, penalty):
     engine, trained = start(), models.tiny(seed=1)
     stream = engine.stream(request(), rollout(temperature=0, max_tokens=400, presence_penalty=penalty))
     choices = [next(stream).choices[0]]
     engine.update_weights(trained, in_flight="keep")
-    next(each for each in site.started if each.prompts).close()
+    next(each for each in executor.started if each.prompts).close()
     if penalty:
         with pytest.raises(EngineError, match="did not repeat"):
             list(stream)
@@ -211,16 +209,16 @@ def test_answer_that_cannot_be_repeated_is_continued_or_fails(start, site, refer
     assert_idle(engine)
 
 
-def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, site):
+def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, executor):
     engine, trained = start(3), models.tiny(seed=1)
-    site.dies_on = lambda thread, message: thread is site.started[1] and len(thread.received) == 6
+    executor.dies_on = lambda thread, message: thread is executor.started[1] and len(thread.received) == 6
     report = engine.update_weights(trained)
-    assert site.started[1].received[-1][0] == "write"
-    assert report.bytes <= site.shared < 1.01 * report.bytes
+    assert executor.started[1].received[-1][0] is Worker.write
+    assert report.bytes <= executor.shared < 1.01 * report.bytes
     assert (len(live(engine)), check_parity(engine, trained).weights_match) == (2, True)
 
 
-def test_replica_joins_with_every_update_and_adapter(start, site):
+def test_replica_joins_with_every_update_and_adapter(start, executor):
     engine, trained = start(), models.tiny(seed=1)
     engine.update_weights(models.tiny(seed=2))
     engine.update_weights(trained)
@@ -228,49 +226,50 @@ def test_replica_joins_with_every_update_and_adapter(start, site):
     engine.update_weights({"model.norm.weight": trained.model.norm.weight}, partial=True)
     policy = models.with_lora(pickle.loads(pickle.dumps(trained)))
     engine.update_weights(policy, adapter="policy")
-    replace_all(engine, site)
+    replace_all(engine, executor)
     oracle.assert_matches(trained, probe(engine))
     oracle.assert_matches(policy, probe(engine, "policy"))
     assert check_parity(engine, policy, adapter_request=AdapterRequest("policy")).weights_match
 
 
-def test_replica_joins_with_the_latest_of_two_tied_names(start, site, tmp_path):
+def test_replica_joins_with_the_latest_of_two_tied_names(start, executor, tmp_path):
     engine = start(model=models.save(models.tiny(tie_word_embeddings=True), tmp_path))
     trained = models.tiny(seed=1, tie_word_embeddings=True)
     engine.update_weights(trained)
     trained.lm_head.weight.data.mul_(0.5)
     engine.update_weights({"lm_head.weight": trained.lm_head.weight}, partial=True)
-    replace_all(engine, site)
+    replace_all(engine, executor)
     oracle.assert_matches(trained, probe(engine))
 
 
 @pytest.mark.parametrize("level", [1, 2])
-def test_replica_joins_asleep(start, site, level):
+def test_replica_joins_asleep(start, executor, level):
     engine, trained = start(), models.tiny(seed=1)
     engine.sleep(level)
     engine.update_weights(trained)
-    replace_all(engine, site)
+    replace_all(engine, executor)
     assert not any(each.handle.worker._backend.native.worker.cache.layers for each in live(engine))
+    replace_all(engine, executor)
     engine.wake_up()
     oracle.assert_matches(trained, probe(engine))
 
 
-def test_parity_sees_one_replica_that_differs(start, site, reference):
+def test_parity_sees_one_replica_that_differs(start, executor, reference):
     engine = start()
     zeros = Weight("model.norm.weight", torch.zeros_like(reference.model.norm.weight))
-    write_all(site.started[1].worker._backend.weight_writer(), [zeros])
+    write_all(executor.started[1].worker._backend.weight_writer(), [zeros])
     assert check_parity(engine, reference).mismatched == ("model.norm.weight",)
 
 
-def test_request_that_kills_its_replicas_fails_alone(start, site, reference):
+def test_request_that_kills_its_replicas_fails_alone(start, executor, reference):
     engine, deadly = start(4), request(seed=9)
-    site.dies_on = lambda thread, message: tuple(deadly.token_ids) in thread.prompts
+    executor.dies_on = lambda thread, message: tuple(deadly.token_ids) in thread.prompts
     with pytest.raises(EngineError, match="3 replicas were lost"):
         engine.infer([deadly], rollout())
     oracle.assert_matches(reference, probe(engine))
 
 
-def test_replicas_that_died_while_idle_do_not_count_against_a_request(start, site, reference):
+def test_replicas_that_died_while_idle_do_not_count_against_a_request(start, executor, reference):
     engine = start(4)
     for each in live(engine)[:3]:
         each.handle.close()
@@ -278,69 +277,73 @@ def test_replicas_that_died_while_idle_do_not_count_against_a_request(start, sit
 
 
 @pytest.mark.parametrize("load", [load_one_at_a_time, load_in_a_child])
-def test_replica_that_dies_while_idle_is_replaced_with_no_call(start, site, reference, monkeypatch, load):
+def test_replica_that_dies_while_idle_is_replaced_with_no_call(start, executor, reference, monkeypatch, load):
     monkeypatch.setattr(replica_group, "WATCH_SECONDS", 0.01)
     engine = start(1, load=load)
-    [dying] = site.started if load is load_one_at_a_time else site.started[0].worker._backend._fleet.site.started
+    [dying] = (
+        executor.started if load is load_one_at_a_time else executor.started[0].worker._backend._group.executor.started
+    )
     dying.close()
     wait_until(lambda: not live(engine))
     with pytest.raises(EngineError, match="no replica is left"):
         engine.check_ready()
-    site.may_start.set()
+    executor.may_start.set()
     wait_until(lambda: live(engine))
     oracle.assert_matches(reference, probe(engine))
 
 
-def test_engine_that_is_collected_on_one_of_its_own_threads_closes(site, checkpoint):
+def test_engine_that_is_collected_on_one_of_its_own_threads_closes(executor, checkpoint):
     wanted = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
-    backend = hosted.host(site, recipe_for(load_one_at_a_time, wanted, {}, needs_tensors=True), wanted, ["replica 0"])
+    backend = ExecutorBackend(
+        executor, spec_for(load_one_at_a_time, wanted, {}, needs_tensors=True), wanted, ["replica 0"]
+    )
     last_reference = [Engine(LocalCore(backend))]
     loop = last_reference[0].core.loop
-    backend._fleet._in_background(lambda: (last_reference.clear(), gc.collect()))
+    backend._group._in_background(lambda: (last_reference.clear(), gc.collect()))
     wait_until(lambda: not loop.thread._thread.is_alive())
-    assert site.started[0].is_dead
+    assert executor.started[0].is_dead
 
 
-def test_warning_of_every_replicas_loading_is_logged_once(site, checkpoint, caplog):
+def test_warning_of_every_replicas_loading_is_logged_once(executor, checkpoint, caplog):
     request = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
-    recipe = recipe_for(load_native, request, {"kv_cache_bytes": 1 << 19}, needs_tensors=True)
-    hosted.host(site, recipe, request, ["one", "two"]).close()
+    spec = spec_for(load_native, request, {"kv_cache_bytes": 1 << 19}, needs_tensors=True)
+    ExecutorBackend(executor, spec, request, ["one", "two"]).close()
     [record] = caplog.records
     assert "context" in record.getMessage()
     assert record.thread == threading.get_ident()
 
 
-def test_adapter_is_shared_once(start, site):
+def test_adapter_is_shared_once(start, executor):
     report = start(3).update_weights(models.with_lora(models.tiny()), adapter="policy")
-    assert report.bytes <= site.shared < 1.9 * report.bytes
+    assert report.bytes <= executor.shared < 1.9 * report.bytes
 
 
-def test_replica_whose_backend_is_broken_does_not_fail_an_update(start, site):
+def test_replica_whose_backend_is_broken_does_not_fail_an_update(start, executor):
     engine, trained = start(), models.tiny(seed=1)
-    site.started[0].worker._backend.weight_writer = lambda: InPlaceWriter(lambda weights: 1 / 0)
+    executor.started[0].worker._backend.weight_writer = lambda: InPlaceWriter(lambda weights: 1 / 0)
     engine.update_weights(trained)
     assert len(live(engine)) == 1
     oracle.assert_matches(trained, probe(engine))
 
 
-def test_replica_does_not_join_from_a_checkpoint_that_has_changed(start, site, reference, tmp_path, caplog):
+def test_replica_does_not_join_from_a_checkpoint_that_has_changed(start, executor, reference, tmp_path, caplog):
     engine = start(model=models.save(reference, tmp_path))
     models.save(models.tiny(seed=1), tmp_path)
-    site.started[0].close()
-    site.may_start.set()
+    executor.started[0].close()
+    executor.may_start.set()
     engine.stats()
     wait_until(lambda: "no longer has the weights" in caplog.text)
     assert len(live(engine)) == 1
 
 
-def test_abort_reaches_a_worker_that_has_a_job_still_to_be_sent(start, site):
+def test_abort_reaches_a_worker_that_has_a_job_still_to_be_sent(start, executor):
     engine, is_held, release = start(1), threading.Event(), threading.Event()
     next(running := engine.stream(request(), ENDLESS))
-    site.dies_on = lambda thread, message: is_held.set() or not release.wait(PATIENCE)
+    executor.dies_on = lambda thread, message: is_held.set() or not release.wait(PATIENCE)
     assert is_held.wait(PATIENCE)
     wait_until(
         lambda: engine.core.loop.thread.call(
-            lambda: [not turn.done() for turn, _ in live(engine)[0].turns] == [True] * 2
+            lambda: [not step.done() for step, _ in live(engine)[0].steps] == [True] * 2
         )
     )
     unsent = engine.stream(request(seed=1), ENDLESS)
@@ -351,10 +354,10 @@ def test_abort_reaches_a_worker_that_has_a_job_still_to_be_sent(start, site):
     assert_idle(engine)
 
 
-def test_failed_step_in_a_child_does_not_reach_the_next_request(start, site, reference):
-    site.restarts = False
+def test_failed_step_in_a_child_does_not_reach_the_next_request(start, executor, reference):
+    executor.restarts = False
     engine = start(1)
-    backend = site.started[0].worker._backend
+    backend = executor.started[0].worker._backend
     backend.step = lambda: 1 / 0
     with pytest.raises(EngineError, match="ZeroDivisionError"):
         probe(engine)
@@ -370,15 +373,15 @@ def test_replicas_of_a_backend_that_has_a_child_of_its_own(start):
     assert_idle(engine)
 
 
-def test_with_none_left_callers_get_an_error_until_one_is_back(start, site, reference):
+def test_with_none_left_callers_get_an_error_until_one_is_back(start, executor, reference):
     engine = start()
     stream = engine.stream(request(), ENDLESS)
     next(stream)
-    for each in site.started:
+    for each in executor.started:
         each.close()
     for call in (lambda: list(stream), lambda: probe(engine), lambda: engine.update_weights(reference), engine.stats):
         with pytest.raises((EngineError, WeightSyncError), match="no replica is left"):
             call()
-    site.may_start.set()
+    executor.may_start.set()
     wait_until(lambda: live(engine))
     oracle.assert_matches(reference, probe(engine))

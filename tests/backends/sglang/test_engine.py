@@ -36,16 +36,8 @@ def data_loader():
 
 @pytest.fixture(scope="module")
 def engine(data_loader):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "_load_here", unchecked.load)
-        options = {
-            "max_total_tokens": 640,
-            "page_size": 1,
-            "schedule_conservativeness": 0.0,
-            "enable_memory_saver": False,
-        }
-        started = SGLANG.open(policy(0), tokenizer=models.smol_tokenizer(), max_model_len=CONTEXT, **options)
-    with started:
+    options = {"max_total_tokens": 640, "page_size": 1, "schedule_conservativeness": 0.0, "enable_memory_saver": False}
+    with SGLANG.open(policy(0), tokenizer=models.smol_tokenizer(), max_model_len=CONTEXT, **options) as started:
         yield started
 
 
@@ -110,19 +102,15 @@ def test_sleep_needs_the_memory_saver(engine):
 @pytest.mark.parametrize(
     ("method", "name", "cause"),
     [
-        (
-            "write_unchecked",
-            "model.layers.0.mlp.down_proj.bias",
-            r"no place for model\.layers\.0\.mlp\.down_proj\.bias",
-        ),
-        ("write_unchecked", "nowhere.weight", r"no place for nowhere\.weight"),
-        ("write_unchecked", "model.norm.weight", "its loader raised"),
-        ("write_unannounced", "model.norm.weight", "begin_weight_update"),
+        (unchecked.write, "model.layers.0.mlp.down_proj.bias", r"no place for model\.layers\.0\.mlp\.down_proj\.bias"),
+        (unchecked.write, "nowhere.weight", r"no place for nowhere\.weight"),
+        (unchecked.write, "model.norm.weight", "its loader raised"),
+        (unchecked.write_unannounced, "model.norm.weight", "begin_weight_update"),
     ],
 )
 def test_what_sglang_skips_or_only_returns_is_raised(engine, method, name, cause):
     with pytest.raises(WeightSyncError, match=cause):
-        engine.core.backend._fleet.on_any("call", method, {name: torch.ones(3)})
+        engine.core.backend._group.on_any(method, {name: torch.ones(3)})
     engine.update_weights(policy(1))
     oracle.assert_matches(policy(1), probe(engine))
 
