@@ -218,6 +218,50 @@ def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, executor)
     assert (len(live(engine)), check_parity(engine, trained).weights_match) == (2, True)
 
 
+def record_writer_calls(worker):
+    """Returns a list, to which its backend's writers add each call but `write`."""
+    calls, weight_writer = [], worker._backend.weight_writer
+
+    def recorded(method):
+        return lambda: calls.append(method.__name__) or method()
+
+    def recording():
+        writer = weight_writer()
+        writer.begin, writer.commit, writer.abort = map(recorded, (writer.begin, writer.commit, writer.abort))
+        return writer
+
+    worker._backend.weight_writer = recording
+    return calls
+
+
+def test_update_that_fails_half_way_is_aborted_everywhere_and_a_complete_one_mends_it(start, executor):
+    engine, trained = start(), models.tiny(seed=1)
+    calls = [record_writer_calls(each.worker) for each in executor.started]
+
+    def all_but_the_last():
+        yield from [*models.tiny(seed=2).state_dict().items()][:-1]
+        raise OSError("the trainer's disk is gone")
+
+    with pytest.raises(WeightSyncError, match="disk is gone"):
+        engine.update_weights(all_but_the_last())
+    assert all(any(message[0] is Worker.write for message in each.received) for each in executor.started)
+    with pytest.raises(WeightSyncError, match="failed part-way"):
+        probe(engine)
+    engine.update_weights(trained)
+    assert calls == [["begin", "abort", "begin", "commit"]] * 2
+    assert check_parity(engine, trained).weights_match
+    replace_all(engine, executor)
+    oracle.assert_matches(trained, probe(engine))
+
+
+def test_worker_that_is_closed_in_an_update_aborts_it(start, executor):
+    [replica] = live(start(1))
+    calls = record_writer_calls(replica.handle.worker)
+    replica.call(Worker.begin_write)
+    replica.call(Worker.close)
+    assert calls == ["begin", "abort"]
+
+
 def test_replica_joins_with_every_update_and_adapter(start, executor):
     engine, trained = start(), models.tiny(seed=1)
     engine.update_weights(models.tiny(seed=2))
@@ -286,7 +330,7 @@ def test_replica_that_dies_while_idle_is_replaced_with_no_call(start, executor, 
     dying.close()
     wait_until(lambda: not live(engine))
     with pytest.raises(EngineError, match="no replica is left"):
-        engine.check_ready()
+        engine.core.check_ready()
     executor.may_start.set()
     wait_until(lambda: live(engine))
     oracle.assert_matches(reference, probe(engine))

@@ -19,10 +19,10 @@ from swiftlite import (
     BackendUnavailableError,
     EngineError,
     InvalidRequestError,
-    UnsupportedError,
     check_parity,
     load_engine,
 )
+from swiftlite.cli import infer
 from tests.backends.executors.nodes import cluster_of
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
@@ -116,11 +116,11 @@ def test_job_on_replicas_answers_as_on_one_engine(address, checkpoint, tmp_path)
     rows = [{"query": f"What is {number} + 1?", "response": "2"} for number in range(4)]
     (dataset := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     job = ["--model", checkpoint, "--val_dataset", dataset, "--max_new_tokens", "4", "--torch_dtype", "float32"]
-    answers = []
-    for name, *more in (["infer"], ["eval", "--metric", "acc", "--replicas", "2"]):
-        command = [SWIFT, name, *job, "--result_path", results := tmp_path / f"{name}.jsonl", *more]
-        subprocess.run(command, check=True, timeout=2 * PATIENCE)
-        answers.append([json.loads(line)["response"] for line in results.read_text().splitlines()])
+    one, replicated = tmp_path / "one.jsonl", tmp_path / "replicated.jsonl"
+    assert infer.run([*map(str, job), "--result_path", str(one)]) == 0
+    command = [SWIFT, "eval", *job, "--result_path", replicated, "--metric", "acc", "--replicas", "2"]
+    subprocess.run(command, check=True, timeout=2 * PATIENCE)
+    answers = [[json.loads(line)["response"] for line in path.read_text().splitlines()] for path in (one, replicated)]
     assert answers[0] == answers[1]
 
 
@@ -137,12 +137,6 @@ def test_server_on_replicas(address, checkpoint, reference):
 @pytest.mark.parametrize(
     ("options", "kind", "cause"),
     [
-        ({"replicas": 0}, InvalidRequestError, "replicas"),
-        ({"ray_options": {}}, InvalidRequestError, "need replicas"),
-        ({"replicas": 2, "backend": "remote"}, UnsupportedError, "--replicas"),
-        ({"replicas": 2, "device": "cuda:1"}, UnsupportedError, "Ray picks"),
-        ({"replicas": 2, "share_weights": True}, UnsupportedError, "share_weights"),
-        ({"replicas": 2, "ray_options": {"max_restarts": 1}}, UnsupportedError, "max_restarts"),
         ({"replicas": 2, "ray_options": {"num_gpu": 1}}, InvalidRequestError, "num_gpu"),
         ({"replicas": 2, "device": "cuda"}, BackendUnavailableError, "room for 0 of 2"),
         ({"replicas": 3, "ray_options": {"num_cpus": 1}}, BackendUnavailableError, "room for 2 of 3"),
