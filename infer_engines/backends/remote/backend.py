@@ -59,7 +59,7 @@ class RemoteBackend(Backend):
         return self.config_layout.with_specs({name: WeightSpec(**vars(spec)) for name, spec in specs.items()})
 
     def stats(self) -> EngineStats:
-        return self.transport.call(messages.STATS, messages.Request()).stats
+        return self.client.ask_stats().result()[0]
 
     def close(self) -> None:
         self.client.close()

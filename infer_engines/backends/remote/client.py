@@ -3,6 +3,7 @@
 import contextvars
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -31,7 +32,7 @@ class _Session:
     stream: ReplyStream
     sent: dict[int, Job] = field(default_factory=dict)
     cancels: list[messages.Cancellation] = field(default_factory=list)
-    awaited: dict[int | None, tuple[list[Future[Load]], frozenset[int]]] = field(default_factory=dict)  # by mark
+    awaited: deque[tuple[list[Future[Load]], frozenset[int]]] = field(default_factory=deque)  # as they were asked
 
 
 class Client:
@@ -43,7 +44,6 @@ class Client:
         self._changed = threading.Condition()
         self._queued: dict[int, Job] = {}
         self._stats_wanted: list[Future[Load]] = []
-        self._marks = itertools.count()
         self._session: _Session | None = None
         self._closed = False
         self._reader: threading.Thread | None = None
@@ -71,6 +71,7 @@ class Client:
         """Done once all that was asked before has reached the server, and its outputs until then are delivered."""
         with self._changed:
             self._stats_wanted.append(future := Future[Load]())
+            self._changed.notify()
         return future
 
     def flush(self) -> None:
@@ -140,9 +141,9 @@ class Client:
         with self._changed:
             if not asked or session is not self._session:
                 return
-            session.awaited[mark := next(self._marks)] = self._stats_wanted[:asked], frozenset(session.sent)
+            session.awaited.append((self._stats_wanted[:asked], frozenset(session.sent)))
             del self._stats_wanted[:asked]
-        self._transport.call(messages.ASK_STATS, messages.AskStats(session=session.id, mark=mark))
+        self._transport.call(messages.STATS, messages.InSession(session=session.id))
 
     def _offer(self, session: _Session) -> bool:
         """One request with jobs, if any may go."""
@@ -202,17 +203,17 @@ class Client:
         except Exception as error:
             self._lose(session, error, waiting_too=isinstance(error, TransportError) and bool(session.sent))
 
-    def _receive(self, session: _Session, event: messages.Outputs | messages.Stats | str) -> None:
+    def _receive(self, session: _Session, event: messages.Outputs | EngineStats | str) -> None:
         with self._changed:
             if isinstance(event, messages.Outputs):
                 for ending in event.endings:
                     session.sent.pop(ending.job_id, None)
                     self._backoff.reset()
                 self._deliver([*event.tokens, *event.scores, *(ending.output() for ending in event.endings)])
-            elif isinstance(event, messages.Stats):
-                futures, covered = session.awaited.pop(event.mark, ([], frozenset[int]()))
+            elif isinstance(event, EngineStats):
+                futures, covered = session.awaited.popleft() if session.awaited else ([], frozenset[int]())
                 for future in futures:
-                    future.set_result((event.stats, covered))
+                    future.set_result((event, covered))
             else:
                 self._abort_all()
 
@@ -221,8 +222,8 @@ class Client:
             jobs: list[int] = []
             futures: list[Future[Load]] = []
             if session is not None:
-                jobs, futures = [*session.sent], [future for some, _ in session.awaited.values() for future in some]
-                session.sent, session.awaited = {}, {}
+                jobs, futures = [*session.sent], [future for some, _ in session.awaited for future in some]
+                session.sent, session.awaited = {}, deque()
             if session is self._session:
                 self._session = None
             if waiting_too:

@@ -4,17 +4,9 @@ import reprlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
+import pydantic
 import torch
-from pydantic import (
-    BaseModel,
-    Field,
-    NonNegativeInt,
-    PlainSerializer,
-    PlainValidator,
-    SkipValidation,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, Field, NonNegativeInt, PlainSerializer, PlainValidator, SkipValidation
 
 from infer_engines import checks
 from infer_engines.backends.base import Aborted, Failure, Output, Scores, Token
@@ -59,12 +51,12 @@ class Request(BaseModel, strict=True):
     def parse(cls, given: object) -> Self:
         try:
             return cls.model_validate(given)
-        except ValidationError as error:
+        except pydantic.ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, [cls.__name__, *fault["loc"]]))
             raise InvalidRequestError(f"{place}: {fault.get('ctx', {}).get('error', fault['msg'])}") from None
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_fields(cls, given: object) -> object:
         """`extra="forbid"` would make an error for each of them, however many."""
@@ -111,11 +103,6 @@ class State(Reply):
     unready: ErrorInfo | None
 
 
-class Stats(Reply):
-    stats: EngineStats
-    mark: int | None = None  # of the `AskStats` that it answers
-
-
 # Generation.
 
 
@@ -153,8 +140,11 @@ class WithAdapter(Request):
     adapter: AdapterRef | None = None
 
 
-class Submit(WithAdapter):
+class InSession(Request):
     session: str
+
+
+class Submit(InSession, WithAdapter):
     jobs: Items[NumberedJob]
     images: Items[ImageFile] = []
 
@@ -168,14 +158,8 @@ class Cancellation(Request):
     index: NonNegativeInt | None = None  # of one sample
 
 
-class Cancel(Request):
-    session: str
+class Cancel(InSession):
     jobs: Items[Cancellation]
-
-
-class AskStats(Request):
-    session: str
-    mark: NonNegativeInt
 
 
 class SessionOpened(Reply):
@@ -204,7 +188,9 @@ class Outputs(Reply):
 
 
 class SessionEvent(Reply):
-    event: Outputs | Stats | Literal["abort"]  # the last is the operator's, for all that the client has
+    """An abort is the operator's, for all that the client has."""
+
+    event: Outputs | EngineStats | Literal["abort"] = Field(union_mode="left_to_right")  # the default tries all three
 
 
 # Weights.
@@ -282,11 +268,10 @@ class Operation(Generic[RequestT, ReplyT]):
 GREET = Operation("engine/describe", Request, Greeting)
 DESCRIBE = Operation("engine/model", Request, Description)
 STATE = Operation("engine/state", Request, State)
-STATS = Operation("engine/stats", Request, Stats)
 SESSION = Operation("engine/session", Request, SessionOpened)  # then any number of `SessionEvent`
 SUBMIT = Operation("engine/submit", Submit, Submitted)
 CANCEL = Operation("engine/cancel", Cancel, Reply)
-ASK_STATS = Operation("engine/ask_stats", AskStats, Reply)  # answered in the session, after all earlier outputs
+STATS = Operation("engine/stats", InSession, Reply)  # answered in the session, after all earlier outputs
 ABORT = Operation("admin/abort", Request, Reply)
 SLEEP = Operation("admin/sleep", Sleep, Reply)
 WAKE_UP = Operation("admin/wake_up", Request, Reply)

@@ -86,10 +86,6 @@ class Operations:
         self.session(request.session).submit(request, self._adapter(request.adapter))
         return messages.Submitted(taken=len(request.jobs))
 
-    def ask_stats(self, request: messages.AskStats) -> None:
-        session = self.session(request.session)
-        session.put(messages.SessionEvent(event=messages.Stats(stats=self._core.stats(), mark=request.mark)))
-
     def abort(self) -> None:
         """Clients hear first, or each would fill the room that this makes with the requests that it has queued."""
         self._core.require(Capability.ABORT, "abort")

@@ -3,27 +3,20 @@
 import base64
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from importlib import metadata
+from operator import attrgetter
 from typing import Literal
 
 from pydantic import BaseModel
 
 from infer_engines import checks
 from infer_engines.backends.base import Job, ScoreJob, Scores, Token
+from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.errors import ErrorInfo, GoneError
 from infer_engines.backends.remote.jobs import input_digest
-from infer_engines.backends.remote.messages import (
-    Cancellation,
-    Ending,
-    JobSpec,
-    NumberedJob,
-    Outputs,
-    SessionEvent,
-    SessionOpened,
-    Submit,
-)
+from infer_engines.backends.remote.messages import JobSpec, Outputs, SessionEvent
 from infer_engines.engine.core import EngineCore
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.errors import InvalidRequestError, SwiftliteError
@@ -35,6 +28,8 @@ from swiftlite.server.admission import Admission
 from swiftlite.server.rpc.streams import StreamWriter
 
 _IMAGE_PACKAGES = ("transformers", "pillow", "torchvision")  # each has a say in how an image is decoded or resized
+
+_token_fields = attrgetter(*(field.name for field in fields(Token)))
 
 
 class RemoteRequest(RequestState):
@@ -56,8 +51,10 @@ class RemoteRequest(RequestState):
             if self.tokens == len(self.job.token_ids) - self.job.start:
                 self._unfinished.clear()
         elif output.index in self._unfinished:
-            version = weight_version if output.weight_version is None else output.weight_version
-            self._send(replace(output, job_id=self._job_id, weight_version=version))
+            token = Token(*_token_fields(output))  # `replace` takes several times as long, on the engine's thread
+            token.job_id = self._job_id
+            token.weight_version = weight_version if output.weight_version is None else output.weight_version
+            self._send(token)
             stopped = output.index if output.index in self.unwanted and not output.finish_reason else None
             if output.finish_reason or stopped is not None:
                 self._unfinished.remove(output.index)
@@ -77,7 +74,7 @@ class Session(StreamWriter):
         self.id = secrets.token_hex(16)
         self._core, self._admission = core, admission
         self._requests: dict[int, RemoteRequest] = {}
-        self.put(SessionOpened(session=self.id))
+        self.put(messages.SessionOpened(session=self.id))
 
     # Called on the event loop.
 
@@ -100,7 +97,7 @@ class Session(StreamWriter):
 
     # Called from any thread.
 
-    def submit(self, submit: Submit, adapter: Adapter | None) -> None:
+    def submit(self, submit: messages.Submit, adapter: Adapter | None) -> None:
         """Unless this raises, each job gets exactly one ending."""
         try:  # never as strings, which the engine would take for paths or URLs
             files = {image.digest: base64.b64decode(image.base64, validate=True) for image in submit.images}
@@ -119,7 +116,7 @@ class Session(StreamWriter):
                 if isinstance(outcome, SwiftliteError):
                     self._end(job_id, outcome)
 
-    def cancel(self, cancellations: Sequence[Cancellation]) -> None:
+    def cancel(self, cancellations: Sequence[messages.Cancellation]) -> None:
         for each in cancellations:
             with self._lock:
                 if (request := self._requests.get(each.job_id)) is None:
@@ -129,8 +126,11 @@ class Session(StreamWriter):
             else:
                 request.unwanted.add(checks.integer("a sample's index", each.index, low=0, high=request.sequences - 1))
 
+    def put_stats(self) -> None:
+        self.put(SessionEvent(event=self._core.stats()))
+
     def _request_for(
-        self, job: NumberedJob, files: Mapping[str, bytes], adapter: Adapter | None
+        self, job: messages.NumberedJob, files: Mapping[str, bytes], adapter: Adapter | None
     ) -> RemoteRequest | SwiftliteError:
         inputs = self._core.input_processor
         try:
@@ -168,7 +168,7 @@ class Session(StreamWriter):
         return job
 
     def _end(self, job_id: int, outcome: Literal["finished", "aborted"] | SwiftliteError) -> None:
-        ending = Ending(job_id=job_id, outcome=outcome if isinstance(outcome, str) else ErrorInfo.of(outcome))
+        ending = messages.Ending(job_id=job_id, outcome=outcome if isinstance(outcome, str) else ErrorInfo.of(outcome))
         with self._lock:
             self._requests.pop(job_id, None)
             self._unsent().endings.append(ending)
