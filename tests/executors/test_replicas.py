@@ -27,6 +27,8 @@ from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
 
+EAGER = {"kernels": False, "graphs": False, "pack_weights": False}  # so that a worker starts quickly
+
 
 class WorkerThread:
     def __init__(self, executor):
@@ -114,7 +116,7 @@ def start(executor, checkpoint, monkeypatch):
 
 def load_one_at_a_time(request, _lock=threading.Lock(), **options):  # noqa: B008
     with _lock:  # transformers changes torch's defaults as it loads
-        return load_native(request, **options)
+        return load_native(request, **EAGER, **options)
 
 
 def load_in_a_child(request, **options):
@@ -161,7 +163,7 @@ def test_requests_wait_for_whichever_replica_has_room_first(start, executor):
 
 def test_lost_requests_are_answered_once_with_the_same_seeds(start, executor, load, checkpoint):
     requests, config = [request(seed=seed) for seed in range(4)], rollout(n=2, max_tokens=60)
-    expected = load(checkpoint).infer(requests, config)
+    expected = load(checkpoint, **EAGER).infer(requests, config)
     engine, executor.dies_on = start(), after_some_steps
     assert ids_of(engine.infer(requests, config)) == ids_of(expected)
     assert executor.started[0].is_dead
@@ -169,7 +171,7 @@ def test_lost_requests_are_answered_once_with_the_same_seeds(start, executor, lo
 
 
 def test_stream_and_score_go_on_where_they_were(start, executor, load, checkpoint, reference):
-    [expected] = load(checkpoint).infer([request()], rollout(max_tokens=100))
+    [expected] = load(checkpoint, **EAGER).infer([request()], rollout(max_tokens=100))
     engine = start(3, max_batch_tokens=4)
     executor.dies_on = lambda thread, message: (
         len(thread.steps) == 8 and not any(each.is_dead for each in executor.started)
@@ -350,7 +352,7 @@ def test_engine_that_is_collected_on_one_of_its_own_threads_closes(executor, che
 
 def test_warning_of_every_replicas_loading_is_logged_once(executor, checkpoint, caplog):
     request = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
-    spec = spec_for(load_native, request, {"kv_cache_bytes": 1 << 19}, needs_tensors=True)
+    spec = spec_for(load_native, request, {"kv_cache_bytes": 1 << 19} | EAGER, needs_tensors=True)
     ExecutorBackend(executor, spec, request, ["one", "two"]).close()
     [record] = caplog.records
     assert "context" in record.getMessage()
