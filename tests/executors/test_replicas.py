@@ -1,14 +1,9 @@
-"""What happens when replicas are lost, at moments that the test chooses.
-
-Faked: the processes. Each real worker, with a real native backend, runs on a thread, and messages are pickled.
-"""
+"""What happens when replicas are lost, at moments that the test chooses. Faked: the processes, by threads."""
 
 import contextlib
 import gc
 import pickle
-import queue
 import threading
-from concurrent.futures import Future
 
 import pytest
 import torch
@@ -17,117 +12,16 @@ from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.native.loading import load as load_native
 from infer_engines.engine.engine import Engine
 from infer_engines.engine.local_core import LocalCore
-from infer_engines.executors import replica_group, worker
+from infer_engines.executors import replica_group
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
 from infer_engines.executors.worker import Worker
 from infer_engines.lora import Weight
 from infer_engines.weights.transfer.writer import InPlaceWriter, write_all
 from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
+from tests.executors.threads import EAGER, live, load_in_a_child, load_one_at_a_time
 from tests.support import models, oracle
-from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
-
-EAGER = {"kernels": False, "graphs": False, "pack_weights": False}  # so that a worker starts quickly
-
-
-class WorkerThread:
-    def __init__(self, executor):
-        self.executor, self.worker, self.received, self.is_dead = executor, Worker(), [], False
-        self._inbox, self._pending, self._lock = queue.SimpleQueue(), [], threading.RLock()
-        threading.Thread(target=self._serve, daemon=False).start()  # Python must not exit while it is in torch
-
-    @property
-    def prompts(self):
-        return [job.token_ids for _, jobs, *_ in self.steps for job, _ in jobs]
-
-    @property
-    def steps(self):
-        return [message for message in self.received if message[0] is Worker.step]
-
-    def send(self, *message):
-        with self._lock:
-            self._pending.append(reply := Future())
-            self.close() if self.is_dead else self._inbox.put(pickle.dumps(message))
-        return reply
-
-    def close(self):
-        with self._lock:
-            self.is_dead = True
-            self._inbox.put(None)
-            while self._pending:
-                self._pending.pop().set_exception(ConnectionError("it was killed"))
-
-    def _serve(self):
-        with contextlib.closing(self.worker):
-            for message in map(pickle.loads, iter(self._inbox.get, None)):
-                self.received.append(message)
-                if self.executor.dies_on(self, message):
-                    self.close()
-                if self.is_dead:
-                    return
-                reply = pickle.loads(pickle.dumps(self.worker.run(*message)))
-                with self._lock:
-                    if not self.is_dead:
-                        self._pending.pop(0).set_result(reply)
-
-
-class ThreadExecutor:
-    restarts = True
-
-    def __init__(self):
-        self.started, self.shared, self.may_start = [], 0, threading.Event()
-        self.dies_on = lambda thread, message: False
-        self.may_start.set()
-
-    def start(self, given_up):
-        wait_until(lambda: self.may_start.is_set() or given_up.is_set())
-        self.started.append(thread := WorkerThread(self))
-        return thread
-
-    def share(self, data):
-        self.shared += len(data)
-        return data
-
-    def close(self):
-        assert all(thread.is_dead for thread in self.started)
-
-
-@pytest.fixture
-def executor():
-    return ThreadExecutor()
-
-
-@pytest.fixture
-def start(executor, checkpoint, monkeypatch):
-    monkeypatch.setattr(replica_group, "BUCKET_BYTES", 1 << 16)
-    monkeypatch.setattr(worker, "STEP_SECONDS", 0)  # one of the backend's steps a message, however fast the machine is
-    monkeypatch.setattr(replica_group, "WATCH_SECONDS", 600)  # so that only a test's own calls find a loss
-    with contextlib.ExitStack() as engines:
-
-        def start(count=2, model=checkpoint, load=load_one_at_a_time, **options):
-            wanted = ModelRequest(model, None, "float32", "cpu", None, None, False)
-            spec = spec_for(load, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
-            backend = ExecutorBackend(executor, spec, wanted, [f"replica {number}" for number in range(count)])
-            executor.may_start.clear()
-            return engines.enter_context(Engine(LocalCore(backend)))
-
-        yield start
-
-
-def load_one_at_a_time(request, _lock=threading.Lock(), **options):  # noqa: B008
-    with _lock:  # transformers changes torch's defaults as it loads
-        return load_native(request, **EAGER, **options)
-
-
-def load_in_a_child(request, **options):
-    (executor := ThreadExecutor()).restarts = False
-    return ExecutorBackend(
-        executor, spec_for(load_one_at_a_time, request, options, needs_tensors=True), request, ["a child"]
-    )
-
-
-def live(engine):
-    return engine.core.backend._group.live
+from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout, wait_until
 
 
 def replace_all(engine, executor):
@@ -138,10 +32,6 @@ def replace_all(engine, executor):
         old.handle.close()
         engine.stats()
         wait_until(lambda: len(live(engine)) == count and old not in live(engine))  # noqa: B023
-
-
-def after_some_steps(thread, message):
-    return len(thread.steps) == 4 and thread is thread.executor.started[0]
 
 
 def test_largest_go_first_to_the_least_loaded_and_equal_prompts_stay_together(start, executor):
@@ -159,56 +49,6 @@ def test_requests_wait_for_whichever_replica_has_room_first(start, executor):
         next(endless)
         engine.infer([request(seed=seed) for seed in range(1, 6)], rollout(max_tokens=2))
     assert sorted(len(each.prompts) for each in executor.started) == [1, 5]
-
-
-def test_lost_requests_are_answered_once_with_the_same_seeds(start, executor, load, checkpoint):
-    requests, config = [request(seed=seed) for seed in range(4)], rollout(n=2, max_tokens=60)
-    expected = load(checkpoint, **EAGER).infer(requests, config)
-    engine, executor.dies_on = start(), after_some_steps
-    assert ids_of(engine.infer(requests, config)) == ids_of(expected)
-    assert executor.started[0].is_dead
-    assert_idle(engine)
-
-
-def test_stream_and_score_go_on_where_they_were(start, executor, load, checkpoint, reference):
-    [expected] = load(checkpoint, **EAGER).infer([request()], rollout(max_tokens=100))
-    engine = start(3, max_batch_tokens=4)
-    executor.dies_on = lambda thread, message: (
-        len(thread.steps) == 8 and not any(each.is_dead for each in executor.started)
-    )
-    streamed = [
-        token for chunk in engine.stream(request(), rollout(max_tokens=100)) for token in chunk.choices[0].token_ids
-    ]
-    assert (streamed, len(live(engine))) == (expected.choices[0].token_ids, 2)
-
-    ids, steps = models.random_ids(300), {each: len(each.steps) for each in executor.started}
-    executor.dies_on = lambda thread, message: len(thread.steps) == steps[thread] + 4 and len(live(engine)) == 2
-    [scores] = engine.score([ids])
-    assert scores == pytest.approx(oracle.logprobs(reference, ids[:1], ids[1:]).tolist(), abs=oracle.TOLERANCE)
-    assert len(live(engine)) == 1
-
-
-@pytest.mark.parametrize("penalty", [0, 0.5])
-def test_answer_that_cannot_be_repeated_is_continued_or_fails(start, executor, reference, penalty):
-    engine, trained = start(), models.tiny(seed=1)
-    stream = engine.stream(request(), rollout(temperature=0, max_tokens=400, presence_penalty=penalty))
-    choices = [next(stream).choices[0]]
-    engine.update_weights(trained, in_flight="keep")
-    next(each for each in executor.started if each.prompts).close()
-    if penalty:
-        with pytest.raises(EngineError, match="did not repeat"):
-            list(stream)
-        return
-    choices += [chunk.choices[0] for chunk in stream]
-    ids, logprobs, versions = (
-        [value for choice in choices for value in getattr(choice, name)]
-        for name in ("token_ids", "token_logprobs", "weight_versions")
-    )
-    old, new = (oracle.logprobs(model, request().token_ids, ids) for model in (reference, trained))
-    assert (len(ids), versions[0], versions[-1]) == (400, 0, 1)
-    assert logprobs[0] == pytest.approx(old[0].item(), abs=oracle.TOLERANCE)
-    assert logprobs[-100:] == pytest.approx(new[-100:].tolist(), abs=oracle.TOLERANCE)
-    assert_idle(engine)
 
 
 def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, executor):

@@ -1,0 +1,1 @@
+from tests.executors.conftest import executor, start  # noqa: F401
