@@ -20,12 +20,11 @@ from swiftlite.data.columns import CHAT_NAMES, IMAGE_NAMES, LABEL_NAMES, QUERY_N
 from swiftlite.data.rows import Row, jsonable
 from swiftlite.templates.images import find_image
 
+Message = dict[str, Any]
+
 _PLURAL_LABEL_NAMES = ("targets", "answers")
 _OTHER_MEDIA_NAMES = ("audios", "audio", "videos", "video")
 _GROUNDING = re.compile("<ref-object>|<bbox>")
-
-Message = dict[str, Any]
-
 _KEYS = {"from": "role", "value": "content"}
 _FOR_TRAINING = ("loss", "loss_scale", "weight")
 _ROLES = {

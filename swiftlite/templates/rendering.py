@@ -12,17 +12,14 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.templates.templates import Template
 
 Message = Mapping[str, Any]
-
 Tools = Sequence[dict[str, Any]]
-
-_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
+_Span = tuple[str, float]  # text, and its weight in ms-swift's training loss
 
 JINJA_HINT = "`--template_backend jinja` uses the model's own chat template"
 
+_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
 _PLACEHOLDER = re.compile(r"\{\{(QUERY|RESPONSE|SYSTEM|ROUND[01])\}\}")
 _EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*")
-
-_Span = tuple[str, float]  # text, and its weight in ms-swift's training loss
 
 
 @dataclass(frozen=True)
