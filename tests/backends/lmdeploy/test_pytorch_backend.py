@@ -96,7 +96,7 @@ def test_crash_reaches_every_waiter(start_pytorch, checkpoint):
     lmdeploy_of(engine).executor.model_agent.get_logits = lambda hidden: 1 / 0
     with pytest.raises(EngineError, match=r"stopped.*ZeroDivisionError"):
         list(stream)
-    for call in (probe, lambda engine: engine.score([[5, 6]]), lambda engine: engine.check_ready()):
+    for call in (probe, lambda engine: engine.score([[5, 6]]), lambda engine: engine.core.check_ready()):
         with pytest.raises(EngineError, match=r"stopped.*ZeroDivisionError"):
             call(engine)
 

@@ -125,7 +125,7 @@ def test_we_and_our_other_child_survive_its_crash(engine, data_loader):
     with pytest.raises(EngineError, match="scheduler has died"):
         list(stream)
     assert_all_end(theirs)  # with no call to close, so that a GPU's memory comes back
-    for call in (engine.check_ready, lambda: probe(engine)):
+    for call in (engine.core.check_ready, lambda: probe(engine)):
         with pytest.raises(EngineError, match="scheduler has died"):
             call()
     engine.close()
@@ -161,7 +161,7 @@ def test_context_is_cut_to_a_window_that_sglang_lacks_and_to_what_its_pages_hold
     model = models.tiny("mistral", sliding_window=200)
     with SGLANG.open(models.save(model, tmp_path), max_total_tokens=160) as engine:
         assert "context of 200 tokens: SGLang would attend past" in caplog.text
-        assert engine.info.max_model_len == 128
+        assert engine.max_model_len == 128
         for length in (113, 127):
             responses = engine.infer([request(length)], rollout(max_tokens=128 - length))
             assert responses[0].usage.total_tokens == 128

@@ -32,15 +32,17 @@ def update(is_patched, name, size):
     from sglang.srt.distributed import communication_op
     from sglang.srt.model_executor.model_runner_components import weight_updater
 
-    model, kind = Model(2, 2), weight_updater.WeightUpdater
-    fields = dict.fromkeys(inspect.signature(kind).parameters) | {"device": "cpu", "get_model": lambda: model}
+    model = Model(2, 2)
+    unused = ("tp_rank", "gpu_id", "model_config", "update_model_fields", "recapture_cuda_graph", "get_model_runner")
+    updater = weight_updater.WeightUpdater(
+        device="cpu", get_model=lambda: model, custom_weight_loaders={}, **dict.fromkeys(unused)
+    )
     with pytest.MonkeyPatch.context() as fake, patches.applied(*[PATCH.name] * is_patched):
         fake.setattr(communication_op, "_control_request_groups", list)
         fake.setattr(weight_updater, "get_parallel", lambda: SimpleNamespace(tp_size=1, pp_size=1))
         fake.setattr(weight_updater, "_engine_rank", lambda: 0)
         fake.setattr(weight_updater, "assert_weight_cache_inactive", lambda _: None)
-        fields["weight_scope"] = inspect.signature(kind).parameters["weight_scope"].default
-        return kind(**fields).update_weights_from_tensor([(name, torch.ones(size))])
+        return updater.update_weights_from_tensor([(name, torch.ones(size))])
 
 
 def parameters_of(symbol):

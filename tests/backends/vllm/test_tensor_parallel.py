@@ -73,7 +73,7 @@ def test_worker_outlives_ctrl_c_and_its_death_ends_every_wait(start, checkpoint)
     worker.kill()
     with pytest.raises(EngineError):
         list(stream)
-    for call in (engine.check_ready, lambda: probe(engine)):
+    for call in (engine.core.check_ready, lambda: probe(engine)):
         with pytest.raises(EngineError, match="load a new engine"):
             call()
     engine.close()

@@ -20,7 +20,7 @@ def test_engine_options_are_passed_through(start, checkpoint):
     assert {name: getattr(master.options, name) for name in same} == same
     assert master.options.devices == master.options.draft_devices == "npu:4,npu:5,npu:6,npu:7"
     assert Path(master.options.draft_model_path, "model.safetensors").samefile(f"{checkpoint}/model.safetensors")
-    assert (master.options.max_seqs_per_batch, engine.info.max_model_len) == (3, models.CONTEXT - 2)
+    assert (master.options.max_seqs_per_batch, engine.max_model_len) == (3, models.CONTEXT - 2)
     with pytest.raises(UnsupportedError, match="speculative"):
         engine.sleep()
     assert start(checkpoint, device="npu:3")[1].options.devices == "npu:3"
@@ -75,7 +75,7 @@ def test_model_that_xllm_would_compute_differently_is_refused(start, model_type,
 def test_context_ends_with_a_sliding_window(start, tmp_path, caplog):
     model = models.tiny("qwen3", use_sliding_window=True, sliding_window=64, max_window_layers=1)
     engine, _ = start(folder := models.save(model, tmp_path))
-    assert engine.info.max_model_len == 64
+    assert engine.max_model_len == 64
     assert "sliding window" in caplog.text
     oracle.assert_matches(model, engine.infer([request(60)], rollout(seed=None, max_tokens=4)))
     with pytest.raises(UnsupportedError, match=r"max_model_len above 64.*sliding window"):
