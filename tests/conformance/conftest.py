@@ -10,6 +10,7 @@ import importlib
 import pytest
 
 from swiftlite import Capability
+from tests.conformance.targets import TARGETS
 from tests.support import engines, models
 from tests.support.engines import assert_idle
 
@@ -32,7 +33,14 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not item.get_closest_marker("not_required")]
+    """A test marked `engine_only` is decided before any backend is asked, so it runs on one target alone."""
+
+    def is_needed(item):
+        if item.get_closest_marker("engine_only"):
+            return item.callspec.params["target"] is TARGETS[0]
+        return not item.get_closest_marker("not_required")
+
+    items[:] = filter(is_needed, items)
 
 
 @pytest.fixture(scope="package")
@@ -94,7 +102,7 @@ def script(engine):
     """Makes the engine answer with these ids, and returns the request to ask it with."""
 
     def script(token_ids):
-        cue = 40_000
+        cue = 2000  # no token of any script
         engine.update_weights(models.scripted([cue, *token_ids]))
         return {"token_ids": [cue]}
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import pytest
+
 from swiftlite import Capability, load_engine
 from tests.support import vision
 
@@ -36,6 +38,11 @@ class Target:
 
     def open(self, model, **options):
         return load_engine(model, self.backend, **{"dtype": "float32", "device": "cpu"} | self.options | options)
+
+
+def engine_only(*cases):
+    """Those of a test's cases that are decided before any backend is asked."""
+    return [pytest.param(case, marks=pytest.mark.engine_only) for case in cases]
 
 
 _IN_PROCESS = CORE | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}

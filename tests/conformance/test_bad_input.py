@@ -4,19 +4,24 @@ import pytest
 import torch
 
 from swiftlite import Capability, EngineError, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from tests.conformance.targets import engine_only
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, probe, request, rollout
 from tests.support.models import CONTEXT
 
-BAD_REQUESTS = {
+VOCAB_SIZE = len(models.smol_tokenizer())
+
+PAST_THE_MODELS_LIMITS = {
+    "past the context": ({"token_ids": [5] * (CONTEXT + 1)}, f"{CONTEXT + 1} tokens.*{CONTEXT}"),
+    "fills the context": ({"token_ids": [5] * CONTEXT}, "no room"),
+    "huge text": ("word " * 10**6, "5000000 characters.*limit"),
+    "id too large": ({"token_ids": [5, VOCAB_SIZE]}, f"{VOCAB_SIZE}.*vocabulary"),
+}
+MALFORMED = {
     "empty text": ({"prompt": ""}, "empty"),
     "empty message": ("", "empty"),
     "no messages": ({"messages": []}, "empty"),
     "no ids": ({"token_ids": []}, "empty"),
-    "past the context": ({"token_ids": [5] * (CONTEXT + 1)}, f"{CONTEXT + 1} tokens.*{CONTEXT}"),
-    "fills the context": ({"token_ids": [5] * CONTEXT}, "no room"),
-    "huge text": ("word " * 10**6, "5000000 characters.*limit"),
-    "id too large": ({"token_ids": [5, 49152]}, "49152.*vocabulary"),
     "negative id": ({"token_ids": [-100, 5]}, "-100.*vocabulary"),
     "fractional id": ({"token_ids": [5.5]}, "integers"),
     "batch of ids": ({"token_ids": torch.ones(1, 3, dtype=torch.long)}, "flat list"),
@@ -33,9 +38,9 @@ BAD_REQUESTS = {
 }
 
 
-@pytest.mark.parametrize("case", BAD_REQUESTS)
+@pytest.mark.parametrize("case", [*PAST_THE_MODELS_LIMITS, *engine_only(*MALFORMED)])
 def test_bad_request_fails_alone(engine, reference, case):
-    bad, cause = BAD_REQUESTS[case]
+    bad, cause = (PAST_THE_MODELS_LIMITS | MALFORMED)[case]
     with pytest.raises(InvalidRequestError, match=cause):
         engine.infer([request(), bad], rollout())
     for infer in (engine.infer, engine.infer_iter):
@@ -68,6 +73,7 @@ def test_bad_call_is_refused(engine, target, call, cause, needed):
         call(engine)
 
 
+@pytest.mark.engine_only
 @pytest.mark.parametrize(
     "fields",
     [{"tools": [{"type": "function", "function": {"name": "add"}}]}, {"chat_template_kwargs": {"thinking": False}}],
@@ -88,19 +94,20 @@ def test_duplicate_id_fails_while_the_first_goes_on(engine):
     assert engine.infer([request(request_id="same")], rollout())[0].id == "same"
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_nan_logits_fail_their_own_request_only(start, reference, tmp_path, temperature):
-    poisoned, poison = models.tiny(), 5000
+def test_nan_logits_fail_their_own_request_only(start, reference, tmp_path):
+    poisoned, poison = models.tiny(), 2000
     with torch.no_grad():
         poisoned.model.embed_tokens.weight[poison] = torch.nan
     engine = start(models.save(poisoned, tmp_path))
     bad = InferRequest(token_ids=[*request(50).token_ids[:40], poison, *models.random_ids(20)])
 
-    config = rollout(n=2, temperature=temperature)
-    before, error, after = engine.infer([request(50), bad, request(7)], config, return_exceptions=True)
-    assert isinstance(error, EngineError)
-    assert "NaN" in str(error)
-    oracle.assert_matches(reference, [before, after, *probe(engine)])
+    for temperature in (0, 1):
+        engine.flush_cache()
+        config = rollout(n=2, temperature=temperature)
+        before, error, after = engine.infer([request(50), bad, request(7)], config, return_exceptions=True)
+        assert isinstance(error, EngineError)
+        assert "NaN" in str(error)
+        oracle.assert_matches(reference, [before, after, *probe(engine)])
     if Capability.SCORE in engine.capabilities:
         with pytest.raises(EngineError, match="NaN"):
             engine.score([bad])

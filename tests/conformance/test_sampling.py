@@ -139,7 +139,8 @@ def test_answers_do_not_depend_on_the_batch(engine, reference):
 
 def test_callers_state_is_left_alone(start, checkpoint, reference):
     def state():
-        generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+        _, key, *position = np.random.get_state()  # the key changes only once in 624 draws
+        generators = torch.get_rng_state().tolist(), key.tolist(), position, random.getstate()
         return generators, torch.is_grad_enabled(), torch.get_num_threads(), signal.getsignal(signal.SIGINT)
 
     before = state()
@@ -180,7 +181,7 @@ def test_score_is_the_oracles(engine, target, reference, start_at, temperature):
         assert scores == pytest.approx(expected.tolist(), abs=oracle.TOLERANCE)
 
 
-@pytest.mark.needs(Capability.SCORE)
+@pytest.mark.engine_only
 def test_score_of_nothing_is_empty(engine):
     assert engine.score([[5]]) == [[]]
     assert engine.score([]) == engine.infer([]) == []

@@ -81,6 +81,7 @@ def test_abort_then_update_then_sleep(engine, trained):
     assert {list(stream)[-1].choices[0].finish_reason for stream in streams} == {"abort"}
 
 
+@pytest.mark.engine_only
 def test_unknown_level(engine):
     with pytest.raises(InvalidRequestError, match="level"):
         engine.sleep(3)

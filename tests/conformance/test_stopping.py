@@ -10,6 +10,15 @@ from tests.support.engines import request, rollout
 from tests.support.models import EOS, encode
 
 
+@pytest.fixture(scope="module")
+def short_engine(target, tmp_path_factory):
+    """It has a context of 32 tokens, and two EOS ids."""
+    model = models.scripted([100, 101, 0, 102, 103, EOS])
+    folder = models.save(model, tmp_path_factory.mktemp("short"), eos_token_id=[EOS, 0])
+    with target.open(folder, max_model_len=32) as engine:
+        yield engine
+
+
 def added_up(chunks, index=0):
     parts = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
     assert [part.finish_reason for part in parts[:-1]] == [None] * (len(parts) - 1)
@@ -45,10 +54,9 @@ def test_eos_is_kept_in_the_ids_though_it_is_the_pad_id(engine, script):
     assert answer(engine, prompt, ignore_eos=True, max_tokens=4) == ("Yes. more", [*ids, *encode(" more")], "length")
 
 
-def test_every_eos_id_of_the_checkpoint_stops(start, tmp_path):
-    engine = start(models.save(models.scripted([100, 101, 0, 102, 103, EOS]), tmp_path, eos_token_id=[EOS, 0]))
-    assert answer(engine, {"token_ids": [100]})[1:] == ([101, 0], "stop")
-    assert answer(engine, {"token_ids": [102]})[1:] == ([103, EOS], "stop")
+def test_every_eos_id_of_the_checkpoint_stops(short_engine):
+    assert answer(short_engine, {"token_ids": [100]})[1:] == ([101, 0], "stop")
+    assert answer(short_engine, {"token_ids": [102]})[1:] == ([103, EOS], "stop")
 
 
 def test_stop_token_ids(engine, script):
@@ -98,10 +106,9 @@ def test_characters_that_span_tokens(engine, script):
     assert answer(engine, prompt, stop="\u95eb")[0] == " so\U0001f9a9"
 
 
-def test_without_max_tokens_the_context_is_the_limit(start, checkpoint):
-    engine = start(checkpoint, max_model_len=32)
+def test_without_max_tokens_the_context_is_the_limit(short_engine):
     configs = [rollout(max_tokens=None), rollout(max_tokens=None), rollout(max_tokens=1000)]
-    responses = engine.infer([request(20), request(5), request(31)], configs)
+    responses = short_engine.infer([request(20), request(5), request(31)], configs)
     assert [response.usage.total_tokens for response in responses] == [32] * 3
     assert {response.choices[0].finish_reason for response in responses} == {"length"}
 

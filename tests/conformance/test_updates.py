@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from swiftlite import Capability, WeightSyncError, check_parity
+from tests.conformance.targets import engine_only
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout, score_or_probe
 
@@ -18,10 +19,12 @@ SOURCES = {
     "iterator": lambda model: iter(model.named_parameters()),
     "float64": lambda model: {name: tensor.double() for name, tensor in model.state_dict().items()},
 }
-FAULTS = {
+MISFITS = {
     "unknown": lambda weights: weights | {"model.extra.weight": torch.ones(1)},
     "missing": lambda weights: {name: tensor for name, tensor in weights.items() if name != HEAD},
     "shape": lambda weights: weights | {HEAD: weights[HEAD].T},
+}
+UNUSABLE = {
     "gather": lambda weights: weights | {HEAD: torch.empty(0)},
     "NaN": lambda weights: weights | {HEAD: weights[HEAD].index_fill(0, torch.tensor(7), torch.nan)},
     "dtype": lambda weights: weights | {HEAD: weights[HEAD].to(torch.int8)},
@@ -68,6 +71,7 @@ def test_cached_prefix_dies_with_the_weights_that_made_it(engine, trained):
     assert response.usage.cached_tokens == 0
 
 
+@pytest.mark.engine_only
 @pytest.mark.parametrize("wrapper", ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"])
 def test_wrappers_in_names_are_seen_through(engine, trained, wrapper):
     weights = trained.state_dict().items()
@@ -88,10 +92,10 @@ def test_lora_is_folded_in_and_the_trainer_is_untouched(engine, reference):
         engine.update_weights(policy.state_dict())
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [*MISFITS, *engine_only(*UNUSABLE)])
 def test_faulty_dict_is_named_and_changes_nothing(engine, reference, trained, fault):
     with pytest.raises(WeightSyncError, match=rf"{fault}.*(lm_head|extra)\.weight"):
-        engine.update_weights(FAULTS[fault](trained.state_dict()))
+        engine.update_weights((MISFITS | UNUSABLE)[fault](trained.state_dict()))
     assert engine.weight_version == 0
     oracle.assert_matches(reference, probe(engine))
 
@@ -183,7 +187,8 @@ def test_aborted_rollout_continues_from_its_ids(engine, target, reference):
 
 
 def test_checkpoint_folder(engine, trained, tmp_path):
-    trained.save_pretrained(tmp_path, max_shard_size="5MB")
+    trained.save_pretrained(tmp_path, max_shard_size="500KB")
+    assert len([*tmp_path.glob("*.safetensors")]) > 1
     assert engine.update_weights(tmp_path).missing == ()
     oracle.assert_matches(trained, probe(engine))
 

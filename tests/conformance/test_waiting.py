@@ -22,6 +22,12 @@ from tests.support.engines import (
 )
 
 
+@pytest.fixture(scope="module")
+def two_at_a_time(target, checkpoint):
+    with target.open(checkpoint, max_num_seqs=2) as engine:
+        yield engine
+
+
 def reasons(chunks):
     return [choice.finish_reason for chunk in chunks for choice in chunk.choices if choice.finish_reason]
 
@@ -47,8 +53,8 @@ def test_any_event_loop_will_do(engine, threads):
 
 
 @pytest.mark.needs(Capability.STREAMING, Capability.ABORT)
-def test_abort_reaches_running_and_queued_requests(start, checkpoint, threads):
-    engine = start(checkpoint, max_num_seqs=2)
+def test_abort_reaches_running_and_queued_requests(two_at_a_time, threads):
+    engine = two_at_a_time
     first = engine.stream(request(), ENDLESS)
     seen = [next(first)]
     rest = threads.submit(engine.infer, [request(seed=seed) for seed in range(1, 4)], ENDLESS)
@@ -92,8 +98,14 @@ def test_leaving_a_stream_stops_the_work(engine, how):
 
 @pytest.mark.needs(Capability.ABORT)
 def test_cancelling_an_async_call_stops_the_work(engine):
-    with pytest.raises(TimeoutError):
-        asyncio.run(asyncio.wait_for(engine.infer_async(request(), ENDLESS), timeout=0.05))
+    async def cancel_once_it_runs():
+        call = asyncio.ensure_future(engine.infer_async(request(), ENDLESS))
+        await asyncio.to_thread(wait_until, lambda: engine.stats().running)
+        call.cancel()
+        await call
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(cancel_once_it_runs())
     assert_idle(engine)
 
 
@@ -116,9 +128,8 @@ def test_ctrl_c_stops_a_blocking_call_and_leaves_the_engine_usable(engine, threa
     assert ids_of(probe(engine)) == expected
 
 
-def test_infer_iter_reads_lazily_and_stops_when_closed(start, checkpoint):
-    engine = start(checkpoint, max_num_seqs=2)
-    counter = itertools.count()
+def test_infer_iter_reads_lazily_and_stops_when_closed(two_at_a_time):
+    engine, counter = two_at_a_time, itertools.count()
     responses = engine.infer_iter((request(3, request_id=str(n)) for n in counter), rollout(max_tokens=2))
     assert [response.id for response in itertools.islice(responses, 20)] == [str(n) for n in range(20)]
     responses.close()

@@ -31,9 +31,9 @@ def byte_fallback_tokenizer():
 
 @cache
 def tokenizer_of(kind):
-    if kind == "unigram":
-        return AutoTokenizer.from_pretrained(models.FLAN)
-    return models.smol_tokenizer() if kind == "byte-level" else byte_fallback_tokenizer()
+    if kind == "byte-fallback":
+        return byte_fallback_tokenizer()
+    return AutoTokenizer.from_pretrained(models.FLAN if kind == "unigram" else models.SMOL)
 
 
 @cache
@@ -102,7 +102,7 @@ def test_text_ends_before_the_first_stop_and_ids_end_with_it(kind, text, stops):
     assert "".join(pieces) + rest == decode(kind, token_ids)
 
 
-@pytest.mark.parametrize("unit", [models.encode(" word"), [24211], [116], [10813]], ids=str)
+@pytest.mark.parametrize("unit", [[2229], [24211], [116], [10813]], ids=str)  # " word", U+FFFD, and two parts
 def test_work_for_a_token_does_not_grow_with_the_answer(unit, monkeypatch):
     vocabulary = vocabulary_of("byte-level")
     widths, real_decode = [], vocabulary.decode

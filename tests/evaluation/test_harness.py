@@ -25,7 +25,7 @@ from tests.support import models
 
 MAX_LENGTH = 96
 LONG = " ".join(f"Box {number} holds {number * 7} nails." for number in range(20))  # two windows and a part
-QUESTIONS = ["Which river is longest?", "What is 2 + 3?", "Name a colour. ", f"{LONG} How many nails?"]
+QUESTIONS = ["Which river is the longest?", "What is 2 + 3?", "Name a colour. ", f"{LONG} How many nails?"]
 GENERATION = {"until": ["ing", "\n\n"], "max_gen_toks": 8, "do_sample": False}
 TASKS = {
     "choose": {

@@ -70,7 +70,7 @@ def test_shared_engine_finds_replaced_parameters_and_new_adapters(start):
     ("change", "cause"),
     [
         (lambda model: model.bfloat16(), "bfloat16"),
-        (lambda model: model.resize_token_embeddings(49216, mean_resizing=False), "vocabulary"),
+        (lambda model: model.resize_token_embeddings(4096, mean_resizing=False), "vocabulary"),
     ],
 )
 def test_shared_engine_refuses_a_module_that_no_longer_fits(start, change, cause):

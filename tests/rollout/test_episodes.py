@@ -15,7 +15,7 @@ from tests.support import models
 from tests.support.engines import assert_idle
 from tests.support.models import EOS, encode
 
-SPLIT_HELLO = [255, 31394]  # decodes to "hello", which encodes to one other id
+SPLIT_HELLO = [*encode("hel"), *encode("lo")]  # decodes to "hello", which encodes to one other id
 CONFIG = RequestConfig.for_rollout(max_tokens=8, seed=0)
 TOOL = {"role": "tool", "content": "42"}
 OPENING = "<|im_start|>tool\n42<|im_end|>\n<|im_start|>assistant\n"

@@ -6,9 +6,9 @@ from functools import cache
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.tokenizer import stand_in
+from tests.support.tokenizer import cut_down, stand_in
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -21,7 +21,8 @@ HEAD_DIM = 32  # a target whose engine has only one size may set it
 
 @cache
 def smol_tokenizer():
-    return stand_in() if "SWIFTLITE_TEST_DEVICE" in os.environ else AutoTokenizer.from_pretrained(SMOL)
+    """The tiny models' tokenizer: SmolLM2's, cut down to a few thousand tokens. The real model needs its own."""
+    return stand_in() if "SWIFTLITE_TEST_DEVICE" in os.environ else cut_down(SMOL)
 
 
 def encode(text):
@@ -47,7 +48,10 @@ def tiny(model_type="llama", seed=0, **overrides):
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | overrides)).eval()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | overrides)).eval()
+    if not model.config.tie_word_embeddings:
+        model.get_output_embeddings().weight.data[EOS] = 0  # so that a greedy answer goes on until it is stopped
+    return model
 
 
 def small(model_type="llama", seed=0, **overrides):

@@ -155,7 +155,7 @@ def test_prepared_configs_generate_the_same(reference, saved, asked):
 @pytest.mark.parametrize("template_type", ["chatml", "qwen3"])
 def test_streamers_give_the_same_text(template_type):
     processor = swift.get_processor(models.SMOL, model_type="llama")
-    ids = models.encode("Two  lines:\n你好 🙂<repo_name>\n and a word<|im_end|>")
+    ids = processor.encode("Two  lines:\n你好 🙂<repo_name>\n and a word<|im_end|>")
 
     def text(names):
         streamer = names.InferStreamer(names.get_template(processor, template_type=template_type))
