@@ -17,15 +17,14 @@ from tests.support.engines import PATIENCE
 @contextlib.contextmanager
 def two_ranks(*arguments):
     """Gives torchrun's process, whose input the ranks share, and a function that reads what they have printed."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--standalone", "--local-addr=127.0.0.1"]  # it takes a free port itself, so no other can come between
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     environment = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     with (
         tempfile.NamedTemporaryFile("a") as log,
         subprocess.Popen(
-            [*launcher, f"--master-port={port}", *map(str, arguments)],
+            [*launcher, *map(str, arguments)],
             cwd=ROOT,
             env=environment | {"CUDA_VISIBLE_DEVICES": ""},
             stdin=subprocess.PIPE,

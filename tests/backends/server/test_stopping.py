@@ -1,5 +1,6 @@
 """Clients that leave at any moment, and a server that is told to stop."""
 
+import http.client
 import random
 import signal
 import socket
@@ -51,17 +52,18 @@ def test_stops_at_random_moments_leak_nothing_and_disturb_nobody(server, engine)
     assert answers == {wanted.choices[0].text}
 
 
-def test_sigterm_lets_requests_finish_and_refuses_new_ones(folder, threads):
+def test_sigterm_lets_requests_finish_and_refuses_new_ones(folder):
     with deployed(folder, *SMALL_CACHE, "--shutdown_timeout", 10 * PATIENCE) as server:
         with server.begin(CHAT, ENDLESS | {"max_tokens": 50}, withheld=1) as late, server.begin(CHAT, ENDLESS):
-            answer = threads.submit(server.post, CHAT, ENDLESS | {"max_tokens": 600, "stream": True})
-            wait_until(lambda: server.metric("requests_admitted") == 3)
+            wait_until(lambda: server.metric("requests_admitted") == 2)
+            with server.begin(CHAT, ENDLESS | {"max_tokens": 600, "stream": True}) as connection:
+                (answer := http.client.HTTPResponse(connection)).begin()
             server.process.terminate()
             wait_until(lambda: server.get("/health").status_code == 503)
             assert refusal(server.post(CHAT, HELLO)) == (503, "shutting_down")
             late.sendall(b"}")
             assert late.recv(12) == b"HTTP/1.1 200"
-            assert events_of(answer.result(PATIENCE).text)[-1]["choices"][0]["finish_reason"] == "length"
+            assert events_of(answer.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
             assert server.process.poll() is None
         assert server.process.wait(PATIENCE) == 0
     assert "Traceback" not in server.log()
