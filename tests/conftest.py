@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--target", default="tests.conformance.targets", help="the module of the conformance TARGETS")
+
+
+def pytest_runtest_setup():
+    """Hides from the garbage collector what is alive as a test begins: mostly imported modules.
+
+    Engines ask for several collections at each start and close, and one over all that they import takes half a second.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # pytest and Python collect several times more as they end
 
 
 @pytest.fixture(scope="session")

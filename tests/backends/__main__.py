@@ -4,7 +4,6 @@ python -m tests.backends [SUITE ...]          all suites, or those named
 python -m tests.backends SUITE -- ARGUMENT... python with those arguments, in that suite's environment
 """
 
-import importlib
 import os
 import subprocess
 import sys
@@ -13,13 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.backends.environments import OWN, ROOT
+from tests.backends.suite import all_suites
 
 STARTUP = Path(__file__).with_name("startup")
-SUITES = {
-    suite.name: suite
-    for file in sorted(Path(__file__).parent.glob("*/suites.py"))
-    for suite in importlib.import_module(f"tests.backends.{file.parent.name}.suites").SUITES
-}
+SUITES = {suite.name: suite for suite in all_suites()}
 # These go first, so that both cores end together. Those that follow vllm run while its kernels are compiled.
 LONGEST = ("vllm", "executors", "ray-conformance", "sglang-conformance", "vllm-conformance", "turbomind", "sglang")
 LONGEST += ("xllm", "lmdeploy", "lmdeploy-0.14", "vllm-0.7.3", "ms-swift", "vllm-0.7.3-conformance")
@@ -30,16 +26,15 @@ def turn_of(suite):
 
 
 def variables_of(suite):
-    return suite.environment.build() if suite.environment else os.environ | OWN
+    variables = suite.environment.build() if suite.environment else os.environ | OWN
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(STARTUP)]))}
 
 
 def passes(suite):
     variables = variables_of(suite)  # a build takes the suite's turn: as a third job it would starve the other two
     started = time.monotonic()
-    plugins = ["-p", "no:cacheprovider", "-p", "tests.backends.frozen_heap"]
-    command = [sys.executable, "-m", "pytest", "-q", *plugins, *suite.arguments]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite.arguments]
     variables["OMP_WAIT_POLICY"] = "passive"  # idle threads would spin and starve the other suite
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(STARTUP)]))
     done = subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"== {suite.name}, {time.monotonic() - started:.0f} s\n{done.stdout}", flush=True)
     return done.returncode == 0

@@ -17,7 +17,9 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-CACHE = Path(os.environ.get("SWIFTLITE_TEST_ENVS", ROOT / ".envs"))
+_USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+# Every checkout shares it, so nothing in it may point into one.
+CACHE = Path(os.environ.get("SWIFTLITE_TEST_ENVS") or _USER_CACHE / "swiftlite-tests").resolve()
 
 # Nothing reports usage, and nothing listens beyond this machine.
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -48,7 +50,8 @@ class Environment:
         return self._variables(_cached(self.name, recipe, install))
 
     def _variables(self, folder):
-        return os.environ | OWN | self.variables | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+        path = filter(None, [str(folder), str(ROOT), self.variables.get("PYTHONPATH")])
+        return os.environ | OWN | self.variables | {"PYTHONPATH": os.pathsep.join(path)}
 
 
 def wheel_source(package, version):

@@ -1,6 +1,24 @@
-from dataclasses import dataclass
+import importlib
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tests.backends.environments import Environment
+
+NATIVE = "infer_engines/backends/native/"
+VLLM_BACKEND, LMDEPLOY_BACKEND, SGLANG_BACKEND, XLLM_BACKEND = (
+    f"infer_engines/backends/{vendor}/" for vendor in ("vllm", "lmdeploy", "sglang", "xllm")
+)
+# The source that the engine never imports. All the rest is shared, and a change to it runs every suite.
+UNSHARED = (
+    NATIVE,
+    VLLM_BACKEND,
+    LMDEPLOY_BACKEND,
+    SGLANG_BACKEND,
+    XLLM_BACKEND,
+    "swiftlite/",
+    "examples/",
+    "benchmarks/",
+)
 
 
 @dataclass(frozen=True)
@@ -10,3 +28,13 @@ class Suite:
     name: str
     environment: Environment | None  # None for the project's own
     arguments: list[str]
+    # The starts of the paths that it tests without importing them, as through `load_engine` or a command.
+    covers: tuple[str, ...] = UNSHARED
+    module: str = ""  # the one that lists it, which `all_suites` fills in
+
+
+def all_suites():
+    modules = [
+        f"tests.backends.{file.parent.name}.suites" for file in sorted(Path(__file__).parent.glob("*/suites.py"))
+    ]
+    return [replace(suite, module=module) for module in modules for suite in importlib.import_module(module).SUITES]

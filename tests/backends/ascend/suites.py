@@ -1,4 +1,4 @@
-from tests.backends.suite import Suite
+from tests.backends.suite import VLLM_BACKEND, Suite
 from tests.backends.vllm.suites import VLLM
 
-SUITES = [Suite("ascend", VLLM, ["tests/backends/ascend"])]
+SUITES = [Suite("ascend", VLLM, ["tests/backends/ascend"], (VLLM_BACKEND,))]

@@ -1,10 +1,11 @@
 from tests.backends.environments import Environment
-from tests.backends.suite import Suite
+from tests.backends.suite import LMDEPLOY_BACKEND, Suite
 
 # Compiling its rotary embedding would take longer than the tests.
 LATEST = Environment("lmdeploy", {"TORCHDYNAMO_DISABLE": "1"})
 # The project's own huggingface_hub declares a pytest plugin that this older one does not have.
 OLD = Environment("turbomind", {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+COVERS = (LMDEPLOY_BACKEND,)
 _ON_TURBOMIND = ("devices_patch", "reloads_patch", "backend", "compat")
 
 
@@ -18,8 +19,8 @@ def _pytorch(target):
 
 
 SUITES = [
-    Suite("lmdeploy", LATEST, _pytorch("target")),
-    Suite("lmdeploy-0.14", LATEST, _pytorch("target_oldest")),
-    Suite("turbomind", OLD, _files(*(f"turbomind_{name}" for name in _ON_TURBOMIND))),
-    Suite("lmdeploy-releases", LATEST, _files("contracts", "latest_releases")),
+    Suite("lmdeploy", LATEST, _pytorch("target"), COVERS),
+    Suite("lmdeploy-0.14", LATEST, _pytorch("target_oldest"), COVERS),
+    Suite("turbomind", OLD, _files(*(f"turbomind_{name}" for name in _ON_TURBOMIND)), COVERS),
+    Suite("lmdeploy-releases", LATEST, _files("contracts", "latest_releases"), COVERS),
 ]

@@ -1,20 +1,21 @@
+from pathlib import Path
+
 from tests.backends.environments import Environment
 from tests.backends.sglang import cpu_build
-from tests.backends.suite import Suite
+from tests.backends.suite import SGLANG_BACKEND, Suite
 
-SGLANG = Environment("sglang", {"TORCHDYNAMO_DISABLE": "1"}, cpu_build.finish)
+STAND_INS = Path(__file__).with_name("stand_ins")
+SGLANG = Environment("sglang", {"TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": str(STAND_INS)}, cpu_build.finish)
+COVERS = (SGLANG_BACKEND,)
 
-# Each of these would start an engine of its own, for what the front does alike on every backend.
-_OF_THE_FRONT = (
-    *("checkpoint_defaults", "callers_state", "every_eos_id", "context_is_the_limit", "reads_lazily"),
+# Each of these would start SGLang again, which is slow, for what our engine does alike on every backend.
+_LEFT_OUT = (
+    *("checkpoint_defaults", "callers_state", "every_eos_id", "context_is_the_limit"),
     *("close_reaches_every_waiter", "missing_model"),
 )
+_CONFORMANCE = ["tests/conformance", "--target=tests.backends.sglang.target", f"-k=not ({' or '.join(_LEFT_OUT)})"]
 
 SUITES = [
-    Suite("sglang", SGLANG, ["tests/backends/sglang"]),
-    Suite(
-        "sglang-conformance",
-        SGLANG,
-        ["tests/conformance", "--target=tests.backends.sglang.target", f"-k=not ({' or '.join(_OF_THE_FRONT)})"],
-    ),
+    Suite("sglang", SGLANG, ["tests/backends/sglang"], COVERS),
+    Suite("sglang-conformance", SGLANG, _CONFORMANCE, COVERS),
 ]

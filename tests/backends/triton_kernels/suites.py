@@ -1,9 +1,10 @@
 from tests.backends.environments import Environment
-from tests.backends.suite import Suite
+from tests.backends.suite import NATIVE, Suite
 
 HERE = "tests/backends/triton_kernels"
+INTERPRETED = Environment("triton", {"TRITON_INTERPRET": "1"})
 
 SUITES = [
-    Suite("triton-interpreted", Environment("triton", {"TRITON_INTERPRET": "1"}), [f"{HERE}/test_interpreted.py"]),
-    Suite("triton-compiled", Environment("triton"), [f"{HERE}/test_compiled.py"]),
+    Suite("triton-interpreted", INTERPRETED, [f"{HERE}/test_interpreted.py"], (NATIVE,)),
+    Suite("triton-compiled", Environment("triton"), [f"{HERE}/test_compiled.py"], (NATIVE,)),
 ]

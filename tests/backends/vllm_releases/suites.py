@@ -1,6 +1,6 @@
 from tests.backends.environments import Environment
 from tests.backends.suite import Suite
-from tests.backends.vllm.suites import VLLM
+from tests.backends.vllm.suites import COVERS, VLLM
 from tests.backends.vllm_releases import cpu_build
 
 LEGACY = Environment(
@@ -14,8 +14,8 @@ _HERE = "tests/backends/vllm_releases"
 _CONFORMANCE = ["tests/conformance", "--target=tests.backends.vllm_releases.legacy.target", "-m", "not raw_logprobs"]
 
 SUITES = [
-    Suite("vllm-contracts", None, [f"{_HERE}/contracts"]),
-    Suite("vllm-current-device", VLLM, [f"{_HERE}/test_current_device.py", f"{_HERE}/test_compat.py"]),
-    Suite("vllm-0.7.3", LEGACY, [f"{_HERE}/legacy"]),
-    Suite("vllm-0.7.3-conformance", LEGACY, _CONFORMANCE),
+    Suite("vllm-contracts", None, [f"{_HERE}/contracts"], COVERS),
+    Suite("vllm-current-device", VLLM, [f"{_HERE}/test_current_device.py", f"{_HERE}/test_compat.py"], COVERS),
+    Suite("vllm-0.7.3", LEGACY, [f"{_HERE}/legacy"], COVERS),
+    Suite("vllm-0.7.3-conformance", LEGACY, _CONFORMANCE, COVERS),
 ]

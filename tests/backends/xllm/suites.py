@@ -1,3 +1,5 @@
-from tests.backends.suite import Suite
+from tests.backends.suite import XLLM_BACKEND, Suite
 
-SUITES = [Suite("xllm", None, ["tests/conformance", "tests/backends/xllm", "--target=tests.backends.xllm.target"])]
+ARGUMENTS = ["tests/conformance", "tests/backends/xllm", "--target=tests.backends.xllm.target"]
+
+SUITES = [Suite("xllm", None, ARGUMENTS, (XLLM_BACKEND,))]
