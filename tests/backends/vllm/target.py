@@ -1,7 +1,12 @@
 """Real vLLM, with its worker in this process."""
 
+from vllm.model_executor.models import registry
+
 from swiftlite import Capability
 from tests.conformance.targets import CORE, Target
+
+# To keep CUDA out of this process, vLLM would start another for each architecture, only to look at its class.
+registry._run_in_subprocess = lambda inspect: inspect()
 
 OPTIONS = {"kv_cache_memory_bytes": 64 << 20, "block_size": 32}
 

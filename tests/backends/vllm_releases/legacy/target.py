@@ -7,6 +7,7 @@ cannot sleep, the GPU worker's real methods run over a faked memory pool, in whi
 import pytest
 import torch
 from vllm import EngineArgs
+from vllm.model_executor.models import registry
 from vllm.worker import worker as gpu_worker
 from vllm.worker.cpu_worker import CPUWorker
 
@@ -59,6 +60,7 @@ def _allowing_sleep(arguments, create=EngineArgs.create_model_config):
 
 WORKER = f"{__name__}.SleepingWorker"
 EngineArgs.create_model_config = _allowing_sleep
+registry._run_in_subprocess = lambda inspect: inspect()  # as in tests/backends/vllm/target.py
 
 OPTIONS = {"num_gpu_blocks_override": 2048}
 
