@@ -27,11 +27,17 @@ def responses(chats):
         return engine.infer([*map(InferRequest, chats)], rollout(temperature=0, max_tokens=8))
 
 
+@pytest.fixture(scope="module")
+def model_and_processor():
+    model = AutoModelForImageTextToText.from_pretrained(vision.SMOLVLM, dtype="float32")
+    return model, AutoProcessor.from_pretrained(vision.SMOLVLM)
+
+
 def test_it_sees_the_image_without_falling_back(responses, caplog):
     assert "red" in responses[1].choices[0].message.content.lower()
     assert not [record for record in caplog.get_records("setup") if "model.generate" in record.getMessage()]
 
 
-def test_logprobs_are_the_oracles_with_none_one_and_two_images(chats, responses):
-    model = AutoModelForImageTextToText.from_pretrained(vision.SMOLVLM, dtype="float32")
-    vision.assert_matches(model, AutoProcessor.from_pretrained(vision.SMOLVLM), chats, responses)
+@pytest.mark.parametrize("images", [0, 1, 2])
+def test_logprobs_are_the_oracles(model_and_processor, chats, responses, images):
+    vision.assert_matches(*model_and_processor, [chats[images]], [responses[images]])
