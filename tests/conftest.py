@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("tests.support", "tests.cli.checks", "tests.backends.vllm.checks")
 
@@ -13,6 +14,8 @@ from tests.support import models  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# It would also draw the constants of whichever modules are loaded, so its examples would depend on the tests before.
+providers._get_local_constants = providers.Constants
 
 # A shell starts background jobs deaf to Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
