@@ -17,8 +17,9 @@ from tests.backends.suite import all_suites
 STARTUP = Path(__file__).with_name("startup")
 SUITES = {suite.name: suite for suite in all_suites()}
 # These go first, so that both cores end together. Those that follow vllm run while its kernels are compiled.
-LONGEST = ("vllm", "executors", "ray-conformance", "sglang-conformance", "vllm-conformance", "turbomind", "sglang")
-LONGEST += ("xllm", "lmdeploy", "lmdeploy-0.14", "vllm-0.7.3", "ms-swift", "vllm-0.7.3-conformance")
+LONGEST = ("vllm", "executors", "gpu-rehearsal", "sglang-conformance", "sglang", "turbomind", "oldest-native")
+LONGEST += ("ray-conformance", "server", "vllm-integrations", "vllm-0.7.3", "ms-swift", "xllm", "vllm-conformance")
+LONGEST += ("lmdeploy", "app", "remote", "distributed", "smolvlm")
 
 
 def turn_of(suite):
