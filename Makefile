@@ -28,7 +28,8 @@ $(INSTALLED_FOR_DEMO): pyproject.toml constraints.txt | $(VENV)
 demo: $(INSTALLED_FOR_DEMO)
 	$(BIN)/python examples/grpo.py
 
-# Idle OpenMP threads spin by default, which would starve the other workers.
+# The workers already fill the cores, so each has one thread. A test that asks for more must not leave them spinning.
+test: export OMP_NUM_THREADS := 1
 test: export OMP_WAIT_POLICY := passive
 test: export PYTHONPATH := $(CURDIR)/tests/backends/startup
 test: $(INSTALLED)

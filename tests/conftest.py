@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 
@@ -60,6 +61,15 @@ def load():
             return engines.enter_context(load_engine(model, backend, **{"device": "cpu"} | defaults | options))
 
         yield load
+
+
+@pytest.fixture
+def several_torch_threads():
+    """`make test` gives torch one thread, under which a kernel cannot race and no engine can lower the count."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, 2))
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

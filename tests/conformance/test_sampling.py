@@ -137,6 +137,7 @@ def test_answers_do_not_depend_on_the_batch(engine, reference):
     oracle.assert_matches(reference, together)
 
 
+@pytest.mark.usefixtures("several_torch_threads")
 def test_callers_state_is_left_alone(start, checkpoint, reference):
     def state():
         _, key, *position = np.random.get_state()  # the key changes only once in 624 draws

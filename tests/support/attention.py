@@ -1,5 +1,7 @@
 """An attention kernel against the textbook formula in float64."""
 
+import functools
+
 import torch
 from torch import nn
 
@@ -22,15 +24,21 @@ def textbook(query, key, value, window, softcap):
     return scores.masked_fill((distance < 0) | (distance >= (window or 10**6)), -torch.inf).softmax(-1) @ value
 
 
-def assert_attends(kernel, shape, window=None, length=100, device="cpu"):
-    """Two sequences with a shared prefix, on scattered pages among NaN: chunks, then a mixed step, then decoding."""
+@functools.cache
+def _inputs_and_expected(shape, window, length):
+    """Every build of a kernel is held to the same ones."""
     generator = torch.Generator().manual_seed(0)
     sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
     tensors = [torch.randn(2, heads, length, dim, generator=generator).to(shape.dtype) for heads, dim in sizes]
     for tensor in tensors:
         tensor[1, :, :SHARED] = tensor[0, :, :SHARED]
-    expected = [textbook(*(tensor[which] for tensor in tensors), window, shape.softcap) for which in range(2)]
+    return tensors, [textbook(*(tensor[which] for tensor in tensors), window, shape.softcap) for which in range(2)]
 
+
+def assert_attends(kernel, shape, window=None, length=100, device="cpu"):
+    """Two sequences with a shared prefix, on scattered pages among NaN: chunks, then a mixed step, then decoding."""
+    tensors, expected = _inputs_and_expected(shape, window, length)
+    generator = torch.Generator().manual_seed(0)
     tables = torch.randperm(2 * (length // BLOCK_SIZE + 1), generator=generator).view(2, -1)
     tables[1, : SHARED // BLOCK_SIZE] = tables[0, : SHARED // BLOCK_SIZE]
     sequences = [Sequence([0] * length, 0, blocks=table) for table in tables.tolist()]
