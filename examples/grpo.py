@@ -10,6 +10,7 @@ To generate on a server, give both commands the same $SWIFTLITE_ADMIN_KEY:
 """
 
 import argparse
+import logging
 import os
 import random
 import re
@@ -122,4 +123,7 @@ def main(command_line: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # They warn of what this does not use: 4-bit kernels, and a token for the hub.
+    for library in ("bitsandbytes", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     main()
