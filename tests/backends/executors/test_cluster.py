@@ -65,9 +65,10 @@ def test_replica_killed_in_mid_batch_loses_nothing_and_comes_back_current(addres
     expected = load(trained).infer(requests, config)
     engine = load(checkpoint, replicas=2)
     engine.update_weights(trained)
-    answered = threads.submit(engine.infer, requests, config)
-    wait_until(lambda: sum(task.tokens > 20 for task in [*engine.core.loop._started.values()]) == len(requests))
     victim, survivor = actors().values()
+    answered = threads.submit(engine.infer, requests, config)
+    # A sum, since one replica may finish before the other has begun.
+    wait_until(lambda: sum(task.tokens for task in [*engine.core.loop._started.values()]) > 20 * len(requests))
     victim.kill()
     assert ids_of(answered.result(PATIENCE)) == ids_of(expected)
     assert "Its requests go to the others" in caplog.text
