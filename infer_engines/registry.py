@@ -47,9 +47,8 @@ def load_engine(
 ) -> InferEngine:
     """Start an engine on a hub id, a folder or a trainer's live module, which is never changed."""
     from infer_engines.engine.collective_core import CollectiveCore
-    from infer_engines.engine.core import EngineCore
+    from infer_engines.engine.core import EngineCore, LocalCore
     from infer_engines.engine.engine import Engine
-    from infer_engines.engine.local_core import LocalCore
     from infer_engines.weights.sources import failing_on_all_ranks
 
     with failing_on_all_ranks(model):

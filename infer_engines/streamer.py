@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from infer_engines.tokenization.detokenizer import Detokenizer
-from infer_engines.tokenization.vocabulary import Vocabulary
+from infer_engines.tokenization.vocabulary import Detokenizer, Vocabulary
 
 
 class StopMatcher:

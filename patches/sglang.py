@@ -37,7 +37,7 @@ def tracking_loads(model: Any, unread: set[str]) -> Iterator[None]:
             yield name, tensor
 
     def watched(function: Function, /, *arguments: Any, **keywords: Any) -> Any:
-        with Reads():
+        with Reads():  # type: ignore[no-untyped-call]
             return function(*arguments, **keywords)
 
     def submit_watched(pool: ThreadPoolExecutor, /, *arguments: Any, **keywords: Any) -> Any:

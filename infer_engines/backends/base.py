@@ -1,4 +1,4 @@
-"""All that the engine knows of a backend: jobs go in, and outputs come out."""
+"""All that the engine knows of a backend: jobs go in, and outputs come out. Backends import those types from here."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from infer_engines.errors import UnsupportedError, name_choices
 from infer_engines.models.spec import ModelInfo, ModelRequest
-from infer_engines.sampling.jobs import Aborted, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
+from infer_engines.sampling.jobs import Aborted, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token  # noqa: F401
 from infer_engines.weights.transfer.writer import InPlaceWriter, WeightWriter
 
 if TYPE_CHECKING:
@@ -19,21 +19,6 @@ if TYPE_CHECKING:
     from infer_engines.lora import Adapter, AdapterWeights
     from infer_engines.protocol import Capability, EngineStats
     from infer_engines.weights.layout import Layout
-
-__all__ = [
-    "Aborted",
-    "Backend",
-    "Failure",
-    "GenerateJob",
-    "Job",
-    "ModelInfo",
-    "ModelRequest",
-    "Output",
-    "ScoreJob",
-    "Scores",
-    "Token",
-    "check_options",
-]
 
 
 class Backend(ABC):

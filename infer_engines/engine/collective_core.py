@@ -9,7 +9,7 @@ from typing import Any
 from torch import distributed
 
 from infer_engines.backends.base import Backend
-from infer_engines.engine.local_core import LocalCore
+from infer_engines.engine.core import LocalCore
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.result_queue import checked
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError

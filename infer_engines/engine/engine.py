@@ -1,12 +1,10 @@
 """The one `InferEngine`: it checks a call's arguments, and has its core do the work. The protocol documents it."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import Any, Self, get_args
 
 from infer_engines import checks
 from infer_engines.engine.core import EngineCore, UpdateOptions
@@ -21,16 +19,14 @@ from infer_engines.requests import MAX_SCALE, AdapterRequest, InferRequest, Requ
 from infer_engines.responses import InferResponse
 from infer_engines.weights.sources import Source
 
-if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedTokenizerBase
-
-    from infer_engines.images.vision import Vision
-
 
 class Engine:
     def __init__(self, core: EngineCore) -> None:
         self.core = core
-        self._info = core.backend.info
+        self.backend_name, info = core.backend.name, core.backend.info
+        self.model_name, self.max_model_len = info.name, info.max_model_len
+        self.tokenizer, self.generation_config, self.vision = info.tokenizer, info.generation_config, info.vision
+        self.server_id = core.server_id
         self._inputs = core.input_processor
         self._updater = WeightUpdater(core)
         # Also at exit, where a thread inside torch would crash Python.
@@ -46,30 +42,6 @@ class Engine:
         self.close()
 
     @property
-    def model_name(self) -> str:
-        return self._info.name
-
-    @property
-    def backend_name(self) -> str:
-        return self.core.backend.name
-
-    @property
-    def max_model_len(self) -> int:
-        return self._info.max_model_len
-
-    @property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._info.tokenizer
-
-    @property
-    def generation_config(self) -> GenerationConfig:
-        return self._info.generation_config
-
-    @property
-    def vision(self) -> Vision | None:
-        return self._info.vision
-
-    @property
     def capabilities(self) -> frozenset[Capability]:
         return self.core.backend.capabilities
 
@@ -80,10 +52,6 @@ class Engine:
     @property
     def shares_weights(self) -> bool:
         return self.core.backend.shares_weights
-
-    @property
-    def server_id(self) -> str | None:
-        return self.core.server_id
 
     def infer(
         self,

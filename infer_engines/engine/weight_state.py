@@ -1,10 +1,24 @@
-"""Which weights an engine holds, and whether they are fit to generate with."""
+"""Which weights and adapters an engine holds, and whether they are fit to generate with."""
 
-from collections.abc import Iterable
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from infer_engines.backends.base import Job
-from infer_engines.errors import EngineError, UnsupportedError, WeightSyncError
+import torch
+
+from infer_engines import checks
+from infer_engines.backends.base import Backend, Job
+from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError, WeightSyncError, name_choices
+from infer_engines.lora import Adapter, AdapterWeights
+from infer_engines.requests import AdapterRequest
+from infer_engines.weights.checkpoints import load_adapter
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.validation import check_adapter
+
+MAX_READ_ADAPTERS = 8  # kept between calls. One that is in flight stays alive with its request.
 
 
 @dataclass
@@ -36,3 +50,70 @@ class WeightState:
                 "load the engine from the base model, or send that with "
                 'update_weights(gather_weights(model, part="base"))'
             )
+
+
+class Adapters:
+    """Those that were sent to the engine by name, and those that it has read from a path."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.sent: dict[str, Adapter] = {}
+        self._backend = backend
+        self._read: OrderedDict[str, tuple[object, Adapter]] = OrderedDict()  # by path, least recently used first
+        self._lock = threading.Lock()
+
+    def find(self, request: object) -> Adapter:
+        if not isinstance(request, AdapterRequest):
+            raise checks.refusal("adapter_request", "an AdapterRequest", request)
+        if request.path is None:
+            if request.name not in self.sent:
+                hint = name_choices(request.name, self.sent) if self.sent else "give its path"
+                raise InvalidRequestError(f"update_weights has sent no adapter {request.name!r}: {hint}")
+            return self.sent[request.name]
+        check_not_sent(request.name, self.sent)
+        with self._lock:
+            return self._from_path(os.fspath(request.path))
+
+    def checked_copy(self, adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
+        check_adapter(adapter, layout)
+        self._backend.check_adapter(copied := _host_copy(adapter, layout))
+        return copied
+
+    def clear(self) -> None:
+        self.sent, self._read = {}, OrderedDict()
+
+    def _from_path(self, path: str) -> Adapter:
+        if path.startswith((".", "/", "~")) and not Path(path).is_dir():
+            raise WeightSyncError(f"there is no adapter folder {path!r}")
+        stamp, adapter = self._read.pop(path, (None, None))
+        if (current := _stamp(path)) != stamp or adapter is None:  # a trainer may save to the same folder again
+            layout = self._backend.layout()
+            adapter = Adapter(self.checked_copy(load_adapter(path, layout.skeleton), layout))
+        self._read[path] = current, adapter
+        while len(self._read) > MAX_READ_ADAPTERS:
+            self._read.popitem(last=False)
+        return adapter
+
+
+def check_not_sent(name: str, sent: Container[str]) -> None:
+    """For a request that has a path."""
+    if name in sent:
+        raise InvalidRequestError(
+            f"update_weights has sent an adapter {name!r}: leave the path out, or use another name"
+        )
+
+
+def _host_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
+    """There it outlasts the engine's sleep and the trainer's next step."""
+
+    def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return tensor.detach().to("cpu", dtype, copy=True)
+
+    return AdapterWeights(
+        {name: tuple(lora.map(copy) for lora in loras) for name, loras in adapter.loras.items()},
+        {name: copy(tensor, layout.specs[name].dtype) for name, tensor in adapter.replaced.items()},
+    )
+
+
+def _stamp(path: str) -> object:
+    stats = [file.stat() for file in sorted(Path(path).glob("adapter_*"))]
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]

@@ -11,10 +11,10 @@ from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.logs import Notices
 from infer_engines.lora import Adapter, Weight
 from infer_engines.protocol import SyncReport
-from infer_engines.weights.faults import Faults
 from infer_engines.weights.fingerprints import BaseFingerprint, fingerprint
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.modules import slots, unwrap
+from infer_engines.weights.names import Faults
 from infer_engines.weights.sources import Source
 from infer_engines.weights.validation import Validator, check_same_settings, has_coarser_rotary
 

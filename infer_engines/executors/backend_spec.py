@@ -17,9 +17,9 @@ from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.models import loading
 from infer_engines.models.processors import NoProcessor
 from infer_engines.models.serialization import saved_files, write_files
-from infer_engines.models.skeleton import skeleton_of
 from infer_engines.weights.checkpoints import adapter_base
 from infer_engines.weights.modules import main_dtype
+from infer_engines.weights.trees import skeleton_of
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from PIL import Image
 from torch import Tensor
 
 from infer_engines.errors import ContextFullError, InvalidRequestError, UnsupportedError
-from infer_engines.images import stacking
 from infer_engines.images.cache import SharedCache
 from infer_engines.images.decoding import MAX_PIXELS, read_image
 from infer_engines.images.references import TAG, check_count
@@ -21,6 +20,8 @@ from infer_engines.images.sources import check_wanted, file_bytes, locate
 
 CACHE_BYTES = 2**29
 MAX_REQUEST_PIXELS = 4 * MAX_PIXELS
+Rows = Sequence[Sequence[Tensor]]  # for each prompt, a tensor for each of its images
+Stacker = Callable[[Rows], Tensor]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -160,7 +161,7 @@ class Vision:
             made = self.processor(text=texts, images=rows, add_special_tokens=False, return_tensors="pt")
         return {name: value for name, value in made.items() if name != "attention_mask"}
 
-    def _learn_to_stack(self) -> dict[str, stacking.Stacker]:
+    def _learn_to_stack(self) -> dict[str, Stacker]:
         """By a trial, which also shows that single images add up to what the processor makes of a whole batch."""
         # Narrow, since a processor that cuts an image into tiles then makes few.
         wide = Image.linear_gradient("L").resize((448, 56)).convert("RGB")
@@ -175,7 +176,7 @@ class Vision:
         ]
         if encoded != input_ids.tolist():
             raise UnsupportedError("its processor changes the text around an image")
-        self._stackers = {name: stacking.learn(_column(rows, name), theirs[name]) for name in first.inputs}
+        self._stackers = {name: _stacker_for(_column(rows, name), theirs[name]) for name in first.inputs}
         ours = self.model_inputs(input_ids, rows)
         if ours.keys() != theirs.keys() or not all(torch.equal(ours[name], theirs[name]) for name in ours):
             raise UnsupportedError("its processor prepares an image differently beside another")
@@ -194,3 +195,28 @@ def _whereabouts(reference: Any) -> str:
     shorten = reprlib.Repr()
     shorten.maxstring = 200
     return "" if origin == "inline" else f" ({shorten.repr(str(place))})"
+
+
+def _stack_by_image(rows: Rows) -> Tensor:
+    """[images or their patches, ...], as for LLaVA and Qwen2-VL."""
+    return _joined([tensor for row in rows for tensor in row])
+
+
+def _stack_by_prompt(rows: Rows) -> Tensor:
+    """[prompts, tiles, ...], as for SmolVLM. The model passes over tiles of zeros."""
+    nothing = next(tensor for row in rows for tensor in row)[0, :0]
+    return _joined([_joined([nothing, *(tensor[0] for tensor in row)])[None] for row in rows])
+
+
+def _stacker_for(rows: Rows, stacked: Tensor) -> Stacker:
+    """Of the two ways in which processors stack single images, the one that gives the shape of `stacked`, if any."""
+    return _stack_by_image if len(stacked) == sum(len(tensor) for row in rows for tensor in row) else _stack_by_prompt
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Along the first axis, with the others padded with zeros to the largest."""
+    sizes = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    joined = tensors[0].new_zeros(sum(map(len, tensors)), *sizes)
+    for tensor, place in zip(tensors, torch.split(joined, [len(tensor) for tensor in tensors]), strict=True):
+        place[tuple(map(slice, tensor.shape))] = tensor
+    return joined

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from infer_engines import devices
 from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.lora import Weight
-from infer_engines.models.skeleton import skeleton_of
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded, why_unreadable
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.writer import WeightWriter, write_all
-from infer_engines.weights.trees import install_, mirror, with_tensors
+from infer_engines.weights.trees import install_, mirror, skeleton_of, with_tensors
 from infer_engines.weights.validation import same_memory
 
 

@@ -11,8 +11,7 @@ import xxhash
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.responses import FinishReason
-from infer_engines.tokenization.detokenizer import Detokenizer
-from infer_engines.tokenization.vocabulary import Vocabulary
+from infer_engines.tokenization.vocabulary import Detokenizer, Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -15,8 +15,8 @@ from torch import Tensor
 from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.lora import AdapterWeights
 from infer_engines.weights.conversion import natural_order
-from infer_engines.weights.faults import Faults
 from infer_engines.weights.modules import unwrap
+from infer_engines.weights.names import Faults
 from infer_engines.weights.reading import read_adapter
 from infer_engines.weights.sharding import Ranks
 from infer_engines.weights.trees import with_tensors

@@ -1,14 +1,40 @@
-"""Brings a stream of tensors under the engine's names."""
+"""Brings a stream of tensors under the engine's names, and collects the names at fault."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
+from infer_engines.errors import WeightSyncError
 from infer_engines.lora import Weight
-from infer_engines.weights.faults import Faults
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.sharding import why_unreadable
+
+_NAMES_SHOWN = 8
+
+
+class Faults:
+    """What is wrong with a source, so that one error can name it all."""
+
+    def __init__(self) -> None:
+        self.names: defaultdict[str, list[str]] = defaultdict(list)  # by fault
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
+
+    def add(self, fault: str, *names: str) -> None:
+        if names:
+            self.names[fault] += names
+
+    def raise_if_any(self, subject: str) -> None:
+        if self.names:
+            lines = [f"  {len(names)} {fault}: {abridged(names)}" for fault, names in self.names.items()]
+            raise WeightSyncError("\n".join([f"{subject} was refused for these tensors:", *lines]))
+
+
+def abridged(names: list[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
 
 
 def translate(weights: Iterable[Weight], layout: Layout, faults: Faults, *, saved: bool) -> Iterator[Weight]:

@@ -12,9 +12,8 @@ from infer_engines import checks
 from infer_engines.errors import WeightSyncError
 from infer_engines.lora import AdapterWeights, Weight
 from infer_engines.weights import checkpoints, sharding
-from infer_engines.weights.faults import Faults
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.names import translate
+from infer_engines.weights.names import Faults, translate
 from infer_engines.weights.reading import read_adapter, read_weights
 
 Part = Literal["all", "base", "adapter"]

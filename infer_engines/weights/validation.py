@@ -10,8 +10,8 @@ from torch import Tensor
 
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import AdapterWeights, Lora, Weight
-from infer_engines.weights.faults import Faults, abridged
 from infer_engines.weights.layout import Layout, WeightSpec
+from infer_engines.weights.names import Faults, abridged
 from infer_engines.weights.sharding import why_unreadable
 
 _UNKNOWN = "unknown to the engine"

@@ -3,8 +3,8 @@ import contextlib
 import pytest
 
 from infer_engines.backends.base import ModelRequest
+from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
-from infer_engines.engine.local_core import LocalCore
 from infer_engines.executors import replica_group, worker
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for

@@ -10,8 +10,8 @@ import torch
 
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.native.loading import load as load_native
+from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
-from infer_engines.engine.local_core import LocalCore
 from infer_engines.executors import replica_group
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for

@@ -44,9 +44,10 @@ def apply_patches(*names: str) -> None:
 @contextlib.contextmanager
 def starting(library: str, *also: type[BaseException]) -> Iterator[None]:
     """Whatever the library raises in the block becomes an `EngineError`."""
+    caught: tuple[type[BaseException], ...] = (Exception, *also)
     try:
         yield
     except SwiftliteError:
         raise
-    except (Exception, *also) as error:
+    except caught as error:
         raise EngineError(f"{library} could not start: {type(error).__name__}: {error}") from error

@@ -17,11 +17,11 @@ from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.errors import UnsupportedError
 from infer_engines.models import loading
 from infer_engines.models.info import describe
-from infer_engines.models.skeleton import skeleton_of
 from infer_engines.weights.checkpoints import adapter_base
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.modules import main_dtype
 from infer_engines.weights.sources import Source
+from infer_engines.weights.trees import skeleton_of
 
 
 @dataclass

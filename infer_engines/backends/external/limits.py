@@ -1,14 +1,12 @@
 """Checks for models that another library cannot load, or would load and then compute differently."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.errors import UnsupportedError
+from infer_engines.logs import logger
 from infer_engines.models.info import fixed_rope_length, has_dynamic_rope
-
-logger = logging.getLogger("swiftlite")
 
 _SILU = ("silu", "swish")
 

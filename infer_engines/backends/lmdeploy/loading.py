@@ -1,6 +1,7 @@
 """From the arguments of `load_engine` to a running LMDeploy."""
 
 import contextlib
+import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -8,20 +9,20 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from infer_engines import checks
-from infer_engines.backends.base import ModelRequest
+from infer_engines import checks, devices
+from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external import limits
 from infer_engines.backends.external.backend import apply_patches, starting
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.lmdeploy import pytorch, support, turbomind
 from infer_engines.backends.lmdeploy.backend import LmdeployBackend
 from infer_engines.backends.lmdeploy.driver import Driver
-from infer_engines.backends.lmdeploy.options import device_indices, pytorch_config, turbomind_config
 from infer_engines.backends.lmdeploy.support import RELEASES
 from infer_engines.backends.lmdeploy.thread import EventThread, ProcessLock
 from infer_engines.devices import resolve_device
-from infer_engines.errors import BackendUnavailableError, UnsupportedError
+from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
 from infer_engines.protocol import Capability
 
 ENGINES = ("pytorch", "turbomind")
@@ -34,6 +35,27 @@ _PATCHES = {
         "lmdeploy-scoring",
     ),
     "turbomind": ("turbomind-devices-and-reload", "turbomind-repeated-reloads"),
+}
+_OURS = ("engine", "devices", "max_num_seqs")
+_SHARE_BESIDE_A_TRAINER = 0.3  # of the free memory, for the KV cache
+_MAX_DEVICES = 64
+_DEVICE_TYPES = {"npu": "ascend"}
+
+_REFUSED = {
+    "max_batch_size": "pass max_num_seqs",
+    "session_len": "pass max_model_len",
+    "device_type": "pass device",
+    "device_num": "pass devices",
+    "adapters": "load a PEFT checkpoint, or merge an adapter with update_weights",
+    "logprobs_mode": "each request chooses its own",
+    **dict.fromkeys(("revision", "hf_overrides"), "swiftlite would not see the same model, so pass a folder"),
+    **dict.fromkeys(("nnodes", "node_rank", "dist_init_addr"), "it runs on one machine"),
+    **dict.fromkeys(
+        ("distributed_executor_backend", "enable_mp_engine", "mp_engine_backend", "role", "kv_transfer_config"),
+        "it runs the engine in this process",
+    ),
+    **dict.fromkeys(("empty_init", "thread_safe"), "it sees to that itself"),
+    **dict.fromkeys(("enable_return_routed_experts", "enable_transfer_obj_ref"), "a response has no place for that"),
 }
 
 
@@ -142,3 +164,93 @@ def _start(
         backend = LmdeployBackend(checkpoint, driver, thread)
         cleanup.pop_all()
     return backend
+
+
+def device_indices(chosen: object, checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any]) -> list[int]:
+    """Without `devices`, as many as the parallelism needs, counting up from `device`."""
+    first = checkpoint.device.index or 0
+    if chosen is None:
+        count = checks.integer("tp", options.get("tp", 1), 1, _MAX_DEVICES)
+        indices = list(range(first, first + count * checks.integer("dp", options.get("dp", 1), 1, _MAX_DEVICES)))
+    else:
+        indices = [checks.integer("devices", index, low=0) for index in checks.sized("devices", chosen, _MAX_DEVICES)]
+        if not indices or len(set(indices)) < len(indices):
+            raise checks.refusal("devices", "a list of different device numbers", chosen)
+        if ":" in str(request.device) and first != indices[0]:
+            raise InvalidRequestError(f"device={str(request.device)!r} is not the first of devices={indices}")
+    if checkpoint.device.type != "cpu":
+        for index in indices:
+            devices.resolve_device(f"{checkpoint.device.type}:{index}")
+    elif chosen is not None:
+        raise UnsupportedError("the lmdeploy backend takes devices= only for accelerators, and the device is the CPU")
+    return indices
+
+
+def pytorch_config(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any], indices: list[int]) -> Any:
+    from lmdeploy.messages import PytorchEngineConfig
+
+    if len(indices) > 1 or any(options.get(name, 1) != 1 for name in ("tp", "dp", "ep")):
+        raise UnsupportedError(
+            "the lmdeploy backend runs the PyTorch engine on one device, so tp, dp, ep and several devices need "
+            'engine="turbomind"'
+        )
+    fixed = {
+        "session_len": checkpoint.info.max_model_len,
+        "device_type": _DEVICE_TYPES.get(checkpoint.device.type, checkpoint.device.type),
+        "distributed_executor_backend": "uni",
+    }
+    return _config(PytorchEngineConfig, checkpoint, request, options, fixed)
+
+
+def turbomind_config(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any], indices: list[int]) -> Any:
+    from lmdeploy.messages import TurbomindEngineConfig
+    from lmdeploy.utils import is_bf16_supported
+
+    if checkpoint.device.type != "cuda":
+        raise UnsupportedError(
+            f"the lmdeploy backend runs TurboMind only on CUDA, so not on device={checkpoint.device}"
+        )
+    if options.get("enable_prefix_caching"):
+        raise UnsupportedError("the lmdeploy backend refuses enable_prefix_caching on TurboMind, which cannot flush it")
+    with devices.activate(torch.device("cuda", indices[0])):
+        would_use_float16 = checkpoint.dtype == torch.bfloat16 and not is_bf16_supported()
+    if would_use_float16:
+        raise UnsupportedError('the lmdeploy backend cannot run dtype=bfloat16 on this device: pass dtype="float16"')
+    replicas = checks.integer("dp", options.get("dp", 1), low=1)
+    tp = options.get("tp", max(len(indices) // replicas, 1))
+    if tp * replicas != len(indices):
+        raise InvalidRequestError(f"tp={tp} and dp={replicas} do not fit devices={indices}")
+    fixed = {"tp": tp, "session_len": checkpoint.info.max_model_len + 1}  # some releases stop one short of it
+    return _config(TurbomindEngineConfig, checkpoint, request, options, fixed)
+
+
+def _config(
+    kind: Any, checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any], fixed: dict[str, Any]
+) -> Any:
+    for name in _REFUSED.keys() & options.keys():
+        raise UnsupportedError(f"the lmdeploy backend does not take {name}: {_REFUSED[name]}")
+    check_options("lmdeploy", options, {*_OURS, *(field.name for field in dataclasses.fields(kind))} - _REFUSED.keys())
+    fields = {"cache_max_entry_count": _SHARE_BESIDE_A_TRAINER} if isinstance(request.model, nn.Module) else {}
+    fields |= options | fixed
+    if (max_num_seqs := fields.pop("max_num_seqs", None)) is not None:
+        fields["max_batch_size"] = checks.integer("max_num_seqs", max_num_seqs, low=1)
+    dtype = checkpoint.dtype_name
+    # LMDeploy's assertions often have no text, so its verdict on these two is asked for apart.
+    if "device_type" in fixed and not _accepts(kind, device_type=fixed["device_type"]):
+        raise UnsupportedError(
+            f"the lmdeploy backend needs an accelerator, so it cannot use device={checkpoint.device}"
+        )
+    if not _accepts(kind, dtype=dtype):
+        raise UnsupportedError(f'the lmdeploy backend cannot run dtype={dtype}: pass dtype="bfloat16" or "float16"')
+    try:
+        return kind(dtype=dtype, **fields)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise InvalidRequestError(f"LMDeploy refuses the options {options}: {error}") from error
+
+
+def _accepts(kind: Any, **fields: Any) -> bool:
+    try:
+        kind(**fields)
+    except (AssertionError, ValueError):
+        return False
+    return True

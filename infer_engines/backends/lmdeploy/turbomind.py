@@ -23,7 +23,7 @@ from infer_engines.patching import patches
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sample
 from infer_engines.sampling.seeds import hashed_seed
-from infer_engines.weights.faults import abridged
+from infer_engines.weights.names import abridged
 from infer_engines.weights.transfer.grouping import Tensors
 
 _LAYER = re.compile(r"\.layers\.\d+\.")

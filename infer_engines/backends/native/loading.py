@@ -1,7 +1,5 @@
 """Starts the native backend, or the transformers backend for a model that cannot use paged attention."""
 
-import logging
-
 from infer_engines import checks
 from infer_engines.backends import local
 from infer_engines.backends.base import Backend, ModelRequest
@@ -9,12 +7,11 @@ from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.fallback import FallbackBackend
 from infer_engines.backends.native.startup.kernel_selection import KernelOptions, describe_kernels, select_kernels
 from infer_engines.backends.native.startup.memory import size_cache
-from infer_engines.backends.native.startup.model_support import NotNativeError, inspect_model
+from infer_engines.backends.native.startup.self_test import NotNativeError, inspect_model
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError
+from infer_engines.logs import logger
 from infer_engines.models.loading import load_model
-
-logger = logging.getLogger("swiftlite")
 
 DEFAULT_NUM_SEQS = 256
 DEFAULT_BATCH_TOKENS = 1024

@@ -10,7 +10,7 @@ from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.errors import UploadLostError
 from infer_engines.backends.remote.messages import Operation, ReplyT, RequestT
 from infer_engines.backends.remote.transport import Transport
-from infer_engines.engine.adapters import Adapters, check_not_sent
+from infer_engines.engine.weight_state import Adapters, check_not_sent
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import Adapter, AdapterWeights
 from infer_engines.requests import AdapterRequest

@@ -8,8 +8,7 @@ import torch
 from infer_engines import __version__, checks, devices
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.remote import messages
-from infer_engines.backends.remote.backend import RemoteBackend
-from infer_engines.backends.remote.core import RemoteCore
+from infer_engines.backends.remote.core import RemoteBackend, RemoteCore
 from infer_engines.backends.remote.errors import TransportError
 from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.backends.remote.transport import Transport

@@ -11,8 +11,7 @@ from infer_engines.backends.remote.transport import Transport
 from infer_engines.lora import Weight
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.transfer import broadcast
-from infer_engines.weights.transfer.buckets import BucketWriter
-from infer_engines.weights.transfer.transport import BucketTransport, SafetensorsTransport
+from infer_engines.weights.transfer.buckets import BucketTransport, BucketWriter, SafetensorsTransport
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.errors import UnsupportedError
 from infer_engines.lora import Adapter, AdapterWeights, Lora
-from infer_engines.weights.faults import abridged
+from infer_engines.weights.names import abridged
 
 
 class LoraAdapters:

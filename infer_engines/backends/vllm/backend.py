@@ -1,6 +1,5 @@
 """vLLM behind our backend interface."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -16,11 +15,10 @@ from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.backends.vllm.requests import Requests
 from infer_engines.backends.vllm.weights import Weights
+from infer_engines.logs import logger
 from infer_engines.lora import Adapter, AdapterWeights
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.transfer.writer import WeightWriter
-
-logger = logging.getLogger("swiftlite")
 
 
 class VllmBackend(ExternalBackend):

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,10 +11,9 @@ import torch
 from infer_engines import devices
 from infer_engines.backends.vllm import process, worker
 from infer_engines.errors import EngineError, UnsupportedError
+from infer_engines.logs import logger
 from infer_engines.protocol import EngineStats
 from infer_engines.requests import LogprobsMode
-
-logger = logging.getLogger("swiftlite")
 
 _IN_PROCESS = ("uni", "external_launcher")
 

@@ -11,8 +11,8 @@ from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.transfer import Transfer, transfer_for
 from infer_engines.errors import WeightSyncError
 from infer_engines.lora import Lora, Weight
-from infer_engines.weights.faults import abridged
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.names import abridged
 from infer_engines.weights.transfer.grouping import GroupWriter, Tensors, lacking_beside
 from infer_engines.weights.transfer.writer import WeightWriter
 

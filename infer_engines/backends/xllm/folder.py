@@ -14,7 +14,7 @@ from infer_engines.backends.xllm.id_tokenizer import IdTokenizer
 from infer_engines.errors import InvalidRequestError, WeightSyncError
 from infer_engines.lora import Weight
 from infer_engines.models.loading import reading_model
-from infer_engines.weights.faults import Faults
+from infer_engines.weights.names import Faults
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.grouping import GroupWriter, Tensors
 

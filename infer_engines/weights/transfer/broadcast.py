@@ -18,8 +18,8 @@ from torch import Tensor, distributed
 from infer_engines import checks, devices
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import Weight
+from infer_engines.weights.transfer.buckets import BucketTransport
 from infer_engines.weights.transfer.serialization import MAX_HEADER_BYTES, dtype_name, dtype_named
-from infer_engines.weights.transfer.transport import BucketTransport
 
 Collective = Literal["gloo", "nccl", "hccl"]
 DEVICE_KINDS: dict[Collective, str] = {"gloo": "cpu", "nccl": "cuda", "hccl": "npu"}

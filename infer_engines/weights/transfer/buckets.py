@@ -1,12 +1,14 @@
-"""Gathers tensors into buckets for another process, since a message for each would cost more than its copy."""
+"""Tensors go to another process in buckets, since a message for each would cost more than its copy."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from infer_engines.lora import Weight
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.transfer.serialization import pack_bucket, unpack_bucket
 from infer_engines.weights.transfer.writer import WeightWriter
 
 
@@ -33,3 +35,26 @@ class BucketWriter(WeightWriter):
         if self._bucket:
             self.send(self._bucket)
             self._bucket, self._size = [], 0
+
+
+class BucketTransport(ABC):
+    """Carries buckets between two processes. What `send` gives to `post` must reach the other's `receive`."""
+
+    @abstractmethod
+    def send(self, bucket: list[Weight], post: Callable[[bytes], None]) -> None: ...
+
+    @abstractmethod
+    def receive(self, posted: bytes) -> list[Weight]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of any connection of its own."""
+
+
+class SafetensorsTransport(BucketTransport):
+    """Posts the bucket itself."""
+
+    def send(self, bucket: list[Weight], post: Callable[[bytes], None]) -> None:
+        post(pack_bucket(bucket))
+
+    def receive(self, posted: bytes) -> list[Weight]:
+        return unpack_bucket(posted)

@@ -10,7 +10,7 @@ from functools import cached_property
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.adapters import upload_key
 from infer_engines.backends.remote.errors import BusyError, ErrorInfo, GoneError, UploadLostError
-from infer_engines.engine.adapters import MAX_READ_ADAPTERS, check_not_sent
+from infer_engines.engine.weight_state import MAX_READ_ADAPTERS, check_not_sent
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.lora import Adapter
 from infer_engines.models.serialization import describe_model

@@ -17,8 +17,8 @@ from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.lora import Weight
 from infer_engines.protocol import Capability
 from infer_engines.weights.transfer import broadcast
+from infer_engines.weights.transfer.buckets import BucketTransport, SafetensorsTransport
 from infer_engines.weights.transfer.serialization import unpack_adapter
-from infer_engines.weights.transfer.transport import BucketTransport, SafetensorsTransport
 from swiftlite.server.rpc.streams import StreamWriter
 
 

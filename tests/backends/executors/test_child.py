@@ -11,8 +11,8 @@ import pytest
 
 from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.native.loading import load as load_native
+from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
-from infer_engines.engine.local_core import LocalCore
 from infer_engines.executors import child_process
 from swiftlite import EngineError
 from tests.support import oracle

@@ -3,7 +3,7 @@
 import pytest
 
 from infer_engines.backends.lmdeploy import support as ranges
-from infer_engines.backends.lmdeploy.options import _REFUSED
+from infer_engines.backends.lmdeploy.loading import _REFUSED
 from infer_engines.patching import patches
 from tests.backends.contracts import Source
 from tests.backends.lmdeploy import releases

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, normalizers, processors
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from infer_engines.engine.prompts import PromptEncoder
+from infer_engines.engine.input_processor import PromptEncoder
 from infer_engines.errors import UnsupportedError
 from infer_engines.streamer import TokenStreamer
 from infer_engines.tokenization.vocabulary import Vocabulary

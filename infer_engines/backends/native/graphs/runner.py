@@ -21,8 +21,7 @@ from infer_engines.backends.native.graphs.host_reads import host_reads_refused
 from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Span
-
-logger = logging.getLogger("swiftlite")
+from infer_engines.logs import logger
 
 Replay = Callable[[], object]
 

@@ -23,9 +23,8 @@ from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
 from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.startup import memory, self_test
 from infer_engines.errors import UnsupportedError
+from infer_engines.logs import logger
 from infer_engines.models.local import LocalModel
-
-logger = logging.getLogger("swiftlite")
 
 
 @dataclass(frozen=True)

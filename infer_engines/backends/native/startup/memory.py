@@ -1,6 +1,5 @@
 """How the native engine spends memory: on the KV cache, and on packed weights."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,9 +11,8 @@ from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.logs import logger
 from infer_engines.models.local import LocalModel
-
-logger = logging.getLogger("swiftlite")
 
 _CPU_CACHE_BYTES = 1 << 30
 
