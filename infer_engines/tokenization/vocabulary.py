@@ -65,14 +65,15 @@ class Detokenizer:
     """Decodes a short window, at a steady cost: the tokens that gave the last text, and those still pending."""
 
     def __init__(self, vocabulary: Vocabulary, *, continues_text: bool) -> None:
-        self._decode = vocabulary.decode
+        self._decode, self._piece = vocabulary.decode, vocabulary.piece
         self._set_context(vocabulary.some_word if continues_text else ())
 
     def push(self, token_id: int) -> str:
         self._pending.append(token_id)
         text = self._pending_text()
         whole = text.rstrip(REPLACEMENT)  # the next token may complete a character
-        if text and whole == text:
+        # The text may also have a U+FFFD of its own.
+        if text and (whole == text or b"".join(map(self._piece, self._pending)).endswith(REPLACEMENT.encode())):
             fresh = text[self._released :]
             self._set_context(self._pending)
             return fresh

@@ -3,7 +3,7 @@
 from functools import cache
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
@@ -73,6 +73,7 @@ def test_pieces_add_up_to_the_whole_decoding(kind, text):
 
 @KINDS
 @given(text=TEXTS)
+@example(text="\ufffd" * 5 + "é")
 def test_continuation_of_raw_text_keeps_its_leading_space(kind, text):
     prompt, answer = encode(kind, "b"), encode(kind, text)
     assert decode(kind, prompt) + streamed(kind, answer, continues_text=True) == decode(kind, prompt + answer)
