@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_parsing import ResponseParser
 
 from infer_engines.backends.base import GenerateJob, Token
-from infer_engines.engine.output_processor import GenerateTask
+from infer_engines.engine.output_processor import GenerateState
 from infer_engines.generation_config import resolve
 from infer_engines.tokenization.tool_calls import CallFormat
 from infer_engines.tokenization.vocabulary import Vocabulary
@@ -42,7 +42,7 @@ def answer(tokenizer, text, ending="stop", **settings):
     shared = {"model": "", "vocabulary": Vocabulary(tokenizer), "continues_text": False}
     results = []
     for streaming in (False, True):
-        task = GenerateTask("", job, streaming=streaming, calls=CallFormat(tokenizer, TOOLS), **shared)
+        task = GenerateState("", job, streaming=streaming, calls=CallFormat(tokenizer, TOOLS), **shared)
         task.deliver = results.append
         for count, token_id in enumerate(token_ids, 1):
             reason = ending if count == len(token_ids) and ending != "abort" else None
