@@ -1,5 +1,7 @@
 """Long requests whose replica is lost under them. Faked: the processes, as in tests/executors."""
 
+import time
+
 import pytest
 
 from swiftlite import EngineError
@@ -42,9 +44,11 @@ def test_stream_and_score_go_on_where_they_were(start, executor, load, checkpoin
 @pytest.mark.parametrize("penalty", [0, 0.5])
 def test_answer_that_cannot_be_repeated_is_continued_or_fails(start, executor, reference, penalty):
     engine, trained = start(), models.tiny(seed=1)
+    executor.dies_on = lambda thread, message: time.sleep(0.05)  # none dies, and the answer cannot outrun the update
     stream = engine.stream(request(), rollout(temperature=0, max_tokens=400, presence_penalty=penalty))
     choices = [next(stream).choices[0]]
     engine.update_weights(trained, in_flight="keep")
+    executor.dies_on = lambda thread, message: False
     next(each for each in executor.started if each.prompts).close()
     if penalty:
         with pytest.raises(EngineError, match="did not repeat"):
