@@ -16,7 +16,7 @@ KEPT_TEXTS = [
     *("user", "assistant", "Yes", "Hello", "hello", "hel", "lo", " blue", "</answer>.", "\U0001f9a9\u95eb\ufffd"),
 ]
 
-SIZE = 49152
+SIZE = 4096
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers.models.auto import image_processing_auto
 
 from infer_engines.models.processors import without_video
 from tests.support import oracle
@@ -62,7 +63,9 @@ def _tokenizer(*, adds_bos=False, **named):
 
 def _image_processor(name, **settings):
     """The one that a saved model is loaded with, since the two resize differently."""
-    suffix = "" if transformers.utils.is_torchvision_available() else "Pil"
+    # Before 0.27, torchvision lacks the filter that some processors resize with.
+    stays_on_pil = getattr(image_processing_auto, "DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS", ())
+    suffix = "" if transformers.utils.is_torchvision_available() and name not in stays_on_pil else "Pil"
     return getattr(transformers, name + suffix)(**settings)
 
 
