@@ -1,31 +1,47 @@
-"""`make test-gpu`: the conformance suite, the fast path and the benchmark on a device. It needs no network.
+"""Checks the native engine on a GPU and measures its speed. It needs no install and no network."""
 
-python -m tests.gpu [DEVICE]    `cpu` shows that the run itself works
-"""
-
+import argparse
 import os
-import subprocess
+import platform
 import sys
+import tempfile
+import time
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 
-from infer_engines.devices import resolve_device
-from swiftlite import BackendUnavailableError
-from tests.backends.environments import QUIET, ROOT
+from tests.gpu import stages
 
 
-def main(device="cuda"):
+def parse_arguments():
+    names = [stage.name for stage in stages.STAGES]
+    parser = argparse.ArgumentParser("python3 -m tests.gpu", description=__doc__)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu rehearses at small sizes")
+    parser.add_argument("--output", type=Path, help="the folder for the results and the log, by default a new one")
+    parser.add_argument("--stages", nargs="+", default=names, choices=names, metavar="NAME", help=", ".join(names))
+    parser.add_argument("--time-limit", type=float, default=stages.TIME_LIMIT, metavar="SECONDS", help="for them all")
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments()
+    end = time.monotonic() + arguments.time_limit
+
+    from infer_engines import devices  # importing torch counts against the limit
+    from swiftlite import BackendUnavailableError
+
     try:
-        resolve_device(device)
+        device = devices.resolve_device(arguments.device)
     except BackendUnavailableError as error:
         return str(error)
-    variables = os.environ | QUIET | {"HF_HUB_OFFLINE": "1", "SWIFTLITE_TEST_DEVICE": device}
-    benchmark = ["benchmarks/rollout.py", "--model", "random-qwen3-0.6b", "--device", device, "--dtype", "bfloat16"]
-    runs = {
-        "the fast path": ["-m", "pytest", "-q", "tests/gpu/test_fast_path.py"],
-        "conformance": ["-m", "pytest", "-q", "tests/conformance", "--target=tests.gpu.target"],
-        "the benchmark": [*benchmark, "--cases", "rollout", "--skip", "a prompt|False"],
-    }
-    failed = [name for name, run in runs.items() if subprocess.call([sys.executable, *run], cwd=ROOT, env=variables)]
-    return f"Failed: {', '.join(failed)}" if failed else 0
+    machine = {"device": devices.describe(str(device)), "python": platform.python_version()}
+    machine |= {name: version(name) for name in ("torch", "transformers", "triton", "peft") if find_spec(name)}
+    report = stages.Report(arguments.output or Path(tempfile.mkdtemp(prefix="swiftlite-gpu-")), machine)
+
+    chosen = [stage for stage in stages.STAGES if stage.name in arguments.stages]
+    stages.run(chosen, arguments.device, report, end, jobs=max(os.cpu_count() // 2, 1))
+    print(f"The results and the log are in {report.folder}")
+    return f"Failed: {', '.join(report.failed)}" if report.failed else 0
 
 
-sys.exit(main(*sys.argv[1:]))
+sys.exit(main())

@@ -1,9 +1,8 @@
-import os
 from dataclasses import replace
 
 from tests.conformance import targets
+from tests.gpu.monitor import DEVICE
 
-DEVICE = os.environ.get("SWIFTLITE_TEST_DEVICE", "cuda")
-FAST = {"device": DEVICE, "kernels": True, "graphs": True}  # so that a fallback is an error
+FAST = {"device": DEVICE, "kernels": True, "graphs": True}  # so that a fallback at load is an error
 
 TARGETS = [replace(targets.TARGETS[0], options=FAST | {"kv_cache_bytes": 2**28})]

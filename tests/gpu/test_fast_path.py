@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 from benchmarks.workloads import save_random_model
 from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.kernels import Kernels
-from tests.gpu.target import DEVICE, FAST
+from tests.gpu.monitor import DEVICE, fallbacks
+from tests.gpu.support import SHAPES
+from tests.gpu.target import FAST
 from tests.native.test_architectures import ARCHITECTURES, family
 from tests.support import models, oracle
 from tests.support.attention import assert_attends
@@ -30,12 +32,17 @@ def test_attention(sizes, softcap, window, dtype):
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_trainers_tensors_through_steps_and_sleep(load, model_type):
-    model = models.small(model_type, **ARCHITECTURES[model_type])
+    def make(seed):
+        model = models.small(model_type, seed, **ARCHITECTURES[model_type])
+        model.set_attn_implementation("eager")  # in transformers 5.17, Gemma 2's SDPA leaves out the soft cap
+        return model
+
+    model = make(0)
     engine = load(trainer := copy.deepcopy(model).to(DEVICE), share_weights=True, **FAST)
     for seed in (1, 2):
         oracle.assert_matches(model, engine.infer(family(), rollout(n=3, max_tokens=20)))
         engine.sleep()
-        model = models.small(model_type, seed, **ARCHITECTURES[model_type])
+        model = make(seed)
         trainer.load_state_dict(model.state_dict())
         engine.wake_up()
     oracle.assert_matches(model, probe(engine))
@@ -44,28 +51,40 @@ def test_trainers_tensors_through_steps_and_sleep(load, model_type):
 def test_experts_run_with_or_without_graphs(load):
     engine = load(model := models.small("qwen3_moe"), **FAST | {"graphs": None})
     oracle.assert_matches(model, probe(engine))
+    fallbacks.clear()  # with kernels=True, only the graphs can have been given up
 
 
 def test_model_of_a_real_size(load, tmp_path):
-    save_random_model(str(tmp_path))
-    responses = load(str(tmp_path), max_model_len=512, **FAST).infer([request(300)], rollout(n=3))
+    save_random_model(str(tmp_path), **SHAPES["0.6B"])
+    engine = load(str(tmp_path), max_model_len=512, max_num_seqs=4, **FAST)
+    responses = engine.infer([request(300)], rollout(n=3))
     oracle.assert_matches(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), responses)
 
 
-if DEVICE != "cpu":
+@pytest.fixture
+def warnings_of_waits(monkeypatch):
+    """Has each wait for the device warn. On a CPU, reading a tensor as a list stands in for one."""
 
-    def test_one_wait_a_step(load):
-        engine = load(models.small(), **FAST)
+    def tolist(tensor, read=torch.Tensor.tolist):
+        warnings.warn("called a synchronizing operation", stacklevel=2)
+        return read(tensor)
 
-        def waits(steps):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                engine.infer([request()], rollout(n=4, max_tokens=steps, temperature=0.7, top_p=0.9))
-            return sum("synchronizing" in str(warning.message) for warning in caught)
+    if DEVICE == "cpu":
+        yield lambda: monkeypatch.setattr(torch.Tensor, "tolist", tolist)
+    else:
+        yield lambda: torch.cuda.set_sync_debug_mode("warn")
+        torch.cuda.set_sync_debug_mode("default")
 
-        waits(2)  # the capture
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            assert waits(15) - waits(5) == 10
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+
+def test_one_wait_a_step(load, warnings_of_waits):
+    engine = load(models.small(), share_weights=False, **FAST)
+
+    def waits(steps):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            engine.infer([request()], rollout(n=4, max_tokens=steps, temperature=0.7, top_p=0.9))
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    waits(2)  # the capture
+    warnings_of_waits()
+    assert waits(15) - waits(5) == 10

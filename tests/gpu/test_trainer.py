@@ -1,0 +1,77 @@
+"""Updates and sleep beside a trainer that takes real steps on the same device, in bfloat16."""
+
+import time
+
+import pytest
+import torch
+
+from tests.gpu.monitor import DEVICE, counts, measured
+from tests.gpu.support import Oracle, cache_bytes, generate, qwen3, sized
+from tests.gpu.target import FAST
+from tests.support.engines import PATIENCE, request, rollout, wait_until
+from tests.support.models import random_ids
+
+TOKENS = 32
+REQUESTS = [request(100, seed) for seed in range(4)]  # the same in each round, so that a stale prefix would show
+CONFIG = rollout(n=4, max_tokens=TOKENS)
+
+
+class Trainer:
+    def __init__(self):
+        self.model = qwen3().train()
+        self.cache_bytes = cache_bytes(self.model, 4096)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=sized(2e-4, 1e-3), fused=True)
+        self._steps = 0
+
+    def step(self):
+        self._steps += 1
+        input_ids = torch.tensor(random_ids(512, seed=100 + self._steps), device=DEVICE).view(4, -1)
+        self.model(input_ids, labels=input_ids, use_cache=False).loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def start_engine(self, load, **options):
+        return load(self.model, max_model_len=256, max_num_seqs=16, kv_cache_bytes=self.cache_bytes, **FAST | options)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_engine_sleeps_while_the_trainer_steps(load, shared):
+    trainer = Trainer()
+    engine, oracle = trainer.start_engine(load, share_weights=shared), Oracle(trainer.model)
+    engine.infer(REQUESTS, CONFIG)
+    freed = []
+    for level in (1, 2):
+        awake = torch.cuda.memory_allocated()
+        engine.sleep(level)
+        freed.append(awake - torch.cuda.memory_allocated())
+        trainer.step()
+        update_seconds = engine.update_weights(trainer.model).seconds
+        started = time.perf_counter()
+        engine.wake_up()
+        what = f"sleep level {level} with share_weights={shared}"
+        measured(what, freed_gb=freed[-1] / 1e9, update_s=update_seconds, wake_up_s=time.perf_counter() - started)
+
+        responses, replays = generate(engine, REQUESTS, CONFIG)
+        assert (replays, engine.shares_weights) == (TOKENS - 1, shared)
+        stale, oracle = oracle, Oracle(trainer.model)
+        oracle.assert_matches(f"logprobs after {what}", responses, unlike=stale)
+
+    weight_bytes = 0 if shared else sum(parameter.nbytes for parameter in trainer.model.parameters())
+    assert DEVICE == "cpu" or min(freed) >= 0.95 * (trainer.cache_bytes + weight_bytes)
+
+
+def test_engine_generates_while_the_trainer_steps(load, threads):
+    """As in asynchronous RL: a rollout keeps the weights that it began with, and the update waits for it."""
+    trainer = Trainer()
+    engine, oracle = trainer.start_engine(load, share_weights=False), Oracle(trainer.model)
+    for version in range(2):
+        replays = counts["graph_replays"]
+        call = threads.submit(engine.infer, REQUESTS, rollout(n=4, max_tokens=4 * TOKENS))
+        wait_until(lambda: counts["graph_replays"] > replays or call.done())  # noqa: B023
+        trainer.step()
+        engine.update_weights(trainer.model)
+        responses, newer = call.result(PATIENCE), Oracle(trainer.model)
+        assert counts["graph_replays"] - replays >= 4 * TOKENS - 1
+        assert responses[0].choices[0].weight_versions == [version] * 4 * TOKENS
+        oracle.assert_matches(f"logprobs of version {version} during a step", responses, unlike=newer)
+        oracle = newer
