@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from transformers import GenerationConfig
+import transformers
+from packaging.version import Version
 
 from infer_engines import checks
 from infer_engines.backends.base import (
@@ -72,6 +73,8 @@ class TransformersBackend(LocalBackend):
                 "presence_penalty": decoding.presence_penalty,
                 "frequency_penalty": decoding.frequency_penalty,
                 "logprobs_mode='sampled'": decoding.logprobs_mode == "sampled",
+                # Its result does not say where each beam ends.
+                "a transformers before 4.50": Version(transformers.__version__) < Version("4.50"),
             }
             for option in filter(conflicts.get, conflicts):
                 raise UnsupportedError(
@@ -190,7 +193,7 @@ class TransformersBackend(LocalBackend):
 
 
 def _clear_generation_config_(view: Any) -> None:
-    view.generation_config = GenerationConfig()  # or `generate` would refill our settings from it
+    view.generation_config = transformers.GenerationConfig()  # or `generate` would refill our settings from it
 
 
 def _job_of(work: Work) -> Job:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor, nn
 
 from infer_engines.backends.base import ModelInfo
@@ -17,6 +19,7 @@ from infer_engines.backends.native.scheduler import Scheduler, Span
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.local import LocalModel
 
+OLDEST_TRANSFORMERS = "4.53"  # earlier ones build a mask for every attention function, or cannot register one
 LENGTH = BLOCK_SIZE + 4
 
 _BLOCKS = 10
@@ -53,6 +56,8 @@ def inspect_model(model: LocalModel, info: ModelInfo) -> list[LayerShape]:
 
 def _check_declarations(view: Any, info: ModelInfo) -> None:
     config = view.config.get_text_config()
+    if Version(version := transformers.__version__) < Version(OLDEST_TRANSFORMERS):
+        raise NotNativeError(f"needs transformers {OLDEST_TRANSFORMERS} or later for paged attention, not {version}")
     if info.is_encoder_decoder:
         raise NotNativeError("is an encoder-decoder model")
     if getattr(view, "_is_stateful", False):
