@@ -64,6 +64,8 @@ def test_replica_killed_in_mid_batch_loses_nothing_and_comes_back_current(addres
     requests, config = [request(seed=seed) for seed in range(8)], rollout(n=2, max_tokens=120)
     expected = load(trained).infer(requests, config)
     engine = load(checkpoint, replicas=2)
+    is_main_thread = engine.core.backend._group.on_all(lambda _: threading.current_thread() is threading.main_thread())
+    assert is_main_thread == [True] * 2  # a backend needs all its calls on one thread
     engine.update_weights(trained)
     victim, survivor = actors().values()
     answered = threads.submit(engine.infer, requests, config)
