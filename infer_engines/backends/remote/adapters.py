@@ -8,8 +8,8 @@ from infer_engines import checks
 from infer_engines.backends.base import Backend
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.errors import UploadLostError
+from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.backends.remote.messages import Operation, ReplyT, RequestT
-from infer_engines.backends.remote.transport import Transport
 from infer_engines.engine.weight_state import Adapters, check_not_sent
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import Adapter, AdapterWeights
@@ -37,7 +37,7 @@ def reference_to(adapter: Adapter | None) -> messages.AdapterRef | None:
 
 
 def call_with(
-    transport: Transport, operation: Operation[RequestT, ReplyT], request: RequestT, adapter: Adapter | None
+    transport: HttpTransport, operation: Operation[RequestT, ReplyT], request: RequestT, adapter: Adapter | None
 ) -> ReplyT:
     """For a request that refers to `adapter`."""
     for _ in range(_UPLOAD_ATTEMPTS):
@@ -52,7 +52,7 @@ def call_with(
 class RemoteAdapters(Adapters):
     """A name is looked up by the server, so one that it does not know fails the request and not the call."""
 
-    def __init__(self, backend: Backend, transport: Transport) -> None:
+    def __init__(self, backend: Backend, transport: HttpTransport) -> None:
         super().__init__(backend)
         self._transport = transport
         self._keys: WeakKeyDictionary[Adapter, str] = WeakKeyDictionary()

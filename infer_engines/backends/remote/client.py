@@ -14,8 +14,8 @@ from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.adapters import call_with
 from infer_engines.backends.remote.backoff import Backoff
 from infer_engines.backends.remote.errors import BusyError, GoneError, TransportError
+from infer_engines.backends.remote.http import HttpTransport, ReplyStream
 from infer_engines.backends.remote.jobs import Batcher
-from infer_engines.backends.remote.transport import ReplyStream, Transport
 from infer_engines.errors import EngineError, as_swiftlite_error
 from infer_engines.protocol import EngineStats
 
@@ -36,7 +36,7 @@ class _Session:
 
 
 class Client:
-    def __init__(self, transport: Transport, batcher: Batcher, max_jobs: int) -> None:
+    def __init__(self, transport: HttpTransport, batcher: Batcher, max_jobs: int) -> None:
         self._transport = transport
         self._batcher = batcher
         self._max_jobs = self._offered = max_jobs  # on the server at once, which leaves room there for other clients

@@ -11,8 +11,8 @@ from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.adapters import NEEDS_ADMIN_KEY, RemoteAdapters, call_with, reference_to
 from infer_engines.backends.remote.client import Client
 from infer_engines.backends.remote.errors import TransportError
+from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.backends.remote.jobs import Batcher
-from infer_engines.backends.remote.transport import Transport
 from infer_engines.backends.remote.weight_writer import BucketOptions, RemoteWriter
 from infer_engines.engine.commands import result_of
 from infer_engines.engine.core import EngineCore, UpdateOptions
@@ -35,7 +35,7 @@ class RemoteBackend(Backend):
 
     name = "remote"
 
-    def __init__(self, transport: Transport, server: messages.Description, request: ModelRequest) -> None:
+    def __init__(self, transport: HttpTransport, server: messages.Description, request: ModelRequest) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
         try:
             self.info, skeleton = model_from(server.model, request, self._scratch.name)
@@ -80,7 +80,7 @@ class RemoteBackend(Backend):
         self._scratch.cleanup()
 
 
-def _lacking(server: messages.Description, info: ModelInfo, transport: Transport) -> dict[Capability, str]:
+def _lacking(server: messages.Description, info: ModelInfo, transport: HttpTransport) -> dict[Capability, str]:
     lacking = {} if transport.may_administer else dict.fromkeys(_FOR_ADMINS, NEEDS_ADMIN_KEY)
     for capability in Capability:
         if capability not in server.capabilities:

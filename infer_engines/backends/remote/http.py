@@ -1,4 +1,4 @@
-"""A `Transport` to `swift deploy`. Each call has a connection of its own, so any thread may make one."""
+"""How a client reaches `swift deploy`. Each call has a connection of its own, so any thread may make one."""
 
 import contextlib
 import http.client
@@ -9,6 +9,7 @@ import ssl
 import time
 import urllib.parse
 from collections.abc import Iterator
+from functools import partial
 
 from infer_engines.backends.remote.backoff import Backoff
 from infer_engines.backends.remote.errors import BusyError, ErrorReply, TransportError
@@ -32,29 +33,34 @@ class HttpTransport:
             if key is not None and not (isinstance(key, str) and re.fullmatch("[!-~]+", key)):
                 raise InvalidRequestError(f"{name} must be printable ASCII with no spaces, and not empty")
         parts = _parse(url)
-        self._netloc, self._root = parts.netloc, parts.path.rstrip("/").removesuffix("/v1")
+        self._root = parts.path.rstrip("/").removesuffix("/v1")
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
         self.hostname = parts.hostname or ""
         self.timeout = timeout
         self.may_administer = admin_key is not None
-        self.server_id: str | None = None
+        self.server_id: str | None = None  # once set, a server that has restarted refuses us
+        self.open_streams: set[ReplyStream] = set()
         self._keys = {"api_key": api_key, "admin_key": admin_key}
         self._key_names = {"engine": "admin_key" if admin_key and not api_key else "api_key", "admin": "admin_key"}
-        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._open: set[_Stream] = set()
+        self._new_connection = partial(http.client.HTTPConnection, parts.netloc)
+        if parts.scheme == "https":
+            tls = ssl.create_default_context()
+            self._new_connection = partial(http.client.HTTPSConnection, parts.netloc, context=tls)
         self._closed = False
 
     def call(self, operation: Operation[RequestT, ReplyT], request: RequestT, *, retry: bool = True) -> ReplyT:
+        """With `retry` it waits out a `BusyError`, for `timeout` at most."""
         reply, stream = self.open(operation, request, retry=retry)
         stream.close()
         return reply
 
     def open(
         self, operation: Operation[RequestT, ReplyT], request: RequestT, *, retry: bool = True
-    ) -> tuple[ReplyT, "_Stream"]:
+    ) -> tuple[ReplyT, "ReplyStream"]:
+        """The first reply, and the stream of those that follow."""
         backoff = Backoff(self.timeout)
         while True:
-            stream = _Stream(self, self._open)
+            stream = ReplyStream(self)
             try:
                 self._post(operation.path, request, stream)
                 return stream.read(operation.reply), stream
@@ -67,7 +73,7 @@ class HttpTransport:
 
     def close(self) -> None:
         self._closed = True
-        for stream in list(self._open):
+        for stream in list(self.open_streams):
             stream.close()
 
     @contextlib.contextmanager
@@ -83,7 +89,7 @@ class HttpTransport:
                 raise TransportError(f"the server at {self.url} was silent for timeout={self.timeout:g} s") from None
             raise TransportError(f"the connection to the server at {self.url} failed: {error}") from None
 
-    def _post(self, path: str, request: Request | bytes, stream: "_Stream") -> None:
+    def _post(self, path: str, request: Request | bytes, stream: "ReplyStream") -> None:
         body = request if isinstance(request, bytes) else _to_json(request.model_dump()).encode()
         headers = {
             "Connection": "close",
@@ -98,7 +104,8 @@ class HttpTransport:
         if self.server_id:
             headers[INSTANCE_HEADER] = self.server_id
         with self.failures():
-            connection = self._connect()
+            connection = self._new_connection(timeout=self.timeout)
+            connection.connect()
             stream.attach(connection.sock)
             if self._closed:
                 raise TransportError("the engine is closed")
@@ -107,15 +114,6 @@ class HttpTransport:
             stream.response = response = connection.getresponse()
             if response.status != http.HTTPStatus.OK:
                 raise self._refusal(response, key_name)
-
-    def _connect(self) -> http.client.HTTPConnection:
-        connection = (
-            http.client.HTTPSConnection(self._netloc, timeout=self.timeout, context=self._tls)
-            if self._tls
-            else http.client.HTTPConnection(self._netloc, timeout=self.timeout)
-        )
-        connection.connect()
-        return connection
 
     def _refusal(self, response: http.client.HTTPResponse, key_name: str) -> SwiftliteError:
         if response.status == http.HTTPStatus.UNAUTHORIZED:
@@ -129,19 +127,18 @@ class HttpTransport:
         return BusyError(str(error)) if response.status == http.HTTPStatus.TOO_MANY_REQUESTS else error
 
 
-class _Stream:
-    """Lines of JSON. An empty one is a heartbeat."""
+class ReplyStream:
+    """Lines of JSON, where an empty one is a heartbeat. Closing it, from any thread, ends the work it reports on."""
 
-    def __init__(self, transport: HttpTransport, registry: set["_Stream"]) -> None:
-        self.address = ""
+    def __init__(self, transport: HttpTransport) -> None:
+        self.address = ""  # ours, on the way to the server
         self.response: http.client.HTTPResponse | None = None
         self._transport = transport
-        self._registry = registry
         self._socket: socket.socket | None = None
 
     def attach(self, connected: socket.socket) -> None:
         self._socket, self.address = connected, connected.getsockname()[0]
-        self._registry.add(self)
+        self._transport.open_streams.add(self)
 
     def read(self, kind: type[ReplyT]) -> ReplyT:
         assert self.response is not None
@@ -155,7 +152,7 @@ class _Stream:
             return kind.model_validate_json(line)
 
     def close(self) -> None:
-        self._registry.discard(self)
+        self._transport.open_streams.discard(self)
         if self._socket is not None:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is reading

@@ -11,7 +11,6 @@ from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.core import RemoteBackend, RemoteCore
 from infer_engines.backends.remote.errors import TransportError
 from infer_engines.backends.remote.http import HttpTransport
-from infer_engines.backends.remote.transport import Transport
 from infer_engines.backends.remote.weight_writer import BucketOptions
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
 from infer_engines.models.serialization import ModelDescription
@@ -44,7 +43,7 @@ def probe() -> str:
     return "what the server's backend can do, over HTTP to swift deploy"
 
 
-def _handshake(transport: Transport) -> messages.Description:
+def _handshake(transport: HttpTransport) -> messages.Description:
     try:
         server = transport.call(messages.GREET, messages.Request())
         if server.format != messages.FORMAT:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from infer_engines.backends.remote import messages
-from infer_engines.backends.remote.transport import Transport
+from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.lora import Weight
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.transfer import broadcast
@@ -26,7 +26,7 @@ class RemoteWriter(BucketWriter):
 
     def __init__(
         self,
-        transport: Transport,
+        transport: HttpTransport,
         request: messages.BeginUpdate,
         layout: Layout,
         options: BucketOptions,
