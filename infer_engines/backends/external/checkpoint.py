@@ -107,15 +107,14 @@ def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirec
         skeleton = loading.empty_model(config, dtype, request.trust_remote_code)
         with contextlib.suppress(OSError):  # it has none
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(base or name)
-        adapter = _local_folder(name) if base else None
+        adapter = local_folder(name, ["adapter_*"]) if base else None
     info = describe(name, skeleton, tokenizer, request.max_model_len, processor)
     is_asked = request.max_model_len is not None
     return Checkpoint(base or name, True, adapter, device, dtype, info, is_asked, Layout(skeleton), scratch)
 
 
-def _local_folder(adapter: str) -> str:
+def local_folder(place: str, patterns: list[str]) -> str:
+    """For a hub id, it downloads the files that match."""
     import huggingface_hub
 
-    if Path(adapter).is_dir():
-        return adapter
-    return huggingface_hub.snapshot_download(adapter, allow_patterns="adapter_*")
+    return place if Path(place).is_dir() else huggingface_hub.snapshot_download(place, allow_patterns=patterns)

@@ -13,10 +13,6 @@ class Releases:
     package: str  # also the name of the backend, and of our extra
     ranges: tuple[str, ...]
 
-    @property
-    def install_command(self) -> str:
-        return f"pip install '{self.package}{self.ranges[-1]}'"
-
     def require(self) -> str:
         """The installed version, if it is one of ours."""
         version = patches.patch.installed_version(self.package)
@@ -40,5 +36,6 @@ class Releases:
 
     def unavailable(self, reason: str) -> BackendUnavailableError:
         return BackendUnavailableError(
-            f"the {self.package} backend is not available: {reason}. Install it with `{self.install_command}`"
+            f"the {self.package} backend is not available: {reason}. "
+            f"Install it with `pip install '{self.package}{self.ranges[-1]}'`"
         )

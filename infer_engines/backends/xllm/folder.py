@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from infer_engines.backends.external.checkpoint import Checkpoint
+from infer_engines.backends.external.checkpoint import Checkpoint, local_folder
 from infer_engines.backends.xllm.id_tokenizer import IdTokenizer
 from infer_engines.errors import InvalidRequestError, WeightSyncError
 from infer_engines.lora import Weight
@@ -29,7 +29,7 @@ class ModelFolder:
         self._checkpoint = checkpoint
         self._names = map(str, itertools.count())
         with reading_model(checkpoint.place):
-            original = _local(checkpoint.place)
+            original = Path(local_folder(checkpoint.place, ["*.json", "model*.safetensors"]))
             saved = json.loads((original / "config.json").read_bytes())
         self.config = _config_for_xllm(checkpoint, saved)
         self.path = self.new_path()
@@ -120,14 +120,6 @@ class FolderWriter(GroupWriter):
     def abort(self) -> None:
         if self._path != self._folder.path:
             shutil.rmtree(self._path)
-
-
-def _local(place: str) -> Path:
-    import huggingface_hub
-
-    if Path(place).is_dir():
-        return Path(place)
-    return Path(huggingface_hub.snapshot_download(place, allow_patterns=["*.json", "model*.safetensors"]))
 
 
 def _link_weights(original: Path, path: Path) -> list[Path]:
