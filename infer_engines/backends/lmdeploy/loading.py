@@ -64,8 +64,9 @@ def load(
 ) -> LmdeployBackend:
     """`options` are `max_num_seqs` and the fields of that engine's config."""
     with open_checkpoint(request, "lmdeploy") as checkpoint:
-        engine = _default_engine() if engine is None else checks.one_of("engine", engine, ENGINES)
-        _import(engine)
+        if engine is None:  # the one that can reload in this release, whatever happens to be importable
+            engine = "pytorch" if RELEASES.is_in(support.PYTORCH) else "turbomind"
+        _import(checks.one_of("engine", engine, ENGINES))
         support.check_config(checkpoint, engine)
         indices = device_indices(devices, checkpoint, request, options)
         device = checkpoint.device if devices is None else torch.device(checkpoint.device.type, indices[0])
@@ -105,12 +106,6 @@ def probe() -> str:
     if not found:
         raise errors[-1]
     return "; ".join(found)
-
-
-def _default_engine() -> str:
-    """The one that can reload in this release. It does not depend on what happens to be importable."""
-    RELEASES.require()
-    return "pytorch" if RELEASES.is_in(support.PYTORCH) else "turbomind"
 
 
 def _import(engine: str) -> None:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from infer_engines import devices
-from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output, ScoreJob
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.backends.lmdeploy.driver import Driver, Session
 from infer_engines.backends.lmdeploy.sampler_hook import HookedSample, SamplerHook
@@ -106,18 +106,8 @@ class PytorchDriver(Driver):
         self._hook.active.add(hooked)
         try:
             return await session.request(sample.token_ids.copy(), settings, read)
-        except EngineError:
-            self.check_alive()
-            raise
         finally:
             self._hook.active.remove(hooked)
-
-    async def score(self, session: Session, job: ScoreJob) -> bool:
-        try:
-            return await super().score(session, job)
-        except EngineError:
-            self.check_alive()
-            raise
 
     async def drain(self) -> None:
         engine = self._engine

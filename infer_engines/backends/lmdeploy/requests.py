@@ -102,12 +102,16 @@ class Requests:
     async def _run(self, request: _Request, session: Session) -> None:
         job = request.job
         try:
-            if isinstance(job, GenerateJob):
-                sample = Sample(job, request.index, [*job.token_ids, *request.answer], len(request.answer))
-                is_complete = await self._driver.generate(session, sample)
-            else:
-                assert isinstance(job, ScoreJob)
-                is_complete = await self._driver.score(session, job)
+            try:
+                if isinstance(job, GenerateJob):
+                    sample = Sample(job, request.index, [*job.token_ids, *request.answer], len(request.answer))
+                    is_complete = await self._driver.generate(session, sample)
+                else:
+                    assert isinstance(job, ScoreJob)
+                    is_complete = await self._driver.score(session, job)
+            except EngineError:
+                self._driver.check_alive()  # whose error says why
+                raise
             if not is_complete:
                 raise EngineError("LMDeploy ended the request early, as it does when its KV cache is too small for it")
         except Exception as error:
