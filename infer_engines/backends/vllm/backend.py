@@ -14,7 +14,7 @@ from infer_engines.backends.vllm.adapters import LoraAdapters
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.backends.vllm.requests import Requests
-from infer_engines.backends.vllm.weights import Weights
+from infer_engines.backends.vllm.weights import Weights, Writer
 from infer_engines.logs import logger
 from infer_engines.lora import Adapter, AdapterWeights
 from infer_engines.protocol import Capability, EngineStats
@@ -46,7 +46,6 @@ class VllmBackend(ExternalBackend):
         elif isinstance(job, ScoreJob):
             requests.check_scoring(job, self.info.max_model_len)
         if job.images and self._images:
-            self._images.check_count(len(job.images))
             self._images.prepare(job.images)
 
     def check_alive(self) -> None:
@@ -69,7 +68,7 @@ class VllmBackend(ExternalBackend):
         self._requests.cancel(job_id, index)
 
     def weight_writer(self) -> WeightWriter:
-        return self._weights.writer()
+        return Writer(self._weights)
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         if self._loras is not None and adapter is not None:
@@ -100,7 +99,7 @@ class VllmBackend(ExternalBackend):
     def close(self) -> None:
         try:
             self._driver.close()
-            self._weights.close()
+            self._weights.transfer.close()
         finally:
             super().close()
 

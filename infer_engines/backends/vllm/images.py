@@ -29,12 +29,10 @@ class Images:
         self._lock = threading.Lock()
         self._items: WeakKeyDictionary[PreparedImage, _ImageInputs] = WeakKeyDictionary()
 
-    def check_count(self, count: int) -> None:
-        if count > (limit := self._processor.info.allowed_mm_limits["image"]):
-            raise UnsupportedError(f"the vllm backend takes {limit} images in a prompt here: see limit_mm_per_prompt")
-
     def prepare(self, images: Sequence[PreparedImage]) -> None:
         """The slow part, for the thread that has just read them."""
+        if len(images) > (limit := self._processor.info.allowed_mm_limits["image"]):
+            raise UnsupportedError(f"the vllm backend takes {limit} images in a prompt here: see limit_mm_per_prompt")
         with self._lock:
             for image in images:
                 if image not in self._items:

@@ -58,31 +58,28 @@ class _Groups:
     def __init__(self) -> None:
         self.users = 0
         self._made_the_default = False
-        self._lock = threading.Lock()
 
     def acquire(self) -> None:
-        with self._lock:
-            if not self.users:
-                self._made_the_default = not in_process_group()
-            self.users += 1
+        if not self.users:
+            self._made_the_default = not in_process_group()
+        self.users += 1
 
     def release(self) -> None:
         from vllm.distributed import parallel_state
 
-        with self._lock:
-            self.users -= 1
-            if self.users:
-                return
-            if in_process_group():  # or the trainer has already destroyed every group
-                parallel_state.destroy_model_parallel()
-                if parallel_state._WORLD is not None:  # noqa: SLF001
-                    parallel_state._WORLD.destroy()  # noqa: SLF001
-                if self._made_the_default and not has_other_ranks():  # a trainer may have adopted one with other ranks
-                    distributed.destroy_process_group()
-            parallel_state._WORLD = None  # noqa: SLF001
+        self.users -= 1
+        if self.users:
+            return
+        if in_process_group():  # or the trainer has already destroyed every group
+            parallel_state.destroy_model_parallel()
+            if parallel_state._WORLD is not None:  # noqa: SLF001
+                parallel_state._WORLD.destroy()  # noqa: SLF001
+            if self._made_the_default and not has_other_ranks():  # a trainer may have adopted one with other ranks
+                distributed.destroy_process_group()
+        parallel_state._WORLD = None  # noqa: SLF001
 
 
-groups = _Groups()
+groups = _Groups()  # changed only under `lock`
 
 # The current config and a forward pass's context are global too, so the engines in this process run one at a time.
 lock = threading.RLock()
