@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -37,7 +36,7 @@ class VllmBackend(ExternalBackend):
         self._loras = None if config.lora_config is None else LoraAdapters(checkpoint, driver)
         vision = self.info.vision
         self._images = Images(vision, driver.image_processor) if vision and driver.image_processor else None
-        self._requests = Requests(driver, self.info, self._lora_for, self._images)
+        self._requests = Requests(driver, self.info, self._loras, self._images)
         self._support_all_but(self._lacking())
 
     def check(self, job: Job) -> None:
@@ -102,9 +101,6 @@ class VllmBackend(ExternalBackend):
             self._weights.transfer.close()
         finally:
             super().close()
-
-    def _lora_for(self, job: Job) -> Any:
-        return self._loras.request_for(job.adapter) if self._loras and job.adapter else None
 
     def _lacking(self) -> dict[Capability, str]:
         lacking = {Capability.BEAM_SEARCH: ""}

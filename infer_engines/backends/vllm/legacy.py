@@ -13,7 +13,6 @@ from infer_engines.backends.base import GenerateJob, Job
 from infer_engines.backends.external.settings import why_modes_differ
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
-from infer_engines.backends.vllm.worker import model_of
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.requests import LogprobsMode
@@ -222,7 +221,7 @@ class LegacyBackend(VllmBackend):
 
 def save_constants(worker: Any) -> None:
     """Sleep level 2 discards all that the model allocated, also what no update brings back, such as rotary tables."""
-    model = model_of(worker)
+    model = worker.get_model()
     owners = [*model.modules(), *(layer.impl for layer in model.modules() if hasattr(layer, "impl"))]
     values = [value for owner in owners for value in vars(owner).values()]
     values += [slots for value in values if isinstance(value, tuple) for slots in value]  # LoRA's
@@ -231,7 +230,7 @@ def save_constants(worker: Any) -> None:
 
 
 def restore_constants(worker: Any) -> None:
-    for tensor, saved in _saved.pop(model_of(worker), ()):
+    for tensor, saved in _saved.pop(worker.get_model(), ()):
         tensor.data.copy_(saved)
 
 
@@ -243,4 +242,4 @@ def keep_last_lora_slot_empty(worker: Any) -> None:
 
 
 def has_packed_experts(worker: Any) -> bool:
-    return any(hasattr(layer, "ipex_fusion") for layer in model_of(worker).modules())
+    return any(hasattr(layer, "ipex_fusion") for layer in worker.get_model().modules())

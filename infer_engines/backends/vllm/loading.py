@@ -52,7 +52,8 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
     if _is_under_torchrun() and request.device == "auto" and not isinstance(request.model, nn.Module):
         request = dataclasses.replace(request, device=f"{resolve_device('auto').type}:{process.local_rank()}")
     with open_checkpoint(request, "vllm") as checkpoint:
-        _check_platform(checkpoint)
+        if (built_for := _platform().device_type) != checkpoint.device.type:
+            raise UnsupportedError(f"the vllm backend here runs on {built_for}, so not on device={checkpoint.device}")
         _check_options(options)
         if RELEASES.is_in(_ALWAYS_SCALES_ROPE):
             limits.check_dynamic_rope(checkpoint, "vllm")
@@ -85,11 +86,6 @@ def _platform() -> Any:
     if not current_platform.device_type:
         raise RELEASES.unavailable("this build of vLLM finds no device that it can run on")
     return current_platform
-
-
-def _check_platform(checkpoint: Checkpoint) -> None:
-    if (built_for := _platform().device_type) != checkpoint.device.type:
-        raise UnsupportedError(f"the vllm backend here runs on {built_for}, so not on device={checkpoint.device}")
 
 
 def _check_options(options: dict[str, Any]) -> None:

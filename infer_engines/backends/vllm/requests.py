@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.external import outputs
 from infer_engines.backends.external.settings import check_ranges, check_score_temperature, why_modes_differ
+from infer_engines.backends.vllm.adapters import LoraAdapters
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.errors import EngineError, UnsupportedError
@@ -35,12 +36,10 @@ class _Request:
 class Requests:
     """To sample a position again, we ask vLLM for its whole distribution."""
 
-    def __init__(self, driver: Driver, info: ModelInfo, lora_for: Callable[[Job], Any], images: Images | None) -> None:
-        self._images = images
-        self._driver = driver
+    def __init__(self, driver: Driver, info: ModelInfo, loras: LoraAdapters | None, images: Images | None) -> None:
+        self._driver, self._loras, self._images = driver, loras, images
         self._vocab_size = info.vocab_size
         self._resampler = outputs.Resampler(info)
-        self._lora_for = lora_for
         self._ids = map(str, itertools.count())
         self._running: dict[str, _Request] = {}
         self._ids_of_job: dict[int, dict[int, str]] = {}  # by the sample's index
@@ -73,7 +72,8 @@ class Requests:
         prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": token_ids}
         if self._images and request.job.images:
             prompt = self._images.prompt(token_ids, request.job.images)
-        self._driver.add(request_id, prompt, fields, self._lora_for(request.job))
+        lora = self._loras.request_for(request.job.adapter) if self._loras and request.job.adapter else None
+        self._driver.add(request_id, prompt, fields, lora)
         self._running[request_id] = request
         self._ids_of_job.setdefault(request.job.id, {})[index] = request_id
 

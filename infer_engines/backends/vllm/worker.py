@@ -57,13 +57,9 @@ def ignore_ctrl_c(worker: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def model_of(worker: Any) -> Any:
-    return worker.get_model()
-
-
 def begin_update(worker: Any) -> None:
     """Until `end_update`, tensors have the names of the plain model, and those that get loaded are noted."""
-    model = model_of(worker)
+    model = worker.get_model()
     update = _updates[model] = _Update()
     update.undo.enter_context(without_lora(model))
     update.undo.enter_context(_without_warnings_of_unsent_layers())
@@ -84,7 +80,7 @@ def begin_update(worker: Any) -> None:
 
 def end_update(worker: Any) -> list[str]:
     """The parameters that were not loaded."""
-    model = model_of(worker)
+    model = worker.get_model()
     update = _updates.pop(model)
     with update.undo:
         parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -99,11 +95,11 @@ def start_reload(worker: Any) -> None:
     """Each layer goes back to the layout of a checkpoint, and is repacked into its old memory once it is whole."""
     from vllm.model_executor.model_loader import reload
 
-    getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model_of(worker))
+    getattr(reload, "start_reload", reload.initialize_layerwise_reload)(worker.get_model())
 
 
 def load_bucket(worker: Any, bucket: dict[str, Tensor]) -> None:
-    model_of(worker).load_weights(bucket.items())
+    worker.get_model().load_weights(bucket.items())
     _raise_kept_error(worker)
 
 
@@ -116,9 +112,9 @@ def finish_reload(worker: Any) -> None:
     from vllm.model_executor.model_loader import reload
 
     if hasattr(reload, "finish_reload"):
-        reload.finish_reload(model_of(worker), worker.vllm_config.model_config, worker.device)
+        reload.finish_reload(worker.get_model(), worker.vllm_config.model_config, worker.device)
     else:
-        reload.finalize_layerwise_reload(model_of(worker), worker.vllm_config.model_config)
+        reload.finalize_layerwise_reload(worker.get_model(), worker.vllm_config.model_config)
     # What newer releases derive from the weights, and refresh after a reload of their own.
     _call_if_there(worker.model_runner, "on_target_weights_replaced")
     _call_if_there(worker, "_refresh_after_weight_update")
@@ -139,7 +135,7 @@ def gpu_id(index: int) -> str:
 
 def adaptable_layers(worker: Any, layers: list[str]) -> set[str]:
     """Those among a trainer's. vLLM loads LoRA for any other layer too, and never applies it."""
-    model = model_of(worker)
+    model = worker.get_model()
     wrapped = {part for name, _ in _lora_layers(model) for part in parts_of(model, name)}
     prefixes = getattr(getattr(model, "hf_to_vllm_mapper", None), "orig_to_new_prefix", {})
 
@@ -158,7 +154,7 @@ def forget_lora_slots(worker: Any) -> None:
 
 def unwrap_head(worker: Any) -> None:
     """Its LoRA wrapper, which our adapters never use, mistakes the rows of a prompt's logprobs for requests."""
-    model = model_of(worker)
+    model = worker.get_model()
     for name, layer in _lora_layers(model):
         if name.endswith("logits_processor"):
             model.set_submodule(name, layer.base_layer)
@@ -199,7 +195,7 @@ def _without_warnings_of_unsent_layers() -> Iterator[None]:
 
 
 def _raise_kept_error(worker: Any) -> None:
-    if error := _updates[model_of(worker)].error:
+    if error := _updates[worker.get_model()].error:
         raise error
 
 
@@ -232,7 +228,7 @@ def fingerprints(
 
 def _views(worker: Any, shapes: Shapes) -> dict[str, Tensor]:
     """Finds a trainer's tensors inside vLLM's fused ones, but for those that are repacked or split between workers."""
-    model = model_of(worker)
+    model = worker.get_model()
     views: dict[str, Tensor] = {}
     with without_lora(model):
         for name, tensor in model.named_parameters(remove_duplicate=False):
