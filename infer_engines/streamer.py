@@ -5,18 +5,29 @@ from collections.abc import Sequence
 from infer_engines.tokenization.vocabulary import Detokenizer, Vocabulary
 
 
-class StopMatcher:
-    """Cuts text at the first stop string, and holds back text that may yet become one."""
+class TokenStreamer:
+    """One sample's text. Streamed and unstreamed answers both come from here, so they cannot differ."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str] = (),
+        *,
+        hidden_ids: frozenset[int] = frozenset(),
+        continues_text: bool = False,
+    ) -> None:
+        self._detokenizer = Detokenizer(vocabulary, continues_text=continues_text)
         self._stops = stops
-        self._held = ""
+        self._hidden_ids = hidden_ids
+        self._held = ""  # text that may yet become a stop string
         self.stopped = False
 
-    def push(self, fresh: str, *, may_stop: bool) -> str:
+    def push(self, token_id: int, *, may_stop: bool = True) -> str:
+        if token_id in self._hidden_ids:
+            return ""
+        text = self._held + self._detokenizer.push(token_id)
         if not self._stops:
-            return fresh
-        text = self._held + fresh
+            return text
         if may_stop:
             # Only a match that ends in the fresh text counts: an earlier one came before `min_tokens`.
             starts = [text.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stops]
@@ -31,32 +42,4 @@ class StopMatcher:
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return held
-
-
-class TokenStreamer:
-    """One sample's text. Streamed and unstreamed answers both come from here, so they cannot differ."""
-
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        stops: Sequence[str] = (),
-        *,
-        hidden_ids: frozenset[int] = frozenset(),
-        continues_text: bool = False,
-    ) -> None:
-        self._detokenizer = Detokenizer(vocabulary, continues_text=continues_text)
-        self._matcher = StopMatcher(stops)
-        self._hidden_ids = hidden_ids
-
-    @property
-    def stopped(self) -> bool:
-        return self._matcher.stopped
-
-    def push(self, token_id: int, *, may_stop: bool = True) -> str:
-        if token_id in self._hidden_ids:
-            return ""
-        return self._matcher.push(self._detokenizer.push(token_id), may_stop=may_stop)
-
-    def flush(self) -> str:
-        return "" if self.stopped else self._matcher.flush() + self._detokenizer.flush()
+        return "" if self.stopped else held + self._detokenizer.flush()
