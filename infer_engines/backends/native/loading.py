@@ -5,7 +5,7 @@ from infer_engines.backends import local
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.fallback import FallbackBackend
-from infer_engines.backends.native.startup.kernel_selection import KernelOptions, describe_kernels, select_kernels
+from infer_engines.backends.native.startup.kernel_selection import describe_kernels, select_kernels
 from infer_engines.backends.native.startup.memory import size_cache
 from infer_engines.backends.native.startup.self_test import NotNativeError, inspect_model
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
@@ -46,7 +46,7 @@ def load(
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
-    selection = select_kernels(model, info, shapes, KernelOptions(**switches))
+    selection = select_kernels(model, info, shapes, switches)
     cache, info = size_cache(request, model.device, info, shapes, max_num_seqs, kv_cache_bytes)
     native = NativeBackend(model, info, cache, selection, max_num_seqs, max_batch_tokens or DEFAULT_BATCH_TOKENS)
     return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))

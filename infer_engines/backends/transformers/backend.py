@@ -9,16 +9,7 @@ import transformers
 from packaging.version import Version
 
 from infer_engines import checks
-from infer_engines.backends.base import (
-    Failure,
-    GenerateJob,
-    Job,
-    ModelInfo,
-    ModelRequest,
-    Output,
-    ScoreJob,
-    Token,
-)
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, ModelRequest, Output, ScoreJob, Token
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.local import probe as probe
 from infer_engines.backends.stepper import Stepper

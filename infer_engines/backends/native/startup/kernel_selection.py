@@ -1,7 +1,7 @@
 """Selects the fastest kernels and graphs for a model that also pass the self-test on its device."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -28,15 +28,6 @@ from infer_engines.models.local import LocalModel
 
 
 @dataclass(frozen=True)
-class KernelOptions:
-    """Each is True if it must be used, False if it must not, and None where it helps."""
-
-    kernels: bool | None
-    graphs: bool | None
-    pack_weights: bool | None
-
-
-@dataclass(frozen=True)
 class KernelSelection:
     attention: AttentionKernel | None = None
     linears: Linears | None = None
@@ -60,10 +51,12 @@ class KernelSelection:
 
 
 def select_kernels(
-    model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], options: KernelOptions
+    model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], switches: Mapping[str, bool | None]
 ) -> KernelSelection:
-    def attempt(option: str, wanted: bool | None, make: Callable[[], KernelSelection]) -> KernelSelection | None:
-        if wanted is False:
+    """A switch is True for a feature that must be used, False for one that must not, and None where it helps."""
+
+    def attempt(option: str, make: Callable[[], KernelSelection]) -> KernelSelection | None:
+        if (wanted := switches[option]) is False:
             return None
         try:
             return _self_tested(make(), model, info, shapes)
@@ -75,12 +68,12 @@ def select_kernels(
             logger.log(level, "The native engine runs as with %s=False, which is slower: %s.", option, reason)
             return None
 
-    packs = memory.may_pack(model, options.pack_weights)
+    packs = memory.may_pack(model, switches["pack_weights"])
     make = _triton_kernels if devices.is_cuda(model.device) else partial(_cpu_kernels, model, shapes, packs)
-    selection = attempt("kernels", options.kernels, make)
+    selection = attempt("kernels", make)
     if selection is None:
         selection = KernelSelection(linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None)
-    return attempt("graphs", options.graphs, partial(_with_graphs, selection, model)) or selection
+    return attempt("graphs", partial(_with_graphs, selection, model)) or selection
 
 
 def describe_kernels() -> str:
