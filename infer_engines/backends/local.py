@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from infer_engines.backends.base import Backend, ModelInfo
 from infer_engines.images.vision import PreparedImage
 from infer_engines.lora import Adapter, Weight
-from infer_engines.models.local import LocalModel
+from infer_engines.models.local import LocalModel, LocalWriter
 from infer_engines.protocol import Capability
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
@@ -38,7 +38,7 @@ class LocalBackend(Backend):
         return self._model.take_merged()
 
     def weight_writer(self) -> WeightWriter:
-        return self._model.writer()
+        return LocalWriter(self._model)
 
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
         specs = self.layout().specs

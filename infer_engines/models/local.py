@@ -70,9 +70,22 @@ class LocalModel:
         merged, self._merged = self._merged, set()
         return merged
 
-    def writer(self) -> WeightWriter:
-        shared = {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers} if self.shared else {}
-        return _Writer(self.device, shared, self._writable_tensors, self._untie)
+    def shared_tensors(self) -> dict[str, Tensor]:
+        """Those of the trainer's that the engine computes with as they are."""
+        return {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers} if self.shared else {}
+
+    def untie(self, name: str, tied: Tensor) -> Tensor:
+        self._layout = None
+        return install_(self._module, name, torch.empty_like(tied))
+
+    def writable_tensors(self) -> dict[str, Tensor]:
+        if self.shared:
+            with Source(self._module) as source:
+                self._copy_from(source)
+        elif self.quantised:
+            raise WeightSyncError("an engine on a quantised checkpoint cannot take new weights")
+        self.restore(allocate=True)
+        return {slot.name: slot.tensor for slot in slots(self._module)}
 
     def offload(self, *, discard: bool) -> None:
         if not self.shared and not self._is_discarded():
@@ -105,20 +118,7 @@ class LocalModel:
                     self._merged.add(weight.name)
                 yield weight
 
-        write_all(self.writer(), merged())
-
-    def _untie(self, name: str, tied: Tensor) -> Tensor:
-        self._layout = None
-        return install_(self._module, name, torch.empty_like(tied))
-
-    def _writable_tensors(self) -> dict[str, Tensor]:
-        if self.shared:
-            with Source(self._module) as source:
-                self._copy_from(source)
-        elif self.quantised:
-            raise WeightSyncError("an engine on a quantised checkpoint cannot take new weights")
-        self.restore(allocate=True)
-        return {slot.name: slot.tensor for slot in slots(self._module)}
+        write_all(LocalWriter(self), merged())
 
     def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._module = with_tensors(self._module, convert)
@@ -131,36 +131,31 @@ class LocalModel:
         return shape
 
 
-class _Writer(WeightWriter):
+class LocalWriter(WeightWriter):
     """An engine goes on sharing a trainer's tensors for as long as it is sent those very ones."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        shared: dict[str, Tensor],
-        writable_tensors: Callable[[], dict[str, Tensor]],
-        untie: Callable[[str, Tensor], Tensor],
-    ) -> None:
-        self._device, self._shared, self._writable_tensors, self._untie = device, shared, writable_tensors, untie
+    def __init__(self, model: LocalModel) -> None:
+        self._model = model
+        self._shared = model.shared_tensors()
         self._targets: dict[str, Tensor] = {}
         self._written: set[Tensor] = set()
 
     def write(self, weight: Weight) -> None:
         if not self._targets and same_memory(self._shared.get(weight.name), weight.tensor):
             return
-        self._targets = self._targets or self._writable_tensors()
+        self._targets = self._targets or self._model.writable_tensors()
         target = self._targets[weight.name]
         with torch.inference_mode():  # also permits writing to tensors that were made in that mode
             if target in self._written:
                 if torch.equal(target, weight.tensor.to(target)):
                     return
                 # Tied here but not in the source, as when LoRA trains the output head alone.
-                target = self._untie(weight.name, target)
+                target = self._model.untie(weight.name, target)
             target.copy_(weight.tensor)
         self._written.add(target)
 
     def commit(self) -> int:
-        devices.synchronize(self._device)
+        devices.synchronize(self._model.device)
         return sum(target.nbytes for target in self._written)
 
 
