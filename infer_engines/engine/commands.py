@@ -31,14 +31,12 @@ class EngineThread:
         self._busy_since: float | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(step, on_exit), name="swiftlite-engine", daemon=True)
+        self._thread.start()
 
     @property
     def pulse(self) -> float:
         """The last time that the thread was known not to be stuck."""
         return self._busy_since or time.monotonic()
-
-    def start(self) -> None:
-        self._thread.start()
 
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` between two steps and wait for its result."""

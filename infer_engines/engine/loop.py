@@ -35,7 +35,6 @@ class EngineLoop:
         self._images = ImagePool(lambda request, done: self.thread.post(lambda: self._take_prepared(request, done)))
         self._pause: _Pause | None = None
         self.thread = EngineThread(self._step, self._shut_down)
-        self.thread.start()
 
     # Called from any thread.
 

@@ -76,7 +76,6 @@ class _Child:
         self._lock, self._is_closed = threading.RLock(), False
         self._connection = Connection(os.dup(self._socket.fileno()))
         self._thread = EngineThread(step=lambda: False, on_exit=self._connection.close)  # it only runs commands
-        self._thread.start()
 
     def send(self, method: Method[*Args, Reply], *args: *Args) -> Future[Reply | SwiftliteError]:
         message = pickle.dumps((method, *args), pickle.HIGHEST_PROTOCOL)
