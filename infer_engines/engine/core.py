@@ -12,8 +12,7 @@ from torch import nn
 from infer_engines.backends.base import Backend
 from infer_engines.engine.input_processor import InputProcessor
 from infer_engines.engine.loop import EngineLoop
-from infer_engines.engine.progress import Progress
-from infer_engines.engine.result_queue import BlockingCall, run_all
+from infer_engines.engine.result_queue import BlockingCall
 from infer_engines.engine.weight_state import Adapters, WeightState
 from infer_engines.errors import WeightSyncError
 from infer_engines.logs import Notices
@@ -73,7 +72,8 @@ class EngineCore(ABC):
         self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool
     ) -> list[Any]:
         """The result of each request. Any other item is its own result."""
-        return run_all(BlockingCall(self.loop, Progress(use_tqdm, len(items))), items, return_exceptions)
+        with BlockingCall(self.loop, use_tqdm, len(items)) as call:
+            return call.run_all(items, return_exceptions)
 
     def close(self) -> None:
         self.loop.thread.close()

@@ -9,8 +9,7 @@ from typing import Any, Self, get_args
 from infer_engines import checks
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.engine.output_processor import RequestState
-from infer_engines.engine.progress import Progress
-from infer_engines.engine.result_queue import BlockingCall, ResultStream, checked, run_lazily
+from infer_engines.engine.result_queue import BlockingCall, ResultStream, checked
 from infer_engines.engine.weight_updater import WeightUpdater
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.lora import Adapter
@@ -83,10 +82,9 @@ class Engine:
         states = self._prepare(_paired(requests, config), adapter)
 
         def results() -> Generator[Any, None, None]:
-            total = len(requests) if isinstance(requests, Sized) else None
-            call = BlockingCall(self.core.loop, Progress(use_tqdm, total))
             window = 2 * self.core.backend.max_num_seqs
-            yield from run_lazily(call, states, window=window, ordered=ordered, return_exceptions=return_exceptions)
+            with BlockingCall(self.core.loop, use_tqdm, len(requests) if isinstance(requests, Sized) else None) as call:
+                yield from call.run_lazily(states, window=window, ordered=ordered, return_exceptions=return_exceptions)
 
         return results()
 

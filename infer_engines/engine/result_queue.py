@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import queue
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -103,14 +103,14 @@ class ResultStream:
 class BlockingCall:
     """The requests of one blocking call, numbered as they are added. Leaving the block stops those still running."""
 
-    def __init__(self, loop: EngineLoop, progress: Progress) -> None:
+    def __init__(self, loop: EngineLoop, use_tqdm: bool | None, total: int | None) -> None:
         self._loop = loop
-        self._progress = progress
+        self._progress = Progress(use_tqdm, total)
         self._results = ResultQueue()
         self._running: dict[int, RequestState] = {}
+        self._added = 0
+        self._sequences = 0  # of the requests still running
         self._finished_tokens = 0
-        self.added = 0
-        self.sequences = 0  # of the requests still running
 
     def __enter__(self) -> Self:
         return self
@@ -119,34 +119,55 @@ class BlockingCall:
         self._loop.cancel(self._running.values())
         self._progress.close()
 
-    @property
-    def has_result(self) -> bool:
-        return bool(self._results)
+    def run_all(self, items: Sequence[object], return_exceptions: bool) -> list[Any]:
+        results = [None] * len(items)
+        self._add(items)
+        for _ in items:
+            position, result = self._next_result()
+            results[position] = checked(position, result, return_exceptions)
+        return results
 
-    def add(self, items: Sequence[object]) -> None:
+    def run_lazily(
+        self, items: Iterator[object], *, window: int, ordered: bool, return_exceptions: bool
+    ) -> Iterator[Any]:
+        """Keeps about `window` sequences in the engine, and a bounded number of results waiting for a slow one."""
+        early: dict[int, tuple[int, Any]] = {}
+        yielded = 0
+        exhausted = False
+        while not exhausted or yielded < self._added:
+            has_room = self._sequences < window and self._added - yielded < 8 * window
+            if has_room and not exhausted and not self._results:
+                item = next(items, None)
+                if not (exhausted := item is None):
+                    self._add([item])
+                continue
+            position, result = self._next_result()
+            early[position if ordered else yielded] = position, result
+            while yielded in early:
+                yield checked(*early.pop(yielded), return_exceptions=return_exceptions)
+                yielded += 1
+
+    def _add(self, items: Sequence[object]) -> None:
         """Anything but a request is its own result."""
         requests = []
-        for position, item in enumerate(items, self.added):
+        for position, item in enumerate(items, self._added):
             if isinstance(item, RequestState):
                 item.deliver = partial(_post, self._results, position)
                 self._running[position] = item
-                self.sequences += item.sequences
+                self._sequences += item.sequences
                 requests.append(item)
             else:
                 _post(self._results, position, item)
-        self.added += len(items)
+        self._added += len(items)
         self._loop.submit(requests)
 
-    def next_result(self) -> tuple[int, Any]:
-        position, result = self._results.get(while_waiting=self._show_progress)
+    def _next_result(self) -> tuple[int, Any]:
+        position, result = self._results.get(while_waiting=lambda: self._progress.advance(0, self._tokens))
         if request := self._running.pop(position, None):
-            self.sequences -= request.sequences
+            self._sequences -= request.sequences
             self._finished_tokens += request.tokens
         self._progress.advance(1, self._tokens)
         return position, result
-
-    def _show_progress(self) -> None:
-        self._progress.advance(0, self._tokens)
 
     def _tokens(self) -> int:
         return self._finished_tokens + sum(request.tokens for request in self._running.values())
@@ -161,35 +182,3 @@ def checked(position: int, result: Any, return_exceptions: bool) -> Any:
         result.add_note(f"This is request {position} of the call.")
         raise result
     return result
-
-
-def run_all(call: BlockingCall, items: Sequence[object], return_exceptions: bool) -> list[Any]:
-    results = [None] * len(items)
-    with call:
-        call.add(items)
-        for _ in items:
-            position, result = call.next_result()
-            results[position] = checked(position, result, return_exceptions)
-    return results
-
-
-def run_lazily(
-    call: BlockingCall, items: Iterator[object], *, window: int, ordered: bool, return_exceptions: bool
-) -> Generator[Any, None, None]:
-    """Keeps about `window` sequences in the engine, and a bounded number of results waiting for a slow earlier one."""
-    early: dict[int, tuple[int, Any]] = {}
-    yielded = 0
-    exhausted = False
-    with call:
-        while not exhausted or yielded < call.added:
-            has_room = call.sequences < window and call.added - yielded < 8 * window
-            if has_room and not exhausted and not call.has_result:
-                item = next(items, None)
-                if not (exhausted := item is None):
-                    call.add([item])
-                continue
-            position, result = call.next_result()
-            early[position if ordered else yielded] = position, result
-            while yielded in early:
-                yield checked(*early.pop(yielded), return_exceptions=return_exceptions)
-                yielded += 1
