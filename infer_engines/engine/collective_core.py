@@ -14,6 +14,7 @@ from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.result_queue import checked
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.requests import AdapterRequest
+from infer_engines.weights.sharding import all_gather
 
 
 class CollectiveCore(LocalCore):
@@ -55,7 +56,7 @@ class CollectiveCore(LocalCore):
             for item in items
             if isinstance(item, RequestState)
         ]
-        calls = self._exchange((adapter, outlines))
+        calls = all_gather((adapter, outlines), self._group)
         by_rank: list[Sequence[object]] = []
         with self._agreeing():
             for other, (request, theirs) in enumerate(calls):
@@ -81,17 +82,12 @@ class CollectiveCore(LocalCore):
         try:
             yield
         except Exception as error:
-            self._exchange(f"cannot run: {error}")
+            all_gather(f"cannot run: {error}", self._group)
             raise
         own = f"has weights of version {self.weights.version}"
-        for rank, state in enumerate(self._exchange(own)):
+        for rank, state in enumerate(all_gather(own, self._group)):
             if state != own:
                 raise EngineError(f"this rank {own}, but rank {rank} of its tensor-parallel group {state}")
-
-    def _exchange(self, value: object) -> list[Any]:
-        values: list[Any] = [None] * distributed.get_world_size(self._group)
-        distributed.all_gather_object(values, value, self._group)
-        return values
 
 
 def _with_images(item: object) -> object:

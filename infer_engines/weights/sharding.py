@@ -101,10 +101,15 @@ class Ranks:
     def _statements(self, said: str) -> list[tuple[int, str]]:
         known = [(distributed.get_rank(), said)]
         for group in self._groups:
-            heard: list[Any] = [None] * distributed.get_world_size(group)
-            distributed.all_gather_object(heard, known, group)
-            known = [statement for statements in heard for statement in statements]
+            known = [statement for statements in all_gather(known, group) for statement in statements]
         return known
+
+
+def all_gather(value: object, group: Any = None) -> list[Any]:
+    """Each rank's value, in the order of the ranks."""
+    values: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(values, value, group)
+    return values
 
 
 def in_process_group() -> bool:

@@ -12,7 +12,7 @@ from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.modules import main_dtype, unwrap
-from infer_engines.weights.sharding import has_other_ranks, is_sharded
+from infer_engines.weights.sharding import all_gather, has_other_ranks, is_sharded
 from infer_engines.weights.sources import gather_weights
 
 ADAPTER = AdapterRequest("policy")
@@ -54,7 +54,7 @@ class TrainerSync:
 
     def _sync_replicas(self, engine: InferEngine, trainer: Any) -> None:
         """Each rank has the whole model, so of those that share a server the first sends it and the others wait."""
-        servers = _of_each_rank(server := getattr(engine, "server_id", None))
+        servers = all_gather(server := getattr(engine, "server_id", None))
         if not any(servers):
             self._sync(engine, trainer)
             return
@@ -63,9 +63,9 @@ class TrainerSync:
             if sender == distributed.get_rank():
                 self._sync(engine, trainer)
         except Exception as error:
-            _of_each_rank((None, f"{type(error).__name__}: {error}"))
+            all_gather((None, f"{type(error).__name__}: {error}"))
             raise
-        outcomes = _of_each_rank((self._adapter, None))
+        outcomes = all_gather((self._adapter, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure:
                 raise WeightSyncError(f"rank {rank} could not update its engine: {failure}")
@@ -85,12 +85,6 @@ class TrainerSync:
         if not self._adapter:
             engine.update_weights(model, version=step)
         self._run, self._version = trainer.state, step
-
-
-def _of_each_rank(value: object) -> list[Any]:
-    values: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
 
 
 def _send_base_and_adapter(engine: InferEngine, model: Any, step: int) -> AdapterRequest | None:
