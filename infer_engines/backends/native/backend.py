@@ -7,7 +7,7 @@ from torch import Tensor
 from infer_engines import devices
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.local import LocalBackend
-from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.runner import inference_on
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span
@@ -40,7 +40,7 @@ class NativeBackend(LocalBackend):
         max_batch_tokens: int,
     ) -> None:
         super().__init__(model, info, max_num_seqs)
-        self.scheduler = Scheduler(BlockAllocator(cache.num_blocks, cache.block_size), max_num_seqs, max_batch_tokens)
+        self.scheduler = Scheduler(BlockAllocator(cache.num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens)
         self.worker = ModelWorker(model, cache, kernels, max_num_seqs, info.max_model_len)
         self._sampler = Sampler(info, model.device)
         self._encoder = ImageEncoder(model, info, kernels.use_kernels_)

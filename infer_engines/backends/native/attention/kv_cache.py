@@ -26,12 +26,10 @@ class LayerShape:
 
 
 class KVCache:
-    """For each layer, [slots, kv_heads, key_dim + value_dim]. Block b is `block_size` slots from b * block_size.
+    """For each layer, [slots, kv_heads, key_dim + value_dim]. Block b is `BLOCK_SIZE` slots from b * BLOCK_SIZE.
 
     A kernel may order the inside of a block as it likes, so one cache serves one kind of attention.
     """
-
-    block_size = BLOCK_SIZE
 
     def __init__(self, shapes: Sequence[LayerShape], num_blocks: int, device: torch.device) -> None:
         self.shapes = shapes
@@ -42,7 +40,7 @@ class KVCache:
         self.addresses = torch.zeros(len(shapes), dtype=torch.int64, device=device)
 
     def allocate(self) -> None:
-        slots = self.num_blocks * self.block_size
+        slots = self.num_blocks * BLOCK_SIZE
         self.layers = [
             torch.empty(slots, shape.kv_heads, shape.key_dim + shape.value_dim, dtype=shape.dtype, device=self.device)
             for shape in self.shapes
@@ -56,5 +54,5 @@ class KVCache:
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         sources, targets = devices.send(copies, self.device).T
         for layer in self.layers:
-            blocks = layer.unflatten(0, (-1, self.block_size))
+            blocks = layer.unflatten(0, (-1, BLOCK_SIZE))
             blocks[targets] = blocks[sources]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from infer_engines import devices
-from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.scheduler import Span
 
@@ -73,7 +73,6 @@ class Plan:
 class ReferenceAttention:
     def __init__(self, spans: Sequence[Span], batch: BatchMetadata, cache: KVCache) -> None:
         self._spans = spans
-        self._block_size = cache.block_size
         self._layers = iter(cache.layers)  # by order of call, which holds even where a model reuses a layer
         self._plans: dict[LayerKind, Plan] = {}
         self._positions = [position for span in spans for position in range(span.start, span.end)]
@@ -91,8 +90,8 @@ class ReferenceAttention:
 
     def _plan(self, kind: LayerKind) -> Plan:
         if kind not in self._plans:
-            segments = find_segments(self._spans, self._positions, self._block_size, kind.window)
-            self._plans[kind] = build_plan(segments, self._positions, self._block_size, kind, self._slots.device)
+            segments = find_segments(self._spans, self._positions, BLOCK_SIZE, kind.window)
+            self._plans[kind] = build_plan(segments, self._positions, kind, self._slots.device)
         return self._plans[kind]
 
 
@@ -163,9 +162,7 @@ def _cost(rows: int, keys: int) -> int:
     return (rows + _FETCH_COST) * keys
 
 
-def build_plan(
-    segments: list[Segment], positions: Sequence[int], block_size: int, kind: LayerKind, device: torch.device
-) -> Plan:
+def build_plan(segments: list[Segment], positions: Sequence[int], kind: LayerKind, device: torch.device) -> Plan:
     # Padding always repeats real rows and slots. A masked NaN from somebody else's slot would still spread.
     group = kind.heads // kind.kv_heads
     head_order = np.arange(kind.heads).reshape(kind.kv_heads, group).T.ravel()
@@ -173,7 +170,7 @@ def build_plan(
     buckets, owners = [], []
     for members in bucketed(segments):
         rows, is_real = _padded([segment.rows for segment in members])
-        slots, key_positions = _keys(members, block_size)
+        slots, key_positions = _keys(members)
         distance = position_of[rows][:, :, None] - key_positions[:, None, :]  # [segments, rows, keys]
         hidden = (distance < 0) | (distance >= kind.window) if kind.window else distance < 0
         queries = (rows[:, :, None] * kind.heads + head_order).ravel()
@@ -194,16 +191,16 @@ def _padded(lists: Sequence[Sequence[int]]) -> tuple[Indices, NDArray[np.bool_]]
     return table, np.arange(width) < lengths[:, None]
 
 
-def _keys(segments: list[Segment], block_size: int) -> tuple[Indices, Indices]:
+def _keys(segments: list[Segment]) -> tuple[Indices, Indices]:
     """Cache slots and positions, each [segments, keys]. Padding has a position past every query's."""
     starts = np.array([[segment.start] for segment in segments])
     ends = np.array([[segment.end] for segment in segments])
     positions = starts + np.arange((ends - starts).max())
     is_real = positions < ends
     read = np.where(is_real, positions, starts)
-    tables, _ = _padded([s.blocks[s.start // block_size : (s.end - 1) // block_size + 1] for s in segments])
-    blocks = np.take_along_axis(tables, read // block_size - starts // block_size, axis=1)
-    return blocks * block_size + read % block_size, np.where(is_real, positions, np.iinfo(np.int32).max)
+    tables, _ = _padded([s.blocks[s.start // BLOCK_SIZE : (s.end - 1) // BLOCK_SIZE + 1] for s in segments])
+    blocks = np.take_along_axis(tables, read // BLOCK_SIZE - starts // BLOCK_SIZE, axis=1)
+    return blocks * BLOCK_SIZE + read % BLOCK_SIZE, np.where(is_real, positions, np.iinfo(np.int32).max)
 
 
 def _mask(hidden: NDArray[np.bool_], group: int, dtype: torch.dtype, device: torch.device) -> Tensor:

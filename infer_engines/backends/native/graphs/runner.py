@@ -15,7 +15,7 @@ from torch import Tensor
 from infer_engines import devices
 from infer_engines.backends.native import scheduler
 from infer_engines.backends.native.attention.interface import AttentionKernel
-from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.attention.metadata import BatchMetadata, buffer_for_decoding, pack
 from infer_engines.backends.native.graphs.host_reads import host_reads_refused
 from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
@@ -42,7 +42,7 @@ class GraphRunner(Runner):
         super().__init__(cache, kernel)
         self._new_recorder = recorder
         self._largest = min(bucket_of(max_num_seqs), recorder.largest_batch)
-        self._blocks_each = -(-max_model_len // cache.block_size)
+        self._blocks_each = -(-max_model_len // BLOCK_SIZE)
         self.release_weights()
 
     def release_weights(self) -> None:
