@@ -35,12 +35,10 @@ class Tasks:
         """Finds the tasks and their datasets before any model loads."""
         if importlib.util.find_spec("lm_eval") is None:
             raise SwiftliteError("lm-evaluation-harness is not installed: run pip install 'swiftlite[eval]'")
-        self._names = list(dict.fromkeys(checks.many("names", names)))
-        if not self._names:
-            raise InvalidRequestError("name at least one task")
+        self._names = list(dict.fromkeys(names))
         if include_path is not None and not Path(include_path).is_dir():
             raise InvalidRequestError(f"include_path {include_path} is not a folder")
-        self._limit = None if limit is None else checks.integer("limit", limit, low=1)
+        self._limit = limit
         self._num_fewshot = None if num_fewshot is None else checks.integer("num_fewshot", num_fewshot, low=0)
         with _in_harness(f"cannot load {', '.join(self._names)}"):
             self._manager = _find(self._names, include_path)
