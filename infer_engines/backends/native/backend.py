@@ -117,8 +117,8 @@ class NativeBackend(LocalBackend):
         return self.worker.read_back(adapter)
 
     def _drop_caches(self, adapter: Adapter | None) -> None:
-        self.scheduler.flush()
-        self._encoder.refresh(adapter)
+        self.flush_cache()
+        self._encoder.views.drop(adapter)
 
     def _encode_images(self) -> Iterator[Failure]:
         for job, encoded in self._encoder.step(self._wants_images):

@@ -30,11 +30,12 @@ class Kernels:
         self._rms_norm = function("rms_norm", "pp ii p ff i")
         self._rotate = function("rotate", "pp iii pp i i")
 
-    def takes(self, weight: Tensor) -> bool:
+    def takes(self, weight: Tensor, bias: Tensor | None = None) -> bool:
         """As a matrix of `linear`, or a vector of `rms_norm`."""
-        return self.can_read(weight) and weight.shape[-1] * weight.itemsize % (4 * _LANES) == 0
+        is_readable = self._can_read(weight) and (bias is None or self._can_read(bias))
+        return is_readable and weight.shape[-1] * weight.itemsize % (4 * _LANES) == 0
 
-    def can_read(self, tensor: Tensor) -> bool:
+    def _can_read(self, tensor: Tensor) -> bool:
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_mkldnn
         return is_plain and tensor.dtype is self.dtype and tensor.is_contiguous()
 

@@ -69,7 +69,7 @@ class Linears:
         unfit = set() if can_pack else {PACKED}
         if type(layer) is Conv1D or not layer.weight.is_contiguous():
             unfit |= {KERNEL, "oneDNN"}
-        elif not (self._kernels and self._kernels.takes(layer.weight) and _can_read(self._kernels, layer.bias)):
+        elif not (self._kernels and self._kernels.takes(layer.weight, layer.bias)):
             unfit.add(KERNEL)
         return [next(name for name in ranking if name not in unfit) for ranking in self._rankings]
 
@@ -131,10 +131,6 @@ def _ranked(seconds: dict[str, float]) -> list[str]:
         ranking.append(next(name for name, time in seconds.items() if time <= fastest * _MARGIN))
         del seconds[ranking[-1]]
     return ranking
-
-
-def _can_read(kernels: Kernels, bias: Tensor | None) -> bool:
-    return bias is None or kernels.can_read(bias)
 
 
 def _head_is_safe(view: Any) -> bool:

@@ -21,7 +21,6 @@ from infer_engines.backends.stepper import Emit, Stepper
 from infer_engines.errors import UnsupportedError
 from infer_engines.images.cache import SharedCache
 from infer_engines.images.vision import PreparedImage
-from infer_engines.lora import Adapter
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
 
@@ -43,7 +42,7 @@ class ImageEncoder:
     def __init__(self, model: LocalModel, info: ModelInfo, use_kernels_: Callable[[Any], Any]) -> None:
         self._device = model.device
         self._info = info
-        self._views = Views(model, lambda view: _add_hooks_(use_kernels_(view)))
+        self.views = Views(model, lambda view: _add_hooks_(use_kernels_(view)))
         self._cache: SharedCache[ImageEmbeddings] = SharedCache(CACHE_BYTES)
         self._jobs: dict[int, Job] = {}
         self._encoded: list[ImageEmbeddings] = []  # of the first job's images
@@ -61,10 +60,6 @@ class ImageEncoder:
         if job_id == next(iter(self._jobs), None):
             self._interrupt()
         self._jobs.pop(job_id, None)
-
-    def refresh(self, adapter: Adapter | None = None) -> None:
-        self.flush()
-        self._views.drop(adapter)
 
     def flush(self) -> None:
         self._interrupt()
@@ -91,7 +86,7 @@ class ImageEncoder:
         for image in job.images[len(self._encoded) :]:
             key = image.digest, job.adapter.id if job.adapter else 0
             if (embeddings := self._cache.find(key)) is None:
-                work = partial(self._encode, self._views.get(job.adapter), image, key)
+                work = partial(self._encode, self.views.get(job.adapter), image, key)
                 self._stepper = self._stepper or Stepper(work, self._device)
                 self._stepper.step()
                 if self._stepper.finished:
