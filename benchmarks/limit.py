@@ -12,8 +12,7 @@ from workloads import Workload
 
 from infer_engines import devices
 from infer_engines.backends.native.cpu import matmuls
-from infer_engines.backends.native.cpu.kernels import Kernels
-from infer_engines.backends.native.cpu.library import KernelUnavailableError
+from infer_engines.backends.native.cpu.kernels import Kernels, KernelUnavailableError
 
 
 @dataclass(frozen=True)

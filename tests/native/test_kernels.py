@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from infer_engines.backends.native.attention.kv_cache import LayerShape
-from infer_engines.backends.native.cpu import library, matmuls
+from infer_engines.backends.native.cpu import kernels as kernels_module
+from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.linears import Linears
@@ -29,7 +30,7 @@ CLOSE = {torch.float32: {"atol": 2e-5, "rtol": 2e-6}, torch.bfloat16: {"atol": 1
 @pytest.fixture(scope="module", params=itertools.product(["-g0", *NARROWER], CLOSE), ids=str)
 def kernels(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "_FLAGS", (*library._FLAGS, request.param[0], "-Wall", "-Werror"))
+        patch.setattr(kernels_module, "_FLAGS", (*kernels_module._FLAGS, request.param[0], "-Wall", "-Werror"))
         return Kernels(request.param[1])
 
 
@@ -202,7 +203,7 @@ def test_without_a_compiler(load, monkeypatch, compiler, reason):
 
 def test_without_a_cache_folder(load, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
-    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    monkeypatch.setattr(kernels_module, "_load", kernels_module._load.__wrapped__)
     oracle.assert_matches(model := models.small(), probe(load(model, kernels=True)))
 
 

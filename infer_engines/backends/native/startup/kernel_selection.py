@@ -14,8 +14,7 @@ from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native.attention.interface import AttentionKernel, use_paged_attention_
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.cpu.fusions import Fusions
-from infer_engines.backends.native.cpu.kernels import Kernels
-from infer_engines.backends.native.cpu.library import KernelUnavailableError
+from infer_engines.backends.native.cpu.kernels import Kernels, KernelUnavailableError
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
