@@ -172,9 +172,11 @@ class InputProcessor:
     def generation(
         self, given: object, config: object, adapter: Adapter | None, position: int = 0, *, streaming: bool = False
     ) -> RequestState:
-        request = as_request(given)
+        request, config = as_request(given), RequestConfig() if config is None else config
         try:
-            config = self._checked(RequestConfig() if config is None else config)
+            if not isinstance(config, RequestConfig):
+                raise checks.refusal("config", "a RequestConfig", config)
+            checks.in_vocabulary("stop_token_ids", config.stop_token_ids, self._info.vocab_size)
             prompt = self._encode(request)
             make_job = partial(self._generate_job, config, self._decoding(config), adapter, position)
             job = make_job(replace(prompt, images=()))
@@ -234,12 +236,6 @@ class InputProcessor:
         if has_images(request):
             self.require(Capability.IMAGES, "images")
         return self._prompts.encode(request, finished=finished)
-
-    def _checked(self, config: object) -> RequestConfig:
-        if not isinstance(config, RequestConfig):
-            raise checks.refusal("config", "a RequestConfig", config)
-        checks.in_vocabulary("stop_token_ids", config.stop_token_ids, self._info.vocab_size)
-        return config
 
     def _generate_job(
         self, config: RequestConfig, decoding: Decoding, adapter: Adapter | None, position: int, prompt: Prompt

@@ -150,11 +150,9 @@ class Vision:
         body = slice(places[0], places[-1] + 1)
         by_token = [name for name in inputs if name.endswith("token_type_ids")]
         token_inputs = {name: inputs.pop(name)[0, body] for name in by_token}
-        text = "".join(map(self._spell, token_ids))
+        decode = self.processor.tokenizer.decode
+        text = "".join(decode([token_id], clean_up_tokenization_spaces=False) for token_id in token_ids)
         return PreparedImage(digest, pixels, text, token_ids, token_ids[body], inputs, token_inputs)
-
-    def _spell(self, token_id: int) -> str:
-        return str(self.processor.tokenizer.decode([token_id], clean_up_tokenization_spaces=False))
 
     def _call(self, texts: list[str], rows: list[list[Image.Image]]) -> dict[str, Tensor]:
         with torch.device("cpu"):
