@@ -15,7 +15,7 @@ from torch import nn
 from infer_engines import devices
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.models import loading
-from infer_engines.models.processors import NoProcessor
+from infer_engines.models.processors import NoProcessor, load_processor
 from infer_engines.models.serialization import saved_files, write_files
 from infer_engines.weights.checkpoints import adapter_base
 from infer_engines.weights.modules import main_dtype
@@ -77,7 +77,7 @@ def spec_for(
     module = loading.language_model(request.model)
     dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
     skeleton, places = skeleton_of(request.model, dtype), [module.name_or_path]
-    processor = loading.load_processor(request, places, module.config)
+    processor = load_processor(request, places, module.config)
     processor = None if isinstance(processor, NoProcessor) else processor
     files = saved_files(copy.deepcopy(skeleton.config), processor, loading.load_tokenizer(request, places))
     request = replace(request, model=module.name_or_path or type(module).__name__, tokenizer=None, dtype=dtype)

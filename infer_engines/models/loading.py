@@ -14,8 +14,7 @@ from infer_engines import checks, devices
 from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError, WeightSyncError
 from infer_engines.models.info import describe
 from infer_engines.models.local import LocalModel, why_unshareable
-from infer_engines.models.processors import has_vision
-from infer_engines.models.processors import load_processor as load_processor
+from infer_engines.models.processors import has_vision, load_processor
 from infer_engines.models.spec import ModelInfo, ModelRequest
 from infer_engines.weights.checkpoints import adapter_base, attach_adapter
 from infer_engines.weights.modules import main_dtype, slots, unwrap

@@ -13,6 +13,7 @@ import transformers
 from infer_engines.errors import EngineError
 from infer_engines.models import loading
 from infer_engines.models.info import describe
+from infer_engines.models.processors import load_processor
 from infer_engines.models.spec import ModelInfo, ModelRequest
 from infer_engines.weights.modules import main_dtype
 from infer_engines.weights.transfer.serialization import dtype_name, dtype_named
@@ -45,7 +46,7 @@ def model_from(model: ModelDescription, request: ModelRequest, folder: str) -> t
     with loading.reading_model(model.name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=request.trust_remote_code)
         tokenizer = loading.load_tokenizer(request, [folder])
-        processor = None if model.why_no_vision else loading.load_processor(request, [folder], config)
+        processor = None if model.why_no_vision else load_processor(request, [folder], config)
         skeleton = loading.empty_model(config, dtype_named(model.dtype), request.trust_remote_code)
     skeleton.generation_config = transformers.GenerationConfig()
     vars(skeleton.generation_config).update(model.generation_config)  # as they are, with no check or warning

@@ -17,6 +17,7 @@ from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.errors import UnsupportedError
 from infer_engines.models import loading
 from infer_engines.models.info import describe
+from infer_engines.models.processors import load_processor
 from infer_engines.weights.checkpoints import adapter_base
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.modules import main_dtype
@@ -86,7 +87,7 @@ def _of_module(live: nn.Module, request: ModelRequest, scratch: tempfile.Tempora
     device = devices.resolve_device(module.device if request.device == "auto" else request.device)
     dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
     skeleton = skeleton_of(live, dtype)
-    processor = loading.load_processor(request, [module.name_or_path], module.config)
+    processor = load_processor(request, [module.name_or_path], module.config)
     info = describe(module.name_or_path or type(module).__name__, skeleton, tokenizer, request.max_model_len, processor)
     is_asked = request.max_model_len is not None
     checkpoint = Checkpoint(scratch.name, False, live, device, dtype, info, is_asked, Layout(skeleton), scratch)
@@ -102,7 +103,7 @@ def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirec
         if getattr(config, "is_encoder_decoder", False):
             raise UnsupportedError(f"the {backend} backend cannot run encoder-decoder models: transformers can")
         tokenizer = loading.load_tokenizer(request, [name, base])
-        processor = loading.load_processor(request, [name, base], config)
+        processor = load_processor(request, [name, base], config)
         dtype = dtype or loading.saved_dtype(config, device)
         skeleton = loading.empty_model(config, dtype, request.trust_remote_code)
         with contextlib.suppress(OSError):  # it has none
