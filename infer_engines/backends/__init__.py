@@ -1,1 +1,1 @@
-"""Backends turn token ids into token ids. Everything else is the front's."""
+"""Backends turn token ids into token ids. Everything else is the engine's."""

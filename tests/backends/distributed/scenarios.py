@@ -247,7 +247,7 @@ SHARDERS = {"fsdp2": fsdp2, "fsdp1": fsdp1, "zero3": zero3}
 FAULTS = ["closed", "wrong shape", "missing at the end", "stops iterating"]
 SCENARIOS = {
     **{f"{name} full": partial(syncs, shard, base) for name, shard in SHARDERS.items()},
-    **{f"{name} folded": partial(syncs, shard, policy) for name, shard in SHARDERS.items()},
+    **{f"{name} merged": partial(syncs, shard, policy) for name, shard in SHARDERS.items()},
     **{f"{name} adapter": partial(adapter_route, shard) for name, shard in SHARDERS.items()},
     **{f"{name} {fault}": partial(error_on_one_rank, SHARDERS[name], fault) for name in SHARDERS for fault in FAULTS},
     "fsdp2 closed, lazy source": partial(error_on_one_rank, fsdp2, "closed, lazy source"),

@@ -1,4 +1,4 @@
-"""Old releases of peft add an embedding's LoRA after its scale, so folding it in would scale it too."""
+"""Old releases of peft add an embedding's LoRA after its scale, so merging it in would scale it too."""
 
 import pytest
 
