@@ -150,7 +150,7 @@ def test_live_adapter_that_does_not_fit_leaves_the_old_one(engine, reference, po
     oracle.assert_matches(policies[0], probe(engine, "a"))
 
 
-def test_adapter_is_never_added_to_one_that_is_folded_in(engine, policies):
+def test_adapter_is_never_added_to_one_that_is_merged_in(engine, policies):
     policy = policies[0]
     engine.update_weights(policy, adapter="a")
     engine.update_weights(policy)

@@ -79,7 +79,7 @@ def test_wrappers_in_names_are_seen_through(engine, trained, wrapper):
     oracle.assert_matches(trained, probe(engine))
 
 
-def test_lora_is_folded_in_and_the_trainer_is_untouched(engine, reference):
+def test_lora_is_merged_in_and_the_trainer_is_untouched(engine, reference):
     policy = models.with_lora(models.tiny())
     before = {name: tensor.clone() for name, tensor in policy.state_dict().items()}
     engine.update_weights(policy)

@@ -13,7 +13,10 @@ from tests.executors.threads import ThreadExecutor, load_one_at_a_time
 
 @pytest.fixture
 def executor():
-    return ThreadExecutor()
+    yield (executor := ThreadExecutor())
+    for started in executor.started:
+        started.close()
+        started.thread.join()  # one that is still loading would disturb the next test's models
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from infer_engines.backends.base import ModelRequest
-from infer_engines.backends.native.loading import load as load_native
 from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
 from infer_engines.executors import replica_group
@@ -19,7 +18,7 @@ from infer_engines.executors.worker import Worker
 from infer_engines.lora import Weight
 from infer_engines.weights.transfer.writer import InPlaceWriter, write_all
 from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
-from tests.executors.threads import EAGER, live, load_in_a_child, load_one_at_a_time
+from tests.executors.threads import live, load_in_a_child, load_one_at_a_time
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout, wait_until
 
@@ -192,7 +191,7 @@ def test_engine_that_is_collected_on_one_of_its_own_threads_closes(executor, che
 
 def test_warning_of_every_replicas_loading_is_logged_once(executor, checkpoint, caplog):
     request = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
-    spec = spec_for(load_native, request, {"kv_cache_bytes": 1 << 19} | EAGER, needs_tensors=True)
+    spec = spec_for(load_one_at_a_time, request, {"kv_cache_bytes": 1 << 19}, needs_tensors=True)
     ExecutorBackend(executor, spec, request, ["one", "two"]).close()
     [record] = caplog.records
     assert "context" in record.getMessage()

@@ -19,7 +19,8 @@ class WorkerThread:
     def __init__(self, executor):
         self.executor, self.worker, self.received, self.is_dead = executor, Worker(), [], False
         self._inbox, self._pending, self._lock = queue.SimpleQueue(), [], threading.RLock()
-        threading.Thread(target=self._serve, daemon=False).start()  # Python must not exit while it is in torch
+        self.thread = threading.Thread(target=self._serve, daemon=False)  # Python must not exit while it is in torch
+        self.thread.start()
 
     @property
     def prompts(self):
@@ -78,7 +79,7 @@ class ThreadExecutor:
 
 
 def load_one_at_a_time(request, _lock=threading.Lock(), **options):  # noqa: B008
-    with _lock:  # transformers changes torch's defaults as it loads
+    with _lock:  # as it loads, transformers changes torch's defaults and turns off tying, for the whole process
         return load_native(request, **EAGER, **options)
 
 
