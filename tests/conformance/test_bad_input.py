@@ -94,20 +94,19 @@ def test_duplicate_id_fails_while_the_first_goes_on(engine):
     assert engine.infer([request(request_id="same")], rollout())[0].id == "same"
 
 
-def test_nan_logits_fail_their_own_request_only(start, reference, tmp_path):
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_nan_logits_fail_their_own_request_only(start, reference, tmp_path, temperature):
     poisoned, poison = models.tiny(), 2000
     with torch.no_grad():
         poisoned.model.embed_tokens.weight[poison] = torch.nan
     engine = start(models.save(poisoned, tmp_path))
     bad = InferRequest(token_ids=[*request(50).token_ids[:40], poison, *models.random_ids(20)])
 
-    for temperature in (0, 1):
-        engine.flush_cache()
-        config = rollout(n=2, temperature=temperature)
-        before, error, after = engine.infer([request(50), bad, request(7)], config, return_exceptions=True)
-        assert isinstance(error, EngineError)
-        assert "NaN" in str(error)
-        oracle.assert_matches(reference, [before, after, *probe(engine)])
+    config = rollout(n=2, temperature=temperature)
+    before, error, after = engine.infer([request(50), bad, request(7)], config, return_exceptions=True)
+    assert isinstance(error, EngineError)
+    assert "NaN" in str(error)
+    oracle.assert_matches(reference, [before, after, *probe(engine)])
     if Capability.SCORE in engine.capabilities:
         with pytest.raises(EngineError, match="NaN"):
             engine.score([bad])
