@@ -29,6 +29,7 @@ class RequestState(ABC):
 
     deliver: Callable[[Any], None]
     prepare: Callable[[], Job] | None = None  # reads its images, and makes the job that replaces the provisional one
+    hidden_ids: frozenset[int] = frozenset()  # the tokens that add nothing to the text
     continues_text = False  # whether the answer follows raw text, rather than starts a message
 
     def __init__(self, request_id: str, job: Job, sequences: int) -> None:
@@ -122,6 +123,7 @@ class GenerateState(RequestState):
         self._unfinished = decoding.n
         self._cached_tokens = 0
         hidden = vocabulary.special_ids.union(decoding.stop_token_ids) if decoding.skip_special_tokens else frozenset()
+        self.hidden_ids = hidden
         readers = calls.readers(vocabulary, job.token_ids, hidden, decoding.n) if calls else [None] * decoding.n
         self._answers = [
             _Answer(TokenStreamer(vocabulary, decoding.stop, hidden_ids=hidden, continues_text=continues_text), reader)

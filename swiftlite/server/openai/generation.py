@@ -102,14 +102,15 @@ class Generation:
         self._service.state()  # for its error
         request, states = await self._off_loop(lambda: self._prepare(api, body))
         self._service.state()  # the engine may have closed meanwhile
+        reply = api(request, states[0].hidden_ids)
         if request.streams:
-            return EventStream(self._events(api(request), request, states, arrived))
+            return EventStream(self._events(reply, request, states, arrived))
         results: list[Result] = []
         with self._running(states) as collector:
             while collector.unfinished:
                 results += await collector.take()
         self._metrics.count_prompts(result.usage for _, result in results)
-        text = await self._written(api(request).whole, request, states, results)
+        text = await self._written(reply.whole, request, states, results)
         return Response(text, media_type="application/json")
 
     def _prepare(self, api: type[Reply], body: Body) -> tuple[ApiRequest, list[RequestState]]:

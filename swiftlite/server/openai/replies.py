@@ -44,7 +44,7 @@ class Part:
     def starts_text(self) -> bool:
         return not self.had_text and bool(self.text or self.finish_reason)
 
-    def add(self, choice: Choice | ChunkChoice) -> None:
+    def add(self, choice: Choice | ChunkChoice, hidden_ids: frozenset[int]) -> None:
         message = choice.message if isinstance(choice, Choice) else choice.delta
         self.text += message.content
         self.tool_calls += message.tool_calls or ()
@@ -54,7 +54,8 @@ class Part:
         for token in choice.logprobs.content if choice.logprobs else ():
             self.logprobs.append(token)
             self.offsets.append(self.characters)
-            self.characters += sum(byte & 0xC0 != 0x80 for byte in token.bytes)  # the others continue a character
+            if token.token_id not in hidden_ids:
+                self.characters += sum(byte & 0xC0 != 0x80 for byte in token.bytes)  # the others continue a character
 
     def following(self) -> "Part":
         return Part(False, self.had_text or bool(self.text), self.earlier_calls + len(self.tool_calls), self.characters)
@@ -65,8 +66,8 @@ class Reply(ABC):
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, request: ApiRequest) -> None:
-        self._request = request
+    def __init__(self, request: ApiRequest, hidden_ids: frozenset[int]) -> None:
+        self._request, self._hidden_ids = request, hidden_ids
         self._head = {
             "id": f"{self.id_prefix}-{request.label or uuid.uuid4().hex}",
             "object": self.chunk_kind if request.streams else self.kind,
@@ -111,7 +112,7 @@ class Reply(ABC):
         for position, result in results:
             for choice in result.choices:
                 changed.add(index := position * self._request.config.n + choice.index)
-                self._parts[index].add(choice)
+                self._parts[index].add(choice, self._hidden_ids)
             if result.usage:
                 self._usages.append(result.usage)
         return sorted(changed)

@@ -90,7 +90,9 @@ def test_completions(client, engine, prompt, stream):
         assert [rivals[token] for rivals, token in zip(likeliest, tokens, strict=True)] == logprobs
         assert min(map(len, likeliest)) >= 2
         if choice.text.isascii():
-            assert [choice.text[at : at + len(token)] for at, token in zip(offsets, tokens, strict=True)] == tokens
+            special = {token.content for token in engine.tokenizer.added_tokens_decoder.values() if token.special}
+            shown = ["" if token in special else token for token in tokens]
+            assert [choice.text[at : at + len(token)] for at, token in zip(offsets, shown, strict=True)] == shown
 
 
 def test_adapters_are_models(client, engine, adapter):
