@@ -37,7 +37,8 @@ def test_prose_runs_none():
 
 @pytest.mark.parametrize("path", [f"{NATIVE}scheduler.py", "swiftlite/server/app.py", "swiftlite/__init__.py"])
 def test_native_engine_and_swiftlite_run_no_vendor(path):
-    assert chosen(path) >= {"server", "remote-conformance", "app", "distributed", "ms-swift"}
+    own = {"ray-conformance", "gpu-rehearsal"} if path.startswith(NATIVE) else {"app", "ms-swift", "remote", "cli"}
+    assert chosen(path) >= {"server", "remote-conformance", "distributed", *own}
     assert not chosen(path) & OF_VENDORS
 
 

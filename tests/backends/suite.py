@@ -8,6 +8,7 @@ NATIVE = "infer_engines/backends/native/"
 VLLM_BACKEND, LMDEPLOY_BACKEND, SGLANG_BACKEND, XLLM_BACKEND = (
     f"infer_engines/backends/{vendor}/" for vendor in ("vllm", "lmdeploy", "sglang", "xllm")
 )
+SWIFTLITE = "swiftlite/"
 # The source that the engine never imports. All the rest is shared, and a change to it runs every suite.
 UNSHARED = (
     NATIVE,
@@ -15,7 +16,7 @@ UNSHARED = (
     LMDEPLOY_BACKEND,
     SGLANG_BACKEND,
     XLLM_BACKEND,
-    "swiftlite/",
+    SWIFTLITE,
     "examples/",
     "benchmarks/",
 )

@@ -1,3 +1,3 @@
-from tests.backends.suite import Suite
+from tests.backends.suite import SWIFTLITE, Suite
 
-SUITES = [Suite("app", None, ["tests/backends/app"])]
+SUITES = [Suite("app", None, ["tests/backends/app"], (SWIFTLITE,))]

@@ -1,3 +1,3 @@
-from tests.backends.suite import Suite
+from tests.backends.suite import SWIFTLITE, Suite
 
-SUITES = [Suite("cli", None, ["tests/backends/cli"])]
+SUITES = [Suite("cli", None, ["tests/backends/cli"], (SWIFTLITE,))]

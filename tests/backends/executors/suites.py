@@ -1,6 +1,6 @@
-from tests.backends.suite import Suite
+from tests.backends.suite import NATIVE, Suite
 
 SUITES = [
-    Suite("executors", None, ["tests/backends/executors"]),
-    Suite("ray-conformance", None, ["tests/conformance", "--target=tests.backends.executors.target_ray"]),
+    Suite("executors", None, ["tests/backends/executors"], (NATIVE,)),
+    Suite("ray-conformance", None, ["tests/conformance", "--target=tests.backends.executors.target_ray"], (NATIVE,)),
 ]
