@@ -5,6 +5,7 @@ Faked: the device and the attention kernel (cpu_engine.py).
 
 import asyncio
 import contextlib
+import importlib
 import itertools
 
 import numpy as np
@@ -141,4 +142,5 @@ def test_cached_prompt_has_all_its_logits_only_with_the_patch(checkpoint, is_pat
 def test_request_batched_after_one_for_logits_is_right_only_with_the_patch(checkpoint, reference, is_patched):
     with patches.applied(*["lmdeploy-scoring"] * is_patched), PlainEngine(checkpoint) as plain:
         gap = plain.gap_to(reference, (models.random_ids(60, seed=1), LOGITS))
-    assert (gap < oracle.TOLERANCE) == is_patched
+    # 0.14 does not yet treat max_new_tokens=0 apart, so it is right either way.
+    assert (gap < oracle.TOLERANCE) == (is_patched or importlib.import_module("lmdeploy").__version__ == "0.14.0")
