@@ -56,6 +56,9 @@ _OTHER_FILTERS: dict[str, Any] = {
 }
 _BEAM_OPTIONS: dict[str, Any] = {"early_stopping": False, "renormalize_logits": False}
 
+SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p")
+
+_GREEDY_BELOW = 1e-5  # a temperature, as in vLLM
 _NO_LENGTH_LIMIT = 10**9  # a tokenizer that knows no limit reports 1e30
 
 
@@ -63,10 +66,7 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
     saved = _saved_fields(checkpoint)
     merged = _fill_from_checkpoint(config, saved)
     temperature, num_beams = merged.temperature or 0.0, merged.num_beams or 1
-    if num_beams > 1 and config.n > num_beams:
-        raise InvalidRequestError(f"n={config.n} is more than num_beams={num_beams}")
-    if num_beams == 1 and config.length_penalty not in (None, 1.0):
-        raise InvalidRequestError("length_penalty ranks beams, so it needs num_beams above 1")
+    _check_all_take_effect(config, num_beams)
 
     switches = _OTHER_FILTERS | (_SAMPLING_FILTERS if temperature else {}) | (_BEAM_OPTIONS if num_beams > 1 else {})
     extras = {name: saved[name] for name, off in switches.items() if saved.get(name, off) not in (off, [])}
@@ -79,7 +79,7 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
         max_length=saved.get("max_length") if merged.max_tokens is None else None,
         min_length=saved.get("min_length", 0) if min_tokens is None else 0,
         temperature=temperature,
-        # The filters cannot change a greedy choice, and greedy logprobs are those of T = 1.
+        # Every filter keeps the greedy choice, and greedy logprobs are those of T = 1.
         top_k=max(merged.top_k or 0, 0) if temperature else 0,
         top_p=(merged.top_p or 1.0) if temperature else 1.0,
         min_p=(merged.min_p or 0.0) if temperature else 0.0,
@@ -102,7 +102,39 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
 def taken_from_checkpoint(config: RequestConfig, decoding: Decoding) -> list[str]:
     """The settings in effect that reshape the distribution, and that the caller did not give."""
     in_effect = {name: getattr(decoding, name) for name in _OFF if getattr(config, name) is None}
+    if decoding.temperature == 1 and _asks_for_samples(config, decoding.num_beams):
+        in_effect.pop("temperature", None)
     return [f"{name}={value}" for name, value in (in_effect | dict(decoding.extras)).items() if value != _OFF.get(name)]
+
+
+def amounts_to_greedy(temperature: float | None, top_k: int | None) -> bool:
+    """Checkpoints such as Qwen2-VL's and Qwen2.5-VL's set `do_sample`, and then leave no choice."""
+    return top_k == 1 or (temperature is not None and temperature < _GREEDY_BELOW)
+
+
+def _filters_given(config: RequestConfig) -> list[str]:
+    return [name for name in ("top_k", "top_p", "min_p") if getattr(config, name) not in (None, -1, _OFF[name])]
+
+
+def _asks_for_samples(config: RequestConfig, num_beams: int) -> bool:
+    if config.temperature is not None:
+        return config.temperature > 0
+    has_choice = num_beams == 1 and config.top_k != 1
+    return has_choice and bool(config.n > 1 or config.always_samples or _filters_given(config))
+
+
+def _check_all_take_effect(config: RequestConfig, num_beams: int) -> None:
+    if num_beams > 1 and config.n > num_beams:
+        raise InvalidRequestError(
+            f"n={config.n} is more than num_beams={num_beams}: raise num_beams, or set it to 1 to draw samples"
+        )
+    if num_beams > 1 and (filters := _filters_given(config)):
+        raise InvalidRequestError(f"{filters[0]} filters samples, and beam search draws none: drop it or num_beams")
+    if num_beams == 1 and config.length_penalty not in (None, 1.0):
+        raise InvalidRequestError("length_penalty ranks beams, so it needs num_beams above 1")
+    unasked_modes = ["raw"] if config.takes_checkpoint_filters else ["raw", "temperature"]  # that of `for_rollout`
+    if not config.logprobs and config.logprobs_mode not in unasked_modes:
+        raise InvalidRequestError(f"logprobs_mode={config.logprobs_mode!r} needs logprobs=True")
 
 
 def _saved_fields(checkpoint: GenerationConfig | None) -> dict[str, Any]:
@@ -114,14 +146,20 @@ def _saved_fields(checkpoint: GenerationConfig | None) -> dict[str, Any]:
 
 
 def _fill_from_checkpoint(config: RequestConfig, saved: Mapping[str, Any]) -> RequestConfig:
+    """The caller's choice between beams and samples turns the checkpoint's other choice off."""
+    num_beams = config.num_beams
+    if num_beams is None and config.temperature is None and not (config.always_samples or _filters_given(config)):
+        num_beams = saved.get("num_beams")
+    samples = _asks_for_samples(config, num_beams or 1)
+    if samples and amounts_to_greedy(saved.get("temperature"), saved.get("top_k")):
+        saved = {name: value for name, value in saved.items() if name not in SAMPLING_FIELDS}
+
     filled = {ours: saved.get(theirs) for ours, theirs in _CHECKPOINT_NAMES.items() if getattr(config, ours) is None}
+    filled["num_beams"] = num_beams
     if filled.get("max_tokens") and config.min_tokens:
         filled["max_tokens"] = max(config.min_tokens, saved["max_new_tokens"])
-    # Asking for beams turns the checkpoint's sampling off, and giving a temperature turns its beams off.
-    if config.temperature is None and saved.get("do_sample") and (config.num_beams or 1) == 1:
+    if config.temperature is None and (samples or (saved.get("do_sample") and (config.num_beams or 1) == 1)):
         filled["temperature"] = saved.get("temperature", 1.0)
-    if config.num_beams is None and config.temperature is None:
-        filled["num_beams"] = saved.get("num_beams")
     if config.stop is None and config.takes_checkpoint_filters:
         filled["stop"] = saved.get("stop_strings")
     try:
@@ -176,7 +214,7 @@ def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None
     elif decoding.min_tokens or saved.keys() & {"min_length", "min_new_tokens"}:
         fields["min_new_tokens"] = decoding.min_tokens
     if not decoding.greedy:
-        fields |= {name: getattr(decoding, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        fields |= {name: getattr(decoding, name) for name in SAMPLING_FIELDS}
         fields["do_sample"] = True
     elif decoding.n > decoding.num_beams:
         fields |= {"do_sample": True, "top_k": 1}  # transformers refuses to repeat a greedy answer

@@ -129,6 +129,8 @@ class RequestConfig(_KnownFields):
     length_penalty: float | None = None
     # Off for rollouts: the checkpoint's filters that have no field here, such as `no_repeat_ngram_size`.
     _checkpoint_filters: bool = field(default=True, repr=False)
+    # On in any rollout, where a single answer is a sample too.
+    _always_samples: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -143,6 +145,10 @@ class RequestConfig(_KnownFields):
     @property
     def takes_checkpoint_filters(self) -> bool:
         return self._checkpoint_filters
+
+    @property
+    def always_samples(self) -> bool:
+        return self._always_samples
 
     @classmethod
     def for_rollout(cls, **overrides: Any) -> Self:
@@ -191,6 +197,7 @@ _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "num_beams": partial(checks.integer, low=1, high=MAX_BEAMS),
     "length_penalty": partial(checks.number, low=-32, high=32),
     "_checkpoint_filters": checks.flag,
+    "_always_samples": checks.flag,
 }
 
 _ROLLOUT: dict[str, Any] = {

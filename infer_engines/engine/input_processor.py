@@ -265,7 +265,8 @@ class InputProcessor:
 
     def _decoding(self, config: RequestConfig) -> Decoding:
         decoding = resolve(config, self._info.generation_config, self._info.tokenizer)
-        self._report_defaults(config, decoding)
+        if taken := taken_from_checkpoint(config, decoding):
+            self._notices.log(f"From the checkpoint's generation config: {', '.join(taken)}", logging.INFO)
         if config.seed is not None:
             self.require(Capability.SEED, "seed")
         if decoding.num_beams > 1:
@@ -288,12 +289,6 @@ class InputProcessor:
             stop_token_ids=tuple(token_id for token_id in stop_ids if token_id in vocabulary),
             pad_token_id=decoding.pad_token_id if decoding.pad_token_id in vocabulary else 0,
         )
-
-    def _report_defaults(self, config: RequestConfig, decoding: Decoding) -> None:
-        if taken := taken_from_checkpoint(config, decoding):
-            self._notices.log(f"From the checkpoint's generation config: {', '.join(taken)}", logging.INFO)
-        if config.temperature is None and decoding.greedy and decoding.n > decoding.num_beams:
-            self._notices.log("No temperature is set, so decoding is greedy and all n samples are equal.")
 
 
 def _id_of(request: InferRequest) -> str:

@@ -45,6 +45,8 @@ def run_episodes(
     """
     max_turns = checks.integer("max_turns", max_turns, low=1)
     config = config_for_step(config, step)
+    if config.n > 1 and (config.num_beams or 1) > 1:
+        raise InvalidRequestError(f"beam search would give n={config.n} equal episodes: leave num_beams out to sample")
     prompts = list(checks.many("prompts", prompts))
     requests = as_requests(prompts)
     if any(request.messages is None for request in requests):

@@ -9,7 +9,7 @@ from torch import distributed
 
 from infer_engines import checks
 from infer_engines.engine.image_pool import WORKERS
-from infer_engines.errors import UnsupportedError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images, images_of, map_images
 from infer_engines.images.vision import PreparedImage, Vision
 from infer_engines.protocol import Capability, InferEngine
@@ -32,6 +32,9 @@ def config_for_step(config: object, step: int) -> RequestConfig:
         return RequestConfig.for_rollout()
     if not isinstance(config, RequestConfig):
         raise checks.refusal("config", "a RequestConfig", config)
+    if config.top_logprobs:
+        raise InvalidRequestError("a RolloutBatch has no top_logprobs: leave them out, or call engine.infer")
+    config = replace(config, _always_samples=True)
     if not config.logprobs:
         mode = "temperature" if config.logprobs_mode == "raw" else config.logprobs_mode  # raw is only the default
         config = replace(config, logprobs=True, logprobs_mode=mode)

@@ -2,7 +2,15 @@
 
 import pytest
 
-from swiftlite import AdapterRequest, Capability, InferEngine, InferRequest, RequestConfig, UnsupportedError
+from swiftlite import (
+    AdapterRequest,
+    Capability,
+    InferEngine,
+    InferRequest,
+    InvalidRequestError,
+    RequestConfig,
+    UnsupportedError,
+)
 from tests.support import engines, models, oracle
 from tests.support.engines import ids_of, request, rollout
 
@@ -34,6 +42,39 @@ def test_what_it_lacks_is_refused_by_name(engine, backend):
 def test_unknown_backend_option_is_refused(start, checkpoint, backend):
     with pytest.raises(UnsupportedError, match=f"{backend}.*'max_model_length'.*'max_model_len'"):
         start(checkpoint, max_model_length=64)
+
+
+def test_several_answers_are_samples_at_temperature_one(engine, reference):
+    config = RequestConfig(n=4, max_tokens=8, ignore_eos=True, logprobs=True, logprobs_mode="sampled")
+    responses = engine.infer([request()], config)
+    assert len(set(map(tuple, ids_of(responses)[0]))) == 4
+    oracle.assert_matches(reference, responses)
+
+
+@pytest.mark.parametrize("given", [{"top_k": 50}, {"top_p": 0.9}], ids=str)
+def test_filter_turns_sampling_on_and_leaves_a_chosen_greedy_answer(engine, given):
+    def answer(**settings):
+        return ids_of(engine.infer([request()], RequestConfig(max_tokens=8, ignore_eos=True, **settings)))
+
+    assert answer(**given) != answer() == answer(**given, temperature=0)
+
+
+@pytest.mark.engine_only
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
+        ({"logprobs_mode": "sampled"}, "logprobs_mode='sampled' needs logprobs"),
+        ({"logprobs_mode": "temperature"}, "logprobs_mode='temperature' needs logprobs"),
+        ({"length_penalty": 2}, "length_penalty.*needs num_beams"),
+        ({"num_beams": 2, "top_p": 0.9}, "top_p.*num_beams"),
+        ({"num_beams": 2, "top_k": 5, "temperature": 0}, "top_k.*num_beams"),
+    ],
+    ids=str,
+)
+def test_setting_that_would_have_no_effect_is_refused(engine, given, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        engine.infer([request()], RequestConfig(max_tokens=1, **given))
 
 
 def test_chat_gets_the_ids_of_the_models_own_template(engine):

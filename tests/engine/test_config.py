@@ -93,6 +93,57 @@ def test_decoding_is_greedy_unless_someone_asks_to_sample():
     assert (sampling.temperature, sampling.top_k) == (1.0, 0)
 
 
+# The generation configs of Qwen2-VL and Qwen2.5-VL
+NO_CHOICE = {"do_sample": True, "temperature": 0.01, "top_k": 1, "top_p": 0.001}
+NO_HEAT = {"do_sample": True, "temperature": 1e-6}
+
+
+@pytest.mark.parametrize("given", [{"n": 2}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    ("saved", "temperature"),
+    [
+        ({}, 1),
+        ({"do_sample": False}, 1),
+        ({"temperature": 0.7}, 0.7),
+        ({"do_sample": True, "temperature": 0.7}, 0.7),
+        ({"temperature": 0.0}, 1),
+        (NO_CHOICE, 1),
+        (NO_HEAT, 1),
+    ],
+    ids=str,
+)
+def test_setting_that_needs_sampling_turns_it_on(given, saved, temperature):
+    assert settled(RequestConfig(**given), **saved) == settled(RequestConfig(**given, temperature=temperature))
+
+
+def test_checkpoints_greedy_filters_give_way_to_a_temperature():
+    assert settled(RequestConfig(temperature=0.7), **NO_CHOICE) == settled(RequestConfig(temperature=0.7))
+    assert settled(RequestConfig(), **NO_CHOICE).top_k == 1
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"top_k": -1, "top_p": 1, "min_p": 0, "seed": 0, "length_penalty": 1, "top_logprobs": 0},
+        {"top_k": 1},
+        {"temperature": 0, "top_p": 0.9, "n": 2},
+        {"num_beams": 2, "n": 2, "top_k": 0, "top_p": 1},
+    ],
+    ids=str,
+)
+def test_setting_that_holds_without_sampling_leaves_it_off(given):
+    assert settled(RequestConfig(**given)).greedy
+
+
+def test_checkpoints_beams_give_several_answers_and_give_way_to_a_filter():
+    beams, samples = (settled(config, num_beams=4) for config in (RequestConfig(n=2), RequestConfig(top_p=0.9)))
+    assert (beams.num_beams, beams.temperature, samples.num_beams, samples.temperature) == (4, 0, 1, 1)
+
+
+def test_rollout_config_can_drop_its_logprobs():
+    assert settled(replace(RequestConfig.for_rollout(), logprobs=False)).logprobs_mode is None
+
+
 def test_rollouts_ignore_all_of_the_checkpoints_opinions():
     others = {"no_repeat_ngram_size": 2, "typical_p": 0.5, "min_length": 30, "num_beams": 4, "stop_strings": ["x"]}
     config = RequestConfig.for_rollout(max_tokens=8)
@@ -135,6 +186,11 @@ def test_generate_obeys_a_translated_greedy_config(opinionated, load):
     prompt, config = models.random_ids(6), RequestConfig(temperature=0, max_tokens=6, n=2)
     [response] = load(opinionated).infer([{"token_ids": prompt}], config)
     assert generate(opinionated, config, prompt)[:, 6:].tolist() == [choice.token_ids for choice in response.choices]
+
+
+def test_generate_draws_different_samples_under_a_translated_config():
+    torch.manual_seed(0)
+    assert len(generate(models.tiny(), RequestConfig(n=4, max_tokens=4), [100]).unique(dim=0)) == 4
 
 
 def test_generate_obeys_a_translated_ignore_eos():

@@ -128,6 +128,7 @@ def test_error_in_one_environment_stops_the_others(load, greeter):
     [
         ({"prompts": [{"prompt": "raw"}]}, "messages"),
         ({"max_turns": 0}, "max_turns"),
+        ({"config": RequestConfig(n=2, num_beams=2)}, "equal episodes"),
         ({"make_env": Replies()}, "make_env"),
         ({"make_env": lambda: Replies(([TOOL], 1.0, False))}, "env.step"),
         ({"make_env": lambda: Replies([])}, "env.step"),
@@ -137,6 +138,12 @@ def test_error_in_one_environment_stops_the_others(load, greeter):
 def test_bad_argument(load, greeter, arguments, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         rollout.run_episodes(load(greeter), **{"prompts": ["Hi"], "make_env": Replies, "max_turns": 2} | arguments)
+
+
+def test_episodes_are_samples_with_no_temperature_given(load):
+    config = RequestConfig(n=3, max_tokens=4, seed=0)
+    batch = rollout.run_episodes(load(models.tiny()), ["Hi"], Replies, config, max_turns=1)
+    assert len(set(batch.texts)) == 3
 
 
 def between(tokenizer, sampled):

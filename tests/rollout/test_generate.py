@@ -47,9 +47,21 @@ def test_settings_that_the_caller_did_not_choose_are_logged_once(load, reference
         rollout.generate(engine, [request()], engines.rollout(n=2))
         assert not caplog.records
         rollout.generate(engine, [request()] * 2, RequestConfig(n=2, max_tokens=1))
-    taken, greedy = caplog.messages
+    [taken] = caplog.messages
     assert taken.endswith(": repetition_penalty=1.3")
-    assert "greedy" in greedy
+
+
+@pytest.mark.parametrize(
+    ("saved", "temperature"),
+    [({}, 1), ({"num_beams": 2}, 1), ({"do_sample": True, "top_k": 1}, 1), ({"temperature": 0.6}, 0.6)],
+    ids=str,
+)
+def test_single_rollout_is_a_sample(load, assert_trainable, saved, temperature):
+    model = models.small()
+    vars(model.generation_config).update(saved)
+    batch = rollout.generate(load(model), [request()] * 3, RequestConfig(max_tokens=6, seed=0))
+    assert len(batch.completion_ids.unique(dim=0)) == 3
+    assert_trainable(model, batch, temperature=temperature)
 
 
 def test_adapter(load, assert_trainable):
@@ -90,7 +102,12 @@ def test_aborted_rows_keep_their_tokens(load, threads, assert_trainable):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [({"prompts": "Hi"}, "brackets"), ({"config": {"n": 2}}, "RequestConfig"), ({"step": -1}, "step")],
+    [
+        ({"prompts": "Hi"}, "brackets"),
+        ({"config": {"n": 2}}, "RequestConfig"),
+        ({"config": engines.rollout(top_logprobs=2)}, "top_logprobs"),
+        ({"step": -1}, "step"),
+    ],
 )
 def test_bad_argument(load, arguments, cause):
     with pytest.raises(InvalidRequestError, match=cause):

@@ -55,6 +55,8 @@ def test_null_and_values_that_ask_for_nothing_pass(server):
         (CHAT, {"max_completion_tokens": 2}, "invalid_value", "differ"),
         (CHAT, {"stream": True, "temperature": -1}, "invalid_value", "temperature"),
         (CHAT, {"stream_options": {"include_usage": True}}, "invalid_value", "stream=true"),
+        (CHAT, {"logprobs_mode": "sampled"}, "invalid_value", "needs logprobs"),
+        (CHAT, {"tool_choice": "required"}, "unsupported_parameter", "tool_choice"),
         (COMPLETIONS, {"echo": True}, "unsupported_parameter", "echo"),
         (COMPLETIONS, {"best_of": 2}, "unsupported_parameter", "best_of"),
         (COMPLETIONS, {"prompt": []}, "invalid_value", "empty"),
@@ -117,3 +119,33 @@ def test_servers_defaults_and_prompting_apply_and_a_request_wins(engine):
     assert len(choice["token_ids"]) == 3
     assert choice["message"]["content"] == "Well," + engine.tokenizer.decode(choice["token_ids"])
     assert choice["message"]["content"] == "".join(event["choices"][0]["delta"]["content"] for event in events)
+
+
+def answers(server, path, **fields):
+    body = BODIES[path] | {"max_tokens": 6, "seed": 0, "return_token_ids": True} | fields
+    return [tuple(choice["token_ids"]) for choice in server.post(path, body).json()["choices"]]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_several_choices_are_samples_unless_the_request_is_greedy(server, path):
+    assert len(set(answers(server, path, n=4))) == 4
+    assert answers(server, path, n=4) == answers(server, path, n=4, temperature=1)
+    assert answers(server, path, n=2, temperature=0, top_p=0.9) == 2 * answers(server, path, top_p=1)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "asked", "in_effect"),
+    [
+        ({"temperature": 0}, {"n": 3}, {}),
+        ({"temperature": 0}, {"top_p": 0.9}, {"temperature": 0}),
+        ({"temperature": 0, "top_k": 2}, {"temperature": 0.7}, {"top_k": 2}),
+        ({"top_k": 1}, {"temperature": 0.7}, {}),
+        ({"temperature": 0.01}, {"n": 3}, {"temperature": 0.01}),
+        ({"temperature": 0.7, "top_p": 0.9}, {"num_beams": 2}, {}),
+        ({"max_tokens": 2}, {"min_tokens": 4, "max_tokens": None}, {"max_tokens": 4}),
+    ],
+    ids=str,
+)
+def test_servers_default_gives_way_to_a_request_that_it_would_undo(engine, server, defaults, asked, in_effect):
+    with served(engine, defaults=RequestConfig(**defaults)) as with_defaults:
+        assert answers(with_defaults, CHAT, **asked) == answers(server, CHAT, **asked | in_effect)

@@ -7,6 +7,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, name_choices
+from infer_engines.generation_config import SAMPLING_FIELDS, amounts_to_greedy
 from infer_engines.requests import MAX_SAMPLES, InferRequest, RequestConfig
 from swiftlite.server.errors import HttpError
 from swiftlite.server.models import Model
@@ -79,4 +80,18 @@ def unsupported(name: str, message: str) -> HttpError:
 
 
 def config_of(body: Body, defaults: RequestConfig) -> RequestConfig:
-    return replace(defaults, **{name: body[name] for name in _CONFIG if name in body})
+    settings = {name: body[name] for name in _CONFIG if name in body}
+    return replace(defaults, **_giving_way(defaults, RequestConfig(**settings)) | settings)
+
+
+def _giving_way(defaults: RequestConfig, asked: RequestConfig) -> dict[str, Any]:
+    """Changes to the server's defaults that would undo what the request asks for."""
+    changes: dict[str, Any] = {}
+    samples = asked.n > 1 if asked.temperature is None else asked.temperature > 0
+    # A request's own temperature replaces a default of 0, and then the default filters apply.
+    is_greedy = amounts_to_greedy(asked.temperature or defaults.temperature, defaults.top_k)
+    if (asked.num_beams or 1) > 1 or (samples and is_greedy):
+        changes |= dict.fromkeys(SAMPLING_FIELDS)
+    if defaults.max_tokens and asked.min_tokens:
+        changes["max_tokens"] = max(defaults.max_tokens, asked.min_tokens)
+    return changes
