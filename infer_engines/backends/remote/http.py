@@ -35,7 +35,6 @@ class HttpTransport:
         parts = _parse(url)
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
-        self.hostname = parts.hostname or ""
         self.timeout = timeout
         self.may_administer = admin_key is not None
         self.server_id: str | None = None  # once set, a server that has restarted refuses us

@@ -243,7 +243,21 @@ class BeginUpdate(Request):
 class UpdateOpened(Reply):
     update: str
     leads: bool
-    port: int | None = None  # of the store at which a broadcast's two sides meet
+
+
+class StoreGet(Request):
+    """A key of the store at which a broadcast's two sides meet."""
+
+    update: str
+    key: Name
+
+
+class StoreSet(StoreGet):
+    base64: Annotated[str, Field(pattern="^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")]
+
+
+class StoreValue(Reply):
+    base64: str
 
 
 class Commit(Request):
@@ -283,6 +297,8 @@ CHECK_UPDATE = Operation("admin/check_update", CheckUpdate, Reply)
 CHECK_BASE = Operation("admin/check_base", CheckBase, Reply)
 # Then the leader gets a `Reply` once the server is ready for buckets, and every rank an `UpdateResult`.
 UPDATE = Operation("admin/update", BeginUpdate, UpdateOpened)
+STORE_SET = Operation("admin/store_set", StoreSet, Reply)
+STORE_GET = Operation("admin/store_get", StoreGet, StoreValue)
 COMMIT = Operation("admin/commit", Commit, Reply)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.http import HttpTransport
+from infer_engines.backends.remote.store import RemoteStore
 from infer_engines.lora import Weight
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.transfer import broadcast
@@ -42,8 +43,8 @@ class RemoteWriter(BucketWriter):
         transport, collective = self._transport, self._request.collective
         self._opened, self._stream = transport.open(messages.UPDATE, self._request)
         self._exits.callback(self._stream.close)
-        if collective and (port := self._opened.port):
-            store = broadcast.join_store(transport.hostname, port, transport.timeout)
+        if collective and self._opened.leads:
+            store = RemoteStore(transport, self._opened.update)
             self._buckets = broadcast.BroadcastTransport(
                 collective, store, broadcast.SENDER, self._stream.address, self._device, transport.timeout
             )

@@ -56,6 +56,8 @@ class Routes:
         self._add_call(messages.CHECK_UPDATE, lambda body: engine.core.backend.check_update(body.names))
         self._add_call(messages.CHECK_BASE, operations.check_base)
         self._add(messages.UPDATE, self._update)
+        self._add_call(messages.STORE_SET, lambda body: operations.update(body.update).store_set(body), pool="bucket")
+        self._add_call(messages.STORE_GET, lambda body: operations.update(body.update).store_get(body), pool="bucket")
         self._add(messages.bucket_of("{update}"), self._bucket)
         self._add_call(messages.COMMIT, lambda body: operations.update(body.update).put(body), pool="bucket")
 

@@ -1,5 +1,6 @@
 """An update as it arrives. To the engine it is an iterator, so one that breaks off is handled as any other is."""
 
+import base64
 import contextlib
 import queue
 import secrets
@@ -7,10 +8,22 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from datetime import timedelta
 from typing import Any
 
+from torch import distributed
+
 from infer_engines.backends.remote.errors import ErrorInfo, ErrorReply, GoneError
-from infer_engines.backends.remote.messages import BeginUpdate, Commit, Reply, UpdateOpened, UpdateResult
+from infer_engines.backends.remote.messages import (
+    BeginUpdate,
+    Commit,
+    Reply,
+    StoreGet,
+    StoreSet,
+    StoreValue,
+    UpdateOpened,
+    UpdateResult,
+)
 from infer_engines.engine.core import UpdateOptions
 from infer_engines.engine.engine import Engine
 from infer_engines.errors import SwiftliteError, WeightSyncError
@@ -20,6 +33,8 @@ from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.buckets import BucketTransport, SafetensorsTransport
 from infer_engines.weights.transfer.serialization import unpack_adapter
 from swiftlite.server.rpc.streams import StreamWriter
+
+_POLL_SECONDS = 0.002
 
 
 class Update:
@@ -32,6 +47,8 @@ class Update:
         self.writing_since: float | None = None
         self._engine, self._address, self._max_bytes = engine, address, max_bytes
         self._arrivals: queue.SimpleQueue[tuple[bytes | Commit | None, Future[None]]] = queue.SimpleQueue()
+        self._store = distributed.HashStore()
+        self._store.set_timeout(timedelta(seconds=request.timeout))
         self.leader = self._with_outcome(StreamWriter(on_close=lambda: self._arrivals.put((None, Future()))))
         threading.Thread(target=self._run, name="swiftlite-update", daemon=True).start()
 
@@ -48,8 +65,21 @@ class Update:
         wait(either, return_when=FIRST_COMPLETED)
         if not taken.done():
             self._arrivals = queue.SimpleQueue()  # the update is remembered, and its bucket must not be
-            outcome = self.outcome.result()
-            raise outcome.error.exception() if isinstance(outcome, ErrorReply) else GoneError("the update has ended")
+            raise self._why_ended()
+
+    def store_set(self, entry: StoreSet) -> None:
+        self._store.set(entry.key, base64.b64decode(entry.base64))
+
+    def store_get(self, entry: StoreGet) -> StoreValue:
+        """It polls, since the store's own wait would outlast an update that has failed."""
+        while not self._store.check([entry.key]):
+            if wait([self.outcome], _POLL_SECONDS).done:
+                raise self._why_ended()
+        return StoreValue(base64=base64.b64encode(self._store.get(entry.key)).decode())
+
+    def _why_ended(self) -> SwiftliteError:
+        outcome = self.outcome.result()
+        return outcome.error.exception() if isinstance(outcome, ErrorReply) else GoneError("the update has ended")
 
     def _with_outcome(self, writer: StreamWriter) -> StreamWriter:
         self.outcome.add_done_callback(lambda done: writer.put(done.result(), is_last=True))
@@ -71,10 +101,9 @@ class Update:
             self.leader.put(UpdateOpened(update=self.id, leads=True))
             return SafetensorsTransport()
         device = broadcast.device_for(collective, "auto", "server")
-        store = broadcast.open_store(self._address, timeout)
-        self.leader.put(UpdateOpened(update=self.id, leads=True, port=store.port))
+        self.leader.put(UpdateOpened(update=self.id, leads=True))
         return broadcast.BroadcastTransport(
-            collective, store, broadcast.RECEIVER, self._address, device, timeout, self._max_bytes
+            collective, self._store, broadcast.RECEIVER, self._address, device, timeout, self._max_bytes
         )
 
     def _write_weights(self) -> UpdateResult:

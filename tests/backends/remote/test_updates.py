@@ -13,6 +13,7 @@ import torch
 from infer_engines import devices
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.http import HttpTransport
+from infer_engines.backends.remote.store import RemoteStore
 from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.writer import InPlaceWriter
 from swiftlite import AdapterRequest, EngineError, UnsupportedError, WeightSyncError, check_parity
@@ -169,14 +170,14 @@ def test_broadcast_that_breaks_off(server, proxy, connect, new):
     ("header", "cause"),
     [
         (b"not JSON", "names and shapes"),
-        (b'[["a", [-1], "float32", false]]', "names and shapes"),
-        (b'[["a", [1099511627776], "float32", false]]', "over the limit"),
+        (b'[[["a", [-1], "float32", false]], null]', "names and shapes"),
+        (b'[[["a", [1099511627776], "float32", false]], null]', "over the limit"),
     ],
 )
 def test_broadcast_with_a_bad_header_changes_nothing(server, connect, exits, old, header, cause):
     transport = exits.enter_context(contextlib.closing(HttpTransport(server.url, None, ADMIN_KEY, PATIENCE)))
     opened, stream = transport.open(messages.UPDATE, messages.BeginUpdate(collective="gloo"))
-    store, cpu = broadcast.join_store(transport.hostname, opened.port, PATIENCE), torch.device("cpu")
+    store, cpu = RemoteStore(transport, opened.update), torch.device("cpu")
     exits.callback(broadcast.BroadcastTransport("gloo", store, broadcast.SENDER, stream.address, cpu, PATIENCE).close)
     stream.read(messages.Reply)
     transport.call(messages.bucket_of(opened.update), header)
