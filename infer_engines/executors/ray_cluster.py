@@ -6,12 +6,16 @@ import logging
 import math
 import os
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest
@@ -161,14 +165,29 @@ class RayExecutor(Executor):
 def _connect(ray: Any) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     handler, is_local = signal.getsignal(signal.SIGTERM), not os.environ.get("RAY_ADDRESS")
+    if is_local and Version(ray.__version__).release < (2, 61):
+        raise BackendUnavailableError(
+            f"a cluster of ray {ray.__version__} may run the code of any user of this machine: "
+            "upgrade it with `pip install 'swiftlite[ray]'`"
+        )
     try:
+        options = {**_LOCAL, "_temp_dir": _private_folder()} if is_local else {}
         with _on_loopback() if is_local else contextlib.nullcontext():
-            ray.init(logging_level=logging.WARNING, **(_LOCAL if is_local else {}))
+            ray.init(logging_level=logging.WARNING, **options)
     except Exception as error:
         raise BackendUnavailableError(f"Ray could not start, or reach its cluster: {error}") from error
     finally:
         if signal.getsignal(signal.SIGTERM) is not handler:
             signal.signal(signal.SIGTERM, handler)
+
+
+def _private_folder() -> str:
+    """For its sockets, logs and spilled weights. Ray opens its folder to all users, so that lies within one of ours."""
+    from ray._common.utils import get_default_system_temp_dir
+
+    (parent := Path(get_default_system_temp_dir())).mkdir(parents=True, exist_ok=True)
+    ours = tempfile.mkdtemp(prefix="ray", dir=parent)
+    return str(Path(ours, "0"))  # the names are short, since a socket's whole path may have 107 bytes
 
 
 @contextlib.contextmanager
