@@ -9,13 +9,14 @@ from pathlib import Path
 import fastapi
 import gradio as gr
 import uvicorn
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from infer_engines.images.sources import MAX_FILE_BYTES
 from swiftlite.app.page import CSS, Page
+from swiftlite.server.origins import HostPolicy
 
 MAX_EVENT_BYTES = 16 * 2**20
 
@@ -24,11 +25,14 @@ _FILE = "/gradio_api/file="
 _PAGE = re.compile(r"/(config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+)?")
 _CALLS = re.compile(r"/gradio_api/(queue/data|heartbeat/[^/]+|upload|upload_progress|info|app_id)")
 # Should anything get past the escaping, the browser still asks no other host.
-_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'; object-src 'none'"
+_POLICY = (
+    "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'; object-src 'none'; "
+    "frame-ancestors 'self'"  # no other site may show the page, and trick its user into a click
+)
 
 
 class Server(uvicorn.Server):
-    def __init__(self, page: Page, uploads: Path) -> None:
+    def __init__(self, page: Page, uploads: Path, hosts: HostPolicy) -> None:
         app = gr.mount_gradio_app(
             fastapi.FastAPI(openapi_url=None),
             page.blocks,
@@ -42,7 +46,8 @@ class Server(uvicorn.Server):
             enable_monitoring=False,
             mcp_server=False,
         )
-        config = uvicorn.Config(Guard(app, uploads), ws="none", log_level="warning", timeout_graceful_shutdown=5)
+        guard = Guard(app, uploads, hosts)
+        config = uvicorn.Config(guard, ws="none", log_level="warning", timeout_graceful_shutdown=5)
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -52,10 +57,10 @@ class Server(uvicorn.Server):
 
 
 class Guard:
-    """Checks each request, since Gradio fetches the URLs that a client names, and has many more routes."""
+    """Checks each request, since Gradio answers other sites, fetches any URL, and has many more routes."""
 
-    def __init__(self, app: ASGIApp, uploads: Path) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, uploads: Path, hosts: HostPolicy) -> None:
+        self._app, self._hosts = app, hosts
         self._uploads = uploads.resolve()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,8 +71,10 @@ class Guard:
 
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        path, app = scope["path"], self._app
-        if path == _EVENT:
+        path, headers, app = scope["path"], Headers(scope=scope), self._app
+        if refusal := self._hosts.check_host(headers) or self._hosts.check_page(headers, linkable=path == "/"):
+            app = PlainTextResponse(refusal.message, 403)
+        elif path == _EVENT:
             try:
                 app = await self._event(Request(scope, receive))
             except ClientDisconnect:

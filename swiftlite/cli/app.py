@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import ipaddress
 import os
 import socket
 import tempfile
@@ -19,6 +18,7 @@ from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.flags import ModelFlags, SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.cli.parsing import flag, parse
+from swiftlite.server.origins import HostPolicy, is_loopback
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,7 @@ class AppFlags(SamplingFlags, ModelFlags):
 
     server_name: str = flag("The address to listen on (default: 127.0.0.1).", "127.0.0.1")
     server_port: int = flag("Default: 7860. 0 takes any free port.", 7860)
+    allowed_hosts: tuple[str, ...] = flag("More names of the page, such as a proxy's, as HOST or HOST:PORT.", ())
     base_url: str | None = flag("Chat with the model of a running `swift deploy`.")
     api_key: str | None = flag("That server's key.")
     studio_title: str | None = flag("The page's title. Default: the model's name.")
@@ -41,6 +42,7 @@ def run(arguments: Sequence[str]) -> int:
     given = parse(AppFlags, "app", arguments)
     flags = _checked(given)
     config, options = flags.config(), flags.engine_options()
+    hosts = HostPolicy(flags.server_name, flags.allowed_hosts)
     if importlib.util.find_spec("gradio") is None:
         raise BackendUnavailableError("swift app needs Gradio: pip install 'swiftlite[app]'")
     [checkpoint] = find_checkpoints(flags)
@@ -61,7 +63,7 @@ def run(arguments: Sequence[str]) -> int:
             raise UnsupportedError(f"--is_multimodal is true, and {name} takes no images on this backend")
         offers_upload = takes_images and flags.is_multimodal is not False
         page = Page(runner, PageOptions(flags.studio_title or name, offers_upload, flags.stream, flags.lang))
-        server = Server(page, uploads)
+        server = Server(page, uploads, hosts)
         host, port = listener.getsockname()[:2]
         say(f"Chat at http://{f'[{host}]' if ':' in host else host}:{port}. Ctrl-C ends it.")
         server.run([listener])
@@ -99,7 +101,7 @@ def _listen(flags: AppFlags) -> socket.socket:
         raise InvalidRequestError(
             f"cannot listen on {host}:{flags.server_port} ({error}): change --server_name or --server_port"
         ) from None
-    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if not is_loopback(listener.getsockname()[0]):
         logger.warning(f"The page has no login, and anyone who can reach {host} can use the model.")
     return listener
 

@@ -1,7 +1,6 @@
 """`swift deploy`: serve a model over OpenAI's HTTP API."""
 
 import importlib.util
-import ipaddress
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from swiftlite.cli.flags import DecodingFlags, ModelFlags
 from swiftlite.cli.output import own_stdout, say
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.server.images import ImagePolicy
+from swiftlite.server.origins import HostPolicy, is_loopback
 from swiftlite.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class DeployFlags(DecodingFlags, ModelFlags):
     served_model_name: str | None = flag("The model's name in requests. Default: the last part of --model.")
     host: str = flag("The address to listen on (default: 127.0.0.1).", "127.0.0.1")
     port: int = flag("Default: 8000. 0 takes a free one.", 8000)
+    allowed_hosts: tuple[str, ...] = flag("More names of the server, such as a proxy's, as HOST or HOST:PORT.", ())
     api_key: str | None = flag("The key that clients must send. Default: $SWIFTLITE_API_KEY.")
     admin_key: str | None = flag("Turns on weight updates, sleep and abort. Default: $SWIFTLITE_ADMIN_KEY.")
     max_requests: int = flag("The most that run or wait. More get 429 (default: 1024).", Settings.max_requests)
@@ -50,6 +51,7 @@ class DeployFlags(DecodingFlags, ModelFlags):
             max_body_bytes=self.max_body_bytes,
             shutdown_timeout=self.shutdown_timeout,
             images=ImagePolicy(self.allowed_media_domains, self.allowed_local_media_path),
+            hosts=HostPolicy(self.host, self.allowed_hosts),
         )
 
 
@@ -62,7 +64,7 @@ def run(arguments: Sequence[str]) -> int:
     from swiftlite.server.running import Server, listen, url_of
 
     with listen(flags.host, flags.port) as listener, own_stdout() as stdout:
-        if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if settings.api_key is None and not is_loopback(listener.getsockname()[0]):
             say(f"There is no --api_key, so anyone who can reach {flags.host} may use the model.")
         checkpoints = _named_checkpoints(flags)
         with EngineLoader(options, list(checkpoints.values())) as loader:

@@ -1,27 +1,34 @@
-"""Puts the routes together, each behind its key."""
+"""Puts the routes together, each behind its key, or out of the reach of web pages."""
 
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from swiftlite.server.errors import HttpError, handle_errors
+from swiftlite.server.errors import HttpError, error_response, handle_errors
 from swiftlite.server.metrics import CONTENT_TYPE, CountRequests, Metrics
 from swiftlite.server.models import Model
 from swiftlite.server.openai.chat import ChatReply
 from swiftlite.server.openai.completions import CompletionReply
 from swiftlite.server.openai.generation import Generation
+from swiftlite.server.origins import Refusal, is_loopback
 from swiftlite.server.rpc.routes import Routes
 from swiftlite.server.service import Service
+from swiftlite.server.settings import Settings
+
+_LINKABLE = ("/health", "/metrics", "/v1/models")
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     metrics = Metrics(service)
+    if service.settings.api_key is None or service.settings.hosts.allowed:  # no web page has the key
+        app.add_middleware(_CheckOrigin, settings=service.settings)
     app.add_middleware(CountRequests, metrics=metrics)
     handle_errors(app)
 
@@ -35,7 +42,7 @@ def create_app(service: Service) -> FastAPI:
         return Response(await metrics.render(), media_type=CONTENT_TYPE)
 
     api_key, admin_key = service.settings.api_key, service.settings.admin_key
-    for_clients = [_needs_key("API key", *filter(None, [api_key, admin_key]))] if api_key else []
+    for_clients = [_needs_key("API key", api_key, admin_key)] if api_key else []
     app.include_router(_openai_routes(service, metrics), dependencies=for_clients)
     rpc = Routes(service)
     app.include_router(rpc.generation, dependencies=for_clients)
@@ -44,17 +51,40 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _needs_key(name: str, *keys: str) -> Any:
+def _needs_key(name: str, *keys: str | None) -> Any:
     """A dependency of routes that passes a request with any one of `keys`. It runs before the body is read."""
 
     async def check(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.strip().encode(), key.encode()) for key in keys]
-        if scheme.lower() != "bearer" or not any(matches):
+        if not _has_key(request, keys):
             message = f"the {name} is missing or wrong: send it as `Authorization: Bearer KEY`"
             raise HttpError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
     return Depends(check)
+
+
+def _has_key(request: Request, keys: Iterable[str | None]) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    matches = [secrets.compare_digest(given.strip().encode(), key.encode()) for key in keys if key]
+    return scheme.lower() == "bearer" and any(matches)
+
+
+class _CheckOrigin:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._check(Request(scope)) if scope["type"] == "http" else None
+        app = error_response(HttpError(403, *refusal)) if refusal else self._app
+        await app(scope, receive, send)
+
+    def _check(self, request: Request) -> Refusal | None:
+        settings, headers = self._settings, request.headers
+        if _has_key(request, [settings.api_key, settings.admin_key]):
+            return None
+        # Programs on other machines may know this one by any name. A page's POST always has an `Origin`.
+        any_name = "origin" not in headers and not is_loopback(request.scope["server"][0])
+        refusal = None if any_name else settings.hosts.check_host(headers)
+        return refusal or settings.hosts.check_page(headers, linkable=request.scope["path"] in _LINKABLE)
 
 
 def _openai_routes(service: Service, metrics: Metrics) -> APIRouter:

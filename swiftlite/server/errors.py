@@ -23,7 +23,7 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     errors.BackendUnavailableError: (503, "backend_unavailable"),
     errors.SwiftliteError: (500, "engine_error"),
 }
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class HttpError(Exception):
@@ -55,10 +55,13 @@ def as_http_error(error: Exception) -> HttpError:
     return HttpError(500, "internal_error", "the server failed, and its log says why")
 
 
+def error_response(error: HttpError) -> Response:
+    return Response(json.dumps(error.body()), error.status, error.headers, "application/json")
+
+
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        failure = as_http_error(error)
-        return Response(json.dumps(failure.body()), failure.status, failure.headers, "application/json")
+        return error_response(as_http_error(error))
 
     for kind in (HttpError, errors.SwiftliteError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from swiftlite.server.images import ImagePolicy
+from swiftlite.server.origins import HostPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class Settings:
     max_body_bytes: int = 32 * 2**20
     shutdown_timeout: float = 25.0  # within the 30 s that Kubernetes gives a pod
     images: ImagePolicy = field(default_factory=ImagePolicy)
+    hosts: HostPolicy = field(default_factory=HostPolicy)
 
     def __post_init__(self) -> None:
         for name, key in (("api_key", self.api_key), ("admin_key", self.admin_key)):

@@ -14,6 +14,7 @@ from swiftlite.app.page import Page, PageOptions
 from swiftlite.app.server import Server
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.cli.app import private_gradio
+from swiftlite.server.origins import HostPolicy
 from swiftlite.templates.prompting import Prompting
 from tests.backends.app.tabs import Tab
 from tests.support import models
@@ -68,7 +69,7 @@ def serve(monkeypatch):
     """The page, from a thread of this process, so that a test can look at its engine."""
     with contextlib.ExitStack() as stack:
 
-        def serve(engine, *, takes_images=False, system=None, **settings):
+        def serve(engine, *, takes_images=False, system=None, allowed_hosts=(), **settings):
             uploads = stack.enter_context(private_gradio())
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             site = Site(f"http://127.0.0.1:{listener.getsockname()[1]}", uploads)
@@ -79,7 +80,7 @@ def serve(monkeypatch):
 
             monkeypatch.setattr(engine, "stream_async", stream_async)
             runner = BatchRunner(engine, RequestConfig(**settings), Prompting(system=system))
-            server = Server(Page(runner, PageOptions("tiny", takes_images)), uploads)
+            server = Server(Page(runner, PageOptions("tiny", takes_images)), uploads, HostPolicy(allowed=allowed_hosts))
             thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
             thread.start()
             stack.callback(thread.join, PATIENCE)

@@ -67,6 +67,7 @@ def test_it_stays_private_whatever_the_environment_says_and_cleans_up(load, tmp_
         (["--n", "2"], "--n does not go with"),
         (["--lang", "fr"], "--lang must be"),
         (["--server_port", "65536"], "--server_port must be"),
+        (["--allowed_hosts", "https://chat.example"], "--allowed_hosts must be HOST or"),
         (["--api_key", "k"], "the page itself has no login"),
         (["--is_multimodal", "true", "--server_port", "0"], "takes no images"),
         ([], "cannot listen on 127.0.0.1"),
