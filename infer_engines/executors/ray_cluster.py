@@ -185,7 +185,8 @@ def _private_folder() -> str:
     """For its sockets, logs and spilled weights. Ray opens its folder to all users, so that lies within one of ours."""
     from ray._common.utils import get_default_system_temp_dir
 
-    (parent := Path(get_default_system_temp_dir())).mkdir(parents=True, exist_ok=True)
+    parent = Path(get_default_system_temp_dir())  # type: ignore[no-untyped-call]
+    parent.mkdir(parents=True, exist_ok=True)
     ours = tempfile.mkdtemp(prefix="ray", dir=parent)
     return str(Path(ours, "0"))  # the names are short, since a socket's whole path may have 107 bytes
 

@@ -53,9 +53,8 @@ class HostPolicy:
         if page and _plain(page) in map(_plain, [*own, *self.allowed]):
             return None
         advice = f": if it is your proxy's, start the server with --allowed_hosts {page}" if _name_in(page) else ""
-        return Refusal(
-            "origin_not_allowed", f"a web page of {origin or 'another origin'} may not use this server{advice}"
-        )
+        message = f"a web page of {origin or 'another origin'} may not use this server{advice}"
+        return Refusal("origin_not_allowed", message)
 
 
 def is_loopback(host: str) -> bool:

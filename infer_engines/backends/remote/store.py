@@ -4,13 +4,12 @@ import base64
 from collections.abc import Sequence
 from datetime import timedelta
 
-from torch import distributed
-
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.http import HttpTransport
+from infer_engines.weights.transfer.broadcast import c10d
 
 
-class RemoteStore(distributed.Store):
+class RemoteStore(c10d.Store):  # type: ignore[name-defined, misc]
     """Has what a process group calls. A `TCPStore` in its place would listen on a port that anyone can use."""
 
     def __init__(self, transport: HttpTransport, update: str) -> None:

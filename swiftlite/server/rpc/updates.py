@@ -11,8 +11,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
 from typing import Any
 
-from torch import distributed
-
 from infer_engines.backends.remote.errors import ErrorInfo, ErrorReply, GoneError
 from infer_engines.backends.remote.messages import (
     BeginUpdate,
@@ -47,7 +45,7 @@ class Update:
         self.writing_since: float | None = None
         self._engine, self._address, self._max_bytes = engine, address, max_bytes
         self._arrivals: queue.SimpleQueue[tuple[bytes | Commit | None, Future[None]]] = queue.SimpleQueue()
-        self._store = distributed.HashStore()
+        self._store = broadcast.c10d.HashStore()
         self._store.set_timeout(timedelta(seconds=request.timeout))
         self.leader = self._with_outcome(StreamWriter(on_close=lambda: self._arrivals.put((None, Future()))))
         threading.Thread(target=self._run, name="swiftlite-update", daemon=True).start()
