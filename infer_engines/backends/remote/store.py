@@ -9,7 +9,7 @@ from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.weights.transfer.broadcast import c10d
 
 
-class RemoteStore(c10d.Store):  # type: ignore[name-defined, misc]
+class RemoteStore(c10d.Store):  # type: ignore[misc]
     """Has what a process group calls. A `TCPStore` in its place would listen on a port that anyone can use."""
 
     def __init__(self, transport: HttpTransport, update: str) -> None:
