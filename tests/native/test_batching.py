@@ -88,6 +88,18 @@ def test_cache_keeps_to_its_budget_and_bounds_the_context(load, model, caplog):
         load(model, kv_cache_bytes=3 * BLOCK_BYTES, max_model_len=49)
 
 
+def test_step_has_a_token_for_each_of_max_num_seqs(load):
+    model, rows = models.small(), []
+    model.lm_head.register_forward_hook(lambda layer, inputs, logits: rows.append(logits.shape[1]))
+    load(model, max_num_seqs=1100, kernels=False).infer([request(2)], rollout(n=1100, max_tokens=2))
+    assert rows[-1] == 1100
+
+
+def test_graphs_without_kernels_are_refused(load, model):
+    with pytest.raises(UnsupportedError, match="graphs=True: they need the attention kernel"):
+        load(model, graphs=True, kernels=False)
+
+
 def test_shared_weights_are_never_packed(load, model):
     with pytest.raises(UnsupportedError, match="pack_weights"):
         load(model, pack_weights=True)

@@ -46,9 +46,10 @@ def load(
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
+    max_batch_tokens = max_batch_tokens or max(DEFAULT_BATCH_TOKENS, max_num_seqs)  # each sequence decodes one
     selection = select_kernels(model, info, shapes, switches)
     cache, info = size_cache(request, model.device, info, shapes, max_num_seqs, kv_cache_bytes)
-    native = NativeBackend(model, info, cache, selection, max_num_seqs, max_batch_tokens or DEFAULT_BATCH_TOKENS)
+    native = NativeBackend(model, info, cache, selection, max_num_seqs, max_batch_tokens)
     return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))
 
 
