@@ -1,5 +1,6 @@
 """Checks for models that another library cannot load, or would load and then compute differently."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +17,19 @@ def refusal(backend: str, what: str) -> UnsupportedError:
 
 
 def check_fixed_rope(checkpoint: Checkpoint, backend: str) -> None:
-    """For a library that picks the rotary embedding by the longest sequence in a batch."""
-    if (fixed := fixed_rope_length(checkpoint.text_config)) and checkpoint.info.max_model_len > fixed:
-        why = "past it, a long request changes the others' rotary embedding"
+    """For a library that picks the rotary embedding by the context, or by the longest sequence in a batch."""
+    config = checkpoint.text_config
+    if (fixed := fixed_rope_length(config)) is None:
+        return
+    if checkpoint.info.max_model_len > fixed:
+        why = "it would not choose the rotary embedding by each request's own length, as backend='transformers' does"
         raise refusal(backend, f"a max_model_len above {fixed}: {why}")
+    # Such libraries take longrope's scale from the two lengths alone.
+    theirs = math.sqrt(1 + math.log(max(config.max_position_embeddings / fixed, 1), fixed))
+    for module in checkpoint.layout.skeleton.modules():
+        is_longrope = getattr(module, "rope_type", None) == "longrope"
+        if is_longrope and not math.isclose(getattr(module, "attention_scaling", theirs), theirs, rel_tol=1e-6):
+            raise refusal(backend, "this longrope's factor or attention_factor, which it ignores: use backend='native'")
 
 
 def check_dynamic_rope(checkpoint: Checkpoint, backend: str) -> None:

@@ -186,6 +186,13 @@ def test_rotary_embedding_that_sglang_would_scale_differently_is_refused(rope, c
         loading._load_here(ModelRequest(model, models.smol_tokenizer(), "auto", "cpu", 128, None, False))
 
 
+@pytest.mark.parametrize("scale", [{"factor": 2.0}, {"factor": 64.0, "attention_factor": 1.0}])
+def test_longrope_scale_that_sglang_would_ignore_is_refused(scale):
+    model = models.tiny(rope_parameters={"rope_type": "longrope", "rope_theta": 1e4} | LONGROPE | scale)
+    with pytest.raises(UnsupportedError, match="attention_factor"):
+        loading._load_here(ModelRequest(model, models.smol_tokenizer(), "auto", "cpu", None, None, False))
+
+
 @pytest.mark.parametrize(
     ("option", "cause"),
     [("context_length", "max_model_len"), ("dp_size", "replicas"), ("enable_lora", "merge"), ("port", "no option")],
