@@ -11,6 +11,7 @@ from infer_engines.models.processors import NoProcessor, with_template_of
 from infer_engines.models.spec import ModelInfo
 
 DEFAULT_CONTEXT = 8192  # for a model that states none
+_LONGROPE = ("longrope", "su")  # the second is its name in Phi-3's first checkpoints
 _PLACEHOLDER_FIELDS = [f"{media}_token_{suffix}" for media in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
@@ -50,12 +51,22 @@ def _vision_of(config: Any, processor: Any) -> dict[str, Any]:
 
 def fixed_rope_length(config: Any) -> int | None:
     """For rotary embeddings that change with the longest sequence in a batch, the length up to which they do not."""
-    for rope in _rope_settings(config):
-        if (kind := _kind_of(rope)) == "longrope":
-            return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-        if kind == "dynamic":
-            return int(config.max_position_embeddings)
-    return None
+    return min(filter(None, [*longrope_lengths(config), dynamic_rope_length(config)]), default=None)
+
+
+def longrope_lengths(config: Any) -> set[int]:
+    """Those past which a layer may take its long factors. transformers 4 reads only the config's own fields."""
+    if not (ropes := [rope for rope in _rope_settings(config) if _kind_of(rope) in _LONGROPE]):
+        return set()
+    own = getattr(config, "original_max_position_embeddings", None) or config.max_position_embeddings
+    return {own, *(rope.get("original_max_position_embeddings") or own for rope in ropes)}
+
+
+def dynamic_rope_length(config: Any) -> int | None:
+    """The length past which the rotary embedding may change with any token."""
+    if any("mrope_section" in rope for rope in _rope_settings(config)) and (lengths := longrope_lengths(config)):
+        return min(lengths)  # an image has fewer positions than tokens, so a length does not say where it changes
+    return int(config.max_position_embeddings) if "dynamic" in rope_kinds(config) else None
 
 
 def rope_kinds(config: Any) -> set[str]:

@@ -14,9 +14,9 @@ from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.local import probe as probe
 from infer_engines.backends.stepper import Stepper
 from infer_engines.backends.transformers import calls
+from infer_engines.backends.transformers.rope import RopeLengths, reset_dynamic_rope_
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.lora import Adapter, Weight
-from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
@@ -46,7 +46,8 @@ class TransformersBackend(LocalBackend):
 
     def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
         super().__init__(model, info, max_num_seqs)
-        self._views = Views(model, _clear_generation_config_)
+        self._views = Views(model, _prepare_)
+        self._rope = RopeLengths(model.view().config.get_text_config(), info)
         self._sampler = Sampler(info, model.device)
         self._stepper: Stepper | None = None
         self._jobs: dict[int, dict[int, Work]] = {}  # unfinished work, by job id and sample index
@@ -58,6 +59,7 @@ class TransformersBackend(LocalBackend):
             return
         decoding = job.decoding
         check_extras(job, self.name, _BEAM_EXTRAS if decoding.num_beams > 1 else ())
+        self._rope.check_logprobs(job)
         if decoding.num_beams > 1:
             conflicts = {
                 "a temperature above 0": not decoding.greedy,
@@ -94,7 +96,7 @@ class TransformersBackend(LocalBackend):
             else:
                 self.cancel(output.job_id)
         if self._stepper is not None and self._stepper.finished:
-            self._interrupt()  # the padded batch reached the end of the context before its shorter rows did
+            self._interrupt()  # the longest row reached the end of the context, or of its rotary embedding
         return outputs
 
     def cancel(self, job_id: int, index: int | None = None) -> None:
@@ -141,6 +143,8 @@ class TransformersBackend(LocalBackend):
     def _start_next(self) -> Stepper:
         first = next(iter(self._waiting))
         self._start([first])
+        if self._rope.can_be_dynamic:
+            self._views.drop()  # they would keep the frequencies of their longest input
         model = self._views.get(_job_of(first).adapter)
         if isinstance(first, Sample):
             fitting = (
@@ -149,13 +153,15 @@ class TransformersBackend(LocalBackend):
             batch = [first, *itertools.islice(fitting, self.max_num_seqs - 1)]
             self._start(batch[1:])
             wanted = max(sample.job.max_tokens - sample.generated for sample in batch)
-            room = self.info.max_model_len - max(len(sample.token_ids) for sample in batch)
+            width = max(len(sample.token_ids) for sample in batch)
+            # The next call computes the keys again, so ending this one is all that a change of embedding takes.
+            room = min(self.info.max_model_len, self._rope.longest_like(width) + 1) - width
             work = partial(calls.sample_batch, model, self._sampler, self.info, batch, self._running, min(wanted, room))
         elif isinstance(first, ScoreJob):
             work = partial(calls.score_sequence, model, self.info, first)
         else:
             assert isinstance(first, GenerateJob)
-            work = partial(calls.search_beams, model, self._sampler, self.info, first)
+            work = partial(calls.search_beams, model, self._sampler, self.info, self._rope, first)
         self._stepper = Stepper(work, self._model.device)
         return self._stepper
 
@@ -165,13 +171,12 @@ class TransformersBackend(LocalBackend):
 
     def _can_batch(self, model: Any, first: Sample, other: Sample) -> bool:
         """Padding is only safe where a mask hides it: not from a recurrent state, nor from length-dependent RoPE."""
-        if first.job.adapter is not other.job.adapter:
+        ours, theirs = len(first.token_ids), len(other.token_ids)
+        if first.job.adapter is not other.job.adapter or self._rope.is_dynamic(ours):
             return False
-        if len(first.token_ids) == len(other.token_ids):
-            return True
-        rope_length = fixed_rope_length(model.config.get_text_config()) or self.info.max_model_len
-        stateful = getattr(model, "_is_stateful", False)
-        return not (self.info.is_encoder_decoder or stateful or rope_length < self.info.max_model_len)
+        if self.info.is_encoder_decoder:
+            return ours == theirs and self._rope.are_alike(len(first.job.token_ids), len(other.job.token_ids))
+        return ours == theirs or (self._rope.are_alike(ours, theirs) and not getattr(model, "_is_stateful", False))
 
     def _is_sampled(self, job_id: int) -> bool:
         return any(isinstance(work, Sample) for work in self._jobs.get(job_id, {}).values())
@@ -183,7 +188,8 @@ class TransformersBackend(LocalBackend):
         return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
 
 
-def _clear_generation_config_(view: Any) -> None:
+def _prepare_(view: Any) -> None:
+    reset_dynamic_rope_(view)
     view.generation_config = transformers.GenerationConfig()  # or `generate` would refill our settings from it
 
 

@@ -1,6 +1,7 @@
 """The three ways in which this backend calls a model: sampling a batch, searching beams, and scoring."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from infer_engines.backends.base import GenerateJob, ModelInfo, Output, ScoreJob, Token
+from infer_engines.backends.base import GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.local import image_inputs
 from infer_engines.backends.stepper import Emit
+from infer_engines.backends.transformers.rope import RopeLengths
 from infer_engines.generation_config import to_generation_config
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite, report, score
 
 _SCORE_ROWS = 512  # at a time through log_softmax, which makes a copy
+
+
+class _StaleKeysError(Exception):
+    """Unwinds a beam search whose next step would have another rotary embedding than its cached keys."""
 
 
 def sample_batch(
@@ -54,7 +60,9 @@ def sample_batch(
     return []
 
 
-def search_beams(model: Any, sampler: Sampler, info: ModelInfo, job: GenerateJob, emit: Emit) -> list[Output]:
+def search_beams(
+    model: Any, sampler: Sampler, info: ModelInfo, rope: RopeLengths, job: GenerateJob, emit: Emit
+) -> list[Output]:
     """No token is final until the search ends, so all come at once."""
     start = 1 if info.is_encoder_decoder else len(job.token_ids)
     saw_nan = False
@@ -63,6 +71,8 @@ def search_beams(model: Any, sampler: Sampler, info: ModelInfo, job: GenerateJob
         nonlocal saw_nan
         saw_nan = saw_nan or bool(logprobs.isnan().any())
         emit([not_finite(job.id)] if saw_nan else [])
+        if config.use_cache and input_ids.shape[1] == rope.longest_like(start) < start + job.max_tokens - 1:
+            raise _StaleKeysError
         return sampler.ban_unsampleable_(logprobs)
 
     def has_stop_string(input_ids: Tensor, *_: object, **__: object) -> Tensor:
@@ -77,43 +87,62 @@ def search_beams(model: Any, sampler: Sampler, info: ModelInfo, job: GenerateJob
     lengths = {"max_tokens": job.max_tokens, "min_tokens": job.min_tokens, "min_length": 0}
     decoding = replace(job.decoding, stop=(), logprobs_mode=None, **lengths)  # type: ignore[arg-type]
     config = to_generation_config(decoding, info.generation_config, info.max_model_len)
-    config.update(return_dict_in_generate=True, eos_token_id=config.eos_token_id or None)
+    config.update(use_cache=True, return_dict_in_generate=True, eos_token_id=config.eos_token_id or None)
     inputs = _padded([job.token_ids], decoding.pad_token_id, model.device, left=True)
-    found = model.generate(
+    search = partial(
+        model.generate,
         **inputs,
         **image_inputs(model, info, inputs["input_ids"], [job.images]),
         generation_config=config,
         logits_processor=LogitsProcessorList([between_steps]),
         stopping_criteria=StoppingCriteriaList([has_stop_string] if job.decoding.stop else []),
     )
+    found = None
+    with suppress(_StaleKeysError):
+        found = search()
+    if found is None:  # `generate` cannot take up a search half way
+        config.use_cache = False
+        found = search()
     outputs: list[Output] = []
     for index, (beam, origins) in enumerate(zip(found.sequences, found.beam_indices, strict=True)):
-        outputs += _beam_tokens(model, info, inputs, job, index, beam[: start + int((origins >= 0).sum())], start)
+        end = start + int((origins >= 0).sum())
+        outputs += _beam_tokens(model, info, rope, job, index, beam[:end], start)
     return outputs
 
 
 def _beam_tokens(
-    model: Any, info: ModelInfo, inputs: dict[str, Tensor], job: GenerateJob, index: int, beam: Tensor, start: int
+    model: Any, info: ModelInfo, rope: RopeLengths, job: GenerateJob, index: int, beam: Tensor, start: int
 ) -> list[Token]:
     answer = beam[start:]
     if job.decoding.logprobs_mode is None:
         tokens = [Token(job.id, index, token_id, None, [], None) for token_id in answer.tolist()]
     else:
-        read = beam[None, :-1]
-        inputs = {**inputs, "decoder_input_ids": read} if model.config.is_encoder_decoder else {"input_ids": read}
-        inputs |= image_inputs(model, info, read, [job.images])
-        logprobs = model(**inputs, use_cache=False).logits[0, start - 1 :].float().log_softmax(-1)
+        logits = []  # one forward pass for each rotary embedding
+        while start < len(beam):
+            end = min(rope.longest_like(start), len(beam) - 1)
+            logits.append(_logits(model, info, job, beam[None, :end])[start - 1 :])
+            start = end + 1
+        logprobs = torch.cat(logits).float().log_softmax(-1)
         tokens = [Token(job.id, index, *pick, None) for pick in report(logprobs, answer, [job.decoding] * len(answer))]
     tokens[-1].finish_reason = "stop" if tokens[-1].token_id in job.decoding.stop_token_ids else "length"
     return tokens
 
 
 def score_sequence(model: Any, info: ModelInfo, job: ScoreJob, emit: Emit) -> list[Output]:
-    input_ids = torch.tensor([job.token_ids if job.images else job.token_ids[:-1]], device=model.device)  # no image cut
-    images = image_inputs(model, info, input_ids, [job.images])
-    logits = model(input_ids=input_ids, **images, use_cache=False).logits[0, : len(job.token_ids) - 1]
+    ends_in_image = job.images and job.token_ids[-1] == job.images[-1].body[-1]  # which cannot be cut
+    input_ids = torch.tensor([job.token_ids if ends_in_image else job.token_ids[:-1]], device=model.device)
+    logits = _logits(model, info, job, input_ids)[: len(job.token_ids) - 1]
     firsts = range(job.start, len(job.token_ids), _SCORE_ROWS)
     return [score(logits[first - 1 : first - 1 + _SCORE_ROWS], job, first) for first in firsts]
+
+
+def _logits(model: Any, info: ModelInfo, job: Job, input_ids: Tensor) -> Tensor:
+    """[tokens, vocab], by one forward pass. input_ids: [1, tokens], which the decoder reads."""
+    inputs = {"input_ids": input_ids}
+    if model.config.is_encoder_decoder:
+        inputs = {"input_ids": input_ids.new_tensor([job.token_ids]), "decoder_input_ids": input_ids}
+    logits: Tensor = model(**inputs, **image_inputs(model, info, input_ids, [job.images]), use_cache=False).logits[0]
+    return logits
 
 
 def _padded(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:

@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 
+from swiftlite import RequestConfig
 from tests.native.test_architectures import ARCHITECTURES, family
-from tests.support import models, oracle
-from tests.support.engines import rollout
+from tests.support import models, oracle, rope
+from tests.support.engines import request, rollout
 
 # There, GPT-2 does not pass keywords on to its attention, and Gemma 2's own SDPA leaves out the soft cap that we apply.
 FALL_BACK = {"gpt2", "gemma2"}
@@ -20,6 +21,15 @@ def test_tiny_models(load, model_type, kernels):
     engine = load(model, share_weights=kernels is None, kernels=kernels)
     assert engine.backend_name == ("transformers" if model_type in FALL_BACK else "native")
     oracle.assert_matches(model, engine.infer(family(), rollout(n=2, max_tokens=20)))
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "llama"])
+def test_answer_crosses_the_original_context_of_longrope(load, model_type):
+    engine = load(model := rope.longrope(model_type), max_model_len=rope.CONTEXT)
+    beams = RequestConfig(num_beams=2, n=2, max_tokens=6, ignore_eos=True, logprobs=True)
+    responses = engine.infer([request(30)] * 2, [beams, rollout(max_tokens=6)])
+    assert [each.token_ids for each in responses[0].choices] == rope.search(model, request(30).token_ids, 6, width=2)
+    rope.assert_matches(model, responses)
 
 
 def test_these_are_the_versions_that_run():
