@@ -16,6 +16,7 @@ from infer_engines.errors import ContextFullError, InvalidRequestError, Unsuppor
 from infer_engines.images.cache import SharedCache
 from infer_engines.images.decoding import MAX_PIXELS, read_image
 from infer_engines.images.references import TAG, check_count
+from infer_engines.images.resizing import Resizing
 from infer_engines.images.sources import check_wanted, file_bytes, locate
 
 CACHE_BYTES = 2**29
@@ -26,19 +27,21 @@ Stacker = Callable[[Rows], Tensor]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PreparedImage:
-    digest: bytes  # of the pixels, whatever file they came from
-    pixels: Image.Image
+    digest: bytes  # of the original's pixels, whatever file they came from
+    original: Image.Image
+    pixels: Image.Image  # as the processor got them: the original, unless there is a `Resizing`
     text: str  # what the processor puts in the place of the image's marker
     token_ids: tuple[int, ...]  # of `text`
     body: tuple[int, ...]  # those from the first placeholder to the last, which the text around cannot change
     inputs: dict[str, Tensor] = field(default_factory=dict)  # such as `pixel_values`
     token_inputs: dict[str, Tensor] = field(default_factory=dict)  # [len(body)] each, and 0 for any other token
-    file: bytes | None = None  # that it was read from, which is far smaller to send than `pixels`
+    file: bytes | None = None  # that it was read from, which is far smaller to send than `original`
 
     @property
     def nbytes(self) -> int:
         tensors = sum(tensor.nbytes for tensor in self.inputs.values())
-        return 4 * self.pixels.width * self.pixels.height + tensors + len(self.file or b"")
+        images = [self.original] if self.pixels is self.original else [self.original, self.pixels]
+        return sum(4 * image.width * image.height for image in images) + tensors + len(self.file or b"")
 
 
 class Vision:
@@ -49,6 +52,7 @@ class Vision:
         self.placeholder_id = placeholder_id  # the id at which the model puts one of an image's features
         self.marker = str(getattr(processor, "image_token", None) or processor.tokenizer.decode([placeholder_id]))
         self.marker_id: int = processor.tokenizer.convert_tokens_to_ids(self.marker)
+        self.resizing = Resizing.of(processor)
         self._cache: SharedCache[PreparedImage] = SharedCache(CACHE_BYTES)
         self._stackers = self._learn_to_stack()
 
@@ -58,7 +62,7 @@ class Vision:
         for number, reference in enumerate(references, 1):
             check_wanted()
             images.append(self.prepare_one(reference, f"image {number} of {len(references)}"))
-            if sum(image.pixels.width * image.pixels.height for image in set(images)) > MAX_REQUEST_PIXELS:
+            if sum(image.original.width * image.original.height for image in set(images)) > MAX_REQUEST_PIXELS:
                 raise InvalidRequestError(
                     f"the images have more than the limit of {MAX_REQUEST_PIXELS:,} pixels in all"
                 )
@@ -138,7 +142,8 @@ class Vision:
                 return None
         return None if self.placeholder_id in token_ids[end:] else starts
 
-    def _process(self, digest: bytes, pixels: Image.Image) -> PreparedImage:
+    def _process(self, digest: bytes, original: Image.Image) -> PreparedImage:
+        pixels = self.resizing(original)
         try:
             inputs = self._call([self.marker], [[pixels]])
         except Exception as error:  # each processor has errors of its own
@@ -152,11 +157,12 @@ class Vision:
         token_inputs = {name: inputs.pop(name)[0, body] for name in by_token}
         decode = self.processor.tokenizer.decode
         text = "".join(decode([token_id], clean_up_tokenization_spaces=False) for token_id in token_ids)
-        return PreparedImage(digest, pixels, text, token_ids, token_ids[body], inputs, token_inputs)
+        return PreparedImage(digest, original, pixels, text, token_ids, token_ids[body], inputs, token_inputs)
 
     def _call(self, texts: list[str], rows: list[list[Image.Image]]) -> dict[str, Tensor]:
+        options = {"do_resize": False} if self.resizing.token_side else {}
         with torch.device("cpu"):
-            made = self.processor(text=texts, images=rows, add_special_tokens=False, return_tensors="pt")
+            made = self.processor(text=texts, images=rows, add_special_tokens=False, return_tensors="pt", **options)
         return {name: value for name, value in made.items() if name != "attention_mask"}
 
     def _learn_to_stack(self) -> dict[str, Stacker]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from infer_engines.images.resizing import Resizing
 from infer_engines.models.spec import ModelRequest
 
 
@@ -49,6 +50,19 @@ def load_processor(request: ModelRequest, fallbacks: list[str | None], config: A
                             processor.chat_template = own
                 return processor
     return NoProcessor(reason)
+
+
+def resizing_processor(
+    request: ModelRequest, fallbacks: list[str | None], config: Any, tokenizer: Any, resizing: Resizing
+) -> Any:
+    """What to give an engine as `tokenizer=`, so that it resizes each image before the processor gets it."""
+    processor = load_processor(request, fallbacks, config)
+    if not isinstance(processor, transformers.ProcessorMixin):
+        return tokenizer  # so the engine takes no images
+    processor = copy.copy(processor)  # it may be the caller's
+    processor.tokenizer, processor.image_processor = tokenizer, copy.copy(processor.image_processor)
+    resizing.set_on(processor)
+    return processor
 
 
 def with_template_of(processor: Any, tokenizer: Any) -> Any:

@@ -1,6 +1,6 @@
 """From `--model` and `--adapters` to what must be loaded, without loading it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import xxhash
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.cli.flags import ModelFlags
 from swiftlite.data.text import expanded
+from swiftlite.templates.model_settings import ModelSettings
 from swiftlite.templates.prompting import Prompting
 from swiftlite.templates.saved_arguments import SavedArguments, read_object
 
@@ -66,10 +67,11 @@ class ModelSource:
 class Checkpoint:
     base: ModelSource
     adapter: ModelSource | None
-    merges: bool  # the adapter goes into the weights
+    merges: bool  # the adapter goes into the engine's own model: into its weights, or on top of quantised ones
     prompting: Prompting
     saved: SavedArguments | None
     served_adapter: str | None = None  # its name on the server that `base` is
+    settings: ModelSettings = field(default_factory=ModelSettings)
 
     @property
     def name(self) -> str:
@@ -108,6 +110,8 @@ def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
         raise InvalidRequestError("--adapters take one --model as their base: to mix kinds, list them all in --model")
     models = [_find(name, flags) for name in flags.model]
     if not flags.adapters:
+        if flags.merge_lora and not any(model.is_adapter for model in models):
+            raise InvalidRequestError("--merge_lora needs a LoRA checkpoint: name it with --adapters")
         return [
             _checkpoint(None, model, flags) if model.is_adapter else _checkpoint(model, None, flags) for model in models
         ]
@@ -121,8 +125,9 @@ def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
 def _served(flags: ModelFlags) -> list[Checkpoint]:
     if len(flags.model) != 1:
         raise InvalidRequestError("--infer_backend remote takes one server's URL as --model")
-    if flags.merge_lora:
-        raise UnsupportedError("--merge_lora does not go with --infer_backend remote: give it to the server")
+    for name in ("merge_lora", "max_pixels"):
+        if getattr(flags, name) != getattr(ModelFlags, name):
+            raise UnsupportedError(f"--{name} does not go with --infer_backend remote: give it to the server")
     server = ModelSource(flags.model[0].rstrip("/").removesuffix("/v1"), Path(), is_local=False)
     prompting = Prompting(**flags.prompting())
     return [Checkpoint(server, None, False, prompting, None, name) for name in flags.adapters or [None]]
@@ -132,15 +137,22 @@ def _checkpoint(base: ModelSource | None, adapter: ModelSource | None, flags: Mo
     folders = [source.folder for source in (adapter, base) if source and (source.is_local or source is adapter)]
     saved = SavedArguments.find(*folders) if flags.load_args else None
     if saved:
-        saved.check(is_adapter=adapter is not None and saved.path.parent == adapter.folder)
+        saved.check()
     prompting = Prompting(**(saved.prompting() if saved else {}) | flags.prompting())
     if base is None:
         assert adapter is not None
         base = _base_of(adapter, saved, flags)
     if base.is_adapter:
         raise UnsupportedError(f"the base model {base.name} is itself an adapter, and adapters do not stack")
-    merges = adapter is not None and (flags.merge_lora or flags.backend in _MERGING_BACKENDS)
-    return Checkpoint(base, adapter, merges, prompting, saved)
+    if saved and not base.is_local:
+        saved.check_revision()
+    settings = ModelSettings.of(
+        read_object(base.folder / "config.json"), saved, flags.engine_options(), flags.max_pixels
+    )
+    if saved and adapter and settings.quantization and flags.merge_lora:
+        raise saved.refusal("quantises the base model, which no adapter can be merged into: drop --merge_lora")
+    merges = flags.merge_lora or flags.backend in _MERGING_BACKENDS or settings.quantization is not None
+    return Checkpoint(base, adapter, adapter is not None and merges, prompting, saved, settings=settings)
 
 
 def _base_of(adapter: ModelSource, saved: SavedArguments | None, flags: ModelFlags) -> ModelSource:

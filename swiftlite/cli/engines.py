@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.base import ModelRequest
-from infer_engines.errors import WeightSyncError
+from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
@@ -16,7 +17,7 @@ from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.cli.checkpoints import ADAPTER_CONFIG, Checkpoint
 from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
-from swiftlite.templates.images import warn_of_resizing
+from swiftlite.templates.image_sizes import resizing_for
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Saving a model changes these, and none reaches an answer. The ids that do are in the generation config.
@@ -32,6 +33,8 @@ class EngineLoader(contextlib.ExitStack):
         self._loaded: Checkpoint | None = None
         self._is_remote = options["backend"] == "remote"
         self._served_version: int | None = None  # of a server's weights, as the command found them
+        if "NPROC_PER_NODE" in os.environ and "replicas" not in options:
+            say("NPROC_PER_NODE is set, and one engine runs: for several, pass --replicas.")
         adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.merges]
         if adapters and options["backend"] == "vllm":
             rank = max(_rank_of(adapter.adapter_config) for adapter in adapters)
@@ -55,16 +58,19 @@ class EngineLoader(contextlib.ExitStack):
             server_id = self._load(checkpoint).server_id
             adapter = {"adapter": checkpoint.served_adapter} if checkpoint.served_adapter else {}
             return {"server": server_id, "weight_version": self._served_version, **adapter}
-        return {"model": checkpoint.digest, **({"processor": checkpoint.processor_digest} if with_images else {})}
+        processor = {"processor": checkpoint.processor_digest} if with_images else {}
+        return {"model": checkpoint.digest, **processor, **checkpoint.settings.stamp(with_images=with_images)}
 
     def _load(self, checkpoint: Checkpoint) -> InferEngine:
         if self._engine is None or not self._reload(self._engine, checkpoint):
             self.close()
-            engine = load_engine(self._weights(checkpoint), tokenizer=checkpoint.tokenizer, **self._options)
-            self._engine = self.enter_context(engine)
-            self._served_version = engine.weight_version if self._is_remote else None
-            if Capability.IMAGES in engine.capabilities:
-                warn_of_resizing(checkpoint.saved.values if checkpoint.saved else {})
+            settings, options = checkpoint.settings, self._options | {"tokenizer": checkpoint.tokenizer}
+            weights = checkpoint.base.location if settings.quantization else self._weights(checkpoint)
+            adapter = str(checkpoint.adapter.folder) if checkpoint.adapter else None
+            self._engine = self.enter_context(load_engine(**settings.engine_arguments(weights, adapter, options)))
+            if self._is_remote:
+                self._served_version = self._engine.weight_version
+                _check_served_sizes(self._engine)
         self._loaded = checkpoint
         return self._engine
 
@@ -78,7 +84,7 @@ class EngineLoader(contextlib.ExitStack):
             return False
         if checkpoint.base == self._loaded.base and not (checkpoint.merges or self._loaded.merges):
             return True
-        if Capability.WEIGHT_UPDATE not in engine.capabilities:
+        if checkpoint.settings.quantization or Capability.WEIGHT_UPDATE not in engine.capabilities:
             return False
         try:
             report = engine.update_weights(self._weights(checkpoint))
@@ -117,6 +123,9 @@ class EngineLoader(contextlib.ExitStack):
             tokenizer, processor = load_tokenizer(request, [base]), load_processor(request, [base], config)
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else "{}"
         return {
+            "dtype": checkpoint.settings.dtype,
+            "quantization": checkpoint.settings.quantization,
+            "image size": checkpoint.settings.resizing,
             "config": _without(config.to_dict(), *(["dtype", "torch_dtype"] if "dtype" in self._options else [])),
             "generation config": _without(generation.to_dict()),
             "tokenizer": (
@@ -127,6 +136,14 @@ class EngineLoader(contextlib.ExitStack):
             "processor": isinstance(processor, transformers.ProcessorMixin)
             and (processor.to_dict(), processor.image_processor.to_dict(), processor.chat_template),
         }
+
+
+def _check_served_sizes(engine: Any) -> None:
+    asked = resizing_for(engine.core.backend.config_layout.skeleton.config.to_dict(), None, None)
+    if asked and engine.vision and asked != replace(engine.vision.resizing, max_pixels=None):
+        raise UnsupportedError(
+            "MAX_PIXELS or its like is set, and the server has other sizes: set it there, or unset it"
+        )
 
 
 def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -8,15 +8,15 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
-from infer_engines.logs import logger
 from infer_engines.registry import backend_names
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.parsing import flag
 from swiftlite.data.text import read_text
+from swiftlite.templates.prompting import check_together
+from swiftlite.templates.saved_arguments import DTYPES
 
 _NATIVE_NAMES = ("pt", "transformers")  # ms-swift's default backend, which the native one stands in for
 _CONTEXT_OPTIONS = ("max_model_len", "session_len", "context_length")
-_DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class ModelFlags:
     torch_dtype: str = flag("float32, bfloat16 or float16.", "auto")
     device_map: str = flag("cpu, cuda:N or npu:N.", "auto", also=["device"])
     max_model_len: int | None = flag("The context: prompt and answer together.")
+    max_pixels: int | None = flag("Scale larger images down to this many pixels. 0 is no limit.")
     max_batch_size: int | None = flag("The most sequences that run at once.")
     replicas: int | None = flag("Run N engines on Ray: the cluster at $RAY_ADDRESS, or a local one.")
     ray_options: dict[str, Any] | None = flag('What each replica takes, such as {"num_gpus": 0.5}.')
@@ -54,8 +55,6 @@ class ModelFlags:
         """The keywords of `load_engine`, but for the model's."""
         if self.backend not in (known := backend_names()):
             raise UnsupportedError(f"there is no --infer_backend {self.backend}: {name_choices(self.backend, known)}")
-        if "NPROC_PER_NODE" in os.environ:
-            logger.warning("NPROC_PER_NODE is set, and has no effect: for several engines, pass --replicas.")
         options = self._own_options()
         given = [*(options.pop(name, None) for name in _CONTEXT_OPTIONS), self.max_model_len]
         lengths = {checks.integer("--max_model_len", length, low=1) for length in given if length is not None}
@@ -63,14 +62,15 @@ class ModelFlags:
             raise InvalidRequestError(f"the flags give the context two lengths: {' and '.join(map(str, lengths))}")
         if lengths:
             options["max_model_len"] = lengths.pop()
+        shared: dict[str, Any] = {"device": self.device_map, "ray_options": self.ray_options}
         if self.max_batch_size not in (None, -1):
-            options.setdefault("max_num_seqs", checks.integer("--max_batch_size", self.max_batch_size, low=1))
+            shared["max_num_seqs"] = checks.integer("--max_batch_size", self.max_batch_size, low=1)
         if self.replicas is not None:
-            options["replicas"] = checks.integer("--replicas", self.replicas, low=1)
-        if self.ray_options is not None:
-            options["ray_options"] = self.ray_options
-        if self.torch_dtype != "auto":
-            options["dtype"] = checks.one_of("--torch_dtype", self.torch_dtype, _DTYPES)
+            shared["replicas"] = checks.integer("--replicas", self.replicas, low=1)
+        shared["dtype"] = checks.one_of("--torch_dtype", self.torch_dtype, ("auto", *DTYPES))
+        for name, value in shared.items():
+            if value not in (None, "auto") and options.setdefault(name, value) != value:
+                raise InvalidRequestError(f"the flags give {name} two values: {value} and {options[name]}")
         return {
             "backend": self.backend,
             "device": self.device_map,
@@ -89,7 +89,9 @@ class ModelFlags:
         as_given = ("template", "template_backend", "use_chat_template", "enable_thinking", "agent_template")
         prefix = self.response_prefix and self.response_prefix.replace("\\n", "\n")
         given = {"system": system, "response_prefix": prefix, **{name: getattr(self, name) for name in as_given}}
-        return {name: value for name, value in given.items() if value is not None}
+        given = {name: value for name, value in given.items() if value is not None}
+        check_together(given)
+        return given
 
     def _own_options(self) -> dict[str, Any]:
         options = {}

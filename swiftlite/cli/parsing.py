@@ -36,7 +36,6 @@ _INSTEAD = {
     "attn_impl": "leave it out, since each backend has its own attention",
     "hub_token": "set HF_TOKEN instead",
     "max_length": "use --max_model_len",
-    "max_pixels": "leave it out, since the checkpoint's processor sets the size of images",
     "ckpt_dir": "use --adapters or --model",
     "external_plugins": "plugins are never run",
 }

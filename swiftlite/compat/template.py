@@ -15,7 +15,7 @@ from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite.compat.refusals import refusal, refuse_if_set
 from swiftlite.compat.requests import InferRequest
 from swiftlite.templates.images import add_image_tags, count_image_tags, find_image
-from swiftlite.templates.prompting import Prompting
+from swiftlite.templates.prompting import Prompting, check_together
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,10 +26,11 @@ if TYPE_CHECKING:
 class Template:
     processor: Any  # as in ms-swift, a text model's is its tokenizer
     prompting: Prompting
+    max_pixels: int | None = None
 
     @classmethod
-    def of(cls, processor: Any, prompting: Prompting) -> Template:
-        return cls(processor, prompting.with_tokenizer(_tokenizer_of(processor)))
+    def of(cls, processor: Any, prompting: Prompting, max_pixels: int | None = None) -> Template:
+        return cls(processor, prompting.with_tokenizer(_tokenizer_of(processor)), max_pixels)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -83,6 +84,7 @@ def get_template(
     max_length: int | None = None,
     *,
     template_type: str | None = None,
+    max_pixels: int | None = None,
     agent_template: str | None = None,
     use_chat_template: bool = True,
     template_backend: str = "swift",
@@ -102,7 +104,8 @@ def get_template(
         response_prefix=response_prefix,
         agent_template=agent_template,
     )
-    return Template.of(processor, prompting)
+    check_together(vars(prompting))
+    return Template.of(processor, prompting, max_pixels)
 
 
 def checked_template(template: object, *engines_own: object) -> Template:

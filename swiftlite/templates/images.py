@@ -10,12 +10,10 @@ from typing import Any
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.references import TAG, is_image_part
 from infer_engines.images.sources import locate
-from infer_engines.logs import logger
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+=*")
 _FILE_STARTS = ("iVBOR", "/9j/", "R0lGO", "UklGR", "Qk", "SUkqA", "TU0AK")  # of PNG, JPEG, GIF, WebP, BMP and TIFF
 _LONGEST_PATH = 4096
-_SIZE_VARIABLES = ("MAX_PIXELS", "MIN_PIXELS", "IMAGE_MAX_TOKEN_NUM", "IMAGE_MIN_TOKEN_NUM", "MAX_NUM", "INPUT_SIZE")
 
 
 def count_image_tags(messages: Sequence[Any]) -> int:
@@ -46,12 +44,6 @@ def add_image_tags(messages: Sequence[Any], missing: int) -> list[Any]:
 def with_default_tags(messages: Sequence[Any], images: int) -> list[Any]:
     """Messages that give their images no place at all get one for each. Some tags but too few stay an error."""
     return add_image_tags(messages, 0 if not images or count_image_tags(messages) else images)
-
-
-def warn_of_resizing(saved_arguments: Mapping[str, Any]) -> None:
-    names = [name for name in _SIZE_VARIABLES if os.environ.get(name)]
-    for name in names + ["max_pixels in args.json"] * bool(saved_arguments.get("max_pixels")):
-        logger.warning(f"{name} is set, and has no effect: the checkpoint's processor sets the size of images.")
 
 
 def find_image(given: Any, beside: Path | None = None) -> Any:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Options = Mapping[str, Any]
 
 _ROW_OPTIONS = {"enable_thinking": bool, "preserve_thinking": bool, "response_prefix": str}
+_IMAGE_OPTIONS = {"max_pixels", "min_pixels", "resized_height", "resized_width"}  # ms-swift resizes by them
 _VERBATIM = {"chat_template": "{{ messages[0]['content'] }}"}
 
 
@@ -69,6 +70,8 @@ class Prompting:
                 raise checks.refusal("a message", "a dict with a role and a content", message)
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise checks.refusal("chat_template_kwargs", "a dict of names and values", chat_template_kwargs)
+        if sizes := [name for name in sorted(_IMAGE_OPTIONS) if (chat_template_kwargs or {}).get(name) is not None]:
+            raise UnsupportedError(f"chat_template_kwargs cannot set {sizes[0]}: one max_pixels holds for all requests")
         if self._uses_own_template:
             own = self._own_request(with_default_tags(messages, len(images)), tools, chat_template_kwargs)
             return replace(own, images=images)
@@ -178,6 +181,14 @@ class Prompting:
         if self._tokenizer is None:
             return False
         return not self._tokenizer.decode(self._encode("a b")[len(self._encode("a")) :]).startswith(" ")
+
+
+def check_together(given: Options) -> None:
+    """For fields of `Prompting` that a user gave at once. One of them may well override a checkpoint's other."""
+    if given.get("agent_template") and given.get("template_backend") == "jinja":
+        raise InvalidRequestError("--agent_template has no effect with --template_backend jinja: drop one of them")
+    if given.get("enable_thinking") is not None and not given.get("use_chat_template", True):
+        raise InvalidRequestError("--enable_thinking has no effect with --use_chat_template false: drop one of them")
 
 
 def _first_given(*values: Any) -> Any:

@@ -1,12 +1,13 @@
 """The `args.json` that ms-swift saves with a checkpoint. It is only read: nothing that it names is run."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.logs import logger
+from swiftlite.templates.plugins import OpaquePluginError, registers_dataset
 
 _MAX_JSON_BYTES = 16 * 2**20
 _PROMPT_KINDS = {
@@ -17,6 +18,10 @@ _PROMPT_KINDS = {
     "agent_template": str,
 }
 _CHANGE_THE_BASE = ("new_special_tokens", "rope_scaling")  # a full checkpoint has them in its own files
+# Their checkpoints are PEFT's own. `lora_llm` keeps a trained vision encoder in a file that PEFT does not read.
+_PEFT_TUNERS = ("lora", "longlora", "adalora", "vera", "boft", "fourierft", "bone", "ia3")
+_STORED_QUANTISED = ("awq", "gptq", "gptq_v2")  # ms-swift does not quantise with these while it loads
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -49,28 +54,71 @@ class SavedArguments:
                 return cls(path, values)
         return None
 
-    def check(self, *, is_adapter: bool) -> None:
+    @property
+    def is_adapter(self) -> bool:
+        return self.path.with_name("adapter_config.json").is_file()
+
+    def check(self) -> None:
         if (task := self._get("task_type", str)) not in (None, "causal_lm"):
             raise UnsupportedError(f"{self.path} is of a {task} model, which generates no text")
-        if plugins := self.values.get("external_plugins") or self.values.get("custom_register_path"):
-            logger.warning(f"{self.path} names the plugins {plugins}, which are not run.")
-        if not is_adapter:
+        self._dataset_plugins()
+        if not self.is_adapter:
             return
-        for name in _CHANGE_THE_BASE:
-            if self.values.get(name):
-                raise UnsupportedError(
-                    f"{self.path} sets {name}, which changes the base model: merge the adapter with ms-swift first"
-                )
-        if method := self.values.get("quant_method"):
-            logger.warning(f"{self.path} has quant_method {method}. The base model runs as it is stored.")
+        changes = [name for name in _CHANGE_THE_BASE if self.values.get(name)]
+        if (tuner := self._get("tuner_type", str) or self._get("train_type", str)) not in (None, *_PEFT_TUNERS):
+            changes.append(f"tuner_type {tuner}")
+        if changes:
+            raise self.refusal(
+                f"sets {changes[0]}, which changes the base model: merge the adapter with ms-swift first"
+            )
+
+    def refusal(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.path} {reason}. To run without this file, pass --load_args false (in a script, load_args=False), "
+            "and give any template and system prompt yourself"
+        )
 
     def base_model(self) -> str | None:
         """The very folder that it was trained from, if that is still here."""
         if (folder := self._get("model_dir", str)) and Path(folder).is_dir():
             return str(folder)
-        if (revision := self._get("model_revision", str)) not in (None, "master", "main"):
-            raise UnsupportedError(f"{self.path} names the revision {revision}: download it, and pass it as --model")
+        self.check_revision()
         return self._get("model", str) or None
+
+    def check_revision(self) -> None:
+        """For a base model that comes from the hub."""
+        if (revision := self._get("model_revision", str)) not in (None, "master", "main"):
+            raise self.refusal(f"names the revision {revision}: download it, and pass its folder as --model")
+
+    def dtype(self, name: str) -> str | None:
+        dtype = (self._get(name, str) or "").removeprefix("torch.")
+        if dtype and dtype not in DTYPES:
+            raise self.refusal(f"has {name} {dtype}, which is none of {', '.join(DTYPES)}")
+        return dtype or None
+
+    def quantization(self) -> dict[str, Any] | None:
+        """The arguments of the `BitsAndBytesConfig` with which a base that is not stored quantised is loaded."""
+        if (method := self._get("quant_method", str)) in (None, *_STORED_QUANTISED):
+            return None
+        if method != "bnb" or (bits := self.values.get("quant_bits")) not in (4, 8):
+            raise self.refusal(f"has quant_method {method}, and only bnb with a quant_bits of 4 or 8 can be applied")
+        if bits == 8:
+            return {"load_in_8bit": True}
+        usual = "bfloat16" if self.dtype("torch_dtype") == "bfloat16" else "float32"
+        return {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": self._get("bnb_4bit_quant_type", str) or "nf4",
+            "bnb_4bit_use_double_quant": self._get("bnb_4bit_use_double_quant", bool) is not False,
+            "bnb_4bit_compute_dtype": self.dtype("bnb_4bit_compute_dtype") or usual,
+        }
+
+    def max_pixels(self) -> int:
+        """0 is no limit."""
+        return max(int(self._get("max_pixels", int) or 0), 0)
+
+    def variables(self) -> dict[str, str]:
+        """Those that `--model_kwargs` put in the environment of the training run."""
+        return {name.upper(): str(value) for name, value in (self._get("model_kwargs", dict) or {}).items()}
 
     def prompting(self) -> dict[str, Any]:
         found = {name: self._get(name, kind) for name, kind in _PROMPT_KINDS.items()}
@@ -79,6 +127,11 @@ class SavedArguments:
     def validation_data(self) -> tuple[list[str], dict[str, str] | None]:
         """The datasets, and their renamed columns."""
         if datasets := self._get("val_dataset", list):
+            if sources := self._dataset_plugins() or self.values.get("custom_dataset_info"):
+                raise UnsupportedError(
+                    f"{self.path} registers datasets with {sources}, which may rewrite their rows and is not run: "
+                    "pass the rows as --val_dataset"
+                )
             return list(map(str, datasets)), self._get("columns", dict) or None
         if not self.values.get("split_dataset_ratio"):
             return [], None
@@ -91,6 +144,17 @@ class SavedArguments:
             f"{self.path} held rows out of its training data, and the val_dataset.jsonl in which ms-swift saved them "
             "is not beside the checkpoint: pass it as --val_dataset"
         )
+
+    def _dataset_plugins(self) -> list[str]:
+        """Those that register a dataset. Any that may do more than serve training is refused."""
+        given = [self.values.get(key) or [] for key in ("external_plugins", "custom_register_path")]
+        plugins = [str(name) for names in given for name in (names if isinstance(names, list) else [names])]
+        try:
+            return [name for name in plugins if registers_dataset(Path(os.path.expanduser(name)))]  # noqa: PTH111
+        except OpaquePluginError as error:
+            raise self.refusal(
+                f"names a plugin that could change the model or the prompt, and plugins are never run: {error}"
+            ) from None
 
     def _get(self, name: str, kind: type) -> Any:
         if (value := self.values.get(name)) is not None and not isinstance(value, kind):

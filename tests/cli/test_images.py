@@ -112,12 +112,6 @@ def test_text_model_fails_the_rows_with_images_or_else_the_job(infer):
     assert ["no vision encoder" in record.get("error", "") for record in records()] == [True, False]
 
 
-def test_ms_swifts_sizes_get_a_warning(infer, vlm, monkeypatch, caplog):
-    monkeypatch.setenv("MAX_PIXELS", "1003520")
-    assert infer(model=vlm, dataset="sums.jsonl#1").status == 0
-    assert "MAX_PIXELS is set, and has no effect" in caplog.text
-
-
 def test_chat_asks_for_each_image_and_keeps_it(load, vlm, capfd):
     engine, config = load(vlm), RequestConfig(max_tokens=6)
     typed = ["<image>1", "gone.png", "'a.png'", "Lost<image>", "broken.png", "2<image>", "b.png", "clear", "3", "exit"]

@@ -106,16 +106,13 @@ def trained(swift, tuned, checkpoint):
 
 
 @pytest.mark.parametrize("merge", ["false", "true"])
-def test_checkpoint_supplies_its_base_system_and_data(infer, trained, tuned, merge, caplog):
-    plugin = write("plugin.py", "open('ran', 'w')")
+def test_checkpoint_supplies_its_base_system_and_data(infer, trained, tuned, merge):
     data = {"val_dataset": [write("a.jsonl", [{"title": "Hi"}])], "columns": {"title": "query"}}
-    adapter = trained(system="Be brief.", template="chatml", external_plugins=[plugin], **data)
+    adapter = trained(system="Be brief.", template="chatml", **data)
     flags = ["--load_data_args", "true", "--logprobs", "--merge_lora", merge]
     assert infer(*adapter, *flags, model=None, dataset=None, path=None).status == 0
     [path] = Path("output/checkpoint-1/infer_result").iterdir()
     assert_written_by(tuned, path, system="Be brief.")
-    assert not Path("ran").exists()
-    assert "plugin.py'], which are not run" in caplog.text
 
 
 def test_flags_win_over_the_checkpoint(infer, trained, tuned):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from swiftlite import InvalidRequestError, UnsupportedError
-from swiftlite.compat import InferRequest, InferStats, RequestConfig, TransformersEngine, get_template
+from swiftlite.compat import InferEngine, InferRequest, InferStats, RequestConfig, TransformersEngine, get_template
 from tests.compat.checks import DETAILED, ask, assert_all_calls_agree, assert_runs, text_of
 from tests.support import models
 from tests.support.engines import load_of, wait_until
@@ -153,3 +153,9 @@ def test_what_is_no_request_is_refused(engine):
     for requests in (ask(), ["Hi"], [{"prompt": "Hi"}], [InferRequest("Hi")], [InferRequest([None])]):
         with pytest.raises(InvalidRequestError):
             engine.infer(requests, RequestConfig(1))
+
+
+def test_several_answers_are_samples_whatever_the_mode_of_logprobs(checkpoint):
+    engine = InferEngine(checkpoint, "native", {"device": "cpu"}, logprobs_mode="sampled")
+    [response] = engine.infer([ask()], RequestConfig(max_tokens=4, n=4, seed=0))
+    assert len({choice.message.content for choice in response.choices}) == 4

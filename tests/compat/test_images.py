@@ -2,11 +2,16 @@ import base64
 
 import pytest
 import torch
+from PIL import Image
 
+from infer_engines.images.resizing import Resizing
+from infer_engines.models.serialization import describe_model, model_from
+from infer_engines.models.spec import ModelRequest
 from swiftlite import InvalidRequestError, UnsupportedError
-from swiftlite.compat import InferRequest, RequestConfig, TransformersEngine, get_template
+from swiftlite.compat import AdapterRequest, InferRequest, RequestConfig, TransformersEngine, get_template
 from tests.support import oracle, vision
 from tests.support.files import chat
+from tests.support.ms_swift import save_arguments
 
 A, B = vision.picture(0), vision.picture(1, (64, 96))
 CONFIG = RequestConfig(3, logprobs=True, return_details=True)
@@ -54,3 +59,30 @@ def test_images_that_cannot_be_used(vlm, engine):
         vlm[0].infer([InferRequest(chat("<image><image>"), [A])], CONFIG)
     with pytest.raises(UnsupportedError, match="no vision encoder"):
         engine.infer([InferRequest(chat("Q"), [A])], CONFIG)
+
+
+def test_max_pixels_of_a_template(vlm, tmp_path):
+    plain, model, processor = vlm
+    engine = TransformersEngine(model, template=get_template(processor, max_pixels=600), device_map="cpu")
+    small = A.resize((30, 20), Image.Resampling.BILINEAR)
+    found, expected, whole = (
+        each.infer([InferRequest(chat("Q"), [image])], CONFIG)[0].choices[0].logprobs
+        for each, image in [(engine, A), (plain, small), (plain, A)]
+    )
+    assert found == expected != whole
+    assert not Resizing.of(processor)
+    with pytest.raises(UnsupportedError, match="another max_pixels"):
+        engine.template = get_template(processor, max_pixels=900)
+    with pytest.raises(UnsupportedError, match="cannot set max_pixels"):
+        engine.infer([InferRequest(chat("Q"), [A], chat_template_kwargs={"max_pixels": 900})])
+    save_arguments(tmp_path, max_pixels=900)
+    with pytest.raises(UnsupportedError, match="other sizes"):
+        plain.infer([InferRequest(chat("Q"), [A])], adapter_request=AdapterRequest("sft", tmp_path))
+
+
+def test_max_pixels_reaches_another_process(tmp_path):
+    model, processor = vision.tiny_vlm("qwen2_vl")
+    engine = TransformersEngine(model, template=get_template(processor, max_pixels=600), device_map="cpu").engine
+    described = describe_model(engine.core.backend.info, model, "vlm")
+    info, _ = model_from(described, ModelRequest("vlm", None, "auto", "auto", None, None, False), str(tmp_path))
+    assert info.vision.prepare_one(A).pixels.size == engine.vision.prepare_one(A).pixels.size == (84, 56)

@@ -20,6 +20,7 @@ from swiftlite.compat import (
 )
 from tests.compat.checks import ask, assert_runs
 from tests.support import models
+from tests.support.ms_swift import QLORA, quantised, save_adapter
 
 ON_CPU = {"torch_dtype": torch.float32, "device_map": {"": "cpu"}}
 
@@ -109,3 +110,19 @@ def test_an_id_from_another_hub_is_refused():
 def test_an_option_with_two_values_is_refused(checkpoint):
     with pytest.raises(InvalidRequestError, match="max_num_seqs is given twice"):
         VllmEngine(checkpoint, max_num_seqs=2, engine_kwargs={"max_num_seqs": 4})
+
+
+def test_adapter_of_a_quantised_base(engine, checkpoint, reference, tmp_path):
+    tuned = save_adapter(folder := str(tmp_path), checkpoint, **QLORA)
+    qlora = TransformersEngine(checkpoint, adapters=[folder], **ON_CPU)
+    assert_runs(quantised(checkpoint, folder), qlora)
+    with pytest.raises(UnsupportedError, match="load_weights"):
+        qlora.load_weights(reference.state_dict())
+    assert_runs(tuned, TransformersEngine(checkpoint, adapters=[folder], load_args=False, **ON_CPU))
+    for refused in (
+        lambda: engine.infer([ask()], adapter_request=AdapterRequest("qlora", folder)),
+        lambda: TransformersEngine(reference, adapters=[folder]),
+        lambda: VllmEngine(checkpoint, adapters=[folder]),
+    ):
+        with pytest.raises(UnsupportedError, match=r"quantises the base model.*load_args=False"):
+            refused()

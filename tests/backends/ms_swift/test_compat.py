@@ -15,7 +15,7 @@ from swift.infer_engine import utils
 from transformers import GenerationConfig
 
 from swiftlite import compat
-from swiftlite.compat import engine as compat_engine
+from swiftlite.compat import loading as compat_loading
 from tests.support import models, oracle
 
 _FROM_THE_TOP = ("AdapterRequest", "InferRequest", "InferStats", "RequestConfig", "TransformersEngine", "get_template")
@@ -132,7 +132,7 @@ def test_every_keyword_is_taken_at_its_default(name, monkeypatch):
         passed.update(options)
         return SimpleNamespace(tokenizer=models.smol_tokenizer(), vision=None)
 
-    monkeypatch.setattr(compat_engine, "load_engine", load_engine)
+    monkeypatch.setattr(compat_loading, "load_engine", load_engine)
     getattr(compat, name)(**{arguments.args[1].arg: models.SMOL}, **defaults)
     assert passed.keys() == BACKEND_OPTIONS[name]
 
