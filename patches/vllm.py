@@ -2,7 +2,6 @@
 
 import functools
 import os
-import random
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -31,12 +30,28 @@ def _aborting_children(abort_request: Function, engine: Any, request_id: str | I
 
 
 @around
-def _starting_afresh(preempt_by_recompute: Function, scheduler: Any, seq_group: Any) -> None:
+def _dropping_prompt_logprobs(preempt_by_recompute: Function, scheduler: Any, seq_group: Any) -> None:
     preempt_by_recompute(scheduler, seq_group)
     seq_group.prompt_logprobs = None  # vLLM would append them to those that it has
-    params, generated = seq_group.sampling_params, seq_group.first_seq.get_output_len()
-    if generated and params.seed is not None:  # it seeds the request again, which would repeat its first noise
-        params.seed = random.Random(f"{params.seed} {generated}").getrandbits(63)
+
+
+@around
+def _keeping_generators(
+    prepare: Function, batch: list[Any], seq_lens: Any, query_lens: Any, device: str, generators: Any, cache: Any
+) -> Any:
+    """vLLM seeds a request at each prefill, so one that was preempted would repeat the noise of its first tokens."""
+    resumed = {
+        request.request_id: generators[request.request_id]
+        for request in batch
+        if request.is_prompt
+        and request.request_id in (generators or ())
+        and any(data.get_output_len() for data in request.seq_data.values())
+    }
+    prepared = prepare(batch, seq_lens, query_lens, device, generators, cache)
+    for request, group in zip(batch, prepared[0], strict=True):
+        if request.request_id in resumed:
+            group.generator = generators[request.request_id] = resumed[request.request_id]
+    return prepared
 
 
 @around
@@ -118,6 +133,15 @@ def _packing_again(set_up_kernel: Function, method: Any, layer: Any, *arguments:
         method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
+@around
+def _keyed_by_instruction_set(initialise: Function, cache_key: Any, *arguments: Any, **options: Any) -> None:
+    """A cached loop steps by the vector width that it was written for, and is compiled again for this CPU's."""
+    import torch
+
+    initialise(cache_key, *arguments, **options)
+    cache_key.cpu_capability = torch.backends.cpu.get_cpu_capability()  # every attribute is hashed
+
+
 def _is_cpu_build() -> bool:
     """As vLLM decides it, without importing it."""
     is_asked_for = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
@@ -147,7 +171,10 @@ PATCHES = (
         package="vllm",
         versions=">=0.7.3,<0.7.4",
         reason="a preempted request with a seed repeats its first noise, and its prompt's logprobs come twice",
-        wraps={f"{_SCHEDULER}._preempt_by_recompute": _starting_afresh},
+        wraps={
+            f"{_SCHEDULER}._preempt_by_recompute": _dropping_prompt_logprobs,
+            "vllm.model_executor.sampling_metadata:_prepare_seq_groups": _keeping_generators,
+        },
     ),
     Patch(
         name="vllm-cache-hits",
@@ -189,6 +216,15 @@ PATCHES = (
         versions=">=0.28,<0.36",
         reason="on a CPU reloaded MoE experts are not packed for their kernel, which then computes nonsense",
         wraps={f"{_EXPERTS}._setup_kernel": _packing_again},
+        unless=_why_not_on_cpu,
+    ),
+    Patch(
+        name="vllm-cpu-compile-cache",
+        package="vllm",
+        versions=">=0.7.3",
+        reason="torch.compile reuses code that it cached for another CPU's vector width, which computes wrong values",
+        wraps={"torch._inductor.codecache:FxGraphHashDetails.__init__": _keyed_by_instruction_set},
+        needs=("vllm",),  # which sets inductor's variables before it imports it
         unless=_why_not_on_cpu,
     ),
 )

@@ -1,4 +1,4 @@
-"""Each patch to vLLM on a CPU, off and on. Nothing is faked."""
+"""Each patch to vLLM on a CPU, off and on."""
 
 import contextlib
 
@@ -50,3 +50,15 @@ def test_global_generator_is_left_alone(start, checkpoint):
     assert not moves_it()
     with without("vllm-cpu-private-noise"):
         assert moves_it()
+
+
+def test_compiled_code_is_cached_for_one_instruction_set(start, checkpoint, monkeypatch):
+    """Only the CPU's name for its instructions is faked."""
+    from torch._inductor.codecache import compiled_fx_graph_hash
+
+    def key_on(capability):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        return compiled_fx_graph_hash(torch.fx.symbolic_trace(torch.nn.ReLU()), [torch.ones(64)], {}, [])[0]
+
+    start(checkpoint)
+    assert key_on("AVX2") == key_on("AVX2") != key_on("AVX512")

@@ -25,7 +25,7 @@ def test_every_symbol_is_in_every_release_of_the_range(name):
         for symbol in OURS[name].symbols:
             if symbol.startswith("torch_npu:"):  # a native operator, which vllm-ascend calls too
                 assert symbol.replace(":", ".") in source.find("vllm_ascend.device.device_op").text
-            else:
+            elif not symbol.startswith("torch."):  # which vLLM's wheel does not hold
                 source.find(symbol)
 
 
@@ -37,8 +37,9 @@ def test_the_wrappers_for_parallel_samples_restate_the_right_signatures():
 
 
 def test_the_wrappers_for_the_scheduler_restate_the_right_signatures():
+    prepare = ["seq_group_metadata_list", "seq_lens", "query_lens", "device", "generators", "cache"]
     symbols = [*OURS["vllm-preemption"].wraps, *OURS["vllm-cache-hits"].wraps]
-    assert [*map(vllm(LEGACY).parameters, symbols)] == [["seq_group"], ["seq"], ["seq_group"]]
+    assert [*map(vllm(LEGACY).parameters, symbols)] == [["seq_group"], prepare, ["seq"], ["seq_group"]]
 
 
 @pytest.mark.parametrize("version", VLLM[1:])

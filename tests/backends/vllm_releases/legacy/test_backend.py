@@ -71,14 +71,13 @@ def test_a_waiting_request_forgets_its_cache_hits_at_a_reload(start, model):
     assert (result.num_cached_tokens, entry.logprob) == (0, pytest.approx(expected, abs=oracle.TOLERANCE))
 
 
-def test_a_preempted_request_does_not_repeat_its_noise(start):
+def test_a_preempted_request_gets_the_tokens_of_an_unbroken_one(start):
     flat = models.small()
     torch.nn.init.zeros_(flat.lm_head.weight)  # so the noise alone picks each token
     engine = start(flat, max_model_len=64, num_gpu_blocks_override=5)
     [response] = engine.infer([request(10)], rollout(n=2, max_tokens=50))
     assert engine.core.backend._driver._scheduler.num_cumulative_preemption
-    for ids in ids_of([response])[0]:
-        assert ids[:4] not in [ids[start : start + 4] for start in range(1, len(ids))]
+    assert ids_of([response]) == ids_of(start(flat).infer([request(10)], rollout(n=2, max_tokens=50)))
 
 
 def test_a_cached_prompt_is_scored_whole(caching, model):
