@@ -32,6 +32,12 @@ class Driver:
         self._thread = threading.Thread(target=self._generate, name="swiftlite-xllm", daemon=True)
         self._thread.start()
 
+    @property
+    def is_idle(self) -> bool:
+        """It has answered every request, also those that were cancelled."""
+        with self._changed:
+            return not self._unanswered
+
     def submit(self, key: int, text: str, image_urls: Sequence[str], fields: dict[str, Any]) -> None:
         """It joins the batch that is running. `results` then gives its `RequestOutput` or an error, once."""
         params = self._xllm.RequestParams()
@@ -44,10 +50,15 @@ class Driver:
 
         with self._changed:
             self._unanswered.add(key)
-        if isinstance(self._master, self._xllm.VLMMaster):
-            self._master.handle_batch_request_with_image_urls([text], [[*image_urls]], [params], receive)
-        else:
-            self._master.handle_batch_request([text], [params], receive)
+        try:
+            if isinstance(self._master, self._xllm.VLMMaster):
+                self._master.handle_batch_request_with_image_urls([text], [[*image_urls]], [params], receive)
+            else:
+                self._master.handle_batch_request([text], [params], receive)
+        except BaseException:
+            with self._changed:
+                self._unanswered.discard(key)
+            raise
         with self._changed:
             self._uncovered.add(key)
             self._changed.notify_all()

@@ -4,15 +4,12 @@ With the model's own, ids would change on the way in, as `hel` and `lo` become `
 the last ids of an answer that ends inside a character, and the logprobs of tokens that have no text.
 """
 
-import base64
-import io
 import json
 from pathlib import Path
 from typing import Any
 
 from infer_engines.backends.base import Job, ModelInfo
 from infer_engines.errors import UnsupportedError
-from infer_engines.images.vision import PreparedImage
 
 IMAGE_MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
@@ -66,9 +63,3 @@ class IdTokenizer:
             for start, image in reversed([*places]):
                 words[start : start + len(image.body)] = [_MARKER]
         return " ".join(words)
-
-
-def data_url(image: PreparedImage) -> str:
-    """Of the pixels that we read, since another decoder may turn or blend the original file differently."""
-    image.pixels.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

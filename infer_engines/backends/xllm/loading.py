@@ -129,6 +129,8 @@ def _checked(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any
             checked[name] = str(value) if isinstance(value, Path) else checks.label(name, value)
     if "draft_model" in checked and not checked.get("num_speculative_tokens"):
         raise InvalidRequestError("draft_model has no effect without num_speculative_tokens")
+    if "draft_devices" in checked and "draft_model" not in checked:
+        raise InvalidRequestError("draft_devices has no effect without draft_model")
     count = len(checked["devices"].split(","))
     for name in ("dp_size", "ep_size"):
         if count % checked.get(name, 1):

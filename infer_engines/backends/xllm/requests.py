@@ -10,8 +10,9 @@ from infer_engines.backends.external.outputs import Resampler, append_token, che
 from infer_engines.backends.external.settings import check_ranges, why_modes_differ
 from infer_engines.backends.xllm.driver import Driver
 from infer_engines.backends.xllm.folder import ModelFolder
-from infer_engines.backends.xllm.id_tokenizer import data_url
+from infer_engines.backends.xllm.images import data_url
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError, as_swiftlite_error
+from infer_engines.logs import Notices
 from infer_engines.sampling.sampler import Sample
 
 MAX_ATTEMPTS = 16  # at one sample, while it has an id that must not be sampled
@@ -32,17 +33,27 @@ class Requests:
         eos = folder.config.get("eos_token_id")
         self._eos_ids = [eos] if isinstance(eos, int) else eos or []
         self._tokenizer = folder.tokenizer
+        self._image_processor = info.vision and info.vision.processor.image_processor
+        self._notices = Notices()
         self._is_rejected = Resampler(info).rejects
         self._keys = itertools.count()
         self._waiting: dict[int, _Request] = {}
         self._running: dict[int, _Request] = {}
+        self._is_one_alone = False  # the request that xLLM got last must have it to itself
 
     def counts(self) -> tuple[int, int]:
         running, waiting = (sum(len(each.indices) for each in part.values()) for part in (self._running, self._waiting))
         return running, waiting
 
     def add(self, job: GenerateJob) -> None:
-        self._waiting[next(self._keys)] = _Request(job, tuple(range(job.decoding.n)))
+        indices = tuple(range(job.decoding.n))
+        if runs_alone := _must_run_alone(job):
+            self._notices.log(
+                "xLLM applies a penalty wrongly in a batch, so samples with one run one at a time, which is slow. "
+                "To batch them, set repetition_penalty to 1 and leave the other penalties at 0."
+            )
+        for part in [(index,) for index in indices] if runs_alone else [indices]:
+            self._waiting[next(self._keys)] = _Request(job, part)
 
     def cancel(self, job_id: int) -> None:
         """xLLM still computes what it has been given."""
@@ -57,12 +68,16 @@ class Requests:
 
     def step(self, driver: Driver) -> list[Output]:
         outputs: list[Output] = []
-        waiting, self._waiting = self._waiting, {}
-        for key, request in waiting.items():
+        for key, request in [*self._waiting.items()]:
             job = request.job
+            if not driver.is_idle and (self._is_one_alone or _must_run_alone(job)):
+                break
+            del self._waiting[key]
+            self._is_one_alone = _must_run_alone(job)
             try:
                 fields = to_request_params(job, len(request.indices), self._eos_ids)
-                driver.submit(key, self._tokenizer.text(job), [*map(data_url, job.images)], fields)
+                urls = [data_url(image, self._image_processor) for image in job.images]
+                driver.submit(key, self._tokenizer.text(job), urls, fields)
                 self._running[key] = request
             except Exception as error:
                 outputs.append(Failure(job.id, as_swiftlite_error(error)))
@@ -91,6 +106,12 @@ class Requests:
                 again.append(index)
         if again:
             self._waiting[next(self._keys)] = replace(request, indices=tuple(again), attempt=request.attempt + 1)
+
+
+def _must_run_alone(job: GenerateJob) -> bool:
+    """xLLM pads each sample's seen ids with id 0 to the batch's longest, and so gets the penalty on id 0 wrong."""
+    decoding = job.decoding
+    return bool(decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty)
 
 
 def _check_result(request: _Request, result: Any) -> None:

@@ -1,6 +1,8 @@
 """What xLLM would get wrong in silence is right or refused, and a failed request fails alone."""
 
+import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,6 +81,24 @@ def test_sample_with_padding_is_drawn_again(start, tmp_path):
     responses = engine.infer([{"token_ids": [100]}], sampled(n=40, max_tokens=1))
     assert ids_of(responses) == [[[101]] * 40]
     oracle.assert_matches(model, responses)
+
+
+def test_penalty_spares_id_0_whatever_else_is_asked(start, tmp_path):
+    engine, _ = start(models.save(model := models.scripted([100, 0]), tmp_path))
+    config = RequestConfig(temperature=0, max_tokens=1, n=2, logprobs=True, logprobs_mode="sampled")
+    configs = [config, replace(config, repetition_penalty=1000)] * 2
+    responses = engine.infer([{"token_ids": [100]}] * 4, configs)
+    assert ids_of(responses) == [[[0], [0]]] * 4
+    oracle.assert_matches(model, responses)
+    assert_idle(engine)
+
+
+def test_pixel_inputs_that_xllm_cannot_make_are_refused(start, tmp_path):
+    processor = copy.deepcopy(vision.tiny_vlm("qwen2_vl")[1])
+    processor.image_processor.do_normalize = False
+    engine, _ = start(vision.save_vlm(tmp_path, "qwen2_vl"), tokenizer=processor)
+    with pytest.raises(UnsupportedError, match="pixel inputs"):
+        engine.infer([InferRequest("<image>", [vision.picture()])], RequestConfig(max_tokens=1))
 
 
 def test_images_that_would_not_survive_are_refused(start, tmp_path):

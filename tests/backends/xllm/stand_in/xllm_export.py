@@ -86,6 +86,7 @@ class _Master:
     def generate(self):
         while self._queue:
             prompt, urls, params, callback = self._queue.popleft()
+            self._has_company = params.n > 1 or bool(self._queue)
             try:
                 output = self._answer(prompt, urls, params)
             except _RefusalError as refusal:
@@ -150,7 +151,8 @@ class _Master:
     def _sample(self, read, first, ids, params):
         answer, entries, limit = [], [], self._saved["max_position_embeddings"] - self.options.num_speculative_tokens
         while len(answer) < min(params.max_tokens, limit - len(ids)):
-            logprobs = _shaped((read(answer) if answer else first).float().clone(), ids, answer, params)
+            seen = [*ids, 0] if self._has_company else ids  # it pads a batch's lists of seen ids with id 0
+            logprobs = _shaped((read(answer) if answer else first).float().clone(), seen, answer, params)
             samples = params.temperature != 0 or params.top_p != 1 or params.top_k > 0
             if samples and not logprobs.isnan().any():
                 [possible] = logprobs.isfinite().nonzero(as_tuple=True)
@@ -234,7 +236,8 @@ class VLMMaster(_Master):
         text, inputs = self._template.render(messages=[{"role": "user", "content": content}]), {}
         if urls:
             files = (io.BytesIO(base64.b64decode(url.partition(";base64,")[2])) for url in urls)
-            inputs = self.images([*map(Image.open, files)], return_tensors="pt")
+            # Its resampling is not quite transformers'. A coarser one stands for it.
+            inputs = self.images([*map(Image.open, files)], resample=Image.Resampling.BILINEAR, return_tensors="pt")
             first, *rest = text.split(_MARKER)
             counts = (inputs["image_grid_thw"].prod(-1) // self.images.merge_size**2).tolist()
             text = first + "".join(_MARKER * count + piece for count, piece in zip(counts, rest, strict=True))
