@@ -80,10 +80,11 @@ def _abandon_update(self: Any) -> None:
 
 
 @around
-def _raising_in_an_update(warn: Function, self: Any) -> None:
-    if hasattr(self, "_export_iter") and self._tm_model.tm_params:
-        raise RuntimeError(f"the update left out {', '.join(sorted(self._tm_model.tm_params)[:8])}")
-    warn(self)
+def _raising(_: Function, self: Any) -> None:
+    """Upstream logs the tensors that it has not written, and then runs on whatever their memory held."""
+    if unwritten := sorted(self._tm_model.tm_params):
+        source = "update" if hasattr(self, "_export_iter") else "checkpoint"
+        raise RuntimeError(f"the {source} left out {', '.join(unwritten[:8])}")
 
 
 @around
@@ -111,7 +112,7 @@ PATCH = Patch(
     wraps={
         f"{_MODEL}._from_hf": _watching,
         f"{_MODEL}.update_params": _repeatable,
-        f"{_MODEL}._check_unloaded_tm_params": _raising_in_an_update,
+        f"{_MODEL}._check_unloaded_tm_params": _raising,
         f"{_MODULE}:TurboMindInstance._create_model_instance": _noting_the_model,
         f"{_MODULE}:TurboMindInstance.model_inst": _renewed,
     },

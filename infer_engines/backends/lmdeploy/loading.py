@@ -147,6 +147,7 @@ def _start(
 ) -> LmdeployBackend:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(thread.close)
+        support.check_complete(checkpoint)
         with starting("LMDeploy", SystemExit):  # it exits on a model or a setting that it cannot run
             driver = thread.call(make_driver)
         cleanup.callback(thread.call, driver.close)

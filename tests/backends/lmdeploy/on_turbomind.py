@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import shutil
 import sys
 import types
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.backends.lmdeploy import fake_turbomind, no_gpu, releases
 from tests.support import models, oracle
@@ -40,6 +42,14 @@ def policy(seed, dtype=torch.float16, **overrides):
         for parameter in model.parameters():
             parameter.copy_((parameter + 0.1 * (parameter.ndim == 1) * seed).to(dtype))  # the norms differ too
     return model
+
+
+def copy_without(checkpoint, name, folder):
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
+    tensors = load_file(f"{checkpoint}/model.safetensors")
+    del tensors[name]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
 
 
 def gap_to(module, instance):

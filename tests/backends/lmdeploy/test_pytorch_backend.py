@@ -10,6 +10,7 @@ import torch
 from infer_engines.backends.lmdeploy import requests
 from swiftlite import EngineError, InvalidRequestError, RequestConfig, UnsupportedError, check_parity
 from tests.backends.lmdeploy import cpu_engine
+from tests.backends.lmdeploy.on_turbomind import copy_without
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout
 
@@ -157,12 +158,28 @@ LONGROPE = {
         ("tie_word_embeddings=False", "gemma", {}),
         ("tie_word_embeddings=True", "mistral", {"tie_word_embeddings": True}),
         ("hidden_act='gelu'", "llama", {"hidden_act": "gelu"}),
+        ("qkv_bias=False", "qwen2_moe", {"qkv_bias": False}),
+        ("hidden_activation='relu'", "gemma2", {"hidden_activation": "relu"}),
+        ("above 32", "qwen2", {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 1}),
+        ("above 32", "gemma2", {"sliding_window": 32, "layer_types": ["full_attention", "sliding_attention"]}),
         ("max_model_len above 64", "llama", {"rope_parameters": LONGROPE}),
     ],
 )
 def test_model_that_it_would_compute_differently_is_refused(start_pytorch, cause, kind, settings):
     with pytest.raises(UnsupportedError, match=f"lmdeploy.*{cause}"):
         start_pytorch(models.small(kind, **settings), max_model_len=256)
+
+
+def test_window_in_the_usual_layers_leaves_the_context(start_pytorch):
+    model = models.small("gemma2", sliding_window=32, tie_word_embeddings=True)
+    assert start_pytorch(model, max_model_len=256).max_model_len == 256
+
+
+def test_checkpoint_must_have_every_tensor(start_pytorch, tmp_path):
+    whole = models.save(experts := models.small("qwen3_moe"), tmp_path / "whole")
+    oracle.assert_matches(experts, start_pytorch(whole).infer([request()], rollout()))
+    with pytest.raises(InvalidRequestError, match=r"lacks 1 tensors, such as model\.norm\.weight"):
+        start_pytorch(copy_without(whole, "model.norm.weight", tmp_path / "cut"))
 
 
 def test_two_engines_each_see_their_own_step(start_pytorch, checkpoint, monkeypatch, threads):

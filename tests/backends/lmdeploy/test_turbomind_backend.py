@@ -290,3 +290,16 @@ def test_model_that_it_would_compute_differently_is_refused(start):
         with pytest.raises(UnsupportedError, match=f"lmdeploy.*{cause}"):
             start(model, device="cuda")
     oracle.assert_matches(policy(0, rope_theta=5e5), probe(start(policy(0, rope_theta=5e5), device="cuda")))
+
+
+@on(["0.13.0"])
+def test_context_ends_at_a_sliding_window_which_it_lacks(start):
+    assert start(policy(0, model_type="mistral", sliding_window=80), device="cuda").max_model_len == 80
+
+
+@pytest.mark.parametrize(("release", "needed"), [("0.9.0", 64), ("0.10.0", 256)], indirect=["release"])
+def test_yarn_that_it_would_scale_differently_is_refused(start, needed):
+    model = copy.deepcopy(policy(0))
+    model.config.rope_scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    with pytest.raises(UnsupportedError, match=f"YaRN.*set that to {needed}"):
+        start(model, device="cuda")

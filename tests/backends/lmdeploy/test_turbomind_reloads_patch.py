@@ -12,7 +12,7 @@ import pytest
 from infer_engines.patching import patches
 from tests.backends.lmdeploy import releases
 from tests.backends.lmdeploy.fake_turbomind import Crash
-from tests.backends.lmdeploy.on_turbomind import gap_to, policy, turbomind
+from tests.backends.lmdeploy.on_turbomind import copy_without, gap_to, policy, turbomind
 from tests.support.oracle import TOLERANCE
 
 PATCH = "turbomind-repeated-reloads"
@@ -86,6 +86,12 @@ def test_round_that_leaves_a_layer_out_raises_and_the_next_recovers(saved):
         send(model, policy(1), groups=(".layers.0.", None))
     send(model, policy(2))
     assert gap_to(policy(2), model.create_instance()) < TOLERANCE
+
+
+@pytest.mark.usefixtures("patched")
+def test_checkpoint_that_leaves_a_tensor_out_raises(saved, tmp_path):
+    with pytest.raises(RuntimeError, match=r"checkpoint left out.*norm"):
+        start(copy_without(saved, "model.norm.weight", tmp_path))
 
 
 @pytest.mark.usefixtures("patched")
