@@ -87,6 +87,7 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
         self._chat_template_args = chat_template_args or {}
         self._think_end = None if think_end_token is None else checks.label("think_end_token", think_end_token)
         self._seed = seed
+        self._may_cut = max_length is not None
 
         self._owns_engine = not is_engine(pretrained)
         self.engine = _engine_for(pretrained, engine_options)
@@ -141,9 +142,12 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
         try:
             return str(render(chat_history))
         except jinja2.TemplateError as error:
-            text = str(render([message for message in chat_history if message["role"] != "system"]))
-            self._notices.log(f"The system message is left out, because the chat template refuses it: {error}")
-            return text
+            if len(chat_history) < 2 or chat_history[0]["role"] != "system":
+                raise InvalidRequestError(f"the chat template refused the messages: {error}") from error
+        # The template takes no system message, which is where the harness puts a task's instructions.
+        system, first, *rest = chat_history
+        joined = first | {"content": f"{system['content'].rstrip()}\n\n{first['content']}"}
+        return self.apply_chat_template([joined, *rest], add_generation_prompt)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], disable_tqdm: bool = False
@@ -211,17 +215,22 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
         room = self.max_length - max_tokens
         if room < 1:
             raise InvalidRequestError(f"max_gen_toks={max_tokens} leaves no room for a prompt in {self.max_length}")
-        token_ids = self.tok_encode(prompt)
-        if len(token_ids) > room:
-            self._notices.log(f"Some prompts are cut to their last {room} tokens, to leave {max_tokens} for an answer.")
-        return token_ids[-room:]
+        return self._fitted(self.tok_encode(prompt), room)
 
     def _target(self, context: list[int], continuation: list[int]) -> _Target:
-        token_ids = (*context, *continuation)
-        if len(token_ids) > self._scoring_window + 1:
-            self._notices.log(f"Some scored texts are cut to their last {self._scoring_window + 1} tokens.")
-            token_ids = token_ids[-self._scoring_window - 1 :]
-        return _Target(len(token_ids) - len(continuation), token_ids)
+        token_ids = self._fitted([*context, *continuation], self._scoring_window + 1)
+        return _Target(len(token_ids) - len(continuation), tuple(token_ids))
+
+    def _fitted(self, token_ids: list[int], room: int) -> list[int]:
+        if len(token_ids) > room:
+            if not self._may_cut:
+                raise InvalidRequestError(
+                    f"a prompt has {len(token_ids)} tokens, and the context of {self.max_length} has room for {room}: "
+                    "use fewer examples (num_fewshot), a lower max_gen_toks or a longer context. To cut off the "
+                    f"start of such prompts, as hf does, give the swiftlite model max_length={self.max_length}"
+                )
+            self._notices.log(f"Some prompts are cut to their last {room} tokens.")
+        return token_ids[-room:]
 
     def _rolling_targets(self, text: str) -> list[_Target]:
         windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self._scoring_window, 1)

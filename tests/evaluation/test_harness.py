@@ -207,7 +207,7 @@ def test_answers_are_cut_and_penalised_as_hf_does(ours, theirs):
     assert ours.generate_until(asked) == expected
 
 
-def test_thinking_and_a_refused_system_message_are_left_out_as_hf_does(engine, theirs, monkeypatch):
+def test_thinking_is_left_out_as_hf_does_and_a_refused_system_message_is_kept(engine, theirs, monkeypatch):
     asked = requests(("Hello", {"max_gen_toks": 8}))
     [whole] = theirs.generate_until(asked)
     template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}{% endfor %}"
@@ -217,7 +217,16 @@ def test_thinking_and_a_refused_system_message_are_left_out_as_hf_does(engine, t
     ours = SwiftliteLM(engine, **options)
     assert ours.generate_until(asked) == theirs.generate_until(asked) != [whole]
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
-    assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat) == "Hello"
+    assert (ours.apply_chat_template(chat), theirs.apply_chat_template(chat)) == ("Be brief.\n\nHello", "Hello")
+
+
+def test_prompt_past_the_context_is_cut_only_with_max_length(load, checkpoint):
+    engine, long = load(checkpoint, max_model_len=16), "one two three " * 8
+    for kind, arguments in [("generate_until", (long, {"max_gen_toks": 2})), ("loglikelihood", (long, "four"))]:
+        with pytest.raises(InvalidRequestError, match=r"a prompt has 2\d tokens.*max_length=16"):
+            getattr(SwiftliteLM(engine), kind)(requests(arguments))
+        assert len(getattr(SwiftliteLM(engine, max_length=16), kind)(requests(arguments))) == 1
+    assert SwiftliteLM(engine).loglikelihood_rolling(requests((long,)))[0] < 0
 
 
 def test_a_backend_that_scores_less_than_its_context_gets_shorter_windows(load, checkpoint, theirs, monkeypatch):
