@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor, nn
-from torch.nn import functional
-
-from infer_engines.lora import Adapter, AdapterWeights, Lora, Weight
+from infer_engines.lora import Adapter, AdapterWeights, Weight
 from infer_engines.models.local import LocalModel
+from infer_engines.models.lora_forward import add_loras_, lora_forward_of
 from infer_engines.weights.reading import read_weights
 from infer_engines.weights.sharding import Ranks
 from infer_engines.weights.trees import install_
+
+_MOST_ADAPTED = 32  # views. On an accelerator each has a copy of its adapter
 
 
 class Views:
@@ -25,16 +25,18 @@ class Views:
         self._adapted: WeakKeyDictionary[Adapter, Any] = WeakKeyDictionary()
 
     def get(self, adapter: Adapter | None) -> Any:
-        view = self._plain if adapter is None else self._adapted.get(adapter)
+        view = self._plain if adapter is None else self._adapted.pop(adapter, None)
         if view is None:
             view = self._model.view(base_only=adapter is not None)
             if adapter is not None:
                 _attach_(view, adapter.weights)
             self._prepare_(view)
-            if adapter is None:
-                self._plain = view
-            else:
-                self._adapted[adapter] = view
+        if adapter is None:
+            self._plain = view
+        else:
+            self._adapted[adapter] = view  # in the order of their last use
+            if len(self._adapted) > _MOST_ADAPTED:
+                self.drop(next(iter(self._adapted)))
         return view
 
     def drop(self, adapter: Adapter | None = None) -> None:
@@ -48,12 +50,10 @@ class Views:
     def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
         view = self.get(adapter)
         for weight in read_weights(view, Ranks()):
-            if adapter is None:
-                yield weight.merged()  # a shared PEFT model has its own LoRA layers
-            else:
-                path, _, leaf = weight.name.rpartition(".")
-                hooks = view.get_submodule(path)._forward_hooks.values() if leaf == "weight" else ()
-                yield replace(weight, loras=tuple(hook.lora for hook in hooks if isinstance(hook, _AddLora)))
+            path, _, leaf = weight.name.rpartition(".")
+            if leaf == "weight" and (forward := lora_forward_of(view.get_submodule(path))):
+                weight = replace(weight, loras=(*forward.loras, *weight.loras))
+            yield weight.merged() if adapter is None else weight  # a shared PEFT model has LoRAs of its own
 
 
 def _attach_(view: Any, adapter: AdapterWeights) -> None:
@@ -62,25 +62,4 @@ def _attach_(view: Any, adapter: AdapterWeights) -> None:
         install_(view, name, tensor.to(device))
     for name, loras in adapter.loras.items():
         layer = view.get_submodule(name.removesuffix(".weight"))
-        for lora in reversed(loras):  # each goes first, ahead of the trainer's own hooks
-            layer.register_forward_hook(_AddLora(lora.map(lambda tensor: tensor.to(device)), layer), prepend=True)
-
-
-class _AddLora:
-    """Works on a layer's output in the adapter's precision, as PEFT does, so no update is too small to count."""
-
-    def __init__(self, lora: Lora, layer: Any) -> None:
-        self.lora = lora
-        self._output_scale = lora.output_scale(layer.weight.detach())
-
-    def __call__(self, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        lora = self.lora
-        if isinstance(layer, nn.Embedding):
-            low_rank = functional.embedding(inputs[0], lora.down.T) * getattr(layer, "embed_scale", 1)
-        else:
-            low_rank = functional.linear(inputs[0].to(lora.down.dtype), lora.down)
-        adapted = output.add(functional.linear(low_rank, lora.up), alpha=lora.scale)
-        if self._output_scale is not None:
-            bias = 0 if getattr(layer, "bias", None) is None else layer.bias
-            adapted = (adapted - bias) * self._output_scale + bias
-        return adapted.to(output.dtype)
+        add_loras_(layer, [lora.map(lambda tensor: tensor.to(device)) for lora in loras])

@@ -10,28 +10,11 @@ from torch.overrides import TorchFunctionMode
 from infer_engines import devices
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.cpu import recorder
-from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.graphs import host_reads
-from infer_engines.backends.native.startup import kernel_selection, memory
+from infer_engines.backends.native.startup import memory
 from swiftlite import InferRequest, RequestConfig, UnsupportedError
-from tests.support import graphs, models, oracle
+from tests.support import models, oracle
 from tests.support.engines import probe, request, rollout
-
-
-@pytest.fixture
-def captured(monkeypatch, caplog):
-    caplog.set_level("INFO", "swiftlite")
-    return graphs.watch(monkeypatch)
-
-
-@pytest.fixture
-def start(load, captured):
-    def start(model, **options):
-        engine = load(model, graphs=True, **options)
-        captured.clear()  # of the self-test
-        return engine
-
-    return start
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt2"])
@@ -107,12 +90,7 @@ def test_graph_follows_the_config(start):
     oracle.assert_matches(model, probe(engine))
 
 
-def test_private_engine_on_a_gpu_captures_only_while_its_caller_waits(load, captured, monkeypatch):
-    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
-    monkeypatch.setattr(
-        kernel_selection, "_triton_kernels", lambda: kernel_selection.KernelSelection(Kernels(torch.float32).attend)
-    )
-    monkeypatch.setattr(kernel_selection, "CudaRecorder", recorder.CpuRecorder)
+def test_private_engine_on_a_gpu_captures_only_while_its_caller_waits(as_on_a_gpu, load, captured):
     engine = load(model := models.small(), share_weights=False, graphs=True, max_num_seqs=4)
     for level in (1, 2):
         captured.clear()

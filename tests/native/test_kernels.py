@@ -15,8 +15,9 @@ from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu import kernels as kernels_module
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
-from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
+from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 from swiftlite import UnsupportedError
 from tests.support import models, oracle
@@ -54,6 +55,41 @@ def test_linear(kernels, columns, depth):
     assert_close(kernels.linear(x, weight, bias, gate, gate_bias), gates * expected)
     with pytest.raises(ValueError, match="cannot multiply"):
         kernels.linear(x[..., 1:], weight, None)
+
+
+def random_lora(columns, depth, rank, scale):
+    generator = torch.Generator().manual_seed(rank)
+    down, up = torch.randn(rank, depth, generator=generator), torch.randn(columns, rank, generator=generator)
+    return Lora(down / depth**0.5, up / rank**0.5, None, scale, transposed=False)
+
+
+@pytest.mark.parametrize(("columns", "depth", "rank"), [(1, 32, 1), (37, 96, 7), (64, 1600, 16), (48, 64, 35)])
+def test_linear_with_a_lora(kernels, columns, depth, rank):
+    (weight, gate), bias = noise(kernels, 2, columns, depth) / depth**0.5, noise(kernels, columns)
+    lora, gate_lora = random_lora(columns, depth, rank, 0.5), random_lora(columns, depth, rank + 13, -0.25)
+    x, operand = noise(kernels, 1, 133, depth), KernelLora(lora)
+
+    def update(lora):
+        return lora.scale * x.double() @ lora.down.double().T @ lora.up.double().T
+
+    whole, plain = kernels.linear(x, weight, bias, lora=operand), kernels.linear(x, weight, bias)
+    assert_close(whole, expected := functional.linear(x.double(), weight.double(), bias.double()) + update(lora))
+    for rows in range(1, 10):
+        assert torch.equal(kernels.linear(x[:, -rows:], weight, bias, lora=operand), whole[:, -rows:])
+    gates = functional.silu(x.double() @ gate.double().T + update(gate_lora))
+    assert_close(kernels.linear(x, weight, bias, gate, None, operand, KernelLora(gate_lora)), gates * expected)
+    assert_close(kernels.add_lora_(plain.clone(), x, operand), plain.double() + update(lora))
+    with pytest.raises(ValueError, match="cannot multiply"):
+        kernels.add_lora_(plain, x[..., 1:], operand)
+
+
+def test_linear_rounds_as_torch_does(kernels):
+    x = torch.zeros(7, 32, dtype=kernels.dtype)
+    x[:, 0] = torch.tensor([1, 1 + 2**-7, -1, -1 - 2**-7, 3, torch.inf, torch.nan])
+    x[:, 1] = torch.tensor([2**-8, 2**-8, -(2**-8), -(2**-8), 0.01, 0, 0])  # the first four make ties
+    found = kernels.linear(x, torch.ones(17, 32, dtype=kernels.dtype), None)
+    expected = x.float().sum(1, keepdim=True).to(kernels.dtype).expand(-1, 17)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_gate_over_the_whole_range(kernels):

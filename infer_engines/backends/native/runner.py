@@ -25,7 +25,7 @@ class Runner:
         self.kernel = kernel
         self.tile_tokens = max(_TILE_QUERIES // max(shape.heads // shape.kv_heads for shape in cache.shapes), 1)
 
-    def run(self, view: Any, spans: Sequence[Span], *, is_adapted: bool = False) -> Tensor:
+    def run(self, view: Any, spans: Sequence[Span]) -> Tensor:
         """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them."""
         return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device))
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from infer_engines import devices
+from infer_engines.backends.native.adapter_slots import AdapterSlots
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.cpu.linears import unpacked
 from infer_engines.backends.native.graphs.runner import GraphRunner
-from infer_engines.backends.native.runner import inference_on
+from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.scheduler import Span
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.lora import Adapter, Weight
@@ -24,7 +27,10 @@ class ModelWorker:
         self, model: LocalModel, cache: KVCache, kernels: KernelSelection, max_num_seqs: int, max_model_len: int
     ) -> None:
         self.cache = cache
-        self.runner = kernels.runner(cache, max_num_seqs, max_model_len)
+        new_runner = partial(kernels.runner, cache, max_num_seqs, max_model_len)
+        self.runner = new_runner()
+        self._eager = Runner(cache, kernels.attention)
+        self._slots = AdapterSlots(new_runner, max_num_seqs)
         self._model = model
         self._views = Views(model, kernels.prepare_)
         self._linears = kernels.linears
@@ -35,33 +41,37 @@ class ModelWorker:
         if copies:
             self.cache.copy_blocks(copies)
             copies.clear()
-        view = self._views.get(adapter)
+        if adapter is not None:
+            self._slots.note_pass(adapter, may_assign=self._has_graphs and not self._captures_ahead)
+        view, runner = self._view_and_runner(adapter)
         if any((images := span.sequence.images) and span.start < images.end for span in spans):
-            return self.runner.run_with_images(view, spans)
-        return self.runner.run(view, spans, is_adapted=adapter is not None)
+            return runner.run_with_images(view, spans)
+        return runner.run(view, spans)
 
     def refresh(self, adapter: Adapter | None) -> None:
         self._views.drop(adapter)
-        if adapter is None and self._linears:
+        if adapter is not None and self._has_graphs:
+            self._slots.assign(adapter)
+            self.capture_graphs()
+        elif adapter is None and self._linears:
             if self._linears.drop():  # before the new ones are made
-                self.runner.release_weights()
+                self._release_weights()
             self._pack_weights()
 
     def capture_graphs(self) -> None:
-        """Captures them while the caller waits, as no thread may synchronise a CUDA device during a capture.
-
-        No sequence may be running. A trainer that shares its tensors waits for each request anyway.
-        """
-        model = self._model
-        if isinstance(self.runner, GraphRunner) and devices.is_cuda(model.device) and not model.shared and self._awake:
-            with inference_on(model.device):
-                self.runner.capture_all(self._views.get(None))
+        """Captures those that are lacking while the caller waits."""
+        if self._captures_ahead and self._awake:
+            with inference_on(self._model.device):
+                for adapter in (None, *(adapter for adapter, _ in self._slots)):
+                    view, runner = self._view_and_runner(adapter)
+                    if isinstance(runner, GraphRunner):
+                        runner.capture_all(view)
 
     def sleep(self, *, discard: bool) -> None:
         self.cache.free()
         self.refresh(None)
         if not self._model.shared:
-            self.runner.release_weights()
+            self._release_weights()
         self._model.offload(discard=discard)
 
     def wake_up(self) -> None:
@@ -72,10 +82,12 @@ class ModelWorker:
     def close(self) -> None:
         self.cache.free()
         self.refresh(None)
-        self.runner.release_weights()
+        self._release_weights()
         self._model.close()
 
     def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
+        if adapter is not None and (slot := self._slots.get(adapter)):
+            adapter = slot.copy_of(adapter)
         view = self._views.get(adapter)
         for weight in self._views.read_back(adapter):
             packed = unpacked(view, weight.name)
@@ -84,6 +96,27 @@ class ModelWorker:
     @property
     def _awake(self) -> bool:
         return bool(self.cache.layers) and self._model.is_on_device
+
+    @property
+    def _has_graphs(self) -> bool:
+        return isinstance(self.runner, GraphRunner)
+
+    @property
+    def _captures_ahead(self) -> bool:
+        """No thread may synchronise a CUDA device during a capture. A trainer that shares its tensors waits anyway."""
+        return self._has_graphs and devices.is_cuda(self._model.device) and not self._model.shared
+
+    def _view_and_runner(self, adapter: Adapter | None) -> tuple[Any, Runner]:
+        if adapter is None:
+            return self._views.get(None), self.runner
+        if slot := self._slots.get(adapter):
+            return self._views.get(slot.copy_of(adapter)), slot.runner
+        return self._views.get(adapter), self._eager
+
+    def _release_weights(self) -> None:
+        self.runner.release_weights()
+        for _, slot in self._slots:
+            slot.free()
 
     def _pack_weights(self) -> None:
         if self._linears and self._awake:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from infer_engines.backends.native.cpu.kernels import Kernels
-from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, size_class
+from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
+from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, FastLoraLinear, size_class
 from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
 from infer_engines.weights.trees import home_of
 
@@ -61,15 +61,16 @@ class Fusions:
         if not (names := self._match(_as_gated_mlp, module)):
             return None
         gate, up, down = (module._modules[name] for name in names)
-        if not (isinstance(gate.forward, FastLinear) and isinstance(up.forward, FastLinear)):
+        (gate_base, gate_lora), (up_base, up_lora) = _base_and_lora(gate), _base_and_lora(up)
+        if not (isinstance(gate_base, FastLinear) and isinstance(up_base, FastLinear)):
             return None
         fuses = [
             gate.weight.shape == up.weight.shape and a == b == KERNEL
-            for a, b in zip(gate.forward.names, up.forward.names, strict=True)
+            for a, b in zip(gate_base.names, up_base.names, strict=True)
         ]
         linear, own = self._kernels.linear, _shallow_copy(module).forward
-        weights = up.weight, up.bias, gate.weight, gate.bias
-        return lambda x: down.forward(linear(x, *weights)) if fuses[size_class(x)] else own(x)
+        operands = up.weight, up.bias, gate.weight, gate.bias, up_lora, gate_lora
+        return lambda x: down.forward(linear(x, *operands)) if fuses[size_class(x)] else own(x)
 
     def _rotary(self, module: Any) -> Callable[..., Any] | None:
         forward = type(module).forward
@@ -89,6 +90,11 @@ class Fusions:
             takes_one = len(inspect.signature(module.forward).parameters) == 1
             self._matches[key] = test(module) if takes_one else None
         return self._matches[key]
+
+
+def _base_and_lora(layer: Any) -> tuple[object, KernelLora | None]:
+    forward = layer.forward
+    return (forward.base, forward.lora) if isinstance(forward, FastLoraLinear) else (forward, None)
 
 
 def _shallow_copy(module: Any) -> Any:

@@ -21,17 +21,31 @@ from torch import Tensor
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.cpu.recorder import launch
+from infer_engines.lora import Lora
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
 _ELEMENTS = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 _TIMEOUT_SECONDS = 120
 _LANES = 16  # of the widest vector
+_PANEL = 16  # as in matmul.c
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 
 
 class KernelUnavailableError(Exception):
     """Says why kernels or graphs cannot be used on this machine or model."""
+
+
+class KernelLora(ctypes.Structure):
+    """The `Lora` of matmul.c, for a LoRA that `Kernels.takes_lora`."""
+
+    _fields_ = (("down", ctypes.c_void_p), ("up", ctypes.c_void_p), ("rank", ctypes.c_int64), ("scale", ctypes.c_float))
+
+    def __init__(self, lora: Lora) -> None:
+        self._tensors = down, up = lora.down.detach(), lora.up.detach()  # which keeps their memory
+        super().__init__(down.data_ptr(), up.data_ptr(), len(down), lora.scale)
+        self.shape = len(up), down.shape[1]
+        self.padded_rank = -(-len(down) // _PANEL) * _PANEL
 
 
 class Kernels:
@@ -43,19 +57,20 @@ class Kernels:
             prototype = ctypes.CFUNCTYPE(None, *(_TYPES[letter] for letter in arguments.replace(" ", "")))
             return partial(launch, prototype((name, library)))
 
-        self._linear = function("linear", "pp iii pppp i")
+        self._linear = function("linear", "pp iii pppp ppp i")
         self._attend = function("attend", "pii pii pii ppi pppp iiiiii ff i")
         self._rms_norm = function("rms_norm", "pp ii p ff i")
         self._rotate = function("rotate", "pp iii pp i i")
 
     def takes(self, weight: Tensor, bias: Tensor | None = None) -> bool:
         """As a matrix of `linear`, or a vector of `rms_norm`."""
-        is_readable = self._can_read(weight) and (bias is None or self._can_read(bias))
+        is_readable = _can_read(weight, self.dtype) and (bias is None or _can_read(bias, self.dtype))
         return is_readable and weight.shape[-1] * weight.itemsize % (4 * _LANES) == 0
 
-    def _can_read(self, tensor: Tensor) -> bool:
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_mkldnn
-        return is_plain and tensor.dtype is self.dtype and tensor.is_contiguous()
+    def takes_lora(self, lora: Lora) -> bool:
+        down, up = lora.down, lora.up
+        is_readable = _can_read(down, torch.float32) and _can_read(up, torch.float32)
+        return is_readable and lora.magnitude is None and up.shape[1:] == down.shape[:1] and down.shape[1] % _LANES == 0
 
     def takes_layer(self, shape: LayerShape) -> bool:
         return shape.dtype is self.dtype and shape.key_dim == shape.value_dim and shape.key_dim % _LANES == 0
@@ -67,17 +82,44 @@ class Kernels:
         bias: Tensor | None,
         gate: Tensor | None = None,
         gate_bias: Tensor | None = None,
+        lora: KernelLora | None = None,
+        gate_lora: KernelLora | None = None,
     ) -> Tensor:
-        """With a `gate` of the weight's shape, the result is multiplied by silu(x @ gate.T + gate_bias)."""
+        """With a `gate` of the weight's shape, the result is multiplied by silu(x @ gate.T + gate_bias).
+
+        A LoRA has its weight's shape, and is added in float32 before the result is rounded.
+        """
         columns, depth = weight.shape
         *leading, width = x.shape
         if width != depth or x.dtype is not self.dtype or weight.dtype is not self.dtype:
             raise ValueError(f"cannot multiply {x.dtype} of width {width} by {weight.dtype} of width {depth}")
-        x = x.contiguous()
-        out = x.new_empty(*leading, columns)
+        addresses = weight.data_ptr(), _address(bias), _address(gate), _address(gate_bias)
+        return self._multiply(x, x.new_empty(*leading, columns), addresses, lora, gate_lora)
+
+    def add_lora_(self, out: Tensor, x: Tensor, lora: KernelLora) -> Tensor:
+        """To what another matmul has made of `x`."""
+        if (out.shape[-1], x.shape[-1]) != lora.shape or not out.dtype is x.dtype is self.dtype:
+            raise ValueError(f"cannot multiply {x.dtype} of width {x.shape[-1]} by a LoRA of shape {lora.shape}")
+        return self._multiply(x, out.contiguous(), (None,) * 4, lora, None)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        addresses: tuple[int | None, ...],
+        lora: KernelLora | None,
+        gate_lora: KernelLora | None,
+    ) -> Tensor:
+        x, depth = x.contiguous(), x.shape[-1]
+        rows, ranks = (
+            x.numel() // depth,
+            (lora.padded_rank if lora else 0) + (gate_lora.padded_rank if gate_lora else 0),
+        )
+        low_rank = x.new_empty(rows * ranks, dtype=torch.float32) if ranks else None
         self._linear(
-            *(x.data_ptr(), out.data_ptr(), x.numel() // depth, depth, columns),
-            *(weight.data_ptr(), _address(bias), _address(gate), _address(gate_bias), torch.get_num_threads()),
+            *(x.data_ptr(), out.data_ptr(), rows, depth, out.shape[-1], *addresses),
+            *(lora and ctypes.byref(lora), gate_lora and ctypes.byref(gate_lora), _address(low_rank)),
+            torch.get_num_threads(),
         )
         return out
 
@@ -124,6 +166,11 @@ class Kernels:
             *(scale, softcap, torch.get_num_threads()),
         )
         return out
+
+
+def _can_read(tensor: Tensor, dtype: torch.dtype) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_mkldnn
+    return is_plain and tensor.dtype is dtype and tensor.is_contiguous()
 
 
 def _address(tensor: Tensor | None) -> int | None:

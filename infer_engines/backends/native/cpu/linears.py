@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from infer_engines.backends.native.cpu import matmuls
-from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.matmuls import PACKED, ROW_LIMITS, ROWS, Matmul
 from infer_engines.backends.native.runner import inference_on
 from infer_engines.models.local import LocalModel
+from infer_engines.models.lora_forward import LoraForward, lora_forward_of
 
 KERNEL = "kernel"
 
@@ -62,7 +63,15 @@ class Linears:
             names = self._choices(layer, can_pack=packed is not None)
             weight = layer.weight.T if type(layer) is Conv1D else layer.weight
             chosen = [(self._matmuls[name], packed if name == PACKED else weight) for name in names]
-            vars(layer)["forward"] = FastLinear(names, chosen, layer.bias)
+            fast = FastLinear(names, chosen, layer.bias)
+            adapted = lora_forward_of(layer)
+            vars(layer)["forward"] = self._with_loras(fast, adapted, weight.shape) if adapted else fast
+
+    def _with_loras(self, fast: "FastLinear", adapted: LoraForward, shape: torch.Size) -> LoraForward:
+        kernels, (lora, *others) = self._kernels, adapted.loras
+        if kernels and not others and kernels.takes_lora(lora) and (operand := KernelLora(lora)).shape == shape:
+            return FastLoraLinear(adapted.layer, fast, adapted.loras, adapted.output_scales, kernels, operand)
+        return replace(adapted, base=fast)
 
     def _choices(self, layer: Any, *, can_pack: bool) -> list[str]:
         """The best matmul that can take this layer, for each of `ROWS`."""
@@ -110,6 +119,20 @@ class FastLinear:
         return matmul(x, weight, self.bias)
 
 
+@dataclass(eq=False)
+class FastLoraLinear(LoraForward):
+    base: FastLinear
+    kernels: Kernels
+    lora: KernelLora
+
+    def __call__(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        base, index = self.base, size_class(x)
+        matmul, weight = base.matmuls[index]
+        if base.names[index] == KERNEL:
+            return self.kernels.linear(x, weight, base.bias, lora=self.lora)
+        return self.kernels.add_lora_(matmul(x, weight, base.bias), x, self.lora)
+
+
 def size_class(x: Tensor) -> int:
     return bisect_left(ROW_LIMITS, x.numel() // x.shape[-1])
 
@@ -118,7 +141,8 @@ def unpacked(view: Any, name: str) -> Tensor | None:
     """The values that a layer really computes with, if this tensor has a packed copy."""
     path, _, leaf = name.rpartition(".")
     layer = view.get_submodule(path)
-    if leaf != "weight" or not isinstance(fast := layer.forward, FastLinear) or PACKED not in fast.names:
+    fast = adapted.base if (adapted := lora_forward_of(layer)) else layer.forward
+    if leaf != "weight" or not isinstance(fast, FastLinear) or PACKED not in fast.names:
         return None
     weight: Tensor = fast.matmuls[fast.names.index(PACKED)][1].to_dense()
     return weight.T if type(layer) is Conv1D else weight

@@ -3,14 +3,27 @@
 #include "vectors.h"
 
 #define STEP (int)(sizeof(vec) / sizeof(element))
+#define WEIGHT_BYTES(wide) (int64_t)((wide) ? sizeof(float) : sizeof(element))
 #define PANEL 16                       // columns that are finished together
 #define MOST_ROWS 128                  // of x at a time,
 #define MOST_ROW_BYTES (400 * 1024)    // and so few that they stay in the second cache
+#define SHRUNK_ROWS 16                 // of x that one thread multiplies by a LoRA's `down` at a time
+
+// Adds scale * x @ down.T @ up.T, in float32 whatever the elements are.
+typedef struct {
+    const float *down, *up;  // [rank, depth], [columns, rank]
+    int64_t rank;
+    float scale;
+} Lora;
 
 typedef struct {
     const element *weight, *bias;  // [columns, depth], and [columns] or null
     int64_t columns;
+    const Lora *lora;  // or null
+    float *low_rank;   // x @ lora->down.T: [rows, padded_rank(lora)]
 } Linear;
+
+INLINE int64_t padded_rank(const Lora *lora) { return lora ? (lora->rank + PANEL - 1) / PANEL * PANEL : 0; }
 
 // Adds the products of STEP pairs of elements to the lanes of `sum`.
 INLINE vec add_products(vec sum, vec a, vec b) {
@@ -23,20 +36,24 @@ INLINE vec add_products(vec sum, vec a, vec b) {
 #endif
 }
 
-// Meanwhile it prefetches from `ahead`, `pace` bytes for each vector of weights that it reads.
-INLINE void multiply_tile(int rows, const element *x, const element *const *weights, int64_t depth, float *out,
-                          const char *ahead, int64_t pace) {
+// The weights are elements, or floats if `wide`. Meanwhile it prefetches from `ahead`, `pace` bytes for each vector of
+// weights that it reads.
+INLINE void multiply_tile(int rows, const element *x, const char *const *weights, int wide, int64_t depth, float *out,
+                          int64_t out_width, const char *ahead, int64_t pace) {
     vec sums[16] = {0};  // [rows][TILE_COLUMNS]
-    for (int64_t k = 0; k < depth; k += STEP) {
+    for (int64_t k = 0; k < depth; k += wide ? LANES : STEP) {
         vec inputs[TILE_ROWS];
-        UNROLLED for (int row = 0; row < rows; row++) inputs[row] = in_register(*(const vec *)(x + row * depth + k));
+        UNROLLED for (int row = 0; row < rows; row++)
+            if (wide) inputs[row] = in_register(load(x + row * depth + k));
+            else inputs[row] = in_register(*(const vec *)(x + row * depth + k));
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
-            vec weight = in_register(*(const vec *)(weights[column] + k));
+            vec weight = in_register(*(const vec *)(weights[column] + k * WEIGHT_BYTES(wide)));
             __builtin_prefetch(ahead, 0, 2);
             ahead += pace;
             UNROLLED for (int row = 0; row < rows; row++) {
                 vec *sum = &sums[row * TILE_COLUMNS + column];
-                *sum = add_products(*sum, inputs[row], weight);
+                if (wide) *sum += inputs[row] * weight;
+                else *sum = add_products(*sum, inputs[row], weight);
             }
         }
     }
@@ -46,51 +63,121 @@ INLINE void multiply_tile(int rows, const element *x, const element *const *weig
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
             int at = row * TILE_COLUMNS + column;
-            out[row * PANEL + column] = sums[at / LANES][at % LANES];
+            out[row * out_width + column] = sums[at / LANES][at % LANES];
         }
 }
 
-// out: [rows, PANEL], from the column `first` on. Columns past the last one repeat it.
-static void multiply_panel(const element *x, int64_t rows, int64_t depth, Linear layer, int64_t first, float *out) {
+// TILE_COLUMNS columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
+INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, int wide,
+                             int64_t columns, int64_t first, float *out, int64_t out_width) {
+    int64_t bytes = depth * WEIGHT_BYTES(wide);
+    const char *weights[TILE_COLUMNS];
+    for (int column = 0; column < TILE_COLUMNS; column++)
+        weights[column] = (const char *)weight + MIN(first + column, columns - 1) * bytes;
     // The weights of the tile after next arrive evenly while all rows pass over this one's.
     int64_t pace = (sizeof(vec) * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
-    for (int start = 0; start < PANEL; start += TILE_COLUMNS) {
-        const element *weights[TILE_COLUMNS];
-        for (int column = 0; column < TILE_COLUMNS; column++)
-            weights[column] = layer.weight + MIN(first + start + column, layer.columns - 1) * depth;
-        const char *ahead = (const char *)(weights[0] + 2 * TILE_COLUMNS * depth);
-        for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * TILE_COLUMNS * (depth / STEP))
-            WITH_ROWS(rows - row, multiply_tile, x + row * depth, weights, depth, out + row * PANEL + start, ahead, pace)
-    }
+    const char *ahead = weights[0] + 2 * TILE_COLUMNS * bytes;
+    for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * TILE_COLUMNS * (bytes / sizeof(vec)))
+        WITH_ROWS(rows - row, multiply_tile, x + row * depth, weights, wide, depth, out + row * out_width, out_width,
+                  ahead, pace)
+}
+
+// Fills `layer.low_rank`. All threads call it, and it does not wait for them.
+static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) {
+    int64_t width = padded_rank(layer.lora);
+#pragma omp for collapse(2) schedule(static) nowait
+    for (int64_t row = 0; row < rows; row += SHRUNK_ROWS)
+        for (int64_t first = 0; first < width; first += TILE_COLUMNS)
+            multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, 1,
+                             layer.lora->rank, first, layer.low_rank + row * width + first, width);
+}
+
+// LANES floats from `at` on, with zeros past the `count` that there are.
+INLINE vec load_within(const float *from, int64_t at, int64_t count) {
+    if (at + LANES <= count) return *(const vec *)(from + at);
+    float rest[LANES] = {0};
+    if (at < count) memcpy(rest, from + at, (count - at) * sizeof(float));
+    return *(vec *)rest;
+}
+
+// Adds scale * low_rank @ up.T to a panel.
+static void expand(const float *low_rank, int64_t rows, Lora lora, int64_t columns, int64_t first, float *panel) {
+    int64_t width = padded_rank(&lora);
+    for (int64_t start = 0; start < lora.rank; start += LANES)
+        for (int column = 0; column < PANEL; column += LANES) {
+            vec up[LANES];  // [columns, ranks], and then [ranks, columns]
+            UNROLLED for (int i = 0; i < LANES; i++)
+                up[i] = load_within(lora.up, (first + column + i) * lora.rank + start, columns * lora.rank);
+            transpose(up);
+            UNROLLED for (int i = 0; i < LANES; i++)
+                if (start + i >= lora.rank) up[i] = splat(0);  // it was read from the next column
+            for (int64_t row = 0; row < rows; row++) {
+                vec sums[2] = {0};  // one alone would wait for itself
+                UNROLLED for (int i = 0; i < LANES; i++) sums[i % 2] += low_rank[row * width + start + i] * up[i];
+                *(vec *)(panel + row * PANEL + column) += (sums[0] + sums[1]) * lora.scale;
+            }
+        }
+}
+
+// panel: [rows, PANEL] of layer(x), from `row` and the column `first` on. Without a weight, the LoRA is added to it.
+static void multiply_panel(const element *x, int64_t row, int64_t rows, int64_t depth, Linear layer, int64_t first,
+                           float *panel) {
+    for (int64_t i = 0; layer.lora && i < PANEL * layer.lora->rank; i += LANES)
+        __builtin_prefetch(layer.lora->up + first * layer.lora->rank + i, 0, 2);
+    for (int start = 0; layer.weight && start < PANEL; start += TILE_COLUMNS)
+        multiply_columns(x + row * depth, rows, depth, layer.weight, 0, layer.columns, first + start, panel + start,
+                         PANEL);
     for (int column = 0; layer.bias && column < MIN(PANEL, layer.columns - first); column++)
-        for (int64_t row = 0; row < rows; row++) out[row * PANEL + column] += widen(layer.bias[first + column]);
+        for (int64_t i = 0; i < rows; i++) panel[i * PANEL + column] += widen(layer.bias[first + column]);
+    if (layer.lora)
+        expand(layer.low_rank + row * padded_rank(layer.lora), rows, *layer.lora, layer.columns, first, panel);
+}
+
+INLINE void load_panel(float *panel, int64_t rows, int64_t columns, int64_t first, const element *out) {
+    for (int64_t row = 0; row < rows; row++, out += columns, panel += PANEL)
+        if (first + PANEL <= columns)
+            for (int column = 0; column < PANEL; column += LANES) *(vec *)(panel + column) = load(out + first + column);
+        else
+            for (int column = 0; column < PANEL; column++) panel[column] = widen(out[MIN(first + column, columns - 1)]);
 }
 
 INLINE void store_panel(const float *panel, int64_t rows, int64_t columns, int64_t first, element *out) {
     for (int64_t row = 0; row < rows; row++, out += columns, panel += PANEL)
         if (first + PANEL <= columns)
-            for (int column = 0; column < PANEL; column++) out[first + column] = narrow(panel[column]);
+            for (int column = 0; column < PANEL; column += LANES)
+                store(out + first + column, *(const vec *)(panel + column));
         else
             for (int column = 0; column < columns - first; column++) out[first + column] = narrow(panel[column]);
 }
 
-// out = layer(x), or with a gate's weight, silu(gate(x)) * layer(x). x: [rows, depth]
+// out = layer(x), or with a gate's weight, silu(gate(x)) * layer(x). Without a weight, the LoRA is added to `out`.
+// x: [rows, depth]. `low_rank` has room for that of both layers.
 void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t columns, const element *weight,
-            const element *bias, const element *gate_weight, const element *gate_bias, int64_t threads) {
-    Linear layer = {weight, bias, columns}, gate = {gate_weight, gate_bias, columns};
+            const element *bias, const element *gate_weight, const element *gate_bias, const Lora *lora,
+            const Lora *gate_lora, float *low_rank, int64_t threads) {
+    Linear layer = {weight, bias, columns, lora, low_rank};
+    Linear gate = {gate_weight, gate_bias, columns, gate_lora, lora ? low_rank + rows * padded_rank(lora) : low_rank};
     int64_t most = MAX(MIN(MOST_ROWS, MOST_ROW_BYTES / (depth * (int64_t)sizeof(element))) / TILE_ROWS, 1) * TILE_ROWS;
 #pragma omp parallel num_threads(threads) if (rows * depth * columns > 1 << 15)
-    for (int64_t row = 0; row < rows; row += most) {
-        int64_t count = MIN(most, rows - row);
+    {
+        if (lora) shrink(x, rows, depth, layer);
+        if (gate_lora) shrink(x, rows, depth, gate);
+        if (lora || gate_lora) {
+#pragma omp barrier
+        }
+        for (int64_t row = 0; row < rows; row += most) {
+            int64_t count = MIN(most, rows - row);
 #pragma omp for schedule(static) nowait
-        for (int64_t first = 0; first < columns; first += PANEL) {
-            vec values[MOST_ROWS * PANEL / LANES], gates[MOST_ROWS * PANEL / LANES];
-            multiply_panel(x + row * depth, count, depth, layer, first, (float *)values);
-            if (gate.weight) {
-                multiply_panel(x + row * depth, count, depth, gate, first, (float *)gates);
-                for (int i = 0; i < count * PANEL / LANES; i++) values[i] *= gates[i] / (1 + exponential(-gates[i]));
+            for (int64_t first = 0; first < columns; first += PANEL) {
+                vec values[MOST_ROWS * PANEL / LANES], gates[MOST_ROWS * PANEL / LANES];
+                if (!weight) load_panel((float *)values, count, columns, first, out + row * columns);
+                multiply_panel(x, row, count, depth, layer, first, (float *)values);
+                if (gate.weight) {
+                    multiply_panel(x, row, count, depth, gate, first, (float *)gates);
+                    for (int i = 0; i < count * PANEL / LANES; i++) values[i] *= gates[i] / (1 + exponential(-gates[i]));
+                }
+                store_panel((float *)values, count, columns, first, out + row * columns);
             }
-            store_panel((float *)values, count, columns, first, out + row * columns);
         }
     }
 }

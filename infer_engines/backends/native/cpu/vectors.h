@@ -56,12 +56,18 @@ INLINE element narrow(float value) {  // to the nearest, and a tie to the even o
     union { float value; uint32_t bits; } wide = {value};
     return value != value ? 0x7fc0 : (wide.bits + 0x7fff + (wide.bits >> 16 & 1)) >> 16;
 }
+
+INLINE void store(element *to, vec values) {  // rounds as `narrow` does
+    uvec bits = (uvec)values, is_nan = (uvec)(values != values), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    *(halves *)to = __builtin_convertvector((is_nan & 0x7fc0) | (~is_nan & rounded), halves);
+}
 #else
 typedef float element;
 
 INLINE vec load(const element *from) { return *(const vec *)from; }
 INLINE float widen(element value) { return value; }
 INLINE element narrow(float value) { return value; }
+INLINE void store(element *to, vec values) { *(vec *)to = values; }
 #endif
 
 // Or GCC loads an operand again for each use, which halves the rate.
@@ -75,13 +81,25 @@ INLINE vec in_register(vec v) {
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec where(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
-// The sums of neighbouring lanes: a's in the first half, and b's in the second.
-INLINE vec fold(vec a, vec b) {
+// Every second lane from `first` on: a's in the first half, and b's in the second.
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, EVERY_SECOND(0)) + __builtin_shufflevector(a, b, EVERY_SECOND(1));
+#define UNZIP(a, b, first) __builtin_shufflevector(a, b, EVERY_SECOND(first))
 #else
-    return __builtin_shuffle(a, b, (ivec){EVERY_SECOND(0)}) + __builtin_shuffle(a, b, (ivec){EVERY_SECOND(1)});
+#define UNZIP(a, b, first) __builtin_shuffle(a, b, (ivec){EVERY_SECOND(first)})
 #endif
+
+// The sums of neighbouring lanes: a's in the first half, and b's in the second.
+INLINE vec fold(vec a, vec b) { return UNZIP(a, b, 0) + UNZIP(a, b, 1); }
+
+INLINE void transpose(vec *square) {  // [LANES]
+    UNROLLED for (int width = LANES; width > 1; width /= 2) {
+        vec next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            next[i] = UNZIP(square[2 * i], square[2 * i + 1], 0);
+            next[i + LANES / 2] = UNZIP(square[2 * i], square[2 * i + 1], 1);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
 }
 
 INLINE float total(vec v) {

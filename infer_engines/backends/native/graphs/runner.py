@@ -22,6 +22,7 @@ from infer_engines.backends.native.graphs.module_signature import hooks_of, sign
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Span
 from infer_engines.logs import logger
+from infer_engines.models.lora_forward import lora_forward_of
 
 Replay = Callable[[], object]
 
@@ -56,22 +57,24 @@ class GraphRunner(Runner):
         self._pinned: list[Tensor] = []
         self._latest: Callable[[], Any] = lambda: None
 
-    def run(self, view: Any, spans: Sequence[Span], *, is_adapted: bool = False) -> Tensor:
+    def run(self, view: Any, spans: Sequence[Span]) -> Tensor:
         decodes = all(span.logits_from == span.start == span.end - 1 for span in spans)
-        if decodes and not is_adapted and len(spans) <= self._largest:
+        if decodes and len(spans) <= self._largest:
             self._check_view(view)
             if (logits := self._replay(spans)) is not None:
                 return logits
         return super().run(view, spans)
 
     def capture_all(self, view: Any) -> None:
-        """It writes to block 0, so the cache must be empty."""
         self._check_view(view)
+        kept = [layer[:BLOCK_SIZE].clone() for layer in self.cache.layers]  # the block that the captures write to
         span = Span(scheduler.Sequence([0], 0, blocks=[0]), 0, 1, 0, [])
         for size in sorted(
             {bucket_of(count + 1) for count in range(self._largest)} - self._replays.keys(), reverse=True
         ):
             self._replay([span] * size)
+        for layer, block in zip(self.cache.layers, kept, strict=True):
+            layer[:BLOCK_SIZE] = block
 
     def _check_view(self, view: Any) -> None:
         """There is a new view after each update, and whenever a sharing engine has been idle."""
@@ -141,16 +144,22 @@ def _view_signature(view: Any) -> object:
     modules = []
     for module in view.modules():
         stored = [t for name, t in module._buffers.items() if name not in module._non_persistent_buffers_set]
+        loras = forward.loras if (forward := lora_forward_of(module)) else ()
         tensors = [
             (t.data_ptr(), t.shape, t.stride(), t.dtype)
-            for t in (*module._parameters.values(), *stored)
+            for t in (*module._parameters.values(), *stored, *(t for lora in loras for t in lora.tensors().values()))
             if t is not None
         ]
-        modules.append((signature_of(module), tensors))
+        modules.append((signature_of(module), tensors, [lora.scale for lora in loras]))
     return modules, _hooks(view)
 
 
 def _same_buffers(view: Any, other: Any) -> bool:
-    """Each view has its own copies of those that are not saved, such as the rotary frequencies."""
-    ours, theirs = list(view.buffers()), list(other.buffers())
+    """Each view has its own copies of those that are not saved, such as the rotary frequencies and DoRA's norms."""
+    ours, theirs = _buffers(view), _buffers(other)
     return len(ours) == len(theirs) and all(a is b or torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _buffers(view: Any) -> list[Tensor]:
+    forwards = filter(None, map(lora_forward_of, view.modules()))
+    return [*view.buffers(), *(scale for forward in forwards for scale in forward.output_scales if scale is not None)]

@@ -14,15 +14,17 @@ from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native.attention.interface import AttentionKernel, use_paged_attention_
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.cpu.fusions import Fusions
-from infer_engines.backends.native.cpu.kernels import Kernels, KernelUnavailableError
+from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels, KernelUnavailableError
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
+from infer_engines.backends.native.peft_lora import replace_peft_layers_
 from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.startup import memory, self_test
 from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger
+from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 
 
@@ -37,6 +39,7 @@ class KernelSelection:
         return use_paged_attention_(self.use_kernels_(view))
 
     def use_kernels_(self, view: Any) -> Any:
+        replace_peft_layers_(view)
         if self.linears:
             self.linears.use_in_(view)
         if self.fusions:
@@ -88,8 +91,20 @@ def _cpu_kernels(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | 
     if model.device.type != "cpu":
         raise KernelUnavailableError(f"there are none for {model.device.type}")
     kernels = Kernels(model.dtype)
+    _compare_lora(kernels)
     attention = kernels.attend if all(map(kernels.takes_layer, shapes)) else None
     return KernelSelection(attention, Linears(model, kernels, packs=packs), Fusions(kernels))
+
+
+def _compare_lora(kernels: Kernels) -> None:
+    """On random numbers, since an adapter comes after the load, or is still zero then."""
+    with inference_on(torch.device("cpu")):
+        x, weight, down, up = torch.randn(4, 32, 32, generator=torch.Generator().manual_seed(0), device="cpu").float()
+        x, weight, lora = x.to(kernels.dtype), weight.to(kernels.dtype), Lora(down, up, None, 0.25, transposed=False)
+        expected = x.double() @ lora.add_to_(weight.double()).T
+        gap = (kernels.linear(x, weight, None, lora=KernelLora(lora)) - expected).norm() / expected.norm()
+    if not gap < 10 * torch.finfo(kernels.dtype).eps:
+        raise self_test.MismatchError("its LoRA differs from plain PyTorch's")
 
 
 def _triton_kernels() -> KernelSelection:
