@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM
-from workloads import Workload
+from workloads import Workload, with_lora
 
 from infer_engines.patching import patches
-from swiftlite import InferEngine, InferRequest, RequestConfig, load_engine
+from swiftlite import AdapterRequest, InferEngine, InferRequest, RequestConfig, load_engine
 
 Run = Callable[[Workload], int]  # returns the number of tokens that were asked for and written
 
@@ -19,17 +19,27 @@ def native(model: str, device: str, dtype: str, *, shared: bool = False, **optio
     return partial(run_on, load_engine(source, device=device, dtype=dtype, share_weights=shared, **options))
 
 
+def native_lora(model: str, device: str, dtype: str, *, shared: bool = False) -> Run:
+    tuned = with_lora(AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device))
+    engine = load_engine(tuned if shared else model, device=device, dtype=dtype, share_weights=shared)
+    if shared:
+        return partial(run_on, engine)
+    engine.update_weights(tuned, adapter="policy")
+    return partial(run_on, engine, adapter_request=AdapterRequest("policy"))
+
+
 def vllm_backend(model: str, device: str, dtype: str) -> Run:
     return partial(run_on, load_engine(model, "vllm", device=device, dtype=dtype))
 
 
-def run_on(engine: InferEngine, workload: Workload) -> int:
+def run_on(engine: InferEngine, workload: Workload, adapter_request: AdapterRequest | None = None) -> int:
     engine.flush_cache()
     configs = [
         RequestConfig.for_rollout(n=workload.samples, max_tokens=length, ignore_eos=True, seed=seed)
         for seed, length in enumerate(workload.lengths)
     ]
-    responses = engine.infer([InferRequest(token_ids=prompt) for prompt in workload.prompts], configs, use_tqdm=False)
+    requests = [InferRequest(token_ids=prompt) for prompt in workload.prompts]
+    responses = engine.infer(requests, configs, use_tqdm=False, adapter_request=adapter_request)
     return sum(response.usage.completion_tokens for response in responses)
 
 
@@ -85,6 +95,8 @@ CONTENDERS: dict[str, Callable[[str, str, str], Run]] = {
     "vLLM": vllm,
     "native": native,
     "native, shared tensors": partial(native, shared=True),
+    "native, LoRA": native_lora,
+    "native, shared tensors, LoRA": partial(native_lora, shared=True),
     "native, kernels=False": partial(native, kernels=False),
     "native, shared, kernels=False": partial(native, shared=True, kernels=False),
 }

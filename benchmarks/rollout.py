@@ -66,6 +66,9 @@ def compare(case: str, workload: Workload, arguments: argparse.Namespace) -> Non
         ratios = [f"{rate / peer:.1f}x" if peer and name.startswith("native") else "" for peer in peers]
         peak, each = max(peak for _, peak in runs[name]), ", ".join(f"{rate:.1f}" for rate, _ in runs[name])
         print(f"{name:32}{rate:9.1f}{ratios[0]:>13}{ratios[1]:>9}{rate / limit:10.0%}{peak:9.2f}  {each}", flush=True)
+    for name, rate in rates.items():
+        if (plain := name.removesuffix(", LoRA")) != name and plain in rates:
+            print(f"With a LoRA, {plain!r} keeps {rate / rates[plain]:.0%} of its rate")
 
 
 def main() -> None:

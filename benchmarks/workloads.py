@@ -66,6 +66,18 @@ def random_ids(length: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(100, 1000), k=length)
 
 
+def with_lora(model: torch.nn.Module) -> torch.nn.Module:
+    """Of rank 16 on every linear layer but the head, in float32. B is not zero, as it is before any training."""
+    import peft
+
+    torch.manual_seed(0)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    for name, parameter in tuned.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.01)
+    return tuned.eval()
+
+
 def save_random_model(folder: str, **sizes: int) -> None:
     """Of Qwen3-0.6B's shape but for `sizes`, with a tokenizer of numbers, so that nothing is downloaded."""
     import tokenizers

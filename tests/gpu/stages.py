@@ -43,10 +43,11 @@ STAGES = [
     Stage("bfloat16", _pytest("tests/gpu/test_bfloat16.py")),
     Stage("graphs", _pytest("tests/gpu/test_graphs.py")),
     Stage("trainer", _pytest("tests/gpu/test_trainer.py")),
+    Stage("lora", _pytest("tests/gpu/test_lora.py")),
     Stage("conformance", _pytest("tests/conformance", f"--ignore={_IMAGES}", _TARGET)),
     Stage("images", _pytest(_IMAGES, _TARGET)),
     Stage("latency", _pytest("tests/gpu/test_latency.py"), weight=180, alone=True),
-    Stage("throughput", _pytest("tests/gpu/test_throughput.py"), weight=110, alone=True),
+    Stage("throughput", _pytest("tests/gpu/test_throughput.py"), weight=150, alone=True),
 ]
 
 

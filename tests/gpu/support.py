@@ -40,10 +40,10 @@ def cache_bytes(model, tokens):
     return tokens * config.num_hidden_layers * config.num_key_value_heads * 2 * config.head_dim * model.dtype.itemsize
 
 
-def generate(engine, requests, config):
+def generate(engine, requests, config, **options):
     """The responses, and the number of steps that were replayed from a graph."""
     before = counts["graph_replays"]
-    responses = engine.infer(requests, config, use_tqdm=False)
+    responses = engine.infer(requests, config, use_tqdm=False, **options)
     return responses, counts["graph_replays"] - before
 
 

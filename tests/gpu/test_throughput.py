@@ -23,7 +23,10 @@ def workload(folder):
     return sized(whole, workloads.Workload(whole.prompts[:2], [4, 8], whole.samples))
 
 
-@pytest.mark.parametrize("name", ["native", "native, shared tensors", "generate, one padded batch"])
+@pytest.mark.parametrize(
+    "name",
+    ["native", "native, LoRA", "native, shared tensors", "native, shared tensors, LoRA", "generate, one padded batch"],
+)
 def test_rollout(folder, workload, name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")  # they are scripts, which import each other by bare names
     run = importlib.import_module("contenders").CONTENDERS[name](folder, DEVICE, "bfloat16")
