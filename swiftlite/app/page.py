@@ -74,7 +74,10 @@ class Controls:
     def config(self, values: Sequence[Any]) -> RequestConfig:
         """A control that was left alone sets nothing, so the answer is that of `swift infer`."""
         given = dict(zip(self._ranges, values, strict=True))
-        return replace(self._config, **{name: value for name, value in given.items() if value != self._starts[name]})
+        changed = {name: value for name, value in given.items() if value != self._starts[name]}
+        if changed.keys() & {"top_k", "top_p", "min_p"} and not given["temperature"]:
+            changed["temperature"] = 0  # as its slider shows, where a filter alone would turn sampling on
+        return replace(self._config, **changed)
 
 
 @dataclass(frozen=True)
