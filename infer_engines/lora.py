@@ -1,7 +1,7 @@
 """A weight and its low-rank updates as plain tensors, free of the trainer that they came from."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -80,8 +80,26 @@ class AdapterWeights:
             for lora in loras:
                 yield from ((f"{name}.{part}", tensor) for part, tensor in lora.tensors().items())
 
-    def on(self, name: str, base: Tensor) -> Weight:
-        return Weight(name, self.replaced.get(name, base), self.loras.get(name, ()), adapted=name in self.replaced)
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in self.tensors())
+
+    def on(self, base: Weight) -> Weight:
+        name = base.name
+        adapted = base.adapted or name in self.replaced
+        return Weight(name, self.replaced.get(name, base.tensor), self.loras.get(name, ()), adapted)
+
+    def without(self, names: Container[str]) -> "AdapterWeights":
+        loras = {name: loras for name, loras in self.loras.items() if name not in names}
+        return AdapterWeights(loras, {name: tensor for name, tensor in self.replaced.items() if name not in names})
+
+
+@dataclass(frozen=True)
+class LoraUpdate:
+    """A LoRA that is kept apart from the weights that come with it, and that plain requests then use."""
+
+    adapter: AdapterWeights
+    base: dict[str, int] = field(default_factory=dict)  # those weights' fingerprints, filled in as they are read
 
 
 @dataclass(eq=False)
@@ -90,3 +108,6 @@ class Adapter:
 
     weights: AdapterWeights
     id: int = field(default_factory=itertools.count(1).__next__, init=False)
+
+
+BASE = Adapter(AdapterWeights({}, {}))  # for a request that must not get the default adapter

@@ -211,6 +211,7 @@ class InferEngine(Protocol):
         in_flight: InFlight = "wait",
         adapter: str | None = None,
         version: int | None = None,
+        merge_lora: bool | None = None,
     ) -> SyncReport:
         """Load a trainer's weights in place. Requests under way finish first, are aborted, or carry on afterwards."""
 
@@ -222,6 +223,7 @@ class InferEngine(Protocol):
         in_flight: InFlight = "wait",
         adapter: str | None = None,
         version: int | None = None,
+        merge_lora: bool | None = None,
     ) -> SyncReport:
         """`update_weights`, off the event loop. Cancelling the call does not stop the update."""
 

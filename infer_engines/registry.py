@@ -40,6 +40,7 @@ def load_engine(
     device: str | torch.device = "auto",
     max_model_len: int | None = None,
     share_weights: bool | None = None,
+    merge_lora: bool | None = None,
     trust_remote_code: bool = False,
     replicas: int | None = None,
     ray_options: Mapping[str, Any] | None = None,
@@ -55,7 +56,9 @@ def load_engine(
         load = find_backend(backend)
         if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
             check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
-        request = ModelRequest(model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code)
+        request = ModelRequest(
+            model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code, merge_lora
+        )
         if replicas is None and ray_options is not None:
             raise InvalidRequestError("ray_options are those of each replica, so they need replicas=")
         if replicas is not None and backend == "remote":
@@ -70,6 +73,7 @@ def load_engine(
     if isinstance(loaded, EngineCore):  # the weights are not its own
         return Engine(loaded)
     engine = Engine(LocalCore(loaded) if loaded.colocated_group is None else CollectiveCore(loaded))
+    engine.core.merge_lora = merge_lora
     source, loaded.first_update = loaded.first_update, None
     if source is not None:
         try:

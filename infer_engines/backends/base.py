@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
@@ -16,16 +17,17 @@ from infer_engines.weights.transfer.writer import InPlaceWriter, WeightWriter
 if TYPE_CHECKING:
     import torch
 
-    from infer_engines.lora import Adapter, AdapterWeights
+    from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate
     from infer_engines.protocol import Capability, EngineStats
     from infer_engines.weights.layout import Layout
+    from infer_engines.weights.rotary import Frequencies
 
 
 class Backend(ABC):
     """A backend must set the first three attributes and write the four abstract methods. The rest is optional.
 
-    The checks, `layout`, `follows` and a weight writer run on the caller's thread, and all else on the engine's.
-    A writer never overlaps a step.
+    The checks, `layout`, `frequencies`, `hooks` and a weight writer run on the caller's thread, and all else on the
+    engine's. A writer never overlaps a step.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Backend(ABC):
     lacking: Mapping[Capability, str] = MappingProxyType({})  # why it has not got one, or how to get it
     first_update: torch.nn.Module | str | None = None  # a source that must be sent before the first request
     colocated_group: Any = None  # the process group whose ranks each hold a part of this model, and step together
+    takes_frequencies = False  # whether it has `set_frequencies`
 
     @abstractmethod
     def add(self, job: Job) -> None: ...
@@ -87,19 +90,34 @@ class Backend(ABC):
     def set_weight_version(self, version: int) -> None:
         """For a backend that computes ahead of `step`, and so has to set `Token.weight_version` itself."""
 
-    # For a backend that can run on a trainer's own module.
+    def frequencies(self) -> Frequencies:
+        """The rotary frequencies that it computes with."""
+        from infer_engines.weights.rotary import configured_frequencies
+
+        return configured_frequencies(self.layout().skeleton)
+
+    # For a backend that runs transformers' own modules.
 
     @property
-    def shares_weights(self) -> bool:
-        return False
+    def shared_module(self) -> torch.nn.Module | None:
+        """The trainer's, if this backend runs on its very tensors."""
+        return None
 
-    def follows(self, module: torch.nn.Module) -> bool:
-        """Whether this backend runs on that very module's tensors."""
-        return False
+    def hooks(self) -> list[object]:
+        """The forward hooks that it has taken over from a trainer's module."""
+        return []
+
+    def set_frequencies(self, frequencies: Frequencies) -> None:
+        """For `takes_frequencies`. `refresh` follows."""
+        self._refuse("take rotary frequencies")
 
     def take_merged(self) -> set[str]:
         """The tensors into which it has merged a LoRA by itself since the last call, as in copying a module."""
         return set()
+
+    def take_lora(self) -> LoraUpdate | None:
+        """The one that it has kept apart as it loaded a PEFT model."""
+        return None
 
     # For `Capability.ADAPTERS` and `Capability.WEIGHT_READ_BACK`.
 
@@ -125,6 +143,12 @@ class Backend(ABC):
 
     def _refuse(self, action: str) -> NoReturn:
         raise UnsupportedError(f"the {self.name} backend cannot {action}")
+
+
+def with_adapter(job: Job, adapter: Adapter | None) -> Job:
+    """`dataclasses.replace` would give it another id."""
+    vars(job := copy.copy(job))["adapter"] = adapter
+    return job
 
 
 def check_options(backend: str, given: Iterable[str], known: Collection[str]) -> None:

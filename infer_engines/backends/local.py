@@ -9,15 +9,18 @@ from torch import Tensor, nn
 
 from infer_engines.backends.base import Backend, ModelInfo
 from infer_engines.images.vision import PreparedImage
-from infer_engines.lora import Adapter, Weight
+from infer_engines.lora import Adapter, LoraUpdate, Weight
 from infer_engines.models.local import LocalModel, LocalWriter
 from infer_engines.protocol import Capability
 from infer_engines.weights.fingerprints import fingerprint
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.rotary import Frequencies
 from infer_engines.weights.transfer.writer import WeightWriter
 
 
 class LocalBackend(Backend):
+    takes_frequencies = True
+
     def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
         self.info = info
         self.max_num_seqs = max_num_seqs
@@ -25,14 +28,23 @@ class LocalBackend(Backend):
         self._model = model
 
     @property
-    def shares_weights(self) -> bool:
-        return self._model.shared
+    def shared_module(self) -> nn.Module | None:
+        return self._model.shared_module
 
     def layout(self) -> Layout:
         return self._model.layout()
 
-    def follows(self, module: nn.Module) -> bool:
-        return self._model.follows(module)
+    def hooks(self) -> list[object]:
+        return self._model.hooks()
+
+    def frequencies(self) -> Frequencies:
+        return self._model.frequencies()
+
+    def set_frequencies(self, frequencies: Frequencies) -> None:
+        self._model.set_frequencies(frequencies)
+
+    def take_lora(self) -> LoraUpdate | None:
+        return self._model.take_lora()
 
     def take_merged(self) -> set[str]:
         return self._model.take_merged()

@@ -4,21 +4,23 @@ import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+import torch
 
 from infer_engines.backends.base import Backend
 from infer_engines.engine.input_processor import InputProcessor
 from infer_engines.engine.loop import EngineLoop
+from infer_engines.engine.optimizer_guard import OptimizerGuard
 from infer_engines.engine.result_queue import BlockingCall
-from infer_engines.engine.weight_state import Adapters, WeightState
+from infer_engines.engine.weight_state import BASE_MODEL, POLICY, Adapters, WeightState
 from infer_engines.errors import WeightSyncError
 from infer_engines.logs import Notices
-from infer_engines.lora import Adapter, AdapterWeights, Weight
+from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate, Weight
 from infer_engines.protocol import Capability, EngineStats, InFlight
 from infer_engines.requests import AdapterRequest
+from infer_engines.weights import rotary
 from infer_engines.weights.fingerprints import BaseFingerprint
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.writer import write_all
@@ -30,12 +32,15 @@ class UpdateOptions:
     partial: bool = False
     in_flight: InFlight = "wait"
     version: int | None = None  # None counts on from the last
+    frequencies: rotary.Frequencies = field(default_factory=dict)  # the trainer's, if the source is a module
+    lora: LoraUpdate | None = None
 
 
 class EngineCore(ABC):
     """Runs checked requests, and holds the weights. `Engine` puts the public calls on it, and so does the server."""
 
     server_id: str | None = None
+    merge_lora: bool | None = None  # as `load_engine` was given it
 
     def __init__(self, backend: Backend, adapters: Adapters, *, polls: bool = True) -> None:
         self.backend = backend
@@ -58,7 +63,8 @@ class EngineCore(ABC):
         self.loop.thread.check_open()
         if request is None:
             return None
-        self.require(Capability.ADAPTERS, "adapter_request")
+        if request != BASE_MODEL:
+            self.require(Capability.ADAPTERS, "adapter_request")
         return self.adapters.find(request)
 
     def blocking_call(self) -> contextlib.AbstractContextManager[None]:
@@ -78,12 +84,13 @@ class EngineCore(ABC):
     def close(self) -> None:
         self.loop.thread.close()
         self.adapters.clear()
+        self.weights.default_adapter = None
         if vision := self.backend.info.vision:
             vision.forget()
 
-    def update_shared(self, module: nn.Module, options: UpdateOptions) -> int | None:
-        """If the engine runs on that module's own tensors, an update copies nothing. Returns the new version if so."""
-        return None
+    def update_shared(self, options: UpdateOptions) -> int:
+        """An update from `backend.shared_module`, which copies nothing. Returns the new version."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe(self) -> str:
@@ -101,6 +108,10 @@ class EngineCore(ABC):
     @abstractmethod
     def check_ready(self) -> None:
         """Raises what a request would now, without waiting for a step."""
+
+    @abstractmethod
+    def base_fingerprints(self) -> dict[str, int]:
+        """Of the weights under the default adapter. The next `LoraUpdate` need not send those again."""
 
     @abstractmethod
     def write(
@@ -136,6 +147,10 @@ class LocalCore(EngineCore):
         super().__init__(backend, Adapters(backend))
         self._call = self.loop.thread.call
         self._notices = Notices()
+        if lora := backend.take_lora():
+            self._call(lambda: self._set_default_adapter(lora))
+        if backend.shared_module is not None:
+            self._guard = OptimizerGuard(lambda: backend.shared_module, self.loop.on_optimizer_step)
 
     def describe(self) -> str:
         return f"on {self.backend.name}, weights v{self.weights.version}"
@@ -153,21 +168,45 @@ class LocalCore(EngineCore):
         self.check_alive()
         self.weights.check_ready()
 
+    def base_fingerprints(self) -> dict[str, int]:
+        return self.weights.base_fingerprints
+
     def write(
         self, weights: Iterator[Weight], source: Source, validator: Validator, options: UpdateOptions
     ) -> tuple[int, int]:
-        with self.weights_lock, self.loop.paused(options.in_flight):
-            lacking = self.weights.lacking
-            copied = write_all(self.backend.weight_writer(), self._tracked(weights, frozenset(validator.layout.specs)))
-            self.weights.merged.difference_update(validator.repeated)
-            source.finish()
-            return self._call(lambda: self._commit(options.version, lacking.intersection(validator.missing))), copied
+        state, lora = self.weights, options.lora
+        with self.weights_lock:
+            frequencies = self._other_frequencies(options)
+            with self.loop.paused(self._in_flight(options)):
+                lacking, held, written = state.lacking, state.base_fingerprints, set[str]()
+                tracked = self._tracked(weights, frozenset(validator.layout.specs), written)
+                copied = write_all(self.backend.weight_writer(), tracked)
+                state.merged.difference_update(validator.repeated)
+                if lora and any(held.get(name) != mark for name, mark in lora.base.items() if name not in written):
+                    raise WeightSyncError("the engine's weights changed while this update was read: send it again")
+                source.finish()
 
-    def update_shared(self, module: nn.Module, options: UpdateOptions) -> int | None:
-        if not self.backend.follows(module):
-            return None
-        with self.weights_lock, self.loop.paused(options.in_flight):
-            return self._call(lambda: self._commit(options.version, lacking=frozenset()))
+                def commit() -> int:
+                    if frequencies:
+                        self.backend.set_frequencies(frequencies)
+                    if written or frequencies or lora is None:
+                        self.backend.refresh()
+                    self._set_default_adapter(lora or self._default_without(validator.accepted | written))
+                    state.lacking = lacking.intersection(validator.missing)
+                    state.why_lacking = f"{len(state.lacking)} tensors have not been sent since it lost its weights"
+                    return self._set_version(options.version)
+
+                return self._call(commit), copied
+
+    def update_shared(self, options: UpdateOptions) -> int:
+        def commit() -> int:
+            self.backend.refresh()
+            self._set_default_adapter(None)
+            self.weights.lacking = frozenset()
+            return self._set_version(options.version)
+
+        with self.weights_lock, self.loop.paused(self._in_flight(options)):
+            return self._call(commit)
 
     def check_base(self, replaced: Collection[str], base: BaseFingerprint | None) -> None:
         """One tensor is enough to catch another checkpoint, or a base that PiSSA or a merge has changed."""
@@ -189,26 +228,28 @@ class LocalCore(EngineCore):
             )
 
     def install_adapter(self, name: str, weights: AdapterWeights, options: UpdateOptions, team: int | None) -> int:
-        with self.weights_lock, self.loop.paused(options.in_flight):
-            adapter = self.adapters.sent.setdefault(name, Adapter(weights))
+        def commit() -> int:
+            self._name_adapter(name, replace(weights, replaced=weights.replaced | buffers) if buffers else weights)
+            return self._set_version(options.version)
 
-            def commit() -> int:
-                adapter.weights = weights
-                self.backend.refresh(adapter)
-                return self._set_version(options.version)
-
-            return self._call(commit)
+        with self.weights_lock:
+            # They go with this adapter alone, since others were trained without them.
+            buffers = {
+                name: torch.tensor(values, dtype=torch.float32, device="cpu")
+                for name, values in self._other_frequencies(options).items()
+            }
+            with self.loop.paused(options.in_flight):
+                return self._call(commit)
 
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
         with self.weights_lock:
-            return self._call(lambda: self.backend.fingerprints(adapter))
+            return self._call(lambda: self.backend.fingerprints(self.weights.adapter_for(adapter, self.backend)))
 
     def sleep(self, *, discard: bool) -> None:
         def fall_asleep() -> None:
             self.weights.asleep = True
             if discard:
-                self.weights.lacking = frozenset(self.backend.layout().specs)
-                self.weights.why_lacking = "sleep(level=2) discarded the weights"
+                self.weights.lose(frozenset(self.backend.layout().specs), "sleep(level=2) discarded the weights")
             self.backend.sleep(discard=discard)
 
         with self.weights_lock, self.loop.paused("wait"):
@@ -226,23 +267,56 @@ class LocalCore(EngineCore):
     def flush_cache(self) -> None:
         self._call(self.backend.flush_cache)
 
-    def _tracked(self, weights: Iterable[Weight], everything: frozenset[str]) -> Iterator[Weight]:
+    def _in_flight(self, options: UpdateOptions) -> InFlight:
+        """A request keeps the adapter that it began with, so none can run across the default's coming or going."""
+        switches = (options.lora is None) != (self.weights.default_adapter is None)
+        return "wait" if switches and options.in_flight == "keep" else options.in_flight
+
+    def _other_frequencies(self, options: UpdateOptions) -> rotary.Frequencies:
+        other = rotary.differing(options.frequencies, self.backend.frequencies()) if options.frequencies else {}
+        if other and not self.backend.takes_frequencies:
+            raise WeightSyncError(
+                f"the trainer has other rotary frequencies than the {self.backend.name} backend (see {min(other)}), as "
+                "when a cast such as model.to(torch.bfloat16) has rounded them: load the model with dtype= in place "
+                "of the cast, or use the native backend, which follows them"
+            )
+        return other
+
+    def _tracked(self, weights: Iterable[Weight], everything: frozenset[str], written: set[str]) -> Iterator[Weight]:
         """From the first tensor that the backend takes until the commit, the engine is neither old nor new."""
         state = self.weights
         for weight in weights:
             self.loop.thread.check_open()
-            state.lacking, state.why_lacking = everything, "the last weight update failed part-way"
+            state.lose(everything, "the last weight update failed part-way")
             yield weight
+            written.add(weight.name)
             state.merged |= self.backend.take_merged()
             (state.merged.add if weight.adapted else state.merged.discard)(weight.name)
 
-    def _commit(self, version: int | None, lacking: frozenset[str]) -> int:
-        self.backend.refresh()
-        self.weights.lacking = lacking
-        self.weights.why_lacking = f"{len(lacking)} tensors have not been sent since the engine lost its weights"
-        return self._set_version(version)
+    def _default_without(self, owners: set[str]) -> LoraUpdate | None:
+        """What a partial update leaves of the default adapter. A tensor that was sent is final, as after a merge."""
+        if (default := self.weights.default_adapter) is None:
+            return None
+        specs = self.backend.layout().specs
+        left = default.weights.without({name for name, spec in specs.items() if spec.owner in owners})
+        return LoraUpdate(left) if specs.keys() & {*left.loras, *left.replaced} else None
+
+    def _set_default_adapter(self, lora: LoraUpdate | None) -> None:
+        state = self.weights
+        if lora is None and state.default_adapter is not None:
+            del self.adapters.sent[POLICY.name]
+        state.default_adapter = self._name_adapter(POLICY.name, lora.adapter) if lora else None
+        # A trainer can change the tensors that it shares, and their fingerprints with them.
+        state.base_fingerprints = lora.base if lora and self.backend.shared_module is None else {}
+
+    def _name_adapter(self, name: str, weights: AdapterWeights) -> Adapter:
+        adapter = self.adapters.sent.setdefault(name, Adapter(weights))
+        adapter.weights = weights
+        self.backend.refresh(adapter)
+        return adapter
 
     def _set_version(self, version: int | None) -> int:
+        self.weights.is_stepping = False  # it stays set if the step has raised
         self.weights.version = self.weights.version + 1 if version is None else version
         self.backend.set_weight_version(self.weights.version)
         return self.weights.version

@@ -50,7 +50,7 @@ class Engine:
 
     @property
     def shares_weights(self) -> bool:
-        return self.core.backend.shares_weights
+        return self.core.backend.shared_module is not None
 
     def infer(
         self,
@@ -149,6 +149,7 @@ class Engine:
         in_flight: InFlight = "wait",
         adapter: str | None = None,
         version: int | None = None,
+        merge_lora: bool | None = None,
     ) -> SyncReport:
         with Source(source, "all" if adapter is None else "adapter") as reader:
             self.core.require(Capability.WEIGHT_UPDATE, "update_weights")
@@ -156,12 +157,16 @@ class Engine:
             checks.flag("partial", partial)
             if version is not None:
                 version = checks.integer("version", version, low=0)
+            if merge_lora is not None:
+                checks.flag("merge_lora", merge_lora)
             options = UpdateOptions(partial, in_flight, version)
             if adapter is None and reader.part != "adapter":
-                return self._updater.update(reader, options)
+                return self._updater.update(reader, options, self.core.merge_lora if merge_lora is None else merge_lora)
             self.core.require(Capability.ADAPTERS, "adapter")
             if partial:
                 raise InvalidRequestError("an adapter is replaced whole, so partial=True does not go with adapter=")
+            if merge_lora:
+                raise InvalidRequestError("a named adapter is kept apart, so merge_lora=True does not go with adapter=")
             return self._updater.update_adapter(checks.label("adapter", adapter), reader, options)
 
     async def update_weights_async(
@@ -172,9 +177,12 @@ class Engine:
         in_flight: InFlight = "wait",
         adapter: str | None = None,
         version: int | None = None,
+        merge_lora: bool | None = None,
     ) -> SyncReport:
         def update() -> SyncReport:
-            return self.update_weights(source, partial=partial, in_flight=in_flight, adapter=adapter, version=version)
+            return self.update_weights(
+                source, partial=partial, in_flight=in_flight, adapter=adapter, version=version, merge_lora=merge_lora
+            )
 
         # A collective must run on the thread, and so the device, that the trainer's others run on.
         return update() if Source(source).may_gather else await asyncio.to_thread(update)

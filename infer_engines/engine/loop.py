@@ -6,11 +6,11 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-from infer_engines.backends.base import Aborted, Backend, Failure, Job, Output
+from infer_engines.backends.base import Aborted, Backend, Failure, Job, Output, with_adapter
 from infer_engines.engine.commands import EngineThread, result_of
 from infer_engines.engine.image_pool import ImagePool
 from infer_engines.engine.output_processor import RequestState
-from infer_engines.engine.weight_state import WeightState
+from infer_engines.engine.weight_state import STEPPED_WHILE_RUNNING, WeightState
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, as_swiftlite_error
 from infer_engines.protocol import EngineStats, InFlight
 
@@ -84,6 +84,16 @@ class EngineLoop:
 
         self.thread.post(take)
 
+    def on_optimizer_step(self, is_stepping: bool) -> None:
+        """Before and after one on the shared tensors. Requests fail first, so the tokens that they gave are right."""
+
+        def notice() -> None:
+            self._weights.is_stepping = is_stepping
+            self._fail_started(EngineError(STEPPED_WHILE_RUNNING))
+
+        with contextlib.suppress(EngineError):  # the engine is closed
+            result_of(self.thread.post(notice))
+
     @contextlib.contextmanager
     def paused(self, in_flight: InFlight) -> Iterator[None]:
         """No step runs inside this block, and new requests wait for its end. One thread at a time may enter."""
@@ -136,12 +146,13 @@ class EngineLoop:
     def _start(self, request: RequestState) -> None:
         try:
             self._weights.check(request.job)
-            if request.prepare is None and not self._started and self._backend.shares_weights:
+            if request.prepare is None and not self._started and self._backend.shared_module is not None:
                 self._backend.refresh()  # the trainer may have stepped while we were idle
             del self._held[request]
             if request.prepare is None:
                 self._started[request.job.id] = request
-                self._backend.add(request.job)
+                adapter = self._weights.adapter_for(request.job.adapter, self._backend)
+                self._backend.add(request.job if adapter is request.job.adapter else with_adapter(request.job, adapter))
             else:
                 self._images.add(request)
         except Exception as error:

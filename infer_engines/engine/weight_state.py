@@ -7,18 +7,22 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 from infer_engines import checks
 from infer_engines.backends.base import Backend, Job
 from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError, WeightSyncError, name_choices
-from infer_engines.lora import Adapter, AdapterWeights
+from infer_engines.lora import BASE, Adapter, AdapterWeights
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.checkpoints import load_adapter
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.validation import check_adapter
+from infer_engines.weights.validation import checked_copy
 
 MAX_READ_ADAPTERS = 8  # kept between calls. One that is in flight stays alive with its request.
+POLICY = AdapterRequest("policy")  # the name of the default adapter
+BASE_MODEL = AdapterRequest("base")  # unless an adapter has been sent under that name
+STEPPED_WHILE_RUNNING = (
+    "an optimiser stepped the tensors that this engine shares while the request was running: finish or close every "
+    "stream and infer_iter before a step, or load the engine with share_weights=False"
+)
 
 
 @dataclass
@@ -30,6 +34,18 @@ class WeightState:
     merged: set[str] = field(default_factory=set)  # tensors that are not the base's, since an adapter is merged in
     lacking: frozenset[str] = frozenset()  # tensors that must be sent again
     why_lacking: str = ""
+    default_adapter: Adapter | None = None  # for a request that names none
+    base_fingerprints: dict[str, int] = field(default_factory=dict)  # of the weights that came with it
+    is_stepping: bool = False  # an optimiser is writing to the shared tensors
+
+    def adapter_for(self, requested: Adapter | None, backend: Backend) -> Adapter | None:
+        """The one that the backend runs. Only a trainer's own module has LoRA layers that `BASE` must turn off."""
+        if requested is BASE and backend.shared_module is None:
+            return None
+        return requested or self.default_adapter
+
+    def lose(self, names: frozenset[str], why: str) -> None:
+        self.lacking, self.why_lacking, self.base_fingerprints = names, why, {}
 
     def check_ready(self) -> None:
         if self.asleep:
@@ -39,15 +55,17 @@ class WeightState:
 
     def check(self, job: Job) -> None:
         self.check_ready()
-        if job.adapter is not None:
+        if self.is_stepping:
+            raise EngineError(STEPPED_WHILE_RUNNING)
+        if job.adapter is not None and job.adapter is not self.default_adapter:
             self.check_is_base(replaced=job.adapter.weights.replaced)
 
     def check_is_base(self, replaced: Iterable[str]) -> None:
         """For an adapter that brings its own values for the tensors in `replaced`."""
         if merged := self.merged.difference(replaced):
             raise UnsupportedError(
-                f"the engine's weights have an adapter merged in (see {min(merged)}), and another would add to it: "
-                "load the engine from the base model, or send that with "
+                f"the engine's weights have an adapter merged in (see {min(merged)}), so it no longer has the base "
+                "model: load the engine from that, or send it with "
                 'update_weights(gather_weights(model, part="base"))'
             )
 
@@ -66,6 +84,8 @@ class Adapters:
             raise checks.refusal("adapter_request", "an AdapterRequest", request)
         if request.path is None:
             if request.name not in self.sent:
+                if request == BASE_MODEL:
+                    return BASE
                 hint = name_choices(request.name, self.sent) if self.sent else "give its path"
                 raise InvalidRequestError(f"update_weights has sent no adapter {request.name!r}: {hint}")
             return self.sent[request.name]
@@ -74,8 +94,7 @@ class Adapters:
             return self._from_path(os.fspath(request.path))
 
     def checked_copy(self, adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
-        check_adapter(adapter, layout)
-        self._backend.check_adapter(copied := _host_copy(adapter, layout))
+        self._backend.check_adapter(copied := checked_copy(adapter, layout))
         return copied
 
     def clear(self) -> None:
@@ -100,18 +119,6 @@ def check_not_sent(name: str, sent: Container[str]) -> None:
         raise InvalidRequestError(
             f"update_weights has sent an adapter {name!r}: leave the path out, or use another name"
         )
-
-
-def _host_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
-    """There it outlasts the engine's sleep and the trainer's next step."""
-
-    def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return tensor.detach().to("cpu", dtype, copy=True)
-
-    return AdapterWeights(
-        {name: tuple(lora.map(copy) for lora in loras) for name, loras in adapter.loras.items()},
-        {name: copy(tensor, layout.specs[name].dtype) for name, tensor in adapter.replaced.items()},
-    )
 
 
 def _stamp(path: str) -> object:

@@ -2,51 +2,69 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from infer_engines.engine.core import EngineCore, UpdateOptions
-from infer_engines.errors import SwiftliteError, WeightSyncError
-from infer_engines.logs import Notices
-from infer_engines.lora import Adapter, Weight
-from infer_engines.protocol import SyncReport
+from infer_engines.errors import SwiftliteError, UnsupportedError, WeightSyncError
+from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate, Weight
+from infer_engines.protocol import Capability, SyncReport
 from infer_engines.weights.fingerprints import BaseFingerprint, fingerprint
 from infer_engines.weights.layout import Layout
-from infer_engines.weights.modules import slots, unwrap
+from infer_engines.weights.merging import keep_apart
+from infer_engines.weights.modules import has_peft_layers, main_dtype, slots, unwrap
 from infer_engines.weights.names import Faults
+from infer_engines.weights.rotary import frequencies_of
 from infer_engines.weights.sources import Source
-from infer_engines.weights.validation import Validator, check_same_settings, has_coarser_rotary
+from infer_engines.weights.transfer.grouping import changed_blocks
+from infer_engines.weights.validation import Validator, check_same_settings
 
 
 class WeightUpdater:
     def __init__(self, core: EngineCore) -> None:
         self._core = core
-        self._notices = Notices()
 
-    def update(self, source: Source, options: UpdateOptions) -> SyncReport:
+    def update(self, source: Source, options: UpdateOptions, merge_lora: bool | None) -> SyncReport:
         core, backend = self._core, self._core.backend
         with core.weights_lock, _as_sync_error():
             started = time.perf_counter()
-            module = source.module if source.part == "all" else None
-            if module is not None and (version := core.update_shared(unwrap(module), options)) is not None:
-                tensors = len({id(slot.tensor) for slot in slots(module)})
-                return SyncReport(version, tensors, 0, time.perf_counter() - started)
+            if self._stays_shared(source, options, merge_lora):
+                assert source.module is not None
+                source.check_forwards(backend.hooks())
+                tensors = len({id(slot.tensor) for slot in slots(source.module)})
+                return SyncReport(core.update_shared(options), tensors, 0, time.perf_counter() - started)
 
             backend.check_update(None)
             layout = backend.layout()
+            lora, why_merged = self._keep_apart(source, layout, merge_lora)
             reads_twice = source.can_be_read_twice
             if reads_twice:  # so a fault is found while the old weights are still whole
-                dry_run = Validator(layout, partial=options.partial)
-                for _ in dry_run.check(source.weights(layout, dry_run.faults)):
+                dry_run = Validator(layout, partial=options.partial, why_merged=why_merged)
+                for _ in _checked(source, dry_run):
                     pass
                 backend.check_update(dry_run.accepted)
-            self._check_same_model(source, layout)
-            validator = Validator(layout, partial=options.partial, scan_values=not reads_twice, is_lazy=not reads_twice)
-            weights = validator.check(self._warning_of_rounding(source.weights(layout, validator.faults), layout))
+                validator = Validator(layout, partial=options.partial, scan_values=False)
+            else:
+                validator = Validator(layout, partial=options.partial, why_merged=why_merged, is_lazy=True)
+            options = self._for_same_model(source, layout, replace(options, lora=lora))
+            weights = _checked(source, validator)
+            if lora is not None:
+                weights = changed_blocks(weights, layout, core.base_fingerprints(), lora.base)
             version, copied = core.write(weights, source, validator, options)
+            copied += lora.adapter.nbytes if lora else 0
             names = tuple(validator.skipped), tuple(validator.missing)
             return SyncReport(version, len(validator.accepted), copied, time.perf_counter() - started, *names)
+
+    def receive(self, weights: Iterator[Weight], options: UpdateOptions) -> tuple[int, int]:
+        """What a remote client's `update` sends. Returns the new version and the bytes copied."""
+        core = self._core
+        with Source(weights) as source, core.weights_lock, _as_sync_error():
+            core.backend.check_update(None)
+            unchanged = options.lora.base if options.lora else ()
+            validator = Validator(core.backend.layout(), partial=options.partial, is_lazy=True, unchanged=unchanged)
+            return core.write(_checked(source, validator), source, validator, options)
 
     def update_adapter(self, name: str, source: Source, options: UpdateOptions) -> SyncReport:
         core = self._core
@@ -56,46 +74,71 @@ class WeightUpdater:
             read, base_weight = source.adapter(layout)
             weights = core.adapters.checked_copy(read, layout)
             core.check_base(weights.replaced, None if base_weight is None else _base_fingerprint(base_weight, layout))
-            self._check_same_model(source, layout)
+            options = self._for_same_model(source, layout, options)
             source.finish()
             version = core.install_adapter(name, weights, options, source.team)
-            sizes = [tensor.nbytes for _, tensor in weights.tensors()]
-            return SyncReport(version, len(sizes), sum(sizes), time.perf_counter() - started)
+            return SyncReport(version, len([*weights.tensors()]), weights.nbytes, time.perf_counter() - started)
 
     def mismatched(self, source: Source, adapter: Adapter | None) -> list[str]:
         """The names whose tensors differ between the source and the engine, or that only one of them has."""
         with self._core.weights_lock:
             layout, faults = self._core.backend.layout(), Faults()
             ours = self._core.fingerprints(adapter)
-            theirs = {
-                weight.name: fingerprint(weight if adapter else weight.merged(), layout.specs[weight.name].dtype)
-                if weight.name in layout.specs
-                else None
-                for weight in source.weights(layout, faults)
-                if not layout.is_unneeded(weight.name)
-            }
+
+            def matches(weight: Weight) -> bool:
+                """The engine may have a LoRA beside the tensor, or merged into it."""
+                if weight.name not in ours or weight.name not in layout.specs:
+                    return False
+                mark, dtype = ours[weight.name], layout.specs[weight.name].dtype
+                return mark == fingerprint(weight, dtype) or mark == fingerprint(weight.merged(), dtype)
+
+            weights = (weight for weight in source.weights(layout, faults) if not layout.is_unneeded(weight.name))
+            found = dict.fromkeys(ours, False) | {weight.name: matches(weight) for weight in weights}
         unusable = [name for names in faults.names.values() for name in names]
-        return [name for name in ours | theirs if name not in ours or ours[name] != theirs.get(name)] + unusable
+        return [name for name, is_same in found.items() if not is_same] + unusable
 
-    def _check_same_model(self, source: Source, layout: Layout) -> None:
-        if source.module is None:
-            return
-        check_same_settings(unwrap(source.module), layout.skeleton)
-        if has_coarser_rotary(source.module, layout.skeleton):
-            self._notices.log(
-                "The trainer's rotary frequencies are rounded to 16 bits and the engine's are not, so their logprobs "
-                "part on long sequences. Load the trainer's model with dtype=, rather than casting it."
+    def _stays_shared(self, source: Source, options: UpdateOptions, merge_lora: bool | None) -> bool:
+        """Whether the source is the module that the engine runs on. Any other makes the engine copy that one first."""
+        if (shared := self._core.backend.shared_module) is None:
+            return False
+        if source.module is not None and source.part == "all" and unwrap(source.module) is shared:
+            return not (merge_lora and has_peft_layers(shared))
+        if options.partial and not merge_lora and has_peft_layers(shared) and main_dtype(shared).itemsize == 2:
+            raise WeightSyncError(
+                "a partial update would merge the LoRA of the module that this engine shares into 16-bit weights: "
+                "load the engine with share_weights=False"
             )
+        return False
 
-    def _warning_of_rounding(self, weights: Iterable[Weight], layout: Layout) -> Iterator[Weight]:
-        for weight in weights:
-            spec = layout.specs.get(weight.name)
-            if weight.loras and spec and spec.dtype.itemsize == 2:
-                self._notices.log(
-                    f"Merging LoRA into {spec.dtype} weights rounds small updates away. "
-                    "update_weights(model, adapter=name) keeps them, and sends less."
-                )
-            yield weight
+    def _keep_apart(
+        self, source: Source, layout: Layout, merge_lora: bool | None
+    ) -> tuple[LoraUpdate | None, str | None]:
+        """Takes the LoRA out of the source, or says why it has to be merged."""
+        copies: list[AdapterWeights] = []
+
+        def check(adapter: AdapterWeights) -> None:
+            if self._core.merge_lora:
+                raise UnsupportedError("this engine was loaded with merge_lora=True, so it keeps no LoRA apart")
+            self._core.require(Capability.ADAPTERS, "adapters")
+            copies.append(self._core.adapters.checked_copy(adapter, layout))
+
+        apart, why_merged = keep_apart(source.peft_tensors(layout), layout, merge_lora, check)
+        if apart is None:
+            return None, why_merged
+        source.leave_out(apart)
+        return LoraUpdate(copies[-1]), None
+
+    def _for_same_model(self, source: Source, layout: Layout, options: UpdateOptions) -> UpdateOptions:
+        """A module computes with more than its stored tensors. The engine follows its frequencies, if it can."""
+        if source.module is None:
+            return options
+        check_same_settings(unwrap(source.module), layout.skeleton)
+        source.check_forwards(self._core.backend.hooks())
+        return replace(options, frequencies=frequencies_of(source.module))
+
+
+def _checked(source: Source, validator: Validator) -> Iterator[Weight]:
+    return validator.check(source.weights(validator.layout, validator.faults, validator.merger.merge))
 
 
 def _base_fingerprint(weight: Weight, layout: Layout) -> BaseFingerprint | None:

@@ -17,10 +17,11 @@ from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.executors.dispatcher import Dispatcher
 from infer_engines.executors.replica_group import Executor, Replica, ReplicaGroup, ReplicaWriter, WorkerLostError
 from infer_engines.executors.worker import Worker
-from infer_engines.lora import Adapter, AdapterWeights
+from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate
 from infer_engines.models.serialization import model_from
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.rotary import Frequencies
 from infer_engines.weights.transfer import serialization
 from infer_engines.weights.transfer.writer import WeightWriter
 
@@ -40,7 +41,8 @@ class ExecutorBackend(Backend):
         except BaseException:
             group.close()
             raise
-        self.name, self._merged = loaded.name, loaded.merged
+        self.name, self._merged, self.takes_frequencies = loaded.name, loaded.merged, loaded.takes_frequencies
+        self._lora = loaded.lora and LoraUpdate(serialization.unpack_adapter(loaded.lora[0]), loaded.lora[1])
         self.max_num_seqs = loaded.max_num_seqs * len(names)
         self.first_update = request.model if isinstance(request.model, nn.Module) else loaded.first_update
         self._weight_version = 0
@@ -92,6 +94,16 @@ class ExecutorBackend(Backend):
     def take_merged(self) -> set[str]:
         merged, self._merged = self._merged, set()
         return merged
+
+    def take_lora(self) -> LoraUpdate | None:
+        lora, self._lora = self._lora, None
+        return lora
+
+    def frequencies(self) -> Frequencies:
+        return self._group.on_any(Worker.frequencies)
+
+    def set_frequencies(self, frequencies: Frequencies) -> None:
+        self._group.set_frequencies(frequencies)
 
     def weight_writer(self) -> WeightWriter:
         return ReplicaWriter(self._group, self.layout(), on_end=lambda: setattr(self, "_is_layout_current", False))

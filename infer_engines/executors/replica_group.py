@@ -12,14 +12,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from infer_engines.backends.base import Job, Output
+from infer_engines.backends.base import Job, Output, with_adapter
 from infer_engines.engine.commands import result_of
 from infer_engines.errors import EngineError, SwiftliteError
 from infer_engines.executors.backend_spec import BackendSpec
-from infer_engines.executors.worker import Args, BackendInfo, Cancel, Method, Reply, Worker, with_adapter
+from infer_engines.executors.worker import Args, BackendInfo, Cancel, Method, Reply, Worker
 from infer_engines.logs import logger
 from infer_engines.lora import Adapter, AdapterWeights, Weight
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.rotary import Frequencies
 from infer_engines.weights.transfer import serialization
 from infer_engines.weights.transfer.buckets import BucketWriter
 
@@ -126,6 +127,7 @@ class ReplicaGroup:
         self.changing = threading.Lock()  # no replica joins while the others change
         self.written: dict[str, Any] = {}  # each updated tensor's latest shared bucket, for a replica that joins
         self.checksum: str | None = None  # of the checkpoint, while any of its weights is in use
+        self._frequencies: Frequencies = {}  # a trainer's, where they are not the config's
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._started: list[Replica] = []
@@ -196,6 +198,11 @@ class ReplicaGroup:
         self._check_open()
         self.check_live()
         return replies
+
+    def set_frequencies(self, frequencies: Frequencies) -> None:
+        with self.changing:
+            self._frequencies |= frequencies
+            self.on_all(Worker.set_frequencies, frequencies)
 
     def sleep(self, *, discard: bool) -> None:
         with self.changing:
@@ -278,6 +285,8 @@ class ReplicaGroup:
                     for bucket, names in itertools.groupby(self.written, self.written.__getitem__):
                         replica.call(Worker.write, bucket, set(names))
                     replica.call(Worker.commit_write)
+                if self._frequencies:
+                    replica.call(Worker.set_frequencies, self._frequencies)
                 replica.call(Worker.refresh)
                 if self._asleep is not None:
                     replica.call(Worker.sleep, self._asleep and not self.written)

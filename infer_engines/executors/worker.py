@@ -1,7 +1,6 @@
 """One backend in another process. A message is a method of `Worker` with its arguments, and gets one reply."""
 
 import contextlib
-import copy
 import tempfile
 import time
 import traceback
@@ -12,13 +11,24 @@ from typing import TypeVar, TypeVarTuple
 import torch
 
 from infer_engines import logs
-from infer_engines.backends.base import Backend, Failure, GenerateJob, Job, Output, ScoreJob, Scores, Token
+from infer_engines.backends.base import (
+    Backend,
+    Failure,
+    GenerateJob,
+    Job,
+    Output,
+    ScoreJob,
+    Scores,
+    Token,
+    with_adapter,
+)
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.lora import Adapter
 from infer_engines.models.serialization import ModelDescription, describe_model
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.layout import WeightSpec
+from infer_engines.weights.rotary import Frequencies
 from infer_engines.weights.transfer import serialization
 from infer_engines.weights.transfer.writer import WeightWriter
 
@@ -37,16 +47,12 @@ class BackendInfo:
     lacking: dict[Capability, str]
     max_num_seqs: int
     merged: set[str]
+    lora: tuple[bytes, dict[str, int]] | None  # a `LoraUpdate`, with its adapter packed
+    takes_frequencies: bool
     first_update: str | None
     model: ModelDescription
     checksum: str | None
     warnings: list[str]  # of its loading
-
-
-def with_adapter(job: Job, adapter: Adapter | None) -> Job:
-    """`dataclasses.replace` would give it another id."""
-    vars(job := copy.copy(job))["adapter"] = adapter
-    return job
 
 
 class Worker:
@@ -75,12 +81,15 @@ class Worker:
         if backend.colocated_group is not None:
             raise UnsupportedError("a model that is split between a trainer's ranks cannot run in another process")
         source, backend.first_update = backend.first_update, None
+        lora = backend.take_lora()
         return BackendInfo(
             name=backend.name,
             capabilities=backend.capabilities,
             lacking=dict(backend.lacking),
             max_num_seqs=backend.max_num_seqs,
             merged=backend.take_merged(),
+            lora=(serialization.pack_adapter(lora.adapter), lora.base) if lora else None,
+            takes_frequencies=backend.takes_frequencies,
             first_update=source if isinstance(source, str) else None,
             model=describe_model(backend.info, backend.layout().skeleton, backend.info.name),
             checksum=spec.checksum(backend.layout().skeleton) if needs_checksum else None,
@@ -164,6 +173,12 @@ class Worker:
 
     def base_fingerprint(self, name: str, dtype: torch.dtype) -> int | None:
         return self._backend.base_fingerprint(name, dtype)
+
+    def frequencies(self) -> Frequencies:
+        return self._backend.frequencies()
+
+    def set_frequencies(self, frequencies: Frequencies) -> None:
+        self._backend.set_frequencies(frequencies)
 
     def refresh(self) -> None:
         self._backend.refresh()

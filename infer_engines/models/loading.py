@@ -17,7 +17,7 @@ from infer_engines.models.local import LocalModel, why_unshareable
 from infer_engines.models.processors import has_vision, load_processor
 from infer_engines.models.spec import ModelInfo, ModelRequest
 from infer_engines.weights.checkpoints import adapter_base, attach_adapter
-from infer_engines.weights.modules import main_dtype, slots, unwrap
+from infer_engines.weights.modules import has_peft_layers, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import why_unreadable
 from infer_engines.weights.sources import Source
 
@@ -92,11 +92,15 @@ def _from_module(module: Any, source: Source, request: ModelRequest) -> LocalMod
     device = devices.resolve_device(module.device if request.device == "auto" else request.device)
     dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
     obstacle = why_unshareable(request.model, device, dtype)
+    if request.merge_lora and has_peft_layers(module):
+        obstacle = obstacle or "merge_lora=True needs a copy to merge into"
     if obstacle and request.share_weights:
         raise UnsupportedError(f"share_weights=True cannot be honoured for this module: {obstacle}")
     if not obstacle and request.share_weights is not False:
         return LocalModel(module, device, dtype, shared=True)
-    return LocalModel.copy_of(source, device, dtype)
+    model = LocalModel.copy_of(source, device, dtype, request.merge_lora)
+    source.check_forwards(model.hooks())
+    return model
 
 
 def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any, Any]:
@@ -116,7 +120,7 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any,
     if getattr(module, "is_quantized", False):
         return LocalModel(module.to(device), device, dtype, shared=False), tokenizer, processor
     # What transformers returns maps the checkpoint's files, which a trainer may overwrite while we run.
-    return LocalModel.copy_of(Source(module), device, dtype), tokenizer, processor
+    return LocalModel.copy_of(Source(module), device, dtype, request.merge_lora), tokenizer, processor
 
 
 def _load_weights(name: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:

@@ -8,14 +8,17 @@ from torch import Tensor, nn
 
 from infer_engines import devices
 from infer_engines.errors import EngineError, WeightSyncError
-from infer_engines.lora import Weight
+from infer_engines.lora import LoraUpdate, Weight
+from infer_engines.weights import forwards, rotary
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.merging import Merger, keep_apart
 from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded, why_unreadable
 from infer_engines.weights.sources import Source
+from infer_engines.weights.transfer.grouping import changed_blocks
 from infer_engines.weights.transfer.writer import WeightWriter, write_all
 from infer_engines.weights.trees import install_, mirror, skeleton_of, with_tensors
-from infer_engines.weights.validation import same_memory
+from infer_engines.weights.validation import checked_copy, same_memory
 
 
 class LocalModel:
@@ -24,15 +27,23 @@ class LocalModel:
         self.dtype = dtype
         self.shared = shared
         self._merged: set[str] = set()
+        self._lora: LoraUpdate | None = None
+        self._compared: set[Callable[..., Any]] = set()
         self._module = module
         self._layout: Layout | None = None
         self._embedding_shape = self._current_embedding_shape() if shared else None
+        if module is not None and not shared:  # a quantised checkpoint, which runs with PEFT's layers in it
+            self._merged = {slot.name for slot in slots(module) if slot.lora_layers}
 
     @classmethod
-    def copy_of(cls, source: Source, device: torch.device, dtype: torch.dtype) -> "LocalModel":
+    def copy_of(cls, source: Source, device: torch.device, dtype: torch.dtype, merge_lora: bool | None) -> "LocalModel":
         model = cls(None, device, dtype, shared=False)
-        model._copy_from(source)
+        model._copy_from(source, merge_lora)
         return model
+
+    @property
+    def shared_module(self) -> nn.Module | None:
+        return self._module if self.shared else None
 
     @property
     def quantised(self) -> bool:
@@ -52,10 +63,21 @@ class LocalModel:
                 raise EngineError("the module that this engine shares has a new vocabulary size: load a new engine")
             if base_only and any(layer.merged for slot in slots(self._module) for layer in slot.lora_layers):
                 raise EngineError("the module that this engine shares has an adapter merged in: call unmerge_adapter()")
+            self._check_forwards()
         return mirror(self._module, base_layer if base_only else unwrap)
 
-    def follows(self, module: nn.Module) -> bool:
-        return self.shared and module is self._module
+    def hooks(self) -> list[object]:
+        """The forward hooks that its views run."""
+        tables = (table for part in self._module.modules() for table in (part._forward_pre_hooks, part._forward_hooks))
+        return [hook for table in tables for hook in table.values()]
+
+    def frequencies(self) -> rotary.Frequencies:
+        return rotary.frequencies_of(self._module)
+
+    def set_frequencies(self, frequencies: rotary.Frequencies) -> None:
+        if self.shared:
+            self._make_private()
+        rotary.set_frequencies_(self._module, frequencies)
 
     def layout(self) -> Layout:
         if (layout := self._layout) is None:
@@ -70,6 +92,10 @@ class LocalModel:
         merged, self._merged = self._merged, set()
         return merged
 
+    def take_lora(self) -> LoraUpdate | None:
+        lora, self._lora = self._lora, None
+        return lora
+
     def shared_tensors(self) -> dict[str, Tensor]:
         """Those of the trainer's that the engine computes with as they are."""
         return {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers} if self.shared else {}
@@ -80,8 +106,7 @@ class LocalModel:
 
     def writable_tensors(self) -> dict[str, Tensor]:
         if self.shared:
-            with Source(self._module) as source:
-                self._copy_from(source)
+            self._make_private()
         elif self.quantised:
             raise WeightSyncError("an engine on a quantised checkpoint cannot take new weights")
         self.restore(allocate=True)
@@ -104,21 +129,37 @@ class LocalModel:
         self._module = self._layout = None
         devices.empty_cache(self.device)
 
-    def _copy_from(self, source: Source) -> None:
-        """Become a private copy of the source's module, with any LoRA merged in."""
+    def _copy_from(self, source: Source, merge_lora: bool | None) -> None:
+        """Become a private copy of the source's module. Its LoRA is merged in, or left for `take_lora`."""
         assert source.module is not None
-        private = with_tensors(
-            skeleton_of(source.module, self.dtype), lambda tensor: torch.empty_like(tensor, device=self.device)
-        )
+        layout = Layout(skeleton_of(source.module, self.dtype))
+        apart, why_merged = keep_apart(source.peft_tensors(layout), layout, merge_lora, check=lambda adapter: None)
+        if apart is not None:
+            self._lora = LoraUpdate(checked_copy(apart, layout))
+            source.leave_out(apart)
+        private = with_tensors(layout.skeleton, lambda tensor: torch.empty_like(tensor, device=self.device))
         self._module, self.shared = private.to(self.device), False
+        merger = Merger(layout, why_merged)
 
         def merged() -> Iterator[Weight]:
-            for weight in source.as_given():
-                if (weight := weight.merged()).adapted:
+            for weight in map(merger.merge, source.as_given()):
+                if weight.adapted:
                     self._merged.add(weight.name)
                 yield weight
 
-        write_all(LocalWriter(self), merged())
+        write_all(LocalWriter(self), changed_blocks(merged(), layout, {}, self._lora.base) if self._lora else merged())
+        merger.check_loss()
+
+    def _make_private(self) -> None:
+        with Source(self._module) as source:
+            self._copy_from(source, merge_lora=True)  # an update that would leave a rounded merge is refused
+
+    def _check_forwards(self) -> None:
+        """For a `forward` that is replaced after the load, when the trainer sends no update."""
+        overrides = {override.function for override in forwards.find_overrides(self._module, self.hooks())}
+        if overrides != self._compared:
+            forwards.refuse(forwards.compare(self._module, self.hooks()))
+            self._compared = overrides
 
     def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._module = with_tensors(self._module, convert)

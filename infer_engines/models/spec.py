@@ -26,12 +26,14 @@ class ModelRequest:
     max_model_len: int | None
     share_weights: bool | None
     trust_remote_code: bool
+    merge_lora: bool | None = None
 
     def __post_init__(self) -> None:
         if self.max_model_len is not None:
             checks.integer("max_model_len", self.max_model_len, low=2)
-        if self.share_weights is not None:
-            checks.flag("share_weights", self.share_weights)
+        for name in ("share_weights", "merge_lora"):
+            if getattr(self, name) is not None:
+                checks.flag(name, getattr(self, name))
         checks.flag("trust_remote_code", self.trust_remote_code)
 
 

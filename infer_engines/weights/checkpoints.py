@@ -54,6 +54,13 @@ def adapter_base(place: str) -> str | None:
     return str(base)
 
 
+def saved_rank(folder: str) -> int:
+    """The highest in a PEFT checkpoint."""
+    with _reading(folder):
+        config = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
+        return int(max([config.get("r") or 0, *(config.get("rank_pattern") or {}).values()]))
+
+
 def load_adapter(place: str, skeleton: Any) -> AdapterWeights:
     """PEFT itself reads the adapter, onto a copy of the model whose tensors take no memory."""
     with _reading(place):

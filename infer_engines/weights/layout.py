@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from infer_engines.weights.conversion import Conversions
-from infer_engines.weights.modules import WRAPPER_NAMES, slots
+from infer_engines.weights.modules import WRAPPER_NAMES, main_dtype, slots
 
 # Older checkpoints store these, and models now compute them.
 _ONCE_STORED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
@@ -46,6 +46,14 @@ class Layout:
     @cached_property
     def conversions(self) -> Conversions:
         return Conversions(self.skeleton)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """Also of a name that has yet to be converted, such as one expert's."""
+        return self.specs[name].dtype if name in self.specs else self._main_dtype
+
+    @cached_property
+    def _main_dtype(self) -> torch.dtype:
+        return main_dtype(self.skeleton)
 
     def without_wrappers(self, name: str) -> str:
         if name in self.specs:

@@ -81,6 +81,10 @@ def slots(module: nn.Module, *, trained_copies: bool = True, visit: Visitor | No
     return walk(module, "", in_copy=False)
 
 
+def has_peft_layers(module: nn.Module) -> bool:
+    return any(peft_layers.is_lora_layer(part) or peft_layers.has_trained_copy(part) for part in module.modules())
+
+
 def main_dtype(model: Any) -> torch.dtype:
     """That of most of the layers. transformers' `dtype` is the embedding's, which a trainer may keep in float32."""
     embedding = getattr(model.get_input_embeddings(), "weight", None)

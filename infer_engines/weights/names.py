@@ -1,7 +1,7 @@
 """Brings a stream of tensors under the engine's names, and collects the names at fault."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -37,7 +37,9 @@ def abridged(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
 
 
-def translate(weights: Iterable[Weight], layout: Layout, faults: Faults, *, saved: bool) -> Iterator[Weight]:
+def translate(
+    weights: Iterable[Weight], layout: Layout, faults: Faults, merge: Callable[[Weight], Weight], *, saved: bool
+) -> Iterator[Weight]:
     """A name that the engine does not know passes unchanged. Those of a `saved` checkpoint are always converted."""
     waiting: dict[str, dict[str, Tensor]] = {}
     for weight in weights:
@@ -54,7 +56,7 @@ def translate(weights: Iterable[Weight], layout: Layout, faults: Faults, *, save
             faults.add(reason, name)
         else:
             # A copy, because an iterator may use its buffer again for the next tensor.
-            waiting.setdefault(target, {})[piece] = weight.merged().tensor.clone()
+            waiting.setdefault(target, {})[piece] = merge(weight).tensor.clone()
             if len(waiting[target]) == len(layout.conversions.pieces[target]):
                 yield from _converted(layout, target, waiting.pop(target), faults)
     for target, pieces in waiting.items():

@@ -80,6 +80,10 @@ def read_loras(layer: Any, whole: Callable[[Tensor], Tensor]) -> list[Lora]:
     return loras
 
 
+def active_rank(module: Any) -> int:
+    return sum(module.r[name] for name in _unmerged_adapters(module)) if is_lora_layer(module) else 0
+
+
 def trains_biases(model: nn.Module) -> bool:
     return any(getattr(config, "bias", "none") != "none" for config in getattr(model, "peft_config", {}).values())
 

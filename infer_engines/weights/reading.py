@@ -9,21 +9,33 @@ from torch import Tensor, nn
 from infer_engines.errors import WeightSyncError
 from infer_engines.lora import AdapterWeights, Lora, Weight
 from infer_engines.weights import peft_layers
-from infer_engines.weights.modules import Slot, slots, unwrap
+from infer_engines.weights.modules import Slot, has_peft_layers, slots, unwrap
 from infer_engines.weights.sharding import Ranks
 
 _ADAPTER_ROUTE = "send its adapter alone, with update_weights(model, adapter=name)"
 
 
-def read_weights(module: nn.Module, ranks: Ranks, *, adapters: bool = True) -> Iterator[Weight]:
-    """Every tensor, with its LoRA beside it. Without `adapters`, the base model alone."""
+def read_weights(module: nn.Module, ranks: Ranks) -> Iterator[Weight]:
+    """Every tensor, with its LoRA beside it."""
+    return map(read_peft_tensors(module, ranks).on, read_base(module, ranks))
+
+
+def read_base(module: nn.Module, ranks: Ranks) -> Iterator[Weight]:
+    """Every tensor but PEFT's own. One that PEFT has merged a LoRA into is `adapted`."""
     _check_quantisation(unwrap(module))
-    for slot in slots(module, trained_copies=adapters, visit=ranks.visit):
-        merged = any(layer.merged for layer in slot.lora_layers)
-        if merged and not adapters:
-            raise WeightSyncError("the adapter is merged into the base: call unmerge_adapter() first")
-        tensor = _value(slot, ranks)
-        yield Weight(slot.name, tensor, _loras(slot, ranks) if adapters else (), slot.is_trained_copy or merged)
+    for slot in slots(module, trained_copies=False, visit=ranks.visit):
+        yield Weight(slot.name, _value(slot, ranks), adapted=any(layer.merged for layer in slot.lora_layers))
+
+
+def read_peft_tensors(module: nn.Module, ranks: Ranks) -> AdapterWeights:
+    """The active LoRA and `modules_to_save`, which are all that `read_base` leaves out."""
+    adapter = AdapterWeights({}, {})
+    for slot in slots(module, visit=ranks.visit) if has_peft_layers(module) else ():
+        if loras := _loras(slot, ranks):
+            adapter.loras[slot.name] = loras
+        if slot.is_trained_copy:
+            adapter.replaced[slot.name] = _value(slot, ranks)
+    return adapter
 
 
 def read_adapter(module: nn.Module, ranks: Ranks) -> tuple[AdapterWeights, Weight | None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, Self, get_args
 
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from infer_engines import checks
 from infer_engines.errors import WeightSyncError
 from infer_engines.lora import AdapterWeights, Weight
-from infer_engines.weights import checkpoints, sharding
+from infer_engines.weights import checkpoints, forwards, sharding
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.names import Faults, translate
-from infer_engines.weights.reading import read_adapter, read_weights
+from infer_engines.weights.reading import read_adapter, read_base, read_peft_tensors
 
 Part = Literal["all", "base", "adapter"]
+Merge = Callable[[Weight], Weight]
 
 
 class Source:
@@ -39,6 +40,8 @@ class Source:
         self.sharded = not self._is_lazy and self._holds_shards()
         self._ranks = sharding.Ranks()
         self._reading: Generator[Weight, None, None] | None = None
+        self._peft_tensors: AdapterWeights | None = None
+        self._differing: list[str] | None = None  # of a sharded module, as `forwards.compare` gives them
         if self.folder is not None and not Path(self.folder).is_dir():
             raise WeightSyncError(f"there is no checkpoint folder {self.folder!r}")
 
@@ -78,25 +81,59 @@ class Source:
         self._reading = self._read()
         return self._reading
 
-    def weights(self, layout: Layout, faults: Faults) -> Iterator[Weight]:
-        """Under the engine's names."""
+    def weights(self, layout: Layout, faults: Faults, merge: Merge = Weight.merged) -> Iterator[Weight]:
+        """Under the engine's names. `merge` is for the pieces of a tensor that the engine has fused."""
         if self.folder is not None:
-            return _read_folder(self.folder, layout, faults)
-        return translate(self.as_given(), layout, faults, saved=False)
+            return _read_folder(self.folder, self.peft_tensors(layout), layout, faults)
+        return translate(self.as_given(), layout, faults, merge, saved=False)
+
+    def peft_tensors(self, layout: Layout | None) -> AdapterWeights:
+        """What a PEFT model or checkpoint adds to its base. They are read first, and `weights` puts them on it."""
+        if self._peft_tensors is None:
+            self._peft_tensors = AdapterWeights({}, {})
+            if self.module is not None and self.part != "base":
+                self._run_sharded_model()
+                self._peft_tensors = read_peft_tensors(self.module, self._ranks)
+            elif self.folder is not None and layout is not None and checkpoints.adapter_base(self.folder):
+                self._peft_tensors = checkpoints.load_adapter(self.folder, layout.skeleton)
+        return self._peft_tensors
+
+    def leave_out(self, apart: AdapterWeights) -> None:
+        """From now on, the weights come without this part of `peft_tensors`."""
+        replaced = self.peft_tensors(None).without(apart.replaced).replaced
+        self._peft_tensors = AdapterWeights({}, replaced)
 
     def adapter(self, layout: Layout | None) -> tuple[AdapterWeights, Weight | None]:
-        """The adapter, and a tensor of the base that it was trained on if the source has one."""
+        """All that is trained, and a tensor of the base that it was trained on if the source has one."""
         if self.folder is not None and layout is not None:
             return checkpoints.load_adapter(self.folder, layout.skeleton), None
         if self.module is None:
             raise WeightSyncError(
                 "bare tensors lack an adapter's scaling: pass the PEFT model itself, or its saved folder"
             )
+        self._run_sharded_model()
         return read_adapter(self.module, self._ranks)
+
+    def check_forwards(self, engine_hooks: Collection[object]) -> None:
+        """Raises if the module computes something else than its classes and the engine's hooks do."""
+        if self.module is not None:
+            forwards.refuse(self._run_sharded_model() if self.sharded else forwards.compare(self.module, engine_hooks))
+
+    def _run_sharded_model(self) -> list[str]:
+        """Its forward pass is collective, so every rank makes the comparison, and before the first gather."""
+        if self.sharded and self.module is not None and self._differing is None:
+            self._differing = []
+            self._differing = forwards.compare(self.module, ())
+        return self._differing or []
 
     def _read(self) -> Generator[Weight, None, None]:
         if self.module is not None:
-            yield from read_weights(self.module, self._ranks, adapters=self.part != "base")
+            self._run_sharded_model()
+            adapter = self.peft_tensors(None)
+            for weight in read_base(self.module, self._ranks):
+                if weight.adapted and self.part == "base":
+                    raise WeightSyncError("the adapter is merged into the base: call unmerge_adapter() first")
+                yield adapter.on(weight)
             return
         assert isinstance(self._pairs, Iterable)
         for item in self._pairs:
@@ -132,14 +169,13 @@ def failing_on_all_ranks(model: object) -> contextlib.AbstractContextManager[obj
     return Source(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
 
 
-def _read_folder(folder: str, layout: Layout, faults: Faults) -> Iterator[Weight]:
+def _read_folder(folder: str, adapter: AdapterWeights, layout: Layout, faults: Faults) -> Iterator[Weight]:
     base = checkpoints.adapter_base(folder)
     stored = (Weight(*pair) for pair in checkpoints.read_tensors(base or folder))
-    weights = translate(stored, layout, faults, saved=True)
+    weights = translate(stored, layout, faults, Weight.merged, saved=True)
     if base is None:
         yield from weights
         return
-    adapter = checkpoints.load_adapter(folder, layout.skeleton)
     # A checkpoint stores a tied tensor once, and the adapter may treat its names differently.
     aliases = {name: spec.owner for name, spec in layout.specs.items() if spec.owner != name}
     tied: dict[str, Tensor] = {}
@@ -147,8 +183,8 @@ def _read_folder(folder: str, layout: Layout, faults: Faults) -> Iterator[Weight
         aliases.pop(weight.name, None)
         if weight.name in aliases.values():
             tied[weight.name] = weight.tensor
-        yield adapter.on(weight.name, weight.tensor)
-    yield from (adapter.on(name, tied[owner]) for name, owner in aliases.items() if owner in tied)
+        yield adapter.on(weight)
+    yield from (adapter.on(Weight(name, tied[owner])) for name, owner in aliases.items() if owner in tied)
 
 
 class GatheredWeights(Iterator[tuple[str, Tensor]]):

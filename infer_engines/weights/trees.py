@@ -3,21 +3,18 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 
-from infer_engines.logs import logger
 from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded
 
-# A `forward` set on an instance is bound to the trainer's tree. accelerate's only move or autocast tensors.
-# TRL's add a training-only path to the model, or run its head in float32.
-_ACCELERATE_FORWARDS = ("_original_forward", "_old_forward")
-_BOUND_TO_ORIGINAL = {"forward", "_compiled_call_impl", "_compiled_call", *_ACCELERATE_FORWARDS}
+# They would run the trainer's tree. `forwards.py` checks that leaving a `forward` out changes nothing.
+_BOUND_TO_ORIGINAL = {"forward", "_original_forward", "_old_forward", "_compiled_call_impl", "_compiled_call"}
+_ROPE_STATE = ("max_seq_len_cached", "original_inv_freq")
 
 
 def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unwrap) -> Any:
@@ -27,9 +24,6 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
     def copy_module(wrapped: nn.Module) -> nn.Module:
         original = see_through(wrapped)
         state = vars(original)
-        patcher = home_of(state["forward"]).partition(".")[0] if "forward" in state else None
-        if patcher not in (None, "trl") and state.keys().isdisjoint(_ACCELERATE_FORWARDS):
-            _warn_of_patch(type(original).__name__)
         twin = object.__new__(type(original))
         own = vars(twin)
         for name, value in state.items():
@@ -40,7 +34,7 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
             elif name not in _BOUND_TO_ORIGINAL:
                 own[name] = value
         twin.training = repacks_in_eval_mode(original)
-        if patcher == "trl" and isinstance(twin, nn.Linear):
+        if isinstance(twin, nn.Linear) and home_of(state.get("forward")).startswith("trl."):  # its float32 head
             twin.register_forward_pre_hook(_cast_to_weight)
         for name in original._non_persistent_buffers_set:
             if (buffer := original._buffers.get(name)) is not None:
@@ -85,11 +79,6 @@ def _cast_to_weight(layer: Any, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].to(layer.weight.dtype)
 
 
-@cache
-def _warn_of_patch(class_name: str) -> None:
-    logger.warning("A %s has had its forward replaced on the instance. The engine runs the class's own.", class_name)
-
-
 def skeleton_of(module: nn.Module, dtype: torch.dtype) -> Any:
     """A plain model like a trainer's, with its tensors on the meta device, ready to be filled."""
     model: Any = unwrap(module)
@@ -114,10 +103,12 @@ def _from_config(live: Any) -> Any:
         model = kind(config)
     model.generation_config = copy.deepcopy(live.generation_config)
     derived: dict[str, dict[str, Any]] = {}
+    rope_states: dict[str, dict[str, Any]] = {}  # what a rotary embedding needs to go back to its first frequencies
 
     @contextlib.contextmanager
     def note_derived_buffers(path: str, wrapped: nn.Module, plain: nn.Module) -> Iterator[None]:
         derived[path.removesuffix(".")] = {name: plain._buffers.get(name) for name in plain._non_persistent_buffers_set}
+        rope_states[path.removesuffix(".")] = {name: v for name, v in vars(plain).items() if name.endswith(_ROPE_STATE)}
         yield
 
     dtypes = {slot.name: slot.tensor.dtype for slot in slots(live, trained_copies=False, visit=note_derived_buffers)}
@@ -128,4 +119,5 @@ def _from_config(live: Any) -> Any:
             tensor.data = tensor.to(live_dtype if live_dtype.is_floating_point else usual)
     for path, layer in model.named_modules():
         layer._buffers.update(derived.get(path, {}))
+        vars(layer).update(rope_states.get(path, {}))
     return model

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from infer_engines.errors import UnsupportedError, WeightSyncError
+from infer_engines.errors import WeightSyncError
 from infer_engines.lora import AdapterWeights, Lora, Weight
 from infer_engines.weights.layout import Layout, WeightSpec
-from infer_engines.weights.names import Faults, abridged
+from infer_engines.weights.merging import Merger, check_layer_targets
+from infer_engines.weights.names import Faults
 from infer_engines.weights.sharding import why_unreadable
 
 _UNKNOWN = "unknown to the engine"
@@ -28,9 +29,20 @@ _CHANGES_THE_OUTPUT = re.compile(
 class Validator:
     """One pass over one source. After the first fault it yields nothing more, but reads on to name every fault."""
 
-    def __init__(self, layout: Layout, *, partial: bool, scan_values: bool = True, is_lazy: bool = False) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        *,
+        partial: bool,
+        why_merged: str | None = None,
+        scan_values: bool = True,
+        is_lazy: bool = False,
+        unchanged: Collection[str] = (),  # names that the source may leave out, read at its end
+    ) -> None:
         self.layout = layout
         self.partial = partial
+        self.merger = Merger(layout, why_merged)
+        self._unchanged = unchanged
         self._scan_values = scan_values
         self._seen: set[str] = set()
         # The first tensor of each tied group. A lazy source could fill the same memory with other values.
@@ -52,7 +64,7 @@ class Validator:
             fault = "given twice" if name in self._seen else _misfit(name, weight.tensor, spec)
             self._seen.add(name)
             if spec is not None and not fault:
-                weight = weight.merged()
+                weight = self.merger.merge(weight)
                 if spec.owner in self._tied and not weight.adapted:
                     if same_memory(self._tied[spec.owner], weight.tensor):
                         self.repeated.append(name)
@@ -67,6 +79,7 @@ class Validator:
         self._conclude()
 
     def _conclude(self) -> None:
+        self._seen.update(self._unchanged)
         if not self._seen and not self.faults:
             raise WeightSyncError("the source has no weights")
         specs = self.layout.specs
@@ -75,6 +88,7 @@ class Validator:
         if not self.partial and _BARE_ADAPTER not in self.faults.names:
             self.faults.add("missing (partial=True allows that)", *self.missing)
         self.faults.raise_if_any("the update")
+        self.merger.check_loss()
 
 
 def check_same_settings(trainer: Any, skeleton: Any) -> None:
@@ -93,16 +107,6 @@ def check_same_settings(trainer: Any, skeleton: Any) -> None:
         )
 
 
-def has_coarser_rotary(trainer: Any, skeleton: Any) -> bool:
-    """`model.to(torch.bfloat16)` also rounds the rotary frequencies, which loading in that dtype does not."""
-
-    def precision(model: Any) -> int:
-        sizes = [buffer.dtype.itemsize for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
-        return int(min(sizes, default=4))
-
-    return precision(trainer) < precision(skeleton)
-
-
 def same_memory(first: Tensor | None, second: Tensor) -> bool:
     def place(tensor: Tensor) -> tuple[object, ...]:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.stride()
@@ -110,7 +114,8 @@ def same_memory(first: Tensor | None, second: Tensor) -> bool:
     return first is not None and place(first) == place(second)
 
 
-def check_adapter(adapter: AdapterWeights, layout: Layout) -> None:
+def checked_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
+    """In host memory, where it outlasts the engine's sleep and the trainer's next step."""
     faults = Faults()
     for name, loras in adapter.loras.items():
         for lora in loras:
@@ -120,22 +125,15 @@ def check_adapter(adapter: AdapterWeights, layout: Layout) -> None:
         if fault := _misfit(name, tensor, layout.specs.get(name)) or _bad_value(tensor, layout.specs[name].dtype):
             faults.add(fault, name)
     faults.raise_if_any("the adapter")
-    if names := parameter_targets(adapter, layout):
-        raise UnsupportedError(
-            f"LoRA on parameters, such as fused experts, cannot be kept apart from the base ({abridged(names)}): "
-            "merge it in, with update_weights(source) or load_engine(source)"
-        )
+    check_layer_targets(adapter, layout)
 
+    def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return tensor.detach().to("cpu", dtype, copy=True)
 
-def parameter_targets(adapter: AdapterWeights, layout: Layout) -> list[str]:
-    """Those of the adapter's targets that are not the matrix of a linear layer or an embedding."""
-
-    def is_layer(name: str) -> bool:
-        path, _, leaf = name.rpartition(".")
-        kinds = {kind.__name__ for kind in type(layout.skeleton.get_submodule(path)).__mro__}
-        return leaf == "weight" and not kinds.isdisjoint({"Linear", "Conv1D", "Embedding"})
-
-    return [name for name in adapter.loras if name in layout.specs and not is_layer(name)]
+    return AdapterWeights(
+        {name: tuple(lora.map(copy) for lora in loras) for name, loras in adapter.loras.items()},
+        {name: copy(tensor, layout.specs[name].dtype) for name, tensor in adapter.replaced.items()},
+    )
 
 
 def _lora_fault(lora: Lora, spec: WeightSpec | None) -> str | None:

@@ -1,7 +1,5 @@
 """Proof that an engine has a trainer's weights."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -14,10 +12,9 @@ from infer_engines.logs import logger
 from infer_engines.protocol import Capability, InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.responses import InferResponse
+from infer_engines.weights.forwards import run_forward
 from infer_engines.weights.modules import unwrap
-from infer_engines.weights.sharding import reshard
 from infer_engines.weights.sources import Source
-from infer_engines.weights.trees import repacks_in_eval_mode
 
 # Always the same, and longer than a cache block, so that a prefix left over from the last check would show.
 _PROMPT = (
@@ -106,29 +103,9 @@ def _sample(engine: InferEngine, model: nn.Module, adapter_request: AdapterReque
 def _logprobs(model: nn.Module, prompts: Tensor, answers: Tensor) -> Tensor:
     """By the trainer's own forward pass: [rows, answer]."""
     plain: Any = unwrap(model)
-    device = next(model.parameters()).device
-    prompts, answers = prompts.to(device), answers.to(device)
     if plain.config.is_encoder_decoder:
-        inputs = {"input_ids": prompts, "labels": answers}
+        logits = run_forward(model, input_ids=prompts, labels=answers)
     else:
-        inputs = {"input_ids": torch.cat([prompts, answers[:, :-1]], dim=1)}
-    # DDP's forward pass would wait for the other ranks, and a compiled one would be compiled again.
-    while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
-        model = next(model.children())
-    with torch.no_grad(), _without_dropout(model):
-        logits: Tensor = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False).logits
-    reshard(model)
+        logits = run_forward(model, input_ids=torch.cat([prompts, answers[:, :-1]], dim=1))
     logprobs = logits[:, -answers.shape[1] :].float().log_softmax(-1).cpu()
-    return logprobs.gather(2, answers.cpu()[..., None])[..., 0]
-
-
-@contextlib.contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training and not repacks_in_eval_mode(module)]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
+    return logprobs.gather(2, answers[..., None])[..., 0]

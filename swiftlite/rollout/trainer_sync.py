@@ -6,42 +6,45 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import distributed
+from transformers import TrainerCallback
 
+from infer_engines.engine.weight_state import POLICY
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
-from infer_engines.requests import AdapterRequest
-from infer_engines.weights.modules import main_dtype, unwrap
+from infer_engines.weights.modules import has_peft_layers, main_dtype, unwrap
 from infer_engines.weights.sharding import all_gather, has_other_ranks, is_sharded
-from infer_engines.weights.sources import gather_weights
-
-ADAPTER = AdapterRequest("policy")
 
 
-class TrainerSync:
+class TrainerSync(TrainerCallback):  # type: ignore[misc]
     def __init__(self, engine: InferEngine | None) -> None:
         self._engine = engine
         self._owns_engine = engine is None
-        self._model: Callable[[], object] = lambda: None  # weak, since the trainer holds us
+        self._trainer: Callable[[], Any] = lambda: None  # weak, as is the model, since the trainer holds us
+        self._model: Callable[[], object] = lambda: None
         self._dtype: object = None
         self._run: object = None  # the trainer's state, which each call of `train` replaces
         self._version: int | None = None
-        self._adapter: AdapterRequest | None = None
+        self._sends_adapter = False  # the engine has the base, and the LoRA as its default adapter
 
     @contextlib.contextmanager
-    def current(self, trainer: Any) -> Iterator[tuple[InferEngine, AdapterRequest | None]]:
-        """The engine and the adapter that are the trainer's policy now. An engine of our own sleeps outside."""
-        engine = self._engine_for(trainer)
-        if has_other_ranks() and not is_sharded(trainer.model_wrapped):
-            self._sync_replicas(engine, trainer)
-        else:
-            self._sync(engine, trainer)
+    def current(self, trainer: Any) -> Iterator[InferEngine]:
+        """The engine, with the trainer's policy for plain requests. An engine of our own sleeps outside."""
+        engine, self._trainer = self._engine_for(trainer), weakref.ref(trainer)
+        if not self._owns_engine and self not in trainer.callback_handler.callbacks:
+            trainer.callback_handler.callbacks.insert(0, self)  # ahead of any that evaluates on the engine
+        self._sync_ranks(engine, trainer, is_final=False)
         sleeps = self._owns_engine and Capability.SLEEP in engine.capabilities
         if sleeps:
             engine.wake_up()
-        yield engine, self._adapter
+        yield engine
         if sleeps:
             engine.sleep()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """No rollout follows the last step, or the best checkpoint that the trainer has just loaded."""
+        if self._engine is not None and (trainer := self._trainer()) is not None and trainer.state is state:
+            self._sync_ranks(self._engine, trainer, is_final=True)
 
     def _engine_for(self, trainer: Any) -> InferEngine:
         dtype = main_dtype(unwrap(trainer.model))  # `bf16_full_eval` casts the model
@@ -52,50 +55,44 @@ class TrainerSync:
             self._model, self._dtype, self._run = weakref.ref(trainer.model), dtype, None
         return self._engine
 
-    def _sync_replicas(self, engine: InferEngine, trainer: Any) -> None:
-        """Each rank has the whole model, so of those that share a server the first sends it and the others wait."""
-        servers = all_gather(server := getattr(engine, "server_id", None))
-        if not any(servers):
-            self._sync(engine, trainer)
+    def _sync_ranks(self, engine: InferEngine, trainer: Any, *, is_final: bool) -> None:
+        """If each rank has the whole model, the first of those that share a server sends it, and the others wait."""
+        is_replicated = has_other_ranks() and not is_sharded(trainer.model_wrapped)
+        server = getattr(engine, "server_id", None)
+        if not is_replicated or not any(servers := all_gather(server)):
+            self._sync(engine, trainer, is_final)
             return
-        sender = servers.index(server) if server else distributed.get_rank()
         try:
-            if sender == distributed.get_rank():
-                self._sync(engine, trainer)
+            if not server or servers.index(server) == distributed.get_rank():
+                self._sync(engine, trainer, is_final)
         except Exception as error:
-            all_gather((None, f"{type(error).__name__}: {error}"))
+            all_gather(f"{type(error).__name__}: {error}")
             raise
-        outcomes = all_gather((self._adapter, None))
-        for rank, (_, failure) in enumerate(outcomes):
+        for rank, failure in enumerate(all_gather(None)):
             if failure:
                 raise WeightSyncError(f"rank {rank} could not update its engine: {failure}")
-        self._adapter = outcomes[sender][0]
 
-    def _sync(self, engine: InferEngine, trainer: Any) -> None:
+    def _sync(self, engine: InferEngine, trainer: Any, is_final: bool) -> None:
         model, step = trainer.model_wrapped, trainer.state.global_step
         # Only inside one run, and if nobody else has updated the engine, does the step say which weights it has.
         is_ours = self._run is trainer.state and engine.weight_version == self._version
-        if is_ours and trainer.is_in_train and step == self._version:
+        if is_ours and trainer.is_in_train and step == self._version and not is_final:
             return
         self._run = None  # until the update has succeeded
-        if not is_ours:
-            self._adapter = _send_base_and_adapter(engine, model, step)
-        elif self._adapter:
-            engine.update_weights(model, adapter=ADAPTER.name, version=step)
-        if not self._adapter:
+        if not (is_ours and trainer.is_in_train):
+            self._sends_adapter = _send_all(engine, model, step)
+        elif self._sends_adapter:
+            engine.update_weights(model, adapter=POLICY.name, version=step)  # which gathers no base
+        else:
             engine.update_weights(model, version=step)
         self._run, self._version = trainer.state, step
 
 
-def _send_base_and_adapter(engine: InferEngine, model: Any, step: int) -> AdapterRequest | None:
-    """For a PEFT model: the base once, and from then on the adapter alone, which no rounding can lose."""
-    if not hasattr(unwrap(model), "peft_config") or Capability.ADAPTERS not in engine.capabilities:
-        return None
-    if engine.shares_weights and not engine.update_weights(model, version=step).bytes:
-        return None  # it runs the trainer's own LoRA layers
-    engine.update_weights(gather_weights(model, part="base"), version=step)
-    try:
-        engine.update_weights(model, adapter=ADAPTER.name, version=step)
-    except UnsupportedError:  # one that can only be merged, such as LoRA on fused experts
-        return None
-    return ADAPTER
+def _send_all(engine: InferEngine, model: Any, step: int) -> bool:
+    """Whether the engine now keeps the model's LoRA apart. It then also has the base, for a reference policy."""
+    if has_peft_layers(model):
+        with contextlib.suppress(UnsupportedError):  # the backend, or this kind of LoRA, can only merge
+            engine.update_weights(model, version=step, merge_lora=False)
+            return not engine.shares_weights
+    engine.update_weights(model, version=step)
+    return False

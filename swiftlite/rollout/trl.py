@@ -48,8 +48,8 @@ class _RolloutFunc:
         """TRL has already repeated each prompt for its group. The engine finds the repeats and reads them once."""
         config = self._seeded(_config_of(trainer), trainer)
         requests = _requests(prompts, trainer)
-        with self._sync.current(trainer) as (engine, adapter):
-            responses = engine.infer(requests, config, adapter_request=adapter, use_tqdm=False)
+        with self._sync.current(trainer) as engine:
+            responses = engine.infer(requests, config, use_tqdm=False)
         choices = [response.choices[0] for response in responses]
         if any(choice.finish_reason == "abort" for choice in choices):
             raise EngineError("the rollout was aborted, and TRL would train on its unfinished answers")

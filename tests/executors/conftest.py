@@ -26,8 +26,8 @@ def start(executor, checkpoint, monkeypatch):
     monkeypatch.setattr(replica_group, "WATCH_SECONDS", 600)  # so that only a test's own calls find a loss
     with contextlib.ExitStack() as engines:
 
-        def start(count=2, model=checkpoint, load=load_one_at_a_time, **options):
-            wanted = ModelRequest(model, None, "float32", "cpu", None, None, False)
+        def start(count=2, model=checkpoint, load=load_one_at_a_time, merge_lora=None, **options):
+            wanted = ModelRequest(model, None, "float32", "cpu", None, None, False, merge_lora)
             spec = spec_for(load, wanted, {"kv_cache_bytes": 1 << 26} | options, needs_tensors=True)
             backend = ExecutorBackend(executor, spec, wanted, [f"replica {number}" for number in range(count)])
             executor.may_start.clear()

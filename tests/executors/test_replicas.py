@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from infer_engines.backends.base import ModelRequest
 from infer_engines.engine.core import LocalCore
@@ -115,6 +116,22 @@ def test_replica_joins_with_every_update_and_adapter(start, executor):
     oracle.assert_matches(trained, probe(engine))
     oracle.assert_matches(policy, probe(engine, "policy"))
     assert check_parity(engine, policy, adapter_request=AdapterRequest("policy")).weights_match
+
+
+def test_replica_joins_with_the_default_adapter_and_a_trainers_frequencies(start, executor):
+    engine, policy = start(), models.with_lora(models.tiny(seed=1).bfloat16().float())
+    engine.update_weights(policy, merge_lora=False)
+    replace_all(engine, executor)
+    oracle.assert_matches(policy, engine.infer([request(600)], rollout()))
+
+
+def test_replicas_keep_the_adapter_of_a_peft_checkpoint_apart(start, executor, checkpoint, reference, tmp_path):
+    policy = models.with_lora(AutoModelForCausalLM.from_pretrained(checkpoint))
+    policy.save_pretrained(tmp_path)
+    engine = start(model=str(tmp_path), merge_lora=False)
+    replace_all(engine, executor)
+    oracle.assert_matches(policy, probe(engine))
+    oracle.assert_matches(reference, probe(engine, "base"))
 
 
 def test_replica_joins_with_the_latest_of_two_tied_names(start, executor, tmp_path):

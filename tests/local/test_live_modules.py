@@ -1,5 +1,6 @@
 """An engine on a trainer's module: sharing its tensors or copying them, and never changing it."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 
 from swiftlite import EngineError, UnsupportedError, WeightSyncError
 from tests.support import models, oracle
-from tests.support.engines import probe
+from tests.support.engines import ENDLESS, probe, request
 from tests.support.training import assert_unchanged, snapshot, train_step
 
 
@@ -109,11 +110,34 @@ def test_module_in_training_stays_as_it_was(start, share):
     train_step(model.train())
 
 
-def test_forward_that_the_engine_cannot_follow_is_reported(load, caplog):
-    model = models.small("phi3")
-    model.model.norm.forward = lambda hidden: hidden
-    load(model)
-    assert "Phi3RMSNorm has had its forward replaced" in caplog.text
+def test_request_that_runs_across_a_step_of_shared_tensors_fails(start):
+    model, critic = models.tiny(), models.small()
+    engine = start(model)
+    stream = engine.stream(request(), ENDLESS)
+    next(stream)
+    train_step(critic)
+    assert engine.stats().running == 1
+    train_step(model)
+    with pytest.raises(EngineError, match=r"optimiser stepped.*share_weights=False"):
+        list(stream)
+    oracle.assert_matches(model, probe(engine))
+
+
+def test_request_that_begins_in_a_step_of_shared_tensors_fails(start):
+    engine = start(model := models.tiny())
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(EngineError, match="optimiser stepped"):
+        optimizer.step(lambda: probe(engine))
+    optimizer.step()
+    oracle.assert_matches(model, probe(engine))
+
+
+def test_private_copy_generates_while_the_trainer_steps(start):
+    engine = start(model := models.tiny(), share_weights=False)
+    with contextlib.closing(engine.stream(request(), ENDLESS)) as stream:
+        next(stream)
+        train_step(model)
+        assert engine.stats().running == 1
 
 
 def test_compiled_module_is_seen_through(start):

@@ -123,6 +123,13 @@ def test_engine_and_trainer_each_keep_their_own_frequencies(load, make, context,
     torch.testing.assert_close(dict(trainer.named_buffers()), buffers, rtol=0, atol=0)
 
 
+def test_model_rebuilt_from_its_config_forgets_the_trainers_longest_input(start, monkeypatch):
+    oracle.logits(trainer := rope.dynamic(), models.random_ids(90), [0])
+    monkeypatch.setattr("infer_engines.weights.trees.is_sharded", lambda module: module is trainer)
+    engine = start(trainer, share_weights=False)
+    oracle.assert_matches(rope.dynamic(), engine.infer([request(20)], rollout()))
+
+
 def with_longrope(kind, limit):
     plain, processor = vision.tiny_vlm(kind)
     config = copy.deepcopy(plain.config)

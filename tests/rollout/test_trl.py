@@ -6,12 +6,13 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerState
+from transformers import TrainerCallback, TrainerState
 from trl import GRPOConfig, GRPOTrainer
 
-from swiftlite import AdapterRequest, InvalidRequestError, UnsupportedError, check_parity
+from swiftlite import InvalidRequestError, UnsupportedError, check_parity
 from swiftlite.rollout import trl_rollout
 from tests.support import models, oracle
+from tests.support.engines import probe
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'", "ignore:.*pin_memory")
 
@@ -42,6 +43,7 @@ def make_trainer(tmp_path):
             processing_class=copy.copy(models.smol_tokenizer()),
             reward_funcs=varied,
             train_dataset=Dataset.from_dict({"prompt": prompts}),
+            eval_dataset=Dataset.from_dict({"prompt": prompts}),
             peft_config=lora and LoraConfig(**lora),
             rollout_func=rollout_func,
             args=GRPOConfig(output_dir=str(tmp_path), **defaults | settings),
@@ -66,13 +68,12 @@ def test_every_rollout_comes_from_the_current_policy(load, make_trainer, monkeyp
         kind, lambda: None
     )()
     hook, outputs = trl_rollout(engine), []
-    adapter = AdapterRequest("policy") if lora and kind == "private" else None
 
     def checked(prompts, trainer):
         outputs.append(hook(prompts, trainer))
         assert_on_policy(trainer, outputs[-1])
         if engine:
-            parity = check_parity(engine, trainer.model, adapter_request=adapter)
+            parity = check_parity(engine, trainer.model)
             assert (parity.weights_match, engine.weight_version) == (True, trainer.state.global_step)
             assert parity.max_gap < oracle.TOLERANCE
             assert engine.shares_weights == (kind == "shared")
@@ -96,6 +97,43 @@ def test_head_that_trl_keeps_in_float32(load, make_trainer, tied, share):
     parity = check_parity(engine, trainer.model)
     assert parity.weights_match
     assert parity.max_gap < 2**-7  # one rounding of a bf16 number near 1
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+def test_engine_has_the_final_weights_when_training_ends(load, make_trainer, lora):
+    engine = load(models.tiny(), share_weights=False)
+
+    class Evaluation(TrainerCallback):
+        def on_train_end(self, *args, **kwargs):
+            self.responses = probe(engine)
+
+    trainer = make_trainer(trl_rollout(engine), lora=lora)
+    trainer.add_callback(evaluation := Evaluation())
+    trainer.train()
+    assert engine.weight_version == 3
+    oracle.assert_matches(trainer.model.eval(), evaluation.responses)
+    if lora:
+        oracle.assert_matches(trainer.model, probe(engine, "policy"))
+        oracle.assert_matches(models.tiny(), probe(engine, "base"))
+
+
+def test_engine_gets_the_best_checkpoint_that_the_trainer_loads_at_the_end(load, make_trainer):
+    engine = load(models.tiny(), share_weights=False)
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "num_tokens", "greater_is_better": False}
+    every_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    trainer = make_trainer(trl_rollout(engine), max_steps=2, per_device_eval_batch_size=16, **best, **every_step)
+    trainer.train()
+    assert trainer.state.best_global_step == 1
+    oracle.assert_matches(trainer.model.eval(), probe(engine))
+
+
+def test_engine_that_was_told_to_merge_does(load, make_trainer):
+    engine, policy = load(models.tiny(), merge_lora=True), models.with_lora(models.tiny())
+    hook = trl_rollout(engine)
+    trainer = make_trainer(hook, policy)
+    assert_on_policy(trainer, hook(CHATS[:1], trainer))
+    with pytest.raises(UnsupportedError, match="merged in"):
+        probe(engine, "base")
 
 
 def test_resumed_lora_is_not_applied_twice(load, make_trainer):

@@ -47,7 +47,7 @@ def base_and_policy(kind, folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_folding(load, tmp_path, kind):
+def test_merging(load, tmp_path, kind):
     _, policy = base_and_policy(kind, tmp_path)
     before = snapshot(policy)
     for source in (policy, dict(gather_weights(policy)), tmp_path / "adapter"):
@@ -72,11 +72,26 @@ def test_keeping_the_adapter_apart(load, tmp_path, kind, share):
     assert_unchanged(base, before)
 
 
-def test_lora_on_fused_experts_folds_and_cannot_be_kept_apart(load):
+@pytest.mark.parametrize("kind", KINDS)
+def test_default_adapter(load, tmp_path, kind):
+    _, policy = base_and_policy(kind, tmp_path)
+    started = [load(policy, merge_lora=False, share_weights=False)]
+    started.append(load(str(tmp_path / "adapter"), merge_lora=False, tokenizer=models.smol_tokenizer()))
+    for source in (policy, tmp_path / "adapter"):
+        started.append(load(models.small(seed=1, **KINDS[kind][0]), share_weights=False))
+        started[-1].update_weights(source, merge_lora=False)
+    for engine in started:
+        oracle.assert_matches(policy, probe(engine))
+        assert check_parity(engine, policy).weights_match
+    with policy.disable_adapter():
+        oracle.assert_matches(policy, probe(started[0], "base"))
+
+
+def test_lora_on_fused_experts_merges_and_cannot_be_kept_apart(load):
     experts = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     policy = models.with_lora(models.small("qwen3_moe"), **experts)
     engine = load(models.small("qwen3_moe"), share_weights=False)
-    with pytest.raises(UnsupportedError, match=r"experts.gate_up_proj.*merge it in"):
+    with pytest.raises(UnsupportedError, match=r"only be merged.*experts.gate_up_proj"):
         engine.update_weights(policy, adapter="a")
     engine.update_weights(policy)
     oracle.assert_matches(policy, probe(engine))
@@ -146,7 +161,7 @@ def test_checkpoint_whose_adapter_matches_nothing_does_not_load(tmp_path):
         load_engine(tmp_path / "adapter", tokenizer=models.smol_tokenizer())
 
 
-def test_100_syncs_leave_a_bf16_trainer_bit_identical_and_warn_once(load, caplog):
+def test_100_syncs_leave_a_bf16_trainer_bit_identical(load):
     policy = models.with_lora(models.small().bfloat16())
     before, engine = snapshot(policy), load(policy, share_weights=False)
 
@@ -158,20 +173,8 @@ def test_100_syncs_leave_a_bf16_trainer_bit_identical_and_warn_once(load, caplog
         if sync == 50:
             with pytest.raises(WeightSyncError, match="link"):
                 engine.update_weights(failing())
-        engine.update_weights(policy)
+        engine.update_weights(policy, merge_lora=sync % 3 == 0)
     assert_unchanged(policy, before)
-    assert ["adapter=name" in record.getMessage() for record in caplog.records] == [True]
-
-
-def test_adapter_route_keeps_a_step_that_folding_rounds_away(load):
-    policy = get_peft_model(models.small().bfloat16(), LoraConfig(target_modules=["v_proj"]))
-    merging, apart = (load(policy, share_weights=False) for _ in range(2))
-    apart.update_weights(policy, adapter="a")
-    train_step(policy, lr=1e-9)
-    assert check_parity(merging, policy).weights_match
-    assert not check_parity(apart, policy, adapter_request=AdapterRequest("a")).weights_match
-    apart.update_weights(policy, adapter="a")
-    assert check_parity(apart, policy, adapter_request=AdapterRequest("a")).weights_match
 
 
 def quantised(folder, **options):

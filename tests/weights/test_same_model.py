@@ -1,10 +1,11 @@
 """Tensors that fit are not enough: the engine must also be the model that they were trained in."""
 
 import pytest
+import torch
 
-from swiftlite import WeightSyncError
-from tests.support import models, oracle
-from tests.support.engines import probe
+from swiftlite import AdapterRequest, WeightSyncError
+from tests.support import models, oracle, rope
+from tests.support.engines import probe, request, rollout
 
 
 @pytest.mark.parametrize(
@@ -40,8 +41,41 @@ def test_base_of_a_16_bit_trainer_is_compared_with_a_float32_engines(load):
         engine.update_weights(models.with_lora(models.small(seed=1).bfloat16()), adapter="a")
 
 
-def test_rounded_rotary_frequencies_warn_once(load, caplog):
-    engine = load(models.small(), dtype="bfloat16")
-    for _ in range(2):
-        engine.update_weights(models.small().bfloat16())
-    assert sum("rotary" in message for message in caplog.messages) == 1
+def cast(model):
+    """Its weights are those of any float32 model, and its rotary frequencies are rounded."""
+    return model.bfloat16().float()
+
+
+def long_probe(engine, adapter=None):
+    return engine.infer([request(600)], rollout(max_tokens=4), adapter_request=adapter and AdapterRequest(adapter))
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+@pytest.mark.parametrize("share", [True, False])
+def test_rotary_frequencies_follow_the_trainers_both_ways(load, backend, share):
+    start, rounded, exact = models.small(), cast(models.small()), models.small()
+    exact.load_state_dict(rounded.state_dict())
+    engine = load(start, backend, share_weights=share)
+    long_probe(engine)
+    for trainer, other in ((rounded, exact), (exact, rounded)):
+        engine.update_weights(trainer)
+        oracle.assert_matches(trainer, responses := long_probe(engine))
+        oracle.assert_differs(other, responses)
+    assert torch.equal(start.model.rotary_emb.inv_freq, exact.model.rotary_emb.inv_freq)
+
+
+def test_named_adapter_alone_gets_its_trainers_rotary_frequencies(load):
+    policy, exact = models.with_lora(cast(models.small())), models.small()
+    exact.load_state_dict(cast(models.small()).state_dict())
+    engine = load(exact, share_weights=False)
+    engine.update_weights(policy, adapter="a")
+    oracle.assert_matches(policy, long_probe(engine, "a"))
+    oracle.assert_matches(exact, long_probe(engine))
+
+
+@pytest.mark.parametrize("make", [rope.longrope, rope.dynamic])
+def test_frequencies_that_a_long_input_has_left_behind_are_not_followed(load, make):
+    engine, trainer = load(make(), share_weights=False), make()
+    oracle.logits(trainer, models.random_ids(90), [0])
+    engine.update_weights(trainer)
+    oracle.assert_matches(make(), engine.infer([request(20)], rollout()))

@@ -18,9 +18,10 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.models import loading
 from infer_engines.models.info import describe
 from infer_engines.models.processors import load_processor
-from infer_engines.weights.checkpoints import adapter_base
+from infer_engines.weights.checkpoints import adapter_base, saved_rank
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.modules import main_dtype
+from infer_engines.weights.peft_layers import active_rank
 from infer_engines.weights.sources import Source
 from infer_engines.weights.trees import skeleton_of
 
@@ -52,6 +53,13 @@ class Checkpoint:
     @property
     def is_quantised(self) -> bool:
         return getattr(self.config, "quantization_config", None) is not None
+
+    @property
+    def lora_rank(self) -> int:
+        """The highest of the PEFT model or checkpoint that was asked for, or 0."""
+        if isinstance(self.first_update, str):
+            return saved_rank(self.first_update)
+        return 0 if self.first_update is None else max(map(active_rank, self.first_update.modules()))
 
     def save_without_weights(self) -> str:
         """The config and the tokenizer, in a folder that lasts as long as the engine."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import tempfile
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from infer_engines.backends.base import Backend, Job, ModelInfo, ModelRequest, Output
 from infer_engines.backends.remote import messages
@@ -46,6 +46,7 @@ class RemoteBackend(Backend):
         self.lacking = _lacking(server, self.info, transport)
         self.capabilities = frozenset(Capability).difference(self.lacking)
         self.config_layout = Layout(skeleton)  # the server's dtypes and ties may differ
+        self._accepted_adapter: object = None
         self._batcher = Batcher(server.max_message_bytes, seeded=Capability.SEED in self.capabilities)
         self.client = Client(transport, self._batcher, max_jobs=max(2 * self.max_num_seqs, 64))
 
@@ -55,6 +56,12 @@ class RemoteBackend(Backend):
 
     def check_update(self, names: Collection[str] | None) -> None:
         self.transport.call(messages.CHECK_UPDATE, messages.CheckUpdate(names=None if names is None else [*names]))
+
+    def check_adapter(self, adapter: AdapterWeights) -> None:
+        """The server is asked once for each kind, since the question is as large as the adapter."""
+        if (kind := tuple((name, tensor.shape) for name, tensor in adapter.tensors())) != self._accepted_adapter:
+            self.transport.call(messages.CHECK_ADAPTER, pack_adapter(adapter))
+            self._accepted_adapter = kind
 
     def add(self, job: Job) -> None:
         self.client.add(job)
@@ -118,6 +125,9 @@ class RemoteCore(EngineCore):
         if unready := self._state().unready:
             raise unready.exception()
 
+    def base_fingerprints(self) -> dict[str, int]:
+        return self._transport.call(messages.BASE_FINGERPRINTS, messages.Request()).fingerprints
+
     def write(
         self, weights: Iterator[Weight], source: Source, validator: Validator, options: UpdateOptions
     ) -> tuple[int, int]:
@@ -125,11 +135,12 @@ class RemoteCore(EngineCore):
             yield from weights
             source.finish()
 
+        lora = options.lora
         with self._updating(options):
             weights = _up_to_the_first_gather(weights, source)
             request = self._begin(options, team=source.team, collective=self._buckets.collective)
-            writer = RemoteWriter(self._transport, request, validator.layout, self._buckets, validator.repeated)
-            copied = write_all(writer, until_all_ranks_have_read(weights))
+            writer = RemoteWriter(self._transport, request, validator.layout, self._buckets, validator.repeated, lora)
+            copied = write_all(writer, until_all_ranks_have_read(weights), even_if_none=lora is not None)
         if writer.version is None:
             raise WeightSyncError("the source has no weights")
         return writer.version, copied
@@ -171,7 +182,8 @@ class RemoteCore(EngineCore):
         return self._transport.call(messages.STATE, messages.Request())
 
     def _begin(self, options: UpdateOptions, **fields: object) -> messages.BeginUpdate:
-        return messages.BeginUpdate.parse({**asdict(options), **fields, "timeout": self._transport.timeout})
+        fields |= vars(options) | {"timeout": self._transport.timeout}
+        return messages.BeginUpdate.parse({"has_lora": fields.pop("lora") is not None, **fields})
 
     @contextlib.contextmanager
     def _updating(self, options: UpdateOptions) -> Iterator[None]:

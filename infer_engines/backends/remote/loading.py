@@ -36,7 +36,9 @@ def load(
     http = HttpTransport(os.fspath(request.model), api_key, admin_key, timeout)
     server = _handshake(http)
     server.model = _as_requested(server.model, request)
-    return RemoteCore(RemoteBackend(http, server, request), buckets)
+    core = RemoteCore(RemoteBackend(http, server, request), buckets)
+    core.merge_lora = server.merge_lora if request.merge_lora is None else request.merge_lora
+    return core
 
 
 def probe() -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 import pydantic
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt, PlainSerializer, PlainValidator, SkipValidation
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PlainSerializer, PlainValidator, SkipValidation
 
 from infer_engines import checks
 from infer_engines.backends.base import Aborted, Failure, Output, Scores, Token
@@ -94,6 +94,7 @@ class Description(Reply):
     lacking: dict[str, str]
     max_num_seqs: int
     max_message_bytes: int
+    merge_lora: bool | None
     model: ModelDescription
 
 
@@ -233,7 +234,9 @@ class BeginUpdate(Request):
     partial: bool = False
     in_flight: InFlight = "wait"
     version: NonNegativeInt | None = None
+    frequencies: dict[Name, Items[FiniteFloat]] = {}
     adapter: Name | None = None
+    has_lora: bool = False  # the first bucket is then the default adapter
     team: NonNegativeInt | None = None  # the same for the ranks that read one sharded source
     collective: Collective | None = None
     # For each bucket. A trainer that has vanished must not keep the engine paused.
@@ -263,6 +266,7 @@ class StoreValue(Reply):
 class Commit(Request):
     update: str
     repeated: Items[Name] = []  # names tied to a tensor that was sent under another
+    base: dict[Name, int] = {}  # with `has_lora`, the fingerprints of the weights, whether they were sent or not
 
 
 class UpdateResult(Reply):
@@ -293,6 +297,8 @@ FLUSH_CACHE = Operation("admin/flush_cache", Request, Reply)
 UPLOAD = Operation("admin/upload", bytes, Reply)
 LAYOUT = Operation("admin/layout", Request, TensorSpecs)
 FINGERPRINTS = Operation("admin/fingerprints", WithAdapter, Fingerprints)
+BASE_FINGERPRINTS = Operation("admin/base_fingerprints", Request, Fingerprints)
+CHECK_ADAPTER = Operation("admin/check_adapter", bytes, Reply)
 CHECK_UPDATE = Operation("admin/check_update", CheckUpdate, Reply)
 CHECK_BASE = Operation("admin/check_base", CheckBase, Reply)
 # Then the leader gets a `Reply` once the server is ready for buckets, and every rank an `UpdateResult`.

@@ -9,10 +9,11 @@ import torch
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.backends.remote.store import RemoteStore
-from infer_engines.lora import Weight
+from infer_engines.lora import LoraUpdate, Weight
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.buckets import BucketTransport, BucketWriter, SafetensorsTransport
+from infer_engines.weights.transfer.serialization import pack_adapter
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,11 @@ class RemoteWriter(BucketWriter):
         layout: Layout,
         options: BucketOptions,
         repeated: Sequence[str] = (),  # read at the commit
+        lora: LoraUpdate | None = None,
     ) -> None:
         super().__init__(layout, options.bucket_bytes, options.device)
         self.version: int | None = None  # the server's, once committed
-        self._transport, self._request, self._repeated = transport, request, repeated
+        self._transport, self._request, self._repeated, self._lora = transport, request, repeated, lora
         self._buckets: BucketTransport = SafetensorsTransport()
         self._exits = contextlib.ExitStack()
 
@@ -50,6 +52,8 @@ class RemoteWriter(BucketWriter):
             )
             self._exits.callback(self._buckets.close)
         if self._opened.leads:
+            if self._lora is not None:
+                self.post(pack_adapter(self._lora.adapter))
             self._stream.read(messages.Reply)  # the server has dealt with the requests in flight
 
     def write(self, weight: Weight) -> None:
@@ -67,7 +71,8 @@ class RemoteWriter(BucketWriter):
         with self._exits:
             if self._opened.leads:
                 self.flush()
-                commit = messages.Commit(update=self._opened.update, repeated=[*self._repeated])
+                base = self._lora.base if self._lora else {}
+                commit = messages.Commit(update=self._opened.update, repeated=[*self._repeated], base=base)
                 self._transport.call(messages.COMMIT, commit)
             result = self._stream.read(messages.UpdateResult)
         self.version = result.version

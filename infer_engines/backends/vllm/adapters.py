@@ -18,6 +18,13 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.lora import Adapter, AdapterWeights, Lora
 from infer_engines.weights.names import abridged
 
+_MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
+
+
+def lora_options(rank: int) -> dict[str, Any]:
+    """What vLLM needs for adapters of this rank."""
+    return {"enable_lora": True, "max_lora_rank": next((size for size in _MAX_RANKS if size >= rank), _MAX_RANKS[-1])}
+
 
 class LoraAdapters:
     def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
@@ -47,8 +54,7 @@ class LoraAdapters:
         for obstacle, names in obstacles.items():
             if names:
                 raise UnsupportedError(
-                    f"an adapter on the vllm backend cannot have {obstacle} ({abridged(names)}): "
-                    "merge it, with update_weights(source) or load_engine(source)"
+                    f"the vllm backend can only merge an adapter that has {obstacle} ({abridged(names)})"
                 )
 
     def request_for(self, adapter: Adapter) -> Any:

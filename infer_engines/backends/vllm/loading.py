@@ -14,6 +14,7 @@ from infer_engines.backends.external.backend import apply_patches, starting
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
 from infer_engines.backends.vllm import legacy, process
+from infer_engines.backends.vllm.adapters import lora_options
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.legacy import LegacyBackend, LegacyDriver
@@ -30,6 +31,7 @@ _ALWAYS_SCALES_ROPE = "<0.22"
 _BUCKETED_TRANSFER = ">=0.23"  # before, its API took a whole model in one call
 _CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
 _SHARE_BESIDE_A_TRAINER = 0.3
+_DEFAULT_RANK = 16  # vLLM's
 _LOGPROBS_MODES = ("processed_logprobs", "raw_logprobs")
 _NORMALISES = "mm_device_do_normalize"
 # Our engine does their work, or relies on their values.
@@ -57,6 +59,7 @@ def load(request: ModelRequest, **options: Any) -> VllmBackend:
         _check_options(options)
         if RELEASES.is_in(_ALWAYS_SCALES_ROPE):
             limits.check_dynamic_rope(checkpoint, "vllm")
+        limits.check_fixed_rope(checkpoint, "vllm")
         arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
         if is_legacy := RELEASES.is_in(LEGACY):
             arguments = legacy.engine_arguments(arguments, options)
@@ -108,7 +111,10 @@ def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, 
         defaults["distributed_executor_backend"] = executor
     if transport := _transport(checkpoint, executor, options):
         defaults["weight_transfer_config"] = {"backend": transport}
-    if options.get("enable_lora"):
+    keeps_apart = checkpoint.dtype.itemsize == 2 if request.merge_lora is None else not request.merge_lora
+    if options.get("enable_lora", keeps_apart) and (rank := checkpoint.lora_rank):
+        defaults |= lora_options(max(rank, _DEFAULT_RANK))
+    if (defaults | options).get("enable_lora"):
         defaults["max_loras"] = 4
     if checkpoint.info.vision and not RELEASES.is_in(LEGACY):
         defaults["limit_mm_per_prompt"] = {"video": 0, "audio": 0}  # or it would set memory aside for the longest

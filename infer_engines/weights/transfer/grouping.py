@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
@@ -29,6 +29,26 @@ def lacking_beside(names: Iterable[str], layout: Layout, group_of: Callable[[str
     owners = {layout.specs[name].owner for name in names}
     groups = set(map(group_of, owners))
     return sorted({spec.owner for spec in layout.specs.values() if group_of(spec.owner) in groups} - owners)
+
+
+def changed_blocks(
+    weights: Iterable[Weight], layout: Layout, held: Mapping[str, int], fingerprints: dict[str, int]
+) -> Iterator[Weight]:
+    """Leaves out each block whose fingerprints are all among `held`, and notes every weight's in `fingerprints`."""
+    unread = Counter(block_of(spec.owner) for spec in layout.specs.values())
+    waiting: dict[str, list[Weight]] = {}
+    changed = set()
+    for weight in weights:
+        spec = layout.specs[weight.name]
+        block = block_of(spec.owner)
+        fingerprints[weight.name] = hash((fingerprint(weight, spec.dtype), weight.adapted))
+        waiting.setdefault(block, []).append(weight)
+        unread[block] -= 1
+        if block in changed or held.get(weight.name) != fingerprints[weight.name]:
+            changed.add(block)
+            yield from waiting.pop(block)
+        elif not unread[block]:
+            del waiting[block]
 
 
 class GroupWriter(WeightWriter):

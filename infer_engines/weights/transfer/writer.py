@@ -44,7 +44,7 @@ class InPlaceWriter(WeightWriter):
         return self._copied
 
 
-def write_all(writer: WeightWriter, weights: Iterable[Weight]) -> int:
+def write_all(writer: WeightWriter, weights: Iterable[Weight], *, even_if_none: bool = False) -> int:
     """Returns the bytes copied. It begins at the first tensor, so a source that fails at once changes nothing."""
     has_begun = False
     try:
@@ -53,6 +53,9 @@ def write_all(writer: WeightWriter, weights: Iterable[Weight]) -> int:
                 has_begun = True
                 writer.begin()
             writer.write(weight)
+        if even_if_none and not has_begun:
+            has_begun = True
+            writer.begin()
         return writer.commit() if has_begun else 0
     except BaseException:
         if has_begun:

@@ -17,10 +17,10 @@ from infer_engines.models.serialization import describe_model
 from infer_engines.protocol import Capability
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.fingerprints import BaseFingerprint
-from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, MAX_HEADER_BYTES, unpack_adapter
+from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, MAX_HEADER_BYTES
 from swiftlite.server.rpc.sessions import Session
 from swiftlite.server.rpc.streams import StreamWriter
-from swiftlite.server.rpc.updates import Update
+from swiftlite.server.rpc.updates import Update, checked_adapter
 from swiftlite.server.service import Service
 
 MAX_SESSIONS = 4096
@@ -33,7 +33,7 @@ class Operations:
     def __init__(self, service: Service) -> None:
         self.instance = secrets.token_hex(16)
         self._service, self._core = service, service.engine.core
-        self._saved_adapters = {name: model.adapter for name, model in service.models.all().items()}
+        self._saved_adapters = {name: model.adapter for name, model in service.models.given.items()}
         self._sessions: dict[str, Session] = {}
         self._updates: list[Update] = []  # only the last may be running
         self._uploads: OrderedDict[str, Adapter] = OrderedDict()  # least recently used first
@@ -59,6 +59,7 @@ class Operations:
             lacking={str(capability): reason for capability, reason in backend.lacking.items()},
             max_num_seqs=backend.max_num_seqs,
             max_message_bytes=self._service.settings.max_body_bytes,
+            merge_lora=self._core.merge_lora,
             model=describe_model(backend.info, backend.layout().skeleton, self._service.models.base.name),
         )
 
@@ -98,14 +99,14 @@ class Operations:
         self._core.require(Capability.WEIGHT_UPDATE, "update_weights")
         if request.adapter == self._service.models.base.name:
             raise InvalidRequestError(f"{request.adapter!r} is the served model's own name: give the adapter another")
-        if request.adapter and (request.partial or request.collective):
+        if request.adapter and (request.partial or request.collective or request.has_lora):
             raise InvalidRequestError("an adapter is sent whole, as one bucket")
         for update in self._updates:
             if request.team is not None and update.request.team == request.team:
                 return update.follow()
         if self._updates and not self._updates[-1].outcome.done():
             raise BusyError("the server is taking another update")
-        update = Update(self._service.engine, request, address, self.max_bucket_bytes)
+        update = Update(self._core, request, address, self.max_bucket_bytes)
         self._updates = [*self._updates[-_REMEMBERED_UPDATES:], update]
         return update.leader
 
@@ -114,10 +115,11 @@ class Operations:
             raise GoneError("there is no such update")
         return update
 
+    def check_adapter(self, packed: bytes) -> None:
+        checked_adapter(self._core, packed)
+
     def upload(self, packed: bytes) -> None:
-        self._core.require(Capability.ADAPTERS, "adapter_request")
-        weights = self._core.adapters.checked_copy(unpack_adapter(packed), self._core.backend.layout())
-        key = upload_key(packed)
+        weights, key = checked_adapter(self._core, packed), upload_key(packed)
         with self._uploads_lock:
             self._uploads.setdefault(key, Adapter(weights))
             while len(self._uploads) > MAX_READ_ADAPTERS:
@@ -130,6 +132,9 @@ class Operations:
     def fingerprints(self, request: messages.WithAdapter) -> messages.Fingerprints:
         self._core.require(Capability.WEIGHT_READ_BACK, "reading weights back")
         return messages.Fingerprints(fingerprints=self._core.fingerprints(self._adapter(request.adapter)))
+
+    def base_fingerprints(self) -> messages.Fingerprints:
+        return messages.Fingerprints(fingerprints=self._core.base_fingerprints())
 
     def check_base(self, request: messages.CheckBase) -> None:
         if (base := request.base) and base.name not in self._core.backend.layout().specs:

@@ -50,9 +50,11 @@ class Routes:
         self._add_call(messages.SLEEP, lambda body: engine.sleep(body.level))
         self._add_call(messages.WAKE_UP, lambda _: engine.wake_up())
         self._add_call(messages.FLUSH_CACHE, lambda _: engine.flush_cache())
-        self._add(messages.UPLOAD, self._upload)
+        self._add_packed(messages.UPLOAD, operations.upload)
+        self._add_packed(messages.CHECK_ADAPTER, operations.check_adapter)
         self._add_call(messages.LAYOUT, lambda _: operations.layout())
         self._add_call(messages.FINGERPRINTS, operations.fingerprints)
+        self._add_call(messages.BASE_FINGERPRINTS, lambda _: operations.base_fingerprints())
         self._add_call(messages.CHECK_UPDATE, lambda body: engine.core.backend.check_update(body.names))
         self._add_call(messages.CHECK_BASE, operations.check_base)
         self._add(messages.UPDATE, self._update)
@@ -71,6 +73,13 @@ class Routes:
         async def endpoint(request: Request) -> Response:
             body = await self._body(request, operation)
             return self._call(request, pool or operation.path.partition("/")[0], partial(handler, body))
+
+        self._add(operation, endpoint)
+
+    def _add_packed(self, operation: Operation[bytes, Any], handler: Callable[[bytes], None]) -> None:
+        async def endpoint(request: Request) -> Response:
+            packed = await read_bytes(request, self._operations.max_bucket_bytes)
+            return self._call(request, "admin", partial(handler, packed))
 
         self._add(operation, endpoint)
 
@@ -108,10 +117,6 @@ class Routes:
     async def _bucket(self, request: Request, update: str) -> Response:
         posted = await read_bytes(request, self._operations.max_bucket_bytes)
         return self._call(request, "bucket", lambda: self._operations.update(update).put(posted))
-
-    async def _upload(self, request: Request) -> Response:
-        packed = await read_bytes(request, self._operations.max_bucket_bytes)
-        return self._call(request, "admin", partial(self._operations.upload, packed))
 
     async def _body(self, request: Request, operation: Operation[BodyT, Any]) -> BodyT:
         return await read_json(request, self._service.settings.max_body_bytes, operation.request.parse, if_empty=b"{}")

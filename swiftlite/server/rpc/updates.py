@@ -22,10 +22,10 @@ from infer_engines.backends.remote.messages import (
     UpdateOpened,
     UpdateResult,
 )
-from infer_engines.engine.core import UpdateOptions
-from infer_engines.engine.engine import Engine
+from infer_engines.engine.core import EngineCore, UpdateOptions
+from infer_engines.engine.weight_updater import WeightUpdater
 from infer_engines.errors import SwiftliteError, WeightSyncError
-from infer_engines.lora import Weight
+from infer_engines.lora import AdapterWeights, LoraUpdate, Weight
 from infer_engines.protocol import Capability
 from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.buckets import BucketTransport, SafetensorsTransport
@@ -35,15 +35,20 @@ from swiftlite.server.rpc.streams import StreamWriter
 _POLL_SECONDS = 0.002
 
 
+def checked_adapter(core: EngineCore, packed: bytes) -> AdapterWeights:
+    core.require(Capability.ADAPTERS, "adapters")
+    return core.adapters.checked_copy(unpack_adapter(packed), core.backend.layout())
+
+
 class Update:
     """Runs on a thread of its own, which holds the engine's pause from the first bucket to the commit."""
 
-    def __init__(self, engine: Engine, request: BeginUpdate, address: str, max_bytes: int) -> None:
+    def __init__(self, core: EngineCore, request: BeginUpdate, address: str, max_bytes: int) -> None:
         self.id = secrets.token_hex(16)
         self.request = request
         self.outcome: Future[UpdateResult | ErrorReply] = Future()
         self.writing_since: float | None = None
-        self._engine, self._address, self._max_bytes = engine, address, max_bytes
+        self._core, self._address, self._max_bytes = core, address, max_bytes
         self._arrivals: queue.SimpleQueue[tuple[bytes | Commit | None, Future[None]]] = queue.SimpleQueue()
         self._store = broadcast.c10d.HashStore()
         self._store.set_timeout(timedelta(seconds=request.timeout))
@@ -105,15 +110,12 @@ class Update:
         )
 
     def _write_weights(self) -> UpdateResult:
-        request = self.request
         with contextlib.closing(self._open()) as transport:
-            source: Any = self._weights(transport)
-            report = self._engine.update_weights(
-                source, partial=request.partial, in_flight=request.in_flight, version=request.version
-            )
-        return UpdateResult(version=report.version, bytes=report.bytes)
+            lora = LoraUpdate(self._next_adapter()) if self.request.has_lora else None
+            version, copied = WeightUpdater(self._core).receive(self._weights(transport, lora), self._options(lora))
+        return UpdateResult(version=version, bytes=copied)
 
-    def _weights(self, transport: BucketTransport) -> Iterator[Weight]:
+    def _weights(self, transport: BucketTransport, lora: LoraUpdate | None) -> Iterator[Weight]:
         self.leader.put(Reply())
         while not isinstance(arrival := self._next(), Commit):
             bucket = transport.receive(arrival)
@@ -121,21 +123,30 @@ class Update:
             while bucket:
                 self.writing_since = time.monotonic()
                 yield bucket.pop(0)
-        self._engine.core.weights.merged.difference_update(arrival.repeated)
+        self._core.weights.merged.difference_update(arrival.repeated)
+        if lora is not None:
+            lora.base.update(arrival.base)
 
     def _install(self, name: str) -> UpdateResult:
-        core, request = self._engine.core, self.request
-        core.require(Capability.ADAPTERS, "adapter")
         self._open()
         self.leader.put(Reply())
-        if not isinstance(packed := self._next(), bytes):
-            raise WeightSyncError("an adapter is sent as one bucket")
-        weights = core.adapters.checked_copy(unpack_adapter(packed), core.backend.layout())
+        weights = self._next_adapter()
         if not isinstance(self._next(), Commit):
             raise WeightSyncError("an adapter is sent as one bucket")
         self.writing_since = None  # from here on it waits for the engine's own thread
-        version = core.install_adapter(name, weights, UpdateOptions(False, request.in_flight, request.version), None)
-        return UpdateResult(version=version, bytes=sum(tensor.nbytes for _, tensor in weights.tensors()))
+        version = self._core.install_adapter(name, weights, self._options(None), None)
+        return UpdateResult(version=version, bytes=weights.nbytes)
+
+    def _options(self, lora: LoraUpdate | None) -> UpdateOptions:
+        request = self.request
+        return UpdateOptions(request.partial, request.in_flight, request.version, request.frequencies, lora)
+
+    def _next_adapter(self) -> AdapterWeights:
+        if not isinstance(packed := self._next(), bytes):
+            raise WeightSyncError("an adapter is sent as one bucket")
+        weights = checked_adapter(self._core, packed)
+        self.writing_since = None
+        return weights
 
     def _next(self) -> bytes | Commit:
         self.writing_since = None

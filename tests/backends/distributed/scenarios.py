@@ -135,6 +135,34 @@ def adapter_route(shard):
         assert check_parity(engine, model, adapter_request=AdapterRequest("a")).weights_match
 
 
+def default_adapter(shard):
+    """Rank 1 has no engine, and makes the same call however rank 0's takes the LoRA."""
+    twin, model = policy(), shard(policy())
+    with start(base()) if distributed.get_rank() == 0 else contextlib.nullcontext() as engine:
+        sizes = []
+        for _ in range(2):
+            step(twin), step(model)
+            if engine is None:
+                drain(model)
+            else:
+                sizes.append(engine.update_weights(model, merge_lora=False).bytes)
+                oracle.assert_matches(twin, probe(engine))
+        assert sizes[1:] in ([], [sum(p.nbytes for p in twin.parameters() if p.requires_grad)])
+
+
+def replaced_forward(shard):
+    for factor in (1.0, 0.5):
+        model = base()
+        norm = model.model.layers[1].post_attention_layernorm
+        norm.forward = lambda hidden, norm=norm, factor=factor: factor * type(norm).forward(norm, hidden)
+        model = shard(model)
+        with start(base()) as engine:
+            with contextlib.nullcontext() if factor == 1 else pytest.raises(WeightSyncError, match="replaced forward"):
+                engine.update_weights(model) if distributed.get_rank() == 0 else drain(model)
+            oracle.assert_matches(base(), probe(engine))
+        step(model)
+
+
 def loose_dtensors():
     model = fsdp2(base())
     for source in (model.state_dict(), model.named_parameters(), gather_weights(model)):
@@ -249,6 +277,8 @@ SCENARIOS = {
     **{f"{name} full": partial(syncs, shard, base) for name, shard in SHARDERS.items()},
     **{f"{name} merged": partial(syncs, shard, policy) for name, shard in SHARDERS.items()},
     **{f"{name} adapter": partial(adapter_route, shard) for name, shard in SHARDERS.items()},
+    **{f"{name} default adapter": partial(default_adapter, shard) for name, shard in SHARDERS.items()},
+    **{f"{name} replaced forward": partial(replaced_forward, shard) for name, shard in SHARDERS.items()},
     **{f"{name} {fault}": partial(error_on_one_rank, SHARDERS[name], fault) for name in SHARDERS for fault in FAULTS},
     "fsdp2 closed, lazy source": partial(error_on_one_rank, fsdp2, "closed, lazy source"),
     "fsdp2 on a 2-D mesh": partial(syncs, hybrid_fsdp2, base),

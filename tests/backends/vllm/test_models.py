@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from infer_engines.weights.transfer import grouping
-from swiftlite import Capability, RequestConfig, check_parity, load_engine
+from swiftlite import Capability, RequestConfig, UnsupportedError, check_parity, load_engine
 from tests.backends.vllm.checks import assert_follows
-from tests.support import models, oracle
-from tests.support.engines import ids_of, probe, rollout
+from tests.support import models, oracle, rope
+from tests.support.engines import ids_of, probe, request, rollout
 
 ARCHITECTURES = {
     "tied": partial(models.small, tie_word_embeddings=True),
@@ -34,6 +34,18 @@ def test_starts_from_a_live_module_and_reloads_in_many_buckets(start, monkeypatc
 def test_dynamic_rotary_embedding_is_unscaled_within_the_context(start):
     model = models.small(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     oracle.assert_matches(model, probe(start(model)))
+
+
+def test_longrope_has_its_short_factors_within_the_default_context(start):
+    engine = start(model := rope.longrope(), max_model_len=None)
+    assert engine.max_model_len == rope.LIMIT
+    oracle.assert_matches(model, engine.infer([request(20)], rollout()))
+
+
+@pytest.mark.parametrize("make", [rope.longrope, rope.dynamic])
+def test_context_in_which_the_rotary_embedding_changes_is_refused(start, make):
+    with pytest.raises(UnsupportedError, match=f"max_model_len above {rope.LIMIT}"):
+        start(make(), max_model_len=rope.CONTEXT)
 
 
 def test_peft_checkpoint_finds_its_base(start, checkpoint, tmp_path):

@@ -1,0 +1,81 @@
+"""Whether a LoRA is kept apart from the engine's weights or merged into them, and what a merge would lose."""
+
+from collections.abc import Callable
+
+from infer_engines.errors import UnsupportedError, WeightSyncError
+from infer_engines.lora import AdapterWeights, Weight
+from infer_engines.weights.layout import Layout
+from infer_engines.weights.names import abridged
+
+MAX_MERGE_LOSS = 0.05
+
+
+class Merger:
+    """Merges one source's LoRA, and measures the share of its update that the engine's dtype rounds away."""
+
+    def __init__(self, layout: Layout, why_merged: str | None) -> None:
+        """Without `why_merged`, the user has asked for the merge, and any loss is allowed."""
+        self._layout, self._why_merged = layout, why_merged
+        self._kept = self._whole = 0.0
+
+    def merge(self, weight: Weight) -> Weight:
+        merged = weight.merged()
+        dtype = self._layout.dtype_of(weight.name)
+        if weight.loras and self._why_merged is not None and dtype.itemsize == 2:
+            # The projection onto the update, since to first order that is what the adapter keeps of its gain in loss.
+            update = merged.tensor - weight.tensor
+            rounded = merged.tensor.to(dtype).float().sub_(weight.tensor.to(dtype))
+            self._kept += float(rounded.mul_(update).sum())
+            self._whole += float(update.square_().sum())
+        return merged
+
+    def check_loss(self) -> None:
+        if self._whole - self._kept > MAX_MERGE_LOSS * self._whole:
+            raise WeightSyncError(
+                f"merging this LoRA into 16-bit weights would round away {1 - self._kept / self._whole:.0%} of its "
+                f"update, and it cannot be kept apart ({self._why_merged}). Use the native backend or float32, or "
+                "accept the loss with merge_lora=True (--merge_lora true)"
+            )
+
+
+def keep_apart(
+    adapter: AdapterWeights, layout: Layout, merge_lora: bool | None, check: Callable[[AdapterWeights], None]
+) -> tuple[AdapterWeights | None, str | None]:
+    """The part of a source's adapter that stays apart, and else the `why_merged` of a `Merger`.
+
+    `check` raises `UnsupportedError` for an adapter that the backend cannot run.
+    """
+    is_rounded = any(layout.dtype_of(name).itemsize == 2 for name in adapter.loras)
+    if not adapter.loras or merge_lora or (merge_lora is None and not is_rounded):
+        return None, None
+    # Tensors that are trained whole lose nothing in the weights, though the base is then gone.
+    candidates = [adapter, AdapterWeights(adapter.loras, {})] if merge_lora is None and adapter.replaced else [adapter]
+    for candidate in candidates:
+        try:
+            _check_targets(candidate, layout)
+            check(candidate)
+        except UnsupportedError as error:
+            if merge_lora is False:
+                raise
+            why_merged = str(error)
+        else:
+            return candidate, None
+    return None, why_merged
+
+
+def _check_targets(adapter: AdapterWeights, layout: Layout) -> None:
+    if renamed := [name for name in (*adapter.loras, *adapter.replaced) if name not in layout.specs]:
+        raise UnsupportedError(f"the engine does not hold {abridged(renamed)} as the trainer does")
+    check_layer_targets(adapter, layout)
+
+
+def check_layer_targets(adapter: AdapterWeights, layout: Layout) -> None:
+    """Raises for a target that is not the matrix of a linear layer or an embedding."""
+
+    def is_layer(name: str) -> bool:
+        path, _, leaf = name.rpartition(".")
+        kinds = {kind.__name__ for kind in type(layout.skeleton.get_submodule(path)).__mro__}
+        return leaf == "weight" and not kinds.isdisjoint({"Linear", "Conv1D", "Embedding"})
+
+    if names := [name for name in adapter.loras if not is_layer(name)]:
+        raise UnsupportedError(f"LoRA on parameters, such as fused experts, can only be merged: {abridged(names)}")
