@@ -1,5 +1,6 @@
 """A prompt with images in the form that vLLM's own preprocessing leaves it, so that it keeps our ids and pixels."""
 
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -54,9 +55,10 @@ class Images:
         }
 
     def _convert(self, image: PreparedImage) -> _ImageInputs:
+        options = {"do_resize": False} if self._keeps_its_size(image) else {}
         try:
             parsed = self._processor.info.parse_mm_data({"image": [image.pixels]})
-            made = self._processor([self._vision.marker_id], mm_items=parsed)
+            made = self._processor([self._vision.marker_id], mm_items=parsed, hf_processor_mm_kwargs=options)
         except Exception as error:  # each model's processor has errors of its own
             raise InvalidRequestError(f"vLLM cannot use an image: {error}") from error
         [inputs], [place] = made["mm_kwargs"]["image"], made["mm_placeholders"]["image"]
@@ -72,6 +74,12 @@ class Images:
         for theirs, ours in pairs:
             theirs.data = ours.reshape(theirs.data.shape).to(theirs.data.dtype)
         return _ImageInputs(inputs, replace(place, offset=place.offset - start))
+
+    def _keeps_its_size(self, image: PreparedImage) -> bool:
+        """Not past the processor's own limit, by which vLLM has sized its encoder cache."""
+        if not self._vision.resizing.token_side:
+            return False
+        return bool(math.prod(image.pixels.size) <= self._vision.processor.image_processor.size["longest_edge"])
 
 
 def _fits(ours: Tensor, made: Any) -> bool:
