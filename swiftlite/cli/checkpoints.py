@@ -72,6 +72,7 @@ class Checkpoint:
     saved: SavedArguments | None
     served_adapter: str | None = None  # its name on the server that `base` is
     settings: ModelSettings = field(default_factory=ModelSettings)
+    prompt_flags: dict[str, Any] = field(default_factory=dict)  # which override a server's
 
     @property
     def name(self) -> str:
@@ -129,8 +130,11 @@ def _served(flags: ModelFlags) -> list[Checkpoint]:
         if getattr(flags, name) != getattr(ModelFlags, name):
             raise UnsupportedError(f"--{name} does not go with --infer_backend remote: give it to the server")
     server = ModelSource(flags.model[0].rstrip("/").removesuffix("/v1"), Path(), is_local=False)
-    prompting = Prompting(**flags.prompting())
-    return [Checkpoint(server, None, False, prompting, None, name) for name in flags.adapters or [None]]
+    given = flags.prompting()
+    return [
+        Checkpoint(server, None, False, Prompting(**given), None, name, prompt_flags=given)
+        for name in flags.adapters or [None]
+    ]
 
 
 def _checkpoint(base: ModelSource | None, adapter: ModelSource | None, flags: ModelFlags) -> Checkpoint:

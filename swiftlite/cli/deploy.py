@@ -85,7 +85,7 @@ def _service(
     runners = {name: loader.runner(checkpoint, defaults) for name, checkpoint in adapters}
     engine, *others = [each.engine for each in runners.values()] or [loader.runner(base, defaults).engine]
     if any(other is not engine for other in others):
-        raise InvalidRequestError("the adapters were saved with different tokenizers: give each its own server")
+        raise InvalidRequestError("the adapters differ in tokenizer, dtype or size of images: give each its own server")
     models = [
         Model(base_name, base.prompting.with_tokenizer(engine.tokenizer)),
         *(Model(name, each.prompting, each.adapter) for name, each in runners.items()),
@@ -105,7 +105,7 @@ def _named_checkpoints(flags: DeployFlags) -> dict[str, Checkpoint]:
     names = [name or checkpoint.short_name for (name, _), checkpoint in zip(named or [("", "")], found, strict=True)]
     first = found[0]
     if first.merges and len(found) > 1:
-        raise InvalidRequestError("only one adapter can be merged into the weights, as --merge_lora and lmdeploy do")
+        raise InvalidRequestError("only one adapter can be merged into the weights, or run on a quantised base")
     if len({checkpoint.base.folder.resolve() for checkpoint in found}) > 1:
         raise InvalidRequestError("the adapters name different base models: choose one with --model")
     if first.adapter and not first.merges:

@@ -18,6 +18,7 @@ from swiftlite.cli.checkpoints import ADAPTER_CONFIG, Checkpoint
 from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.templates.image_sizes import resizing_for
+from swiftlite.templates.prompting import Prompting
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Saving a model changes these, and none reaches an answer. The ids that do are in the generation config.
@@ -49,8 +50,8 @@ class EngineLoader(contextlib.ExitStack):
         if Capability.SEED not in engine.capabilities and config.seed == SamplingFlags.seed:
             say(f"The {self.options['backend']} backend takes no seed, so its samples will not repeat.")
             config = replace(config, seed=None)
-        prompting = checkpoint.prompting.with_tokenizer(engine.tokenizer)
-        return BatchRunner(engine, config, prompting, request, self._served_version)
+        prompting = _served_prompting(engine, checkpoint) if self._is_remote else checkpoint.prompting
+        return BatchRunner(engine, config, prompting.with_tokenizer(engine.tokenizer), request, self._served_version)
 
     def identity(self, checkpoint: Checkpoint, *, with_images: bool) -> dict[str, object]:
         """What tells its answers from another model's. A server's files cannot be read, so its process stands in."""
@@ -136,6 +137,12 @@ class EngineLoader(contextlib.ExitStack):
             "processor": isinstance(processor, transformers.ProcessorMixin)
             and (processor.to_dict(), processor.image_processor.to_dict(), processor.chat_template),
         }
+
+
+def _served_prompting(engine: Any, checkpoint: Checkpoint) -> Prompting:
+    """As on the server, an adapter that a trainer has sent is prompted like the base."""
+    served = engine.core.backend.prompting
+    return Prompting(**served.get(checkpoint.served_adapter, served[engine.model_name]) | checkpoint.prompt_flags)
 
 
 def _check_served_sizes(engine: Any) -> None:

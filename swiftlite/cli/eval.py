@@ -22,6 +22,7 @@ from swiftlite.data.text import expanded
 from swiftlite.evaluation.aggregation import Score, check_labelled
 from swiftlite.evaluation.metrics import find_metrics
 from swiftlite.evaluation.tasks import Tasks
+from swiftlite.templates.prompting import Prompting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
     flags.refuse("does not go with --eval_dataset, whose tasks settle that", *unused, "n", "logprobs", "result_path")
     config, options, checkpoints = flags.config(), flags.engine_options(), _distinct_checkpoints(flags)
     for checkpoint in checkpoints:
-        _check_prompting(checkpoint)
+        _check_prompting(checkpoint.prompting)
     tasks = Tasks(
         flags.eval_dataset, include_path=flags.include_path, limit=flags.eval_limit, num_fewshot=flags.num_fewshot
     )
@@ -113,7 +114,8 @@ def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     with EngineLoader(options, checkpoints) as loader:
         for number, checkpoint in enumerate(checkpoints, 1):
-            runner, prompting = loader.runner(checkpoint, config), checkpoint.prompting
+            runner = loader.runner(checkpoint, config)
+            _check_prompting(prompting := runner.prompting)  # a server's is known only now
             output = folder / f"{number}-{checkpoint.short_name}.json"
             columns[checkpoint.name] = tasks.run(
                 runner.engine,
@@ -129,8 +131,7 @@ def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
     return columns
 
 
-def _check_prompting(checkpoint: Checkpoint) -> None:
-    prompting = checkpoint.prompting
+def _check_prompting(prompting: Prompting) -> None:
     if prompting.use_chat_template and prompting.template and prompting.template_backend != "jinja":
         raise UnsupportedError(
             f"tasks use the model's own chat template, and not ms-swift's {prompting.template}: "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -52,6 +52,11 @@ class Prompting:
                 "the model's own chat template takes no response prefix: "
                 "name one of ms-swift's with --template, or pass --response_prefix ''"
             )
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        given = [(spec, getattr(self, spec.name)) for spec in fields(self) if spec.compare]
+        return {spec.name: value for spec, value in given if value != spec.default}
 
     def with_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> Self:
         return replace(self, _tokenizer=tokenizer)

@@ -42,7 +42,7 @@ class RemoteBackend(Backend):
         except BaseException:
             self._scratch.cleanup()
             raise
-        self.transport, self.max_num_seqs = transport, server.max_num_seqs
+        self.transport, self.max_num_seqs, self.prompting = transport, server.max_num_seqs, server.prompting
         self.lacking = _lacking(server, self.info, transport)
         self.capabilities = frozenset(Capability).difference(self.lacking)
         self.config_layout = Layout(skeleton)  # the server's dtypes and ties may differ

@@ -91,7 +91,7 @@ def input_digest(image: PreparedImage) -> str:
 def _in_base64(image: PreparedImage) -> str:
     """Its own file or a PNG, so that the server sees the very pixels that we do."""
     data = image.file
-    if data is None or len(data) > image.pixels.width * image.pixels.height:  # hardly compressed, or an animation
-        image.pixels.save(png := io.BytesIO(), "PNG", compress_level=1)
+    if data is None or len(data) > image.original.width * image.original.height:  # hardly compressed, or an animation
+        image.original.save(png := io.BytesIO(), "PNG", compress_level=1)
         data = min(filter(None, [data, png.getvalue()]), key=len)
     return base64.b64encode(data).decode()

@@ -96,6 +96,7 @@ class Description(Reply):
     max_message_bytes: int
     merge_lora: bool | None
     model: ModelDescription
+    prompting: dict[str, dict[str, Any]]  # how the server renders each model's chats, for the commands to do likewise
 
 
 class State(Reply):

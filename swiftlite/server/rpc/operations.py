@@ -61,6 +61,7 @@ class Operations:
             max_message_bytes=self._service.settings.max_body_bytes,
             merge_lora=self._core.merge_lora,
             model=describe_model(backend.info, backend.layout().skeleton, self._service.models.base.name),
+            prompting={name: model.prompting.settings() for name, model in self._service.models.all().items()},
         )
 
     def state(self) -> messages.State:

@@ -1,15 +1,18 @@
 """The commands on a server's model. The server is real, on a thread of this process."""
 
+import copy
 import json
 from pathlib import Path
 
 import pytest
 
-from swiftlite import AdapterRequest
+from infer_engines.images.resizing import Resizing
+from swiftlite import AdapterRequest, InferRequest, RequestConfig
 from swiftlite.batch.results import ResultFile
 from swiftlite.server.models import Model
+from swiftlite.templates.prompting import Prompting
 from tests.cli.checks import assert_written_by
-from tests.support import models
+from tests.support import models, oracle, vision
 from tests.support.files import SUMS, records, write
 from tests.support.servers import served
 
@@ -65,6 +68,32 @@ def test_eval_compares_the_servers_adapters(swift, load, checkpoint):
 )
 def test_refusals(infer, flags, cause):
     assert cause in infer(*REMOTE, *flags).status
+
+
+def test_prompt_is_the_servers_unless_a_flag_says_otherwise(infer, load, checkpoint, reference):
+    tuned = models.with_lora(models.tiny())
+    tuned.save_pretrained("a")
+    adapter = Model("a", Prompting("chatml", "Tuned."), AdapterRequest("a", "a"))
+    with served(load(checkpoint), adapter, base=Model("tiny", Prompting(system="Base."))) as server:
+        for system, flags in {"Base.": [], "Tuned.": ["--adapters", "a"], "Mine.": ["--system", "Mine."]}.items():
+            assert infer(*REMOTE, *flags, model=server.url, dataset="sums.jsonl#1", path=system).status == 0
+            assert_written_by(tuned if system == "Tuned." else reference, system, system)
+
+
+def test_size_of_images_is_the_servers(infer, load, monkeypatch):
+    model, processor = vision.tiny_vlm("qwen2_vl")
+    processor = copy.deepcopy(processor)
+    Resizing(8000, 28, 4, 16384).set_on(processor)
+    vision.picture(0, (300, 200)).save("a.bmp")  # a file so large that a PNG is sent in its place
+    rows = write("a.jsonl", [{"query": "Q", "images": ["a.bmp"]}])
+    config = RequestConfig(max_tokens=3, logprobs=True)
+    with served(engine := load(model, tokenizer=processor)) as server:
+        assert infer(*REMOTE, model=server.url, dataset=rows).status == 0
+        [local] = engine.infer([InferRequest("<image>Q", images=["a.bmp"])], config)
+        found = [token["logprob"] for token in records()[0]["logprobs"]["content"]]
+        assert found == pytest.approx(local.choices[0].token_logprobs, abs=oracle.TOLERANCE)
+        monkeypatch.setenv("MAX_PIXELS", "9000")
+        assert "the server has other sizes" in infer(*REMOTE, model=server.url, dataset=rows).status
 
 
 def test_harness_task(swift, load):

@@ -49,7 +49,7 @@ def test_adapters_bring_one_tokenizer_or_are_refused(run, adapter, tmp_path):
     tokenizer.chat_template = "{{ messages[0].content }}:"
     tokenizer.save_pretrained(own := shutil.copytree(adapter, tmp_path / "own"))
     assert run("--adapters", own).engine.tokenizer.chat_template == tokenizer.chat_template
-    with pytest.raises(InvalidRequestError, match="different tokenizers"):
+    with pytest.raises(InvalidRequestError, match="differ in tokenizer"):
         run("--adapters", own, adapter)
 
 
