@@ -1,16 +1,13 @@
 """How one answer is scored against its row."""
 
-import importlib
+import importlib.util
 import inspect
 import json
 import math
-import re
 import runpy
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
 
@@ -18,24 +15,12 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
 from swiftlite.batch.results import Record
 from swiftlite.data.text import expanded
+from swiftlite.evaluation import math_judge
 
 MetricLike = str | Callable[..., Any]
 
 # Scripts written without spaces count a character a word. The library's own tokenizer drops all but a-z and 0-9.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
-
-_SECONDS = 5
-_FINAL_LINE = re.compile(r"^####(.+)\s*\Z", re.MULTILINE)  # GSM8K's solutions end so
-_PROSE = re.compile(
-    r"""
-      \$ | \\boxed | \\[(\[] | \n           # its mathematics is marked, or it has several lines
-    | (?<![\\{\w]) [a-z]{2,} [:,]? \s+ -?[\w\\]  # a word, then more
-    | \d \s+ (?: \d | [a-z]{2} )            # a number, then another or a word
-    | (?<!\{) [^\W\x00-\x7f]{2} (?![^{]*\})  # a word of another script
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-_DECORATED = re.compile(r"\*\*|\A[-*] |: |!\Z")  # in a response, these are no operators
 
 
 @dataclass(frozen=True)
@@ -121,12 +106,13 @@ def _matching(name: str, tidy: Callable[[str], str]) -> Metric:
 
 
 def _math() -> Metric:
-    judge = MathJudge(_import("math_verify", "math"))
+    if importlib.util.find_spec("math_verify") is None:  # only the judge's own process imports it
+        raise _needs_extra("math", "math-verify is not installed")
 
     def score(response: str, record: Record) -> dict[str, float]:
-        return {"math": float(any(judge.is_right(label, response) for label in _references(record)))}
+        return {"math": float(any(math_judge.is_right(label, response) for label in _references(record)))}
 
-    return Metric("math", score, judge.same)
+    return Metric("math", score, math_judge.same)
 
 
 class _WordTokenizer:
@@ -154,9 +140,11 @@ def _import(module: str, metric: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UnsupportedError(
-            f"the metric {metric} needs the eval extra, pip install 'swiftlite[eval]': {error}"
-        ) from None
+        raise _needs_extra(metric, error) from None
+
+
+def _needs_extra(metric: str, cause: object) -> UnsupportedError:
+    return UnsupportedError(f"the metric {metric} needs the eval extra, pip install 'swiftlite[eval]': {cause}")
 
 
 _BUILT_IN: dict[str, Callable[[], Metric]] = {
@@ -165,34 +153,3 @@ _BUILT_IN: dict[str, Callable[[], Metric]] = {
     "math": _math,
     "rouge": _rouge,
 }
-
-
-class MathJudge:
-    """Whether two texts give the same mathematical answer, by math-verify."""
-
-    def __init__(self, math_verify: Any) -> None:
-        self._library = math_verify
-        # Its time limit is an alarm, which only the main thread can set.
-        self._seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-        self._parse = lru_cache(maxsize=4096)(partial(math_verify.parse, parsing_timeout=self._seconds))
-
-    def is_right(self, label: str, response: str) -> bool:
-        final = _FINAL_LINE.search(label)
-        label = (final[1] if final else label).strip()
-        reference = (_PROSE.search(label) and self._parse(label)) or self._parse(_delimited(label))
-        return label == response.strip() or self._equal(reference, self._answer_in(response))
-
-    def same(self, one: str, other: str) -> bool:
-        return self._equal(self._answer_in(one), self._answer_in(other))
-
-    def _answer_in(self, response: str) -> Any:
-        text = response.strip()
-        return self._parse(text if _PROSE.search(text) or _DECORATED.search(text) else _delimited(text))
-
-    def _equal(self, one: Any, other: Any) -> bool:
-        return bool(self._library.verify(one, other, timeout_seconds=self._seconds))
-
-
-def _delimited(text: str) -> str:
-    """LaTeX is found only between delimiters, which a bare answer lacks."""
-    return f"${text.removesuffix('.')}$"

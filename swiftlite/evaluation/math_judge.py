@@ -1,0 +1,111 @@
+"""Whether two texts give the same mathematical answer, by math-verify in a process of its own.
+
+One answer can keep SymPy busy for ever, in C code that no thread or signal handler could interrupt.
+"""
+
+import atexit
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from infer_engines.errors import SwiftliteError
+from swiftlite.evaluation.math_text import final_answer, reference_texts, response_text
+
+SECONDS = 5.0  # of CPU time, so that a busy machine gives the same scores
+
+
+def is_right(label: str, response: str) -> bool:
+    return final_answer(label) == response.strip() or _worker().ask(label, response, is_label=True)
+
+
+def same(one: str, other: str) -> bool:
+    return _worker().ask(one, other, is_label=False)
+
+
+class _Worker:
+    """It starts at first use, and again after an answer that took too long. It ends with its standard input."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, first: str, response: str, *, is_label: bool) -> bool:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self.close()
+                self._process = _start()
+            process = self._process
+            assert process.stdin
+            assert process.stdout
+            try:
+                with contextlib.suppress(BrokenPipeError):
+                    process.stdin.write(json.dumps([first, response, is_label, SECONDS]).encode() + b"\n")
+                    process.stdin.flush()
+                reply = process.stdout.readline()
+            except BaseException:  # its late reply would be taken for the next one
+                self.close()
+                raise
+            if not reply and (status := process.wait()) != -signal.SIGPROF:
+                raise SwiftliteError(f"the process of the metric math ended with status {status}")
+            return reply == b"1\n"
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+_workers: dict[int, _Worker] = {}  # by process id, since a forked process must not share its parent's
+
+
+def _worker() -> _Worker:
+    return _workers.setdefault(os.getpid(), _Worker())
+
+
+atexit.register(lambda: _worker().close())
+
+
+def _start() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        start_new_session=True,  # out of Ctrl-C's reach
+    )
+
+
+def serve() -> None:
+    """The worker's main function. When its timer runs out, the kernel ends it."""
+    replies = os.dup(1)
+    os.dup2(2, 1)
+    import math_verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limit is off
+    latex = math_verify.LatexExtractionConfig()
+    latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
+
+    @lru_cache(maxsize=4096)
+    def parse(text: str) -> Any:
+        return math_verify.parse(text, [latex, math_verify.ExprExtractionConfig()], parsing_timeout=None)
+
+    parse(r"$\frac{x}{2}$")  # the first is slow, and no answer should pay for that
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    for line in sys.stdin:
+        first, response, is_label, seconds = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        expected = next(filter(None, map(parse, reference_texts(first) if is_label else [response_text(first)])), [])
+        is_equal = math_verify.verify(expected, parse(response_text(response)), timeout_seconds=None)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        os.write(replies, b"1\n" if is_equal else b"0\n")
