@@ -11,11 +11,13 @@ import urllib.parse
 import urllib.request
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
+from infer_engines.images.access import AllowedMedia, connect_if_public, public_addresses
 
 MAX_FILE_BYTES = 64 * 2**20
 DOWNLOAD_SECONDS = 30
@@ -25,6 +27,17 @@ Origin = Literal["inline", "path", "url"]
 is_wanted = contextvars.ContextVar[Callable[[], bool]]("is_wanted", default=lambda: True)  # what is being read
 
 
+@dataclass(frozen=True)
+class UntrustedURL:
+    """It is fetched only from public addresses, and from the hosts that are allowed."""
+
+    url: str
+    allowed: AllowedMedia
+
+    def __str__(self) -> str:
+        return self.url
+
+
 def locate(reference: Any) -> tuple[Origin, Any]:
     """Where an image is, without touching a file or the network: the thing itself, a `Path`, or a URL."""
     if isinstance(reference, Mapping):  # as `datasets` stores one, or as OpenAI's API wraps one
@@ -32,6 +45,8 @@ def locate(reference: Any) -> tuple[Origin, Any]:
         if not isinstance(inner, str | bytes | os.PathLike):
             raise checks.refusal("an image that is a dict", "one with bytes, a path or a url", reference)
         reference = inner
+    if isinstance(reference, UntrustedURL):
+        return "url", reference
     if isinstance(reference, os.PathLike):
         return "path", Path(reference)
     if not isinstance(reference, str):
@@ -59,7 +74,7 @@ def file_bytes(reference: Any) -> bytes:
     return _within_limit(bytes(place))
 
 
-def download(url: str, vet: Callable[[str], object] = lambda url: None) -> bytes:
+def download(url: str | UntrustedURL, vet: Callable[[str], object] = lambda url: None) -> bytes:
     """`vet` is given the URL and each that it redirects to, and raises to refuse one."""
     result = Future[bytes]()
 
@@ -83,7 +98,7 @@ def check_wanted() -> None:
         raise InvalidRequestError("its request has ended")
 
 
-def _download(url: str, vet: Callable[[str], object]) -> bytes:
+def _download(url: str | UntrustedURL, vet: Callable[[str], object]) -> bytes:
     class Redirects(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
             if locate(target := arguments[-1])[0] != "url":
@@ -91,11 +106,12 @@ def _download(url: str, vet: Callable[[str], object]) -> bytes:
             vet(target)
             return super().redirect_request(*arguments)
 
-    vet(url)
+    vet(str(url))
+    guards = [_PublicOnly(url.allowed)] if isinstance(url, UntrustedURL) else []
     deadline, data = time.monotonic() + DOWNLOAD_SECONDS, bytearray()
     try:
-        request = urllib.request.Request(url, headers={"User-Agent": "swiftlite"})
-        with urllib.request.build_opener(Redirects).open(request, timeout=DOWNLOAD_SECONDS) as response:
+        request = urllib.request.Request(str(url), headers={"User-Agent": "swiftlite"})
+        with urllib.request.build_opener(Redirects, *guards).open(request, timeout=DOWNLOAD_SECONDS) as response:
             while len(data) <= MAX_FILE_BYTES and (piece := response.read1(2**20)):
                 data += piece
                 check_wanted()
@@ -106,6 +122,28 @@ def _download(url: str, vet: Callable[[str], object]) -> bytes:
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InvalidRequestError(f"the download failed: {error}") from error
     return _within_limit(bytes(data))
+
+
+class _PublicOnly(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """It opens the first connection, and that of each redirect."""
+
+    def __init__(self, allowed: AllowedMedia) -> None:
+        super().__init__()
+        self._allowed = allowed
+
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> http.client.HTTPResponse:
+        def guarded(*arguments: Any, **keywords: Any) -> Any:
+            connection = http_class(*arguments, **keywords)
+            connection._create_connection = connect_if_public  # noqa: SLF001
+            return connection
+
+        if self._allowed.has_host_of(req.full_url):
+            return super().do_open(http_class, req, **options)
+        if (host := urllib.request.Request(req.full_url).host) == req.host:
+            return super().do_open(guarded, req, **options)
+        target = http_class(host)  # the connection is to the user's own proxy, so only the name can be checked
+        public_addresses(target.host, target.port)
+        return super().do_open(http_class, req, **options)
 
 
 def _read(path: Path) -> bytes:

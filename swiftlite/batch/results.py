@@ -1,20 +1,22 @@
 """A result file: JSON Lines that only grow, with the job's stamp in each record. There is no other resume state."""
 
 import contextlib
-import errno
-import fcntl
+import itertools
 import json
 import os
+import re
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
+import xxhash
+
 from infer_engines.errors import InvalidRequestError, SwiftliteError
-from infer_engines.logs import logger
 from infer_engines.responses import Choice, InferResponse
+from swiftlite.batch.locking import WriterLock
 from swiftlite.data.examples import Example
 from swiftlite.data.text import open_text
 from swiftlite.templates.prompting import Prompting
@@ -24,6 +26,8 @@ Record = dict[str, Any]
 STAMP = "swiftlite"  # the field that says which job wrote a record
 
 _SOMETIMES = ("samples", "error", "dataset", "scores", STAMP)
+_OF_THE_RUN = ("row", "response", "logprobs", "finish_reason", "usage", *_SOMETIMES)
+_NOT_COMPARED = ("rows", "distinct", "default_dtype")
 
 FORMAT = 1
 
@@ -82,8 +86,10 @@ class ResultFile:
         self.path = path
         self.rows = 0
         self.totals: Counter[str] = Counter()
+        self.default_dtype: str | None = None  # that the first device chose, and the job keeps
         self._stamp = json.loads(json.dumps({"format": FORMAT, **job}))
         self._end = 0  # of the last whole record
+        self._size = 0  # with any torn line
         self._synced = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -95,45 +101,41 @@ class ResultFile:
             self._file = self.path.open("a+b", buffering=0)
         except OSError as error:
             raise self._refusal(f"cannot be written ({error.strerror})") from None
-        try:
-            self._lock()
+        with contextlib.ExitStack() as opened:
+            opened.enter_context(self._file)
+            self._lock = opened.enter_context(WriterLock(self.path, self._file))
             self._scan()
-        except BaseException:
-            self._file.close()
-            raise
+            self._size = self._file.seek(0, os.SEEK_END)
+            self._opened = opened.pop_all()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        with self._file, self._writing():
-            if self._is_new and not self._end:
+        with self._opened, self._writing():
+            if self._is_new and not self._end and not self._is_taken:
                 self.path.unlink(missing_ok=True)
             else:
                 os.fsync(self._file.fileno())
 
     def append(self, record: Record) -> None:
+        stamp = self._stamp | ({"default_dtype": self.default_dtype} if self.default_dtype else {})
         # A lone surrogate in a cell is written back as the JSON escape that it came from.
-        line = (json.dumps(record | {STAMP: self._stamp}, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+        line = (json.dumps(record | {STAMP: stamp}, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
         with self._writing():
-            if self._file.seek(0, os.SEEK_END) > self._end:
-                self._file.truncate(self._end)  # a torn line
-            written = 0
-            while written < len(line):
-                written += self._file.write(line[written:])
+            if self._is_taken:
+                raise SwiftliteError(f"something else has written or taken over {self.path}, so this job stops")
+            if self._size > self._end:
+                self._size = self._file.truncate(self._end)  # a torn line
+            while (written := self._size - self._end) < len(line):
+                self._size += self._file.write(line[written:])
             self._count(record, len(line))
             if time.monotonic() > self._synced + _SYNC_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
 
-    def _lock(self) -> None:
-        """This kind of lock dies with its process, and forked workers do not inherit it."""
-        try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise self._refusal("is being written by another job") from None
-            logger.warning(f"{self.path} cannot be locked ({error.strerror}), so a second writer would go unnoticed.")
-        if not os.fstat(self._file.fileno()).st_nlink:  # that job removed it as we opened it
-            raise self._refusal("was being written by another job")
+    @property
+    def _is_taken(self) -> bool:
+        """As when this job was suspended for so long that another took it for dead."""
+        return self._lock.is_lost or self._file.seek(0, os.SEEK_END) != self._size
 
     def _scan(self) -> None:
         # Through the locked descriptor, since closing any other would release the lock.
@@ -150,13 +152,14 @@ class ResultFile:
                     raise self._foreign()
                 self._check_stamp(stamp)
                 if line.endswith(b"\n"):
+                    self.default_dtype = stamp.get("default_dtype")
                     self._count(record, len(line))
 
     def _check_stamp(self, stamp: dict[str, Any]) -> None:
         _check_format(self.path, stamp)
         changes = []
         for name in sorted(stamp.keys() | self._stamp.keys()):
-            if (old := stamp.get(name)) != (new := self._stamp.get(name)) and name != "rows":
+            if (old := stamp.get(name)) != (new := self._stamp.get(name)) and name not in _NOT_COMPARED:
                 values = [json.dumps(value)[:40] if value is not None else "unset" for value in (old, new)]
                 changes.append(
                     f"the {name} differs"
@@ -197,27 +200,68 @@ def is_truncated(record: Record) -> bool:
     return any(sample.get("finish_reason") == "length" for sample in samples_of(record))
 
 
+def first_stamp(path: Path) -> dict[str, Any] | None:
+    """Of a job's file, if that is what it is."""
+    if not path.is_file():
+        return None
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(opening := _opening(0))) == opening:
+            stamp = (_parse(opening + file.readline()) or {}).get(STAMP)
+            return stamp if isinstance(stamp, dict) else None
+    return None
+
+
+def dataset_row_of(record: Record) -> Hashable | None:
+    """What the records of one row of a dataset have in common, or None if nothing shows which row it was."""
+    if isinstance(stamp := record.get(STAMP), dict) and stamp.get("distinct"):
+        return str(stamp.get("data")), str(record.get("row"))
+    own = {name: value for name, value in record.items() if name not in _OF_THE_RUN}
+    if isinstance(messages := own.get("messages"), list) and messages:
+        own["messages"] = messages if record.get("error") else messages[:-1]
+    elif record.get("error") and stamp:  # it could not be read
+        own |= {"error": record["error"], "dataset": record.get("dataset")}
+    else:
+        return None
+    return xxhash.xxh3_128_digest(json.dumps(own, sort_keys=True).encode())
+
+
 def read_records(path: Path) -> Iterator[Record]:
-    """Of a result file, ours or ms-swift's."""
+    """Of a result file, ours or ms-swift's. It must have all of its job's rows, unless its name ends in `#N`."""
+    wanted = None
+    if not path.is_file() and (match := re.fullmatch("(.+)#([1-9][0-9]{0,11})", str(path))):
+        path, wanted = Path(match[1]), int(match[2])
     if not path.is_file():
         raise InvalidRequestError(f"there is no result file {path}")
-    count, expected = 0, 0
+    count = 0
+    written: dict[tuple[str, int], set[str]] = defaultdict(set)  # by each job's data and size
+    for record in itertools.islice(_records_in(path), wanted):
+        if isinstance(stamp := record.get(STAMP), dict) and isinstance(stamp.get("rows"), int):
+            written[str(stamp.get("data")), stamp["rows"]].add(str(record.get("row")))
+        count += 1
+        yield record
+    if not count:
+        raise InvalidRequestError(f"{path} has no records")
+    for (_, size), rows in written.items():
+        if len(rows) < size and count != wanted:
+            raise InvalidRequestError(
+                f"{path} has {len(rows)} of its job's {size} rows: finish the job by running its command again, "
+                f"or score just those as '{path}#{count}'"
+            )
+
+
+def _records_in(path: Path) -> Iterator[Record]:
+    is_ours = False
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             record = _parse(line)
-            if not line.strip() or (record is None and count < expected and not line.endswith("\n")):
+            if not line.strip() or (record is None and is_ours and not line.endswith("\n")):
                 continue
             if record is None or not _has_answers(record):
                 raise InvalidRequestError(f"{path}, line {number}: it is not a JSON record with a response")
             if isinstance(stamp := record.get(STAMP), dict):
                 _check_format(path, stamp)
-                expected = stamp.get("rows", 0)
-            count += 1
+                is_ours = "rows" in stamp
             yield record
-    if not count:
-        raise InvalidRequestError(f"{path} has no records")
-    if expected not in (0, count):
-        logger.warning(f"{path} has {count} records, and its job has {expected} rows. The scores are of those {count}.")
 
 
 def _has_answers(record: Record) -> bool:

@@ -5,21 +5,24 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import TextIO
+from typing import ClassVar, TextIO
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.batch.results import ResultFile
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import EngineLoader
-from swiftlite.cli.jobs import ROWS_FAILED, JobFlags, default_path, run_job, stamp_of
+from swiftlite.cli.first_release import plan_jobs
+from swiftlite.cli.job_flags import DATASET_FLAGS, JobFlags
+from swiftlite.cli.jobs import ROWS_FAILED, run_job
 from swiftlite.cli.output import Column, own_stdout, print_table, say, score_file
 from swiftlite.cli.parsing import flag, parse
+from swiftlite.cli.planning import distinct
 from swiftlite.data.rows import jsonable
 from swiftlite.data.text import expanded
-from swiftlite.evaluation.aggregation import Score, check_labelled
+from swiftlite.evaluation.aggregation import Score
 from swiftlite.evaluation.metrics import find_metrics
 from swiftlite.evaluation.tasks import Tasks
 from swiftlite.templates.prompting import Prompting
@@ -29,7 +32,9 @@ from swiftlite.templates.prompting import Prompting
 class EvalFlags(JobFlags):
     """Score one or more checkpoints in a table. Without a model, score result files as they are."""
 
-    temperature: float | None = flag("Default: 0, which is greedy.")
+    evaluates: ClassVar[bool] = True
+
+    temperature: float | None = flag("Default: 0, which is greedy, unless --n or a filter asks for samples.")
     result_path: tuple[str, ...] = flag("The files to score. With checkpoints, the file to write for each.", ())
     eval_output_dir: Path = flag("Where results go otherwise (default: eval_output).", Path("eval_output"))
     eval_limit: int | None = flag("Take only the first N rows.")
@@ -37,6 +42,20 @@ class EvalFlags(JobFlags):
     include_path: str | None = flag("A folder of your own such tasks.")
     num_fewshot: int | None = flag("Examples to put before each of a task's questions.")
     json: bool = flag("Print JSON in place of the table.", False)
+
+    def result_paths(self) -> list[Path]:
+        return list(map(expanded, self.result_path))
+
+    def result_folder(self, checkpoint: Checkpoint) -> Path:
+        return self.eval_output_dir / checkpoint.short_name
+
+    def row_limit(self) -> int | None:
+        return self.eval_limit
+
+    def check_all_take_effect(self) -> None:
+        super().check_all_take_effect()
+        if self.result_path:
+            self.refuse("does not go with --result_path, which names the files in full", "eval_output_dir")
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -65,42 +84,26 @@ def _score_files(flags: EvalFlags) -> dict[str, Column]:
 
 def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
     flags.refuse("is for the tasks of --eval_dataset", "include_path", "num_fewshot")
-    if flags.n > (flags.num_beams or 1) and not flags.temperature:
-        raise InvalidRequestError(f"greedy samples are all equal, so --n {flags.n} needs a --temperature above 0")
-    flags = replace(flags, temperature=flags.temperature or 0.0)
-    config, options, checkpoints = flags.config(), flags.engine_options(), _distinct_checkpoints(flags)
-    if len(flags.result_path) not in (0, len(checkpoints)):
-        raise InvalidRequestError(f"--result_path takes a file for each of the {len(checkpoints)} checkpoints")
-    metrics = find_metrics(flags.metric)
-    if (dataset := flags.open_dataset(checkpoints[0], flags.eval_limit)) is None:
+    if not (flags.val_dataset or flags.load_data_args):
         raise InvalidRequestError("name the data with --val_dataset, or tasks with --eval_dataset")
-    check_labelled(dataset, metrics)
-    for other in checkpoints[1:] if not flags.val_dataset else ():
-        if (theirs := flags.open_dataset(other, flags.eval_limit)) is None or theirs.digest != dataset.digest:
-            raise InvalidRequestError(
-                f"{checkpoints[0].name} and {other.name} name different validation data: choose with --val_dataset"
-            )
-
-    columns = {}
-    with EngineLoader(options, checkpoints) as loader, contextlib.ExitStack() as stack:
-        stamps = [stamp_of(flags, loader, checkpoint, dataset) for checkpoint in checkpoints]
-        paths = [expanded(path) for path in flags.result_path] or [
-            default_path(flags.eval_output_dir / checkpoint.short_name, stamp)
-            for checkpoint, stamp in zip(checkpoints, stamps, strict=True)
-        ]
-        if len({path.resolve() for path in paths}) < len(paths):
-            raise InvalidRequestError("two checkpoints would write the same file: give each its own --result_path")
-        files = [stack.enter_context(ResultFile(*pair)) for pair in zip(paths, stamps, strict=True)]
-        for checkpoint, results in zip(checkpoints, files, strict=True):
-            run_job(loader, checkpoint, dataset, config, results)
-            columns[checkpoint.name] = score_file(results.path, metrics)
+    metrics = find_metrics(flags.metric)
+    with contextlib.ExitStack() as stack:
+        jobs = plan_jobs(flags, metrics, stack)
+        files = [stack.enter_context(ResultFile(job.path, job.stamp)) for job in jobs]
+        columns: dict[str, Column] = {job.checkpoint.name: {} for job in jobs}
+        # A job that resumes may need an engine of its own, so it runs before the shared one takes up memory.
+        for job, results in sorted(zip(jobs, files, strict=True), key=lambda pair: not pair[1].rows):
+            run_job(job, results)
+            columns[job.checkpoint.name] = score_file(job.path, metrics)
     return columns
 
 
 def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
-    unused = ("val_dataset", "split", "columns", "val_dataset_sample", "data_seed", "load_data_args", "metric")
-    flags.refuse("does not go with --eval_dataset, whose tasks settle that", *unused, "n", "logprobs", "result_path")
-    config, options, checkpoints = flags.config(), flags.engine_options(), _distinct_checkpoints(flags)
+    unused = (*DATASET_FLAGS, "n", "logprobs", "top_logprobs", "result_path")
+    flags.refuse("does not go with --eval_dataset, whose tasks settle that", *unused)
+    if flags.temperature is None and flags.filters():
+        raise InvalidRequestError(f"--{flags.filters()[0]} needs a --temperature, since most tasks are greedy")
+    config, options, checkpoints = flags.config(), flags.engine_options(), distinct(find_checkpoints(flags))
     for checkpoint in checkpoints:
         _check_prompting(checkpoint.prompting)
     tasks = Tasks(
@@ -139,13 +142,6 @@ def _check_prompting(prompting: Prompting) -> None:
         )
     if prompting.enable_thinking is not None or prompting.response_prefix:
         raise UnsupportedError("--enable_thinking and --response_prefix do not go with --eval_dataset")
-
-
-def _distinct_checkpoints(flags: EvalFlags) -> list[Checkpoint]:
-    checkpoints = find_checkpoints(flags)
-    if len({checkpoint.name for checkpoint in checkpoints}) < len(checkpoints):
-        raise InvalidRequestError("a checkpoint is listed twice")
-    return checkpoints
 
 
 def _print_json(columns: dict[str, Column], stdout: TextIO) -> None:

@@ -14,12 +14,12 @@ from swiftlite.batch.results import Record, ResultFile, samples_of
 from swiftlite.cli.chat import Chat
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import EngineLoader
-from swiftlite.cli.jobs import ROWS_FAILED, JobFlags, default_path, run_job, stamp_of
+from swiftlite.cli.first_release import plan_jobs
+from swiftlite.cli.job_flags import DATASET_FLAGS, JobFlags
+from swiftlite.cli.jobs import ROWS_FAILED, run_job
 from swiftlite.cli.output import own_stdout, print_table, score_file
 from swiftlite.cli.parsing import flag, parse
-from swiftlite.data.dataset import Dataset
 from swiftlite.data.rows import MAX_ROW_CHARACTERS
-from swiftlite.evaluation.aggregation import check_labelled
 from swiftlite.evaluation.metrics import find_metrics
 
 
@@ -31,41 +31,38 @@ class InferFlags(JobFlags):
     stream: bool | None = flag("Print answers as they come. Default: in a chat.")
     write_batch_size: int | None = flag("Has no effect: every record is written at once.")
 
+    def result_paths(self) -> list[Path]:
+        return [self.result_path] if self.result_path else []
+
+    def result_folder(self, checkpoint: Checkpoint) -> Path:
+        source = checkpoint.adapter or checkpoint.base
+        if checkpoint.saved and source.is_local:
+            return source.folder / "infer_result"
+        return Path("result", checkpoint.short_name, "infer_result")
+
 
 def run(arguments: Sequence[str]) -> int:
     flags = parse(InferFlags, "infer", arguments)
     flags.config()
-    options = flags.engine_options()
+    flags.engine_options()
     if len(flags.model) > 1 or len(flags.adapters) > 1:
         raise InvalidRequestError("swift infer runs one model and one adapter: swift eval compares several")
-    [checkpoint] = find_checkpoints(flags)
     with own_stdout() as stdout:
-        if dataset := flags.open_dataset(checkpoint):
-            return _answer_dataset(flags, options, checkpoint, dataset, stdout)
-        _chat(flags, options, checkpoint, stdout)
+        if flags.val_dataset or flags.load_data_args:
+            return _answer_dataset(flags, stdout)
+        _chat(flags, stdout)
         return 0
 
 
-def _answer_dataset(
-    flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, dataset: Dataset, stdout: TextIO
-) -> int:
+def _answer_dataset(flags: InferFlags, stdout: TextIO) -> int:
     metrics = find_metrics(flags.metric) if flags.metric else []
-    check_labelled(dataset, metrics)
-    with EngineLoader(options, [checkpoint]) as loader:
-        stamp = stamp_of(flags, loader, checkpoint, dataset)
-        with ResultFile(flags.result_path or default_path(_result_folder(checkpoint), stamp), stamp) as results:
-            show = partial(_show, stdout) if flags.stream else None
-            run_job(loader, checkpoint, dataset, flags.config(), results, show)
+    with contextlib.ExitStack() as stack:
+        [job] = plan_jobs(flags, metrics, stack)
+        results = stack.enter_context(ResultFile(job.path, job.stamp))
+        run_job(job, results, partial(_show, stdout) if flags.stream else None)
     if metrics:
-        print_table({checkpoint.name: score_file(results.path, metrics)}, stdout)
+        print_table({job.checkpoint.name: score_file(job.path, metrics)}, stdout)
     return ROWS_FAILED if results.totals["failed"] else 0
-
-
-def _result_folder(checkpoint: Checkpoint) -> Path:
-    source = checkpoint.adapter or checkpoint.base
-    if checkpoint.saved and source.is_local:
-        return source.folder / "infer_result"
-    return Path("result", checkpoint.short_name, "infer_result")
 
 
 def _show(stdout: TextIO, record: Record) -> None:
@@ -88,9 +85,9 @@ def _text(content: Any) -> str:
     return "".join(TAG if is_image_part(part) else part["text"] for part in content)
 
 
-def _chat(flags: InferFlags, options: dict[str, Any], checkpoint: Checkpoint, stdout: TextIO) -> None:
-    for_datasets = ("n", "logprobs", "split", "columns", "val_dataset_sample", "data_seed", "metric")
-    flags.refuse("needs a dataset: pass --val_dataset", *for_datasets)
+def _chat(flags: InferFlags, stdout: TextIO) -> None:
+    [checkpoint], options = find_checkpoints(flags), flags.engine_options()
+    flags.refuse("needs a dataset: pass --val_dataset", "n", "logprobs", *DATASET_FLAGS)
     piped = None if sys.stdin.isatty() else _read_prompt()
     saving = ResultFile(flags.result_path, {"chat": True}) if flags.result_path else contextlib.nullcontext()
     with saving as results, EngineLoader(options, [checkpoint]) as loader:

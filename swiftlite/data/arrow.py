@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import os
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choices
-from infer_engines.logs import logger
+from infer_engines.errors import InvalidRequestError, SwiftliteError
+from swiftlite.data.reading import Reading
 from swiftlite.data.rows import Row
 
 _BATCH_ROWS = 256
@@ -31,29 +32,37 @@ def read_arrow(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
             yield Row.of(f"row {index}", {column: _without_padding(cell) for column, cell in cells.items()})
 
 
-def files_of(folder: str, subset: str | None, split: str | None) -> list[Path]:
-    """The data files of a folder that `datasets` did not save itself, for our own readers: it would guess types."""
+def files_of(folder: str, subset: str | None, split: str | None, reading: Reading) -> tuple[str | None, list[Path]]:
+    """The split, and its data files for our own readers, since `datasets` would guess types. None if it saved them."""
     import datasets
 
     with _reading(folder):
         if _is_saved(folder):
-            return []
-        files = datasets.load_dataset_builder(folder, subset).config.data_files
-    return [Path(file) for file in files[_choose_split(folder, files, split)]]
+            return split, []
+        found = datasets.load_dataset_builder(folder, subset).config.data_files
+    files = {str(name): list(map(Path, paths)) for name, paths in found.items()}
+    root = Path(folder).resolve()
+    # `datasets` calls it train when the files name no split.
+    if list(files) == ["train"] and not any("train" in os.path.relpath(file, root) for file in files["train"]):
+        split = split or "train"
+    split = reading.choose_split(folder, files, split)
+    return split, files[split]
 
 
-def open_dataset(name: str, subset: str | None, split: str | None) -> Iterable[dict[str, Any]]:
-    """Its rows are mapped from disk."""
+def open_dataset(name: str, subset: str | None, split: str | None, reading: Reading) -> Any:
+    """A `datasets.Dataset`, whose rows are mapped from disk."""
     import datasets
 
     with _reading(name):
         if not _is_saved(name):
             found = datasets.load_dataset(name, subset)
         elif isinstance(found := datasets.load_from_disk(name), dict):
+            if reading.strict and subset and split not in (None, subset):
+                raise InvalidRequestError(f"{name}:{subset} names a split, and --split names another")
             split = subset or split  # a saved folder has splits, and no subsets
         elif subset or split:
             raise InvalidRequestError(f"{name} is a single table, with no part {subset or split!r}")
-    return with_images_encoded(found[_choose_split(name, found, split)] if isinstance(found, dict) else found)
+    return with_images_encoded(found[reading.choose_split(name, found, split)] if isinstance(found, dict) else found)
 
 
 def with_images_encoded(rows: Any) -> Iterable[Any]:
@@ -67,9 +76,7 @@ def with_images_encoded(rows: Any) -> Iterable[Any]:
 
 
 def _leave_images_encoded(feature: Any) -> None:
-    import datasets
-
-    if isinstance(feature, datasets.Image):
+    if hasattr(feature, "decode"):  # other media too, or reading a row would open the file or the URL that it names
         feature.decode = False
     elif isinstance(feature, dict | list):
         for inner in feature.values() if isinstance(feature, dict) else feature:
@@ -80,20 +87,6 @@ def _leave_images_encoded(feature: Any) -> None:
 
 def _is_saved(name: str) -> bool:
     return any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
-
-
-def _choose_split(name: str, found: Collection[Any], wanted: str | None) -> str:
-    splits = list(map(str, found))
-    if wanted is None and len(splits) == 1:
-        return splits[0]
-    if wanted is None and "train" in splits:
-        logger.warning(f"Reading the train split of {name}, as ms-swift does. --split takes {', '.join(splits)}.")
-        return "train"
-    if wanted is None:
-        raise InvalidRequestError(f"{name} has the splits {', '.join(splits)}: choose one with --split")
-    if wanted not in splits:
-        raise InvalidRequestError(f"{name} has no split {wanted!r}: {name_choices(wanted, splits)}")
-    return wanted
 
 
 def _without_padding(cell: Any) -> Any:

@@ -19,6 +19,7 @@ SYSTEM_NAMES = ("system", "system_prompt")
 IMAGE_NAMES = ("images", "image")
 
 PROMPT_NAMES = (*CHAT_NAMES, *QUERY_NAMES)
+_FINAL_ANSWER_NAMES = ("answer", "answers", "answer_key", "target", "targets")
 _KNOWN = {*PROMPT_NAMES, *LABEL_NAMES, *SYSTEM_NAMES, *IMAGE_NAMES, "history", "tools"}
 
 
@@ -26,6 +27,27 @@ _KNOWN = {*PROMPT_NAMES, *LABEL_NAMES, *SYSTEM_NAMES, *IMAGE_NAMES, "history", "
 def canonical(name: str) -> str:
     """`System Prompt`, `systemPrompt` and `system_prompt` are one name."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip()).lower()
+
+
+def label_columns(cells: Mapping[str, Any]) -> list[str]:
+    return [name for name, cell in cells.items() if canonical(name) in LABEL_NAMES and cell is not None]
+
+
+def reference_columns(cells: Mapping[str, Any]) -> list[str]:
+    """Those that may hold a row's reference answer. Several mean that the user must choose."""
+    found = {name: cells[name] for name in label_columns(cells) if not is_blank(cells[name])}
+    worked = [name for name in found if canonical(name) == "solution"]
+    short = [name for name in found if canonical(name) in _FINAL_ANSWER_NAMES]
+    if len(worked) == len(short) == 1:
+        answer, solution = str(found[short[0]]).strip(), str(found[worked[0]]).strip()
+        if "\n" not in answer or len(answer) <= len(solution):
+            del found[worked[0]]
+    names = list(found)
+    return names[:1] if all(cell == found[names[0]] for cell in found.values()) else names
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
 
 
 class Columns:

@@ -4,7 +4,8 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,15 +15,19 @@ import xxhash
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.images.access import AllowedMedia
 from infer_engines.logs import logger
 from swiftlite.data import arrow
 from swiftlite.data.arrow import with_images_encoded
-from swiftlite.data.columns import Columns
+from swiftlite.data.columns import Columns, reference_columns
 from swiftlite.data.examples import Example, to_example
+from swiftlite.data.hub_images import HubImages
 from swiftlite.data.json_files import read_json
+from swiftlite.data.reading import Reading
 from swiftlite.data.rows import Row
 from swiftlite.data.tables import Table
 from swiftlite.data.text import expanded, read_txt
+from swiftlite.templates.images import find_image
 
 Reader = Callable[[], Iterator[Row]]
 
@@ -35,48 +40,70 @@ _TABLES = (".csv", ".tsv")
 _SUFFIXES = (*_READERS, *_TABLES)
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
+ONLY_FOR_THE_HUB = (
+    "--allowed_media_domains and --allowed_local_media_path are for a hub dataset: your own rows may name any image"
+)
+
 _CHUNK_BYTES = 128 * 2**20
+_AS_NAMED = Reading()
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file or a split."""
+
+    place: Hashable  # the same, however the user spelt its name
+    read: Reader
 
 
 @dataclass(frozen=True)
 class Source:
     name: str | None
-    readers: list[Reader]
-    wanted: int | None = None  # the first so many rows, starting over if there are fewer
+    parts: list[Part]
+    wanted: int | None = None  # the first so many rows
     folder: Path | None = None  # that it is, or is in
+    hub_images: HubImages | None = None
 
-    def __iter__(self) -> Iterator[Row]:
-        rows = self._once() if self.wanted is None else itertools.chain.from_iterable(iter(self._once, None))
-        return itertools.islice(rows, self.wanted)
+    def rows(self, *, start_over: bool) -> Iterator[tuple[Part, int, Row]]:
+        """Each with its number in its part. With `start_over`, there are as many as are wanted."""
+        passes = iter(self._once, None) if start_over and self.wanted else [self._once()]
+        return itertools.islice(itertools.chain.from_iterable(passes), self.wanted)
 
-    def _once(self) -> Iterator[Row]:
-        rows = itertools.chain.from_iterable(read() for read in self.readers)
+    def find_image(self, given: Any) -> Any:
+        return self.hub_images.find(given) if self.hub_images else find_image(given, self.folder)
+
+    def _once(self) -> Iterator[tuple[Part, int, Row]]:
+        rows = ((part, number, row) for part in self.parts for number, row in enumerate(part.read()))
         if (first := next(rows, None)) is None:
             raise InvalidRequestError(f"{self.name or 'the dataset'} has no rows")
         return itertools.chain([first], rows)
 
 
-def open_source(spec: str, columns: Columns, split: str | None) -> Source:
+def open_source(spec: str, columns: Columns, split: str | None, reading: Reading) -> Source:
     """From `[hf::]name[:subset/subset][#N]` to rows that can be read more than once."""
     name, subsets, wanted = _parse(spec)
     path = expanded(name)
     if path.is_file():
         if any(subsets) or split:
             raise InvalidRequestError(f"{name} is a single file, with no subsets or splits")
-        return Source(name, [_file_reader(path, columns)], wanted, path.parent)
+        return Source(name, [_file_part(path, columns, reading)], wanted, path.parent)
     if path.exists() and not path.is_dir():
         raise InvalidRequestError(f"{name} is a pipe or a device, and a job reads its dataset twice: save it as a file")
     if not path.exists() and (path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name)):
         raise InvalidRequestError(f"there is no dataset file {name}")
 
-    readers: list[Reader] = []
+    parts = []
     for subset in subsets:
-        files = arrow.files_of(str(path), subset, split) if path.is_dir() else []
+        chosen, files = arrow.files_of(str(path), subset, split, reading) if path.is_dir() else (split, [])
         if files and all(file.suffix.lower() in _SUFFIXES for file in files):
-            readers += [_file_reader(file, columns) for file in files]
+            parts += [_file_part(file, columns, reading) for file in files]
         else:
-            readers.append(partial(arrow.read_arrow, name, arrow.open_dataset(str(path), subset, split)))
-    return Source(name, readers, wanted, path if path.is_dir() else None)
+            table = arrow.open_dataset(str(path), subset, chosen, reading)
+            place = tuple(Path(file["filename"]).resolve() for file in table.cache_files) or (name, subset)
+            parts.append(Part(place, partial(arrow.read_arrow, name, table)))
+    if path.is_dir():
+        return Source(name, parts, wanted, path)
+    return Source(name, parts, wanted, hub_images=HubImages(name, reading.allowed))
 
 
 def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
@@ -95,7 +122,7 @@ def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
     return name, subsets.split("/") if subsets else [None], int(wanted) if wanted else None
 
 
-def _file_reader(path: Path, columns: Columns) -> Reader:
+def _file_part(path: Path, columns: Columns, reading: Reading) -> Part:
     def state() -> tuple[int, int]:
         stat = path.stat()
         return stat.st_size, stat.st_mtime_ns
@@ -108,17 +135,17 @@ def _file_reader(path: Path, columns: Columns) -> Reader:
                 yield row
 
     at_first = state()
-    read = _reader_by_suffix(path, columns)
-    return read_unchanged
+    read = _reader_by_suffix(path, columns, reading)
+    return Part(path.resolve(), read_unchanged)
 
 
-def _reader_by_suffix(path: Path, columns: Columns) -> Reader:
+def _reader_by_suffix(path: Path, columns: Columns, reading: Reading) -> Reader:
     suffix = path.suffix.lower()
     if suffix in _READERS:
         return partial(_READERS[suffix], path)
     if suffix not in _TABLES:
         raise UnsupportedError(f"{path} is not a kind of dataset that can be read: use {', '.join(_SUFFIXES)}")
-    return Table(path, columns).rows
+    return Table(path, columns, strict=reading.strict).rows
 
 
 class Dataset:
@@ -126,6 +153,7 @@ class Dataset:
         self,
         sources: list[Source],
         columns: Columns,
+        reading: Reading = _AS_NAMED,
         *,
         sample: int | None = None,
         seed: int = 42,
@@ -133,9 +161,15 @@ class Dataset:
     ) -> None:
         self._sources = sources
         self._columns = columns
+        self._reading = reading
         self._limit = limit
-        self._copies = None if sample is None else _sample_counts(sum(1 for _ in self._rows()), sample, seed)
+        self.has_repeats = False  # a row may be taken more than once
+        self._copies = None
+        if sample is not None:
+            rows = sum(1 for _ in self._rows())
+            self._copies = _sample_counts(rows, sample if reading.repeats else min(sample, rows), seed)
         self.size = self.labelled = 0
+        self.with_rival_references: Example | None = None  # the first such
         self.has_images = False
         self.has_text_rows = False  # any that can be asked and has no image
         self.chunk_ends: list[int] = []  # a job finishes the rows before each, so that it holds few of their images
@@ -147,29 +181,47 @@ class Dataset:
         specs: Iterable[str | os.PathLike[str]],
         renames: Mapping[str, str] | None = None,
         split: str | None = None,
+        reading: Reading = _AS_NAMED,
         **selection: Any,
     ) -> Self:
         columns = Columns(renames)
-        return cls([open_source(os.fspath(spec), columns, split) for spec in specs], columns, **selection)
+        sources = [open_source(os.fspath(spec), columns, split, reading) for spec in specs]
+        if reading.allowed != AllowedMedia() and not any(source.hub_images for source in sources):
+            raise InvalidRequestError(ONLY_FOR_THE_HUB)
+        return cls(sources, columns, reading, **selection)
 
     @classmethod
     def of_rows(cls, rows: Iterable[Mapping[str, Any]], renames: Mapping[str, str] | None = None) -> Self:
         rows = with_images_encoded(rows)
         held = [Row.of(f"row {index}", cells) for index, cells in enumerate(checks.many("dataset", rows))]
-        return cls([Source(None, [held.__iter__])], Columns(renames))
+        return cls([Source(None, [Part(None, held.__iter__)])], Columns(renames))
 
     def __iter__(self) -> Iterator[Example]:
         return self.starting_at(0)
 
     def starting_at(self, start: int) -> Iterator[Example]:
-        rows = self._rows()
-        if self._copies is not None:
-            rows = (row for row, copies in zip(rows, self._copies, strict=True) for _ in range(copies))
-        for source, row in itertools.islice(rows, start, self._limit):
-            yield to_example(source.name, row, self._columns, source.folder)
+        for source, row in itertools.islice(self._sampled_rows(), start, self._limit):
+            yield to_example(source.name, row, self._columns, self._reading, source.find_image)
+
+    def _sampled_rows(self) -> Iterator[tuple[Source, Row]]:
+        if self._copies is None:
+            yield from self._rows()
+            return
+        for row, copies in zip(self._rows(), self._copies, strict=True):
+            self.has_repeats |= bool(copies > 1)
+            yield from itertools.repeat(row, copies)
 
     def _rows(self) -> Iterator[tuple[Source, Row]]:
-        return ((source, row) for source in self._sources for row in source)
+        taken: Counter[Hashable] = Counter()  # every source starts at the first row of a part
+        for source in self._sources:
+            for part, number, row in source.rows(start_over=self._reading.repeats):
+                if number == taken[part.place]:
+                    taken[part.place] += 1
+                elif self._reading.repeats:
+                    self.has_repeats = True
+                else:
+                    continue
+                yield source, row
 
     def _check(self) -> str:
         """Counts the rows, and digests what they say, so that saving the file another way is no change."""
@@ -186,6 +238,8 @@ class Dataset:
             self.has_text_rows |= not (example.images or example.problem)
             self.size += 1
             self.labelled += example.label is not None
+            if example.label is None and not example.problem and len(reference_columns(example.columns)) > 1:
+                self.with_rival_references = self.with_rival_references or example
             if example.problem:
                 bad += 1
                 first_fault = first_fault or f"{example.dataset or 'the dataset'}, {example.place}: {example.problem}"

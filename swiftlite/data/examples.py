@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,18 +13,29 @@ import xxhash
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.images.references import has_images, map_images
+from infer_engines.images.references import TAG, has_images, map_images
 from infer_engines.images.sources import file_bytes
 from infer_engines.requests import InferRequest
-from swiftlite.data.columns import CHAT_NAMES, IMAGE_NAMES, LABEL_NAMES, QUERY_NAMES, SYSTEM_NAMES, Columns, canonical
+from swiftlite.data.columns import (
+    CHAT_NAMES,
+    IMAGE_NAMES,
+    LABEL_NAMES,
+    QUERY_NAMES,
+    SYSTEM_NAMES,
+    Columns,
+    canonical,
+    is_blank,
+    reference_columns,
+)
+from swiftlite.data.reading import Reading
 from swiftlite.data.rows import Row, jsonable
-from swiftlite.templates.images import find_image
 
 Message = dict[str, Any]
 
 _PLURAL_LABEL_NAMES = ("targets", "answers")
 _OTHER_MEDIA_NAMES = ("audios", "audio", "videos", "video")
 _GROUNDING = re.compile("<ref-object>|<bbox>")
+_IMG_TAG = re.compile(r"<img>\s*((?:https?://|data:)[^<\s]+|[^<\n]*[./\\][\w-]+)\s*</img>")  # around a URL or a path
 _KEYS = {"from": "role", "value": "content"}
 _FOR_TRAINING = ("loss", "loss_scale", "weight")
 _ROLES = {
@@ -45,8 +56,8 @@ class Images:
     found: list[Any]  # of both kinds: paths of files, URLs and data URIs
 
     @classmethod
-    def of(cls, messages: list[Message], cell: Any, beside: Path | None) -> Self | None:
-        listed = [image for image in (cell if isinstance(cell, list) else [cell]) if not _is_blank(image)]
+    def of(cls, messages: list[Message], cell: Any, find_image: Callable[[Any], Any]) -> Self | None:
+        listed = [image for image in (cell if isinstance(cell, list) else [cell]) if not is_blank(image)]
         if not has_images(given := InferRequest(messages, listed)):
             return None
         found = []
@@ -54,7 +65,7 @@ class Images:
         def find(image: Any) -> Any:
             if not isinstance(image, str | dict):
                 raise checks.refusal("an image", "a path, a URL, base64, or an object with bytes or a path", image)
-            found.append(find_image(image, beside))
+            found.append(find_image(image))
             return found[-1]
 
         request = map_images(given, find)
@@ -75,10 +86,6 @@ class Images:
         return digest.digest()
 
 
-def _is_blank(cell: Any) -> bool:
-    return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
-
-
 @dataclass(frozen=True)
 class Example:
     dataset: str | None
@@ -92,13 +99,14 @@ class Example:
     images: Images | None = None
 
 
-def to_example(dataset: str | None, row: Row, columns: Columns, folder: Path | None = None) -> Example:
-    """`folder` is the dataset's, where its images may be."""
+def to_example(
+    dataset: str | None, row: Row, columns: Columns, reading: Reading, find_image: Callable[[Any], Any]
+) -> Example:
     if row.problem:
         return Example(dataset, row.place, problem=row.problem)
     try:
         cells = _Cells(columns.rename(row.cells))
-        messages, label = _chat_and_label(cells, label_is_chosen=columns.chooses_label)
+        messages, label = _chat_and_label(cells, reading, label_is_chosen=columns.chooses_label)
         tools = cells.structured("tools")
         tools = [tools] if isinstance(tools, dict) else tools
         options = cells.structured("chat_template_kwargs")
@@ -106,12 +114,25 @@ def to_example(dataset: str | None, row: Row, columns: Columns, folder: Path | N
         return Example(dataset, row.place, columns=row.cells, problem=str(error))
     example = Example(dataset, row.place, messages, label, tools, options, cells.left)
     try:
-        images = Images.of(messages, cells.images(), folder)
+        images = Images.of(messages, cells.images(), find_image)
+        if not images and reading.img_tags:
+            images = Images.of(*_without_img_tags(messages), find_image)
     except (InvalidRequestError, UnsupportedError) as error:
         return replace(example, problem=str(error))
     if images and cells.find(["objects"]) and _GROUNDING.search(json.dumps(messages)):
         return replace(example, problem="<ref-object> and <bbox> are not filled in from objects: write them out")
     return replace(example, images=images) if images else example
+
+
+def _without_img_tags(messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """The chat with the engine's tag for each of ms-swift's `<img>PATH</img>`, and those paths."""
+    bare, paths = [], []
+    for message in messages:
+        if isinstance(text := message["content"], str) and message["role"] != "assistant":
+            paths += _IMG_TAG.findall(text)
+            message = message | {"content": _IMG_TAG.sub(TAG, text)}
+        bare.append(message)
+    return bare, paths
 
 
 class _Cells:
@@ -136,13 +157,13 @@ class _Cells:
 
     def images(self) -> Any:
         """They stay among the columns too."""
-        found = [name for name, cell in self.left.items() if canonical(name) in IMAGE_NAMES and not _is_blank(cell)]
+        found = [name for name, cell in self.left.items() if canonical(name) in IMAGE_NAMES and not is_blank(cell)]
         if len(found) > 1:
             raise InvalidRequestError(f"the columns {' and '.join(found)} both have images: rename one with --columns")
         return _collection_in(self.left[found[0]]) if found else None
 
 
-def _chat_and_label(cells: _Cells, *, label_is_chosen: bool) -> tuple[list[Message], Any]:
+def _chat_and_label(cells: _Cells, reading: Reading, *, label_is_chosen: bool) -> tuple[list[Message], Any]:
     for column in cells.find(["", *_OTHER_MEDIA_NAMES]):
         if cells.left[column]:  # leaving it out would answer another question than the row asks
             raise InvalidRequestError(f"the column {column} is not supported: requests have only text and images")
@@ -152,9 +173,11 @@ def _chat_and_label(cells: _Cells, *, label_is_chosen: bool) -> tuple[list[Messa
     messages = _to_messages(structured("messages", chat)) if chat else _question(cells)
 
     label = _text_of(messages.pop()) if messages[-1]["role"] == "assistant" else None
-    # Rivals, such as `answer` and `solution`, cancel each other. Generating needs neither.
-    if (label is None or label_is_chosen) and len(found := cells.find(["output"] if is_alpaca else LABEL_NAMES)) == 1:
-        label = _label_in(found[0], cells.left[found[0]] if chat else cells.left.pop(found[0]))
+    found = cells.find(["output"] if is_alpaca else LABEL_NAMES)
+    if len(found) > 1 and reading.settles_references:
+        found = reference_columns({column: cells.left[column] for column in found})
+    if (label is None or label_is_chosen) and len(found) == 1:  # generating needs none, so only scoring asks which
+        label = label_in(found[0], cells.left[found[0]] if chat else cells.left.pop(found[0]))
 
     if not any(message["content"] for message in messages if message["role"] != "system"):
         raise InvalidRequestError("the chat has no message to answer")
@@ -182,7 +205,7 @@ def _question(cells: _Cells) -> list[Message]:
     return [*history, {"role": "user", "content": query}]
 
 
-def _label_in(column: str, cell: Any) -> Any:
+def label_in(column: str, cell: Any) -> Any:
     if chat := _chat_in(cell):
         return _text_of(_to_messages(chat)[-1])
     if canonical(column) in _PLURAL_LABEL_NAMES:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infer_engines.errors import InvalidRequestError
-from infer_engines.logs import logger
 from swiftlite.data.columns import PROMPT_NAMES, Columns
 from swiftlite.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
 from swiftlite.data.text import lines_of, open_text, problem_with
@@ -19,6 +18,7 @@ _NO_SEPARATOR = "\x1f"  # a spreadsheet leaves the commas of a single column unq
 _HEADER_LINES = 30  # the header is among the first so many
 _HEADER_CHARACTERS = 2**16
 _CODE_FENCE = ["```"]  # it ends a table that was copied from a chat
+_NOT_ROWS = ("```", "sep=", "# ")
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,21 @@ class _Header:
 class Table:
     """The header is the first line that names a prompt column and is no title. It also settles the separator."""
 
-    def __init__(self, path: Path, columns: Columns) -> None:
+    def __init__(self, path: Path, columns: Columns, *, strict: bool) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         self._path = path
         self._header = _find_header(path, columns)
         for name, count in Counter(filter(None, self._header.names)).items():
             if count > 1:
                 raise InvalidRequestError(f"{path}, line {self._header.line}: two columns are called {name!r}")
-        if self._header.line > 1:
-            logger.warning(f"The header of {path} is on line {self._header.line}. What is above it is left out.")
+        if strict and (line := self._row_above_header()):
+            raise InvalidRequestError(
+                f"{path}, line {line} may be a row, and the header is on line {self._header.line}: "
+                "move the header to the top, or put a blank line under the title"
+            )
 
     def rows(self) -> Iterator[Row]:
         header = self._header
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         with open_text(self._path) as file:
             lines = itertools.islice(lines_of(file), header.line, None)
             reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
@@ -64,6 +67,19 @@ class Table:
                 texts = [cell.strip() for cell in cells]
                 if any(texts) and texts not in (header.names, _CODE_FENCE):
                     yield self._row(f"line {first}", cells)
+
+    def _row_above_header(self) -> int | None:
+        """A title has fewer cells than a row, or a blank line under it. Sorting a sheet can put rows up there."""
+        header, found = self._header, None
+        width = max(index for index, name in enumerate(header.names, 1) if name)
+        with open_text(self._path) as file:
+            lines = (line[:_HEADER_CHARACTERS] for line in itertools.islice(lines_of(file), header.line - 1))
+            for cells in (reader := csv.reader(lines, delimiter=header.separator)):
+                if not (filled := [cell for cell in cells if cell.strip()]):
+                    found = None
+                elif len(cells) >= width and len(filled) >= min(width, 2) and not cells[0].startswith(_NOT_ROWS):
+                    found = found or reader.line_num
+        return found
 
     def _has_swallowed_rows(self, cells: list[str]) -> bool:
         """TSV is often written with no quoting, and then two stray quotes make one cell of all between them."""

@@ -2,13 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import NormalDist, fmean
+from statistics import fmean
 
 from infer_engines.errors import InvalidRequestError, SwiftliteError
-from swiftlite.batch.results import Record, is_truncated, samples_of
+from swiftlite.batch.results import Record, dataset_row_of, is_truncated, samples_of
+from swiftlite.data.columns import label_columns, reference_columns
 from swiftlite.data.dataset import Dataset
+from swiftlite.data.examples import label_in
+from swiftlite.evaluation.intervals import interval_of, is_binary
 from swiftlite.evaluation.metrics import Metric
 
 # The fields of an `Evaluation` that count rows, and what a table calls them.
@@ -19,13 +22,11 @@ COUNTS = {
     "unlabelled": "no reference answer",
 }
 
+_NO_LABEL = (None, "", [])
 _NO_LABELS = (
-    "no row has a reference answer to score against. If there are two, such as answer and solution, or it has "
-    'another name, choose it with --columns \'{"NAME": "response"}\''
+    "no row has a reference answer to score against. If its column has another name, "
+    'choose it with --columns \'{"NAME": "response"}\''
 )
-
-Z_95 = NormalDist().inv_cdf(0.975)
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -46,58 +47,91 @@ class Evaluation:
 
 
 def check_labelled(dataset: Dataset, metrics: Sequence[Metric]) -> None:
-    if not dataset.labelled and any(metric.needs_label for metric in metrics):
-        raise InvalidRequestError(_NO_LABELS)
+    if any(metric.needs_label for metric in metrics):
+        if example := dataset.with_rival_references:
+            raise _rivals(f"{example.dataset or 'the dataset'}, {example.place}", reference_columns(example.columns))
+        if not dataset.labelled:
+            raise InvalidRequestError(_NO_LABELS)
 
 
-def score_records(records: Iterable[Record], metrics: Sequence[Metric], *, keep_rows: bool = False) -> Evaluation:
+def _rivals(place: str, columns: list[str]) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{place}: the reference answer may be {' or '.join(columns)}. "
+        f'Run the job with --columns \'{{"{columns[0]}": "response"}}\' or the like to choose'
+    )
+
+
+def _with_label(record: Record, place: str) -> Record:
+    """A job that had no use for a reference answer has copied the columns that may be one."""
+    cells = {name: cell for name, cell in record.items() if name != "response"}
+    if record.get("labels") not in _NO_LABEL or not record.get("messages") or len(label_columns(cells)) < 2:
+        return record
+    if len(columns := reference_columns(cells)) > 1:
+        raise _rivals(place, columns)
+    return record | {"labels": label_in(columns[0], cells[columns[0]])} if columns else record
+
+
+def score_records(
+    records: Iterable[Record], metrics: Sequence[Metric], *, keep_rows: bool = False, distinct: bool = False
+) -> Evaluation:
+    """Unless the records are known to be of `distinct` rows, those of one row are averaged, and count once."""
     by_metric = [_MetricScores(metric) for metric in metrics]
-    rows = []
-    total = failed = truncated = unlabelled = 0
-    for record in records:
+    needs_labels = any(metric.needs_label for metric in metrics)
+    kept = []
+    counted: dict[str, set[Hashable]] = {name: set() for name in (*COUNTS, "answered")}
+    for number, record in enumerate(records):
+        row = (not distinct and dataset_row_of(record)) or number
+        place = f"row {record.get('row', number)}"
+        record = _with_label(record, place) if needs_labels else record
+        has_label = record.get("labels") not in _NO_LABEL
+        answered = samples_of(record)[0].get("response") is not None
         scores: dict[str, list[float]] = {}
-        has_label = record.get("labels") not in (None, "", [])
-        if samples_of(record)[0].get("response") is None:
-            failed += 1
-            for each in by_metric:  # a row that could not be read may well have had a reference
-                each.failures += has_label or not (each.metric.needs_label and record.get("messages"))
-        else:
-            truncated += is_truncated(record)
-            unlabelled += not has_label
-            try:
-                for each in by_metric:
-                    scores |= each.add(record) if has_label or not each.metric.needs_label else {}
-            except SwiftliteError as error:
-                raise type(error)(f"row {record.get('row', total)}: {error}") from error
-        total += 1
+        for each in by_metric:
+            applies = has_label or not each.metric.needs_label
+            if answered and applies:
+                try:
+                    scores |= each.add(row, record)
+                except SwiftliteError as error:
+                    raise type(error)(f"{place}: {error}") from error
+            elif not answered and (applies or not record.get("messages")):  # an unread row may have had a reference
+                each.failures.append(row)
+        is_ = {"total": True, "answered": answered, "failed": not answered}
+        is_ |= {"truncated": answered and is_truncated(record), "unlabelled": answered and not has_label}
+        for name in filter(is_.get, is_):
+            counted[name].add(row)
         if keep_rows:
-            rows.append(record | {"scores": scores})
+            kept.append(record | {"scores": scores})
 
-    if failed == total:
-        raise InvalidRequestError(f"all {total} rows failed, so there is nothing to score: {record.get('error')}")
+    counts = {name: len(counted[name]) for name in COUNTS}
+    if not counted["answered"]:
+        raise InvalidRequestError(
+            f"all {counts['total']} rows failed, so there is nothing to score: {record.get('error')}"
+        )
     if not all(each.values for each in by_metric):
         raise InvalidRequestError(_NO_LABELS)
-    columns = [(name, values + [0.0] * each.failures) for each in by_metric for name, values in each.columns()]
-    means = {name: mean_score(values) for name, values in columns}
+    columns = [(name, each.by_row(values)) for each in by_metric for name, values in each.columns()]
+    means = {name: Score(fmean(values), *interval_of(values)) for name, values in columns}
     for name, uses in Counter([*COUNTS, *(name for name, _ in columns)]).items():
         if uses > 1:
             raise InvalidRequestError(f"the name {name!r} is taken: give that score another")
-    return Evaluation(means, total, failed, truncated, unlabelled, rows)
+    return Evaluation(means, **counts, rows=kept)
 
 
 class _MetricScores:
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
-        self.values: dict[str, list[list[float]]] = defaultdict(list)  # by name, row and sample
-        self.failures = 0
+        self.values: dict[str, list[list[float]]] = defaultdict(list)  # by name, record and sample
+        self.failures: list[Hashable] = []
+        self._rows: list[Hashable] = []  # of each record that was scored
         self._votes: list[float] = []
 
-    def add(self, record: Record) -> dict[str, list[float]]:
+    def add(self, row: Hashable, record: Record) -> dict[str, list[float]]:
         answers = [sample["response"] for sample in samples_of(record)]
         scores = [self.metric.score(answer, record) for answer in answers]
         names = self.values.keys() or scores[0].keys()
         if any(score.keys() != names for score in scores):
             raise InvalidRequestError(f"the metric {self.metric.name} must give the same names for every answer")
+        self._rows.append(row)
         by_name = {name: [score[name] for score in scores] for name in names}
         for name, values in by_name.items():
             self.values[name].append(values)
@@ -105,8 +139,14 @@ class _MetricScores:
             self._votes.append(_majority(answers, by_name[self.metric.name], self.metric.same_answer))
         return by_name
 
+    def by_row(self, column: list[float]) -> list[float]:
+        groups = defaultdict(list)
+        for row, value in [*zip(self._rows, column, strict=True), *((row, 0.0) for row in self.failures)]:
+            groups[row].append(value)
+        return list(map(fmean, groups.values()))
+
     def columns(self) -> Iterator[tuple[str, list[float]]]:
-        """Each score's name, and its value for each row."""
+        """Each score's name, and its value for each record."""
         for name, rows in self.values.items():
             yield name, [fmean(row) for row in rows]
             if len(counts := {len(row) for row in rows}) > 1:
@@ -130,33 +170,6 @@ def _majority(answers: list[str], scores: list[float], same: Callable[[str, str]
     return fmean(scores[group[0]] for group in groups if len(group) == most) if groups else 0.0
 
 
-def mean_score(values: Sequence[float]) -> Score:
-    """One value a row, since a row's samples are not independent of each other."""
-    mean = fmean(values)
-    return Score(mean, *(_wilson(mean, len(values)) if is_binary(values) else _bootstrap(values)))
-
-
-def is_binary(values: Sequence[float]) -> bool:
-    return all(value in (0, 1) for value in values)
-
-
 def pass_at(k: int, right: int, samples: int) -> float:
     """The chance that k of these samples, drawn without replacement, include a right one."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
-
-
-def _wilson(share: float, rows: int) -> tuple[float, float]:
-    pull = Z_95**2 / rows
-    centre = (share + pull / 2) / (1 + pull)
-    reach = Z_95 * math.sqrt((share * (1 - share) + pull / 4) / rows) / (1 + pull)
-    return 0.0 if share == 0 else centre - reach, 1.0 if share == 1 else centre + reach
-
-
-def _bootstrap(values: Sequence[float]) -> tuple[float, float]:
-    import numpy as np
-
-    if len(values) == 1:
-        return math.nan, math.nan
-    rows, random = np.asarray(values), np.random.default_rng(0)
-    low, high = np.quantile([random.choice(rows, len(rows)).mean() for _ in range(_RESAMPLES)], [0.025, 0.975])
-    return float(low), float(high)

@@ -8,11 +8,14 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
+from infer_engines.images.access import AllowedMedia
 from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import read_records
-from swiftlite.data.dataset import Dataset
+from swiftlite.data.dataset import ONLY_FOR_THE_HUB, Dataset
+from swiftlite.data.reading import Reading
+from swiftlite.data.text import expanded
 from swiftlite.evaluation.aggregation import Evaluation, check_labelled, score_records
 from swiftlite.evaluation.metrics import MetricLike, find_metrics
 from swiftlite.templates.prompting import Prompting
@@ -28,13 +31,17 @@ def evaluate(
     split: str | None = None,
     system: str | None = None,
     adapter_request: AdapterRequest | None = None,
+    allowed_media_domains: Iterable[str] = (),
+    allowed_local_media_path: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Scores with 95% intervals, and the rows. With no engine, `dataset` is a result file to score as it is."""
     found = find_metrics(metrics)
+    allowed = _allowed(allowed_media_domains, allowed_local_media_path)
     if engine is None:
         if not isinstance(dataset, str | os.PathLike):
             raise checks.refusal("with no engine, dataset", "the path of a result file", dataset)
-        if any(option is not None for option in (config, columns, split, system, adapter_request)):
+        options = (config, columns, split, system, adapter_request)
+        if allowed != AllowedMedia() or any(option is not None for option in options):
             raise InvalidRequestError("with no engine nothing is generated, so there are no options but the metrics")
         return score_records(read_records(Path(dataset)), found, keep_rows=True)
 
@@ -43,12 +50,21 @@ def evaluate(
     if not isinstance(config := config or RequestConfig(temperature=0), RequestConfig):
         raise checks.refusal("config", "a RequestConfig", config)
     if isinstance(dataset, str | os.PathLike):
-        examples = Dataset.open([dataset], columns, split)
-    elif split is None:
-        examples = Dataset.of_rows(dataset, columns)
-    else:
+        examples = Dataset.open([dataset], columns, split, Reading(takes_train=False, repeats=False, allowed=allowed))
+    elif split is not None:
         raise InvalidRequestError("split chooses among a named dataset's parts, and these are rows")
+    elif allowed != AllowedMedia():
+        raise InvalidRequestError(ONLY_FOR_THE_HUB)
+    else:
+        examples = Dataset.of_rows(dataset, columns)
     check_labelled(examples, found)
     runner = BatchRunner(engine, config, Prompting(system=system), adapter_request)
     with contextlib.closing(runner.records(examples)) as records:
-        return score_records(records, found, keep_rows=True)
+        return score_records(records, found, keep_rows=True, distinct=True)
+
+
+def _allowed(hosts: Iterable[str], folder: object) -> AllowedMedia:
+    if not isinstance(folder, str | os.PathLike | None):
+        raise checks.refusal("allowed_local_media_path", "the path of a folder", folder)
+    named = [hosts] if isinstance(hosts, str) else checks.many("allowed_media_domains", hosts)
+    return AllowedMedia(tuple(named), None if folder is None else expanded(os.fspath(folder)))

@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import importlib.util
 import json
-import math
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +15,8 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest
-from swiftlite.evaluation.aggregation import Z_95, Score
+from swiftlite.evaluation.aggregation import Score
+from swiftlite.evaluation.intervals import interval_around
 
 _LENGTH_ALIASES = ("max_new_tokens", "max_tokens", "max_completion_tokens")
 
@@ -94,7 +94,7 @@ class Tasks:
                 output.write_text(text + "\n", encoding="utf-8")
             except OSError as error:
                 raise SwiftliteError(f"cannot write {output}: {error.strerror}") from error
-        return dict(_scores(results["results"]))
+        return dict(_scores(results["results"], results["n-samples"]))
 
 
 def _find(names: Sequence[str], include_path: str | None) -> Any:
@@ -147,11 +147,12 @@ def _overriding(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _scores(results: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, Score]]:
+def _scores(results: Mapping[str, Mapping[str, Any]], sizes: Mapping[str, Any]) -> Iterator[tuple[str, Score]]:
     for task, entries in results.items():
         for key, value in entries.items():
             metric, has_filter, filter_name = key.partition(",")
             if has_filter and not metric.endswith("_stderr") and isinstance(value, Real):
                 stderr = entries.get(f"{metric}_stderr,{filter_name}")
-                margin = Z_95 * float(stderr) if isinstance(stderr, Real) else math.nan
-                yield f"{task}/{key}", Score(float(value), float(value) - margin, float(value) + margin)
+                error = float(stderr) if isinstance(stderr, Real) else None
+                interval = interval_around(float(value), error, sizes.get(task, {}).get("effective", 0))
+                yield f"{task}/{key}", Score(float(value), *interval)

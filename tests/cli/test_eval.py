@@ -54,19 +54,59 @@ def test_adapters_of_one_base(swift, checkpoint, loads, merge):
     assert (swift(*command).out, len(loads)) == (table, 1)
 
 
-def test_result_files_are_scored_without_a_model(swift, infer, loads, caplog):
+def test_result_files_are_scored_without_a_model(swift, infer, loads):
     infer()
     write("out.jsonl", Path("out.jsonl").read_bytes()[:-9])
     theirs = [{"response": "Paris", "labels": "Paris", "logprobs": None}, {"response": "Red", "labels": None}]
     write("mine.py", "def same_start(response, label):\n    return response[0] == label[0]\n")
     metrics = ["--metric", "acc", "mine.py:same_start"]
-    outcome = swift("eval", "--result_path", "out.jsonl", write("theirs.jsonl", theirs), *metrics, "--json")
+    assert "has 5 of its job's 6 rows" in swift("eval", "--result_path", "out.jsonl", *metrics).status
+    outcome = swift("eval", "--result_path", "out.jsonl#5", write("theirs.jsonl", theirs), *metrics, "--json")
     right = {"value": 1.0, "low": pytest.approx(0.2065, abs=1e-4), "high": 1.0}
     scores = json.loads(outcome.out)
     counts = {"total": 2, "failed": 0, "truncated": 0, "unlabelled": 1}
     assert scores["theirs.jsonl"] == {"acc": right, "same_start": right, **counts}
-    assert (scores["out.jsonl"]["total"], scores["out.jsonl"]["truncated"], len(loads)) == (5, 5, 1)
-    assert "has 5 records, and its job has 6 rows" in caplog.text
+    assert (scores["out.jsonl#5"]["total"], scores["out.jsonl#5"]["truncated"], len(loads)) == (5, 5, 1)
+
+
+def test_each_row_counts_once(swift, infer, checkpoint):
+    def total(*flags):
+        [column] = json.loads(swift("eval", *flags, "--metric", "acc", "--json").out).values()
+        return column["total"]
+
+    job = ["--model", checkpoint, "--max_new_tokens", 1, "--val_dataset"]
+    assert (
+        total(*job, "sums.jsonl#40", "./sums.jsonl", "--result_path", "once.jsonl") == len(records("once.jsonl")) == 6
+    )
+    assert total(*job, write("twins.jsonl", SUMS[:1] * 2)) == 2
+    infer(dataset="sums.jsonl#8")
+    assert (len(records()), total("--result_path", "out.jsonl")) == (8, 6)
+    assert total("--result_path", write("joined.jsonl", Path("once.jsonl").read_bytes() * 2)) == 6
+
+
+@pytest.mark.parametrize("command", ["infer", "eval"])
+def test_several_samples_are_drawn_at_temperature_1(swift, checkpoint, command):
+    def samples(path, *flags):
+        swift(
+            command,
+            "--model",
+            checkpoint,
+            "--val_dataset",
+            "sums.jsonl#1",
+            "--max_new_tokens",
+            3,
+            "--n",
+            3,
+            *flags,
+            "--metric",
+            "acc",
+            "--result_path",
+            path,
+        )
+        return [sample["response"] for sample in records(path)[0]["samples"]]
+
+    assert (found := samples("a.jsonl")) == samples("b.jsonl", "--temperature", 1)
+    assert len(set(found)) == 3
 
 
 def test_failed_rows_show_in_the_table_and_the_status(swift, checkpoint):
@@ -121,7 +161,9 @@ def test_harness_task_on_two_checkpoints(swift, checkpoint, loads):
         ("--model M --val_dataset sums.jsonl", "choose a --metric"),
         ("--model M --metric acc", "name the data"),
         ("--model M M --metric acc --val_dataset sums.jsonl", "listed twice"),
-        ("--model M --metric acc --val_dataset sums.jsonl --n 4", "needs a --temperature"),
+        ("--model M --metric acc --val_dataset sums.jsonl --n 4 --temperature 0", "needs a --temperature"),
+        ("--model M --metric acc --val_dataset sums.jsonl --result_path a --eval_output_dir b", "does not go with"),
+        ("--model M --eval_dataset gsm8k --top_p 0.5", "--top_p needs a --temperature"),
         ("--model M --metric acc --val_dataset sums.jsonl --num_fewshot 4", "--num_fewshot is for the tasks"),
         ("--model M --metric acc --val_dataset sums.jsonl --result_path a b", "a file for each"),
         ('--model M --metric acc --val_dataset sums.jsonl --columns {"answer":"x"}', "no row has a reference"),

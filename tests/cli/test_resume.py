@@ -1,14 +1,19 @@
 """Which result files a job takes for its own."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+from infer_engines import devices
+from swiftlite.cli import engines
 from tests.support import models
 from tests.support.files import records, write
 
 OUT = Path("out.jsonl")
+FIRST_RELEASE = Path(__file__).parent / "stored/first_release"
 
 
 def test_what_counts_as_another_job(infer, checkpoint, loads):
@@ -40,3 +45,42 @@ def test_file_of_an_earlier_release_is_known_and_scored(swift, stored):
     assert "is already complete: 3 rows, 1 failed" in outcome.err
     assert "math pass@2" in outcome.out
     assert OUT.read_bytes() == (stored / OUT).read_bytes()
+
+
+def test_job_keeps_its_default_dtype_on_another_device(infer, loads, monkeypatch):
+    with monkeypatch.context() as on_a_gpu:
+        on_a_gpu.setattr(devices, "default_dtype", lambda device, saved: torch.bfloat16)
+        infer("--logprobs", "--max_batch_size", 1, path=None)
+    [path] = Path("result").rglob("*.jsonl")
+    whole = path.read_bytes()
+    write(path, whole[: len(whole) // 2])
+    assert "Resuming" in infer("--logprobs", "--max_batch_size", 1, path=None).err
+    assert (loads[-1]["dtype"], len(records(path))) == ("bfloat16", 6)
+    assert {record["swiftlite"]["default_dtype"] for record in records(path)} == {"bfloat16"}
+
+
+@pytest.fixture
+def first_release(swift, checkpoint, monkeypatch):
+    """That release wrote these files, with the tiny model in the place of each folder whose digest they have."""
+    shutil.copytree(FIRST_RELEASE, ".", dirs_exist_ok=True)
+    load_engine = engines.load_engine
+    monkeypatch.setattr(engines, "load_engine", lambda model, **options: load_engine(checkpoint, **options))
+
+
+@pytest.mark.parametrize("line", (FIRST_RELEASE / "commands.txt").read_text().splitlines())
+def test_job_of_the_first_release_resumes_as_what_it_was(swift, first_release, line):
+    path, *command = line.split()
+    before, whole = set(Path().rglob("*")), Path(path).read_bytes()
+    write(path, whole[: whole.index(b"\n") + 30])
+    outcome = swift(*command)
+    assert (outcome.status, f"Resuming {path} after 1 of" in outcome.err) == (0, True)
+    assert (Path(path).read_bytes(), set(Path().rglob("*"))) == (whole, before)
+
+
+def test_old_files_are_scored_as_today_and_leave_other_jobs_alone(swift, first_release):
+    [column] = json.loads(swift("eval", "--result_path", "repeated.jsonl", "--metric", "acc", "--json").out).values()
+    assert (len(records("repeated.jsonl")), column["total"], column["unlabelled"]) == (5, 2, 0)
+    old = set(Path("eval_output/model").iterdir())
+    swift("eval", "--model", "model", "--val_dataset", "splits", "--metric", "acc", "--max_new_tokens", 1)
+    [new] = set(Path("eval_output/model").iterdir()) - old
+    assert [record["labels"] for record in records(new)] == ["held out"]

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from swiftlite import InvalidRequestError, SwiftliteError
 from swiftlite.data import json_files
 from swiftlite.data.dataset import Dataset
+from swiftlite.data.reading import Reading
 from swiftlite.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS
 from tests.support.files import SUMS, jsonl, write
 
@@ -98,7 +99,48 @@ def test_row_that_looks_like_a_header(content, prompts):
     assert [example.messages[0]["content"] for example in read(write("a.csv", content))] == prompts
 
 
-def test_parquet_and_folders(caplog):
+@pytest.mark.parametrize(
+    "content", ["One,1\nquestion,answer\nTwo,2\n", '"One,\nmore",1\nquestion,answer\nTwo,2\n', "One\nprompt\nTwo\n"]
+)
+def test_what_may_be_a_row_above_the_header_is_refused(content):
+    with pytest.raises(InvalidRequestError, match="may be a row, and the header is on line"):
+        read(write("a.csv", content))
+    assert len(read(write("a.csv", content.replace("\nquestion", "\n\nquestion").replace("\np", "\n\np")))) == 1
+
+
+@pytest.mark.parametrize(
+    ("splits", "taken"),
+    [
+        ("train validation test", "test"),
+        ("train validation", "validation"),
+        ("train dev", "dev"),
+        ("other", "other"),
+        ("train extra", "choose one with --split"),
+        ("train", "pass --split train"),
+    ],
+)
+def test_split_that_is_scored(splits, taken):
+    tables = {name: datasets.Dataset.from_list([{"query": "Q", "answer": name}]) for name in splits.split()}
+    datasets.DatasetDict(tables).save_to_disk("saved")
+    if taken in tables:
+        assert gist(read("saved", reading=Reading(takes_train=False))) == [("Q", taken)]
+    else:
+        with pytest.raises(InvalidRequestError, match=taken):
+            read("saved", reading=Reading(takes_train=False))
+        assert gist(read("saved", split="train", reading=Reading(takes_train=False))) == [("Q", "train")]
+
+
+def test_files_that_name_no_split_are_no_training_data():
+    Path("training").mkdir()
+    write("training/sums.jsonl", SUMS)
+    assert len(read("training", reading=Reading(takes_train=False))) == len(SUMS)
+    Path("training/sums.jsonl").rename("training/train.jsonl")
+    assert len(read("training")) == len(SUMS)
+    with pytest.raises(InvalidRequestError, match="only the split train"):
+        read("training", reading=Reading(takes_train=False))
+
+
+def test_parquet_and_folders():
     test, train = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(SUMS)
     test.to_parquet("a.parquet")
     test.save_to_disk("saved")
@@ -111,11 +153,14 @@ def test_parquet_and_folders(caplog):
         ("saved", None),
         ("splits:test", None),
         ("splits", "test"),
-        ("files", "test"),
+        ("splits", None),
+        ("files", None),
     ]:
         assert gist(read(spec, split=split)) == EXPECTED
-    assert len(read("splits")) == len(SUMS)
-    assert "the train split" in caplog.text
+    assert len(read("files", split="train")) == len(SUMS)
+    assert len(read("splits", "./splits:test", reading=Reading(repeats=False))) == len(ROWS)
+    with pytest.raises(InvalidRequestError, match="--split names another"):
+        read("splits:test", split="train")
     with pytest.raises(InvalidRequestError, match="no split 'tset': did you mean 'test'"):
         read("files", split="tset")
 
@@ -161,6 +206,24 @@ def test_choice_of_rows(specs, options, ids):
     dataset = Dataset.open(specs, **options)
     assert ([example.columns["id"] for example in dataset], dataset.size) == (ids, len(ids))
     assert [example.columns["id"] for example in dataset.starting_at(1)] == ids[1:]
+
+
+@pytest.mark.parametrize(
+    ("specs", "sample", "ids"),
+    [
+        (["a.jsonl#40"], None, [0, 1, 2, 3, 4, 5]),
+        (["a.jsonl"], 40, [0, 1, 2, 3, 4, 5]),
+        (["a.jsonl#2", "./a.jsonl#4", "link.jsonl#3"], None, [0, 1, 2, 3]),
+        (["a.jsonl", "a.jsonl"], 3, [0, 1, 5]),
+        (["twins.jsonl#3"], None, [0, 0]),
+    ],
+)
+def test_each_row_once(specs, sample, ids):
+    Path("link.jsonl").symlink_to(write("a.jsonl", SUMS))
+    write("twins.jsonl", SUMS[:1] * 2)
+    dataset = Dataset.open(specs, reading=Reading(repeats=False), sample=sample)
+    assert ([example.columns["id"] for example in dataset], dataset.has_repeats) == (ids, False)
+    assert Dataset.open(specs, sample=sample).has_repeats
 
 
 def nested(depth):

@@ -57,6 +57,7 @@ def part(**fields):
     "row",
     [
         {"query": "<image>Q", "images": ["pics/a.png"]},
+        {"query": "<img>pics/a.png</img>Q"},
         {"query": "Q", "Image": " pics/a.png "},
         {"query": "Q", "images": "data/pics/a.png"},
         {"query": "Q", "images": ["pics\\a.png", None, ""]},
@@ -88,6 +89,18 @@ def test_several_across_turns_and_none():
         ["S", A, B, "1", "A", "2"],
         ["Q"],
     ]
+
+
+def test_img_tags_are_images_only_around_a_path_that_the_user_wrote():
+    rows = [
+        {"messages": chat("1<img>pics/a.png</img>", "<img>gone.png</img>", "<img>pics/b é.png</img>2")},
+        {"query": "Is <img>this</img> HTML?"},
+        {"query": "<img>gone.png</img>", "image": "pics/a.png"},
+        {"query": "<img>gone.png</img>"},
+    ]
+    *good, bad = seen(Dataset.open([write("data/a.jsonl", rows)]))
+    assert good == [["1", A, "<img>gone.png</img>", B, "2"], [rows[1]["query"]], [A, "<img>gone.png</img>"]]
+    assert "no image file 'gone.png'" in bad
 
 
 def test_table():

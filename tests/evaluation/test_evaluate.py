@@ -2,13 +2,17 @@
 
 import itertools
 import random
+import signal
 from statistics import fmean
 
+import datasets
 import numpy
 import pytest
 from scipy import stats
 
 from swiftlite import InvalidRequestError, RequestConfig, evaluate
+from swiftlite.evaluation import math_judge
+from swiftlite.evaluation.intervals import interval_around, interval_of
 from tests.support import models
 from tests.support.files import SUMS, chat, write
 
@@ -58,6 +62,18 @@ def values(evaluation):
         ("math", "4mn", r"\boxed{4}", 0),
         ("math", r"2\pi rh", r"\boxed{2rh\pi}", 1),
         ("math", "xy - 1", "-1 + xy", 1),
+        ("math", "3", r"\boxed{3 t}", 0),
+        ("math", "2", "2 xy", 0),
+        ("math", r"\pi r^2", r"\boxed{\pi r^2 h}", 0),
+        ("math", "3", r"\boxed{3\mathrm{i}}", 0),
+        ("math", "3", r"\boxed{3\text{ million}}", 0),
+        ("math", "3, 4", r"\boxed{3\text{ cm}, 4\text{ cm}}", 1),
+        ("math", r"\frac{\pi}{2}", r"\boxed{\frac{\pi}{2} \text{ radians}}", 1),
+        ("math", "18", "She pays $5 for each one and $18 in all.", 1),
+        ("math", "18", "With 2x = 36, she has 18 dollars.", 1),
+        ("math", "2", "So it is 2, by 3D geometry.", 1),
+        ("math", "12", r"\boxed{12\textbf{ days}}", 1),
+        ("math", "0.2", "20 percent", 1),
         ("math", "5!", "120", 1),
         ("math", "5 apples", "5", 1),
         ("math", "5", "\u7b54\u6848\u662f 5", 1),
@@ -72,6 +88,38 @@ def values(evaluation):
 )
 def test_one_answer(score, metric, label, response, expected):
     assert values(score(metric, (label, response))) == {metric: expected}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        *(r"3\text{ cm}", r"3\,\mathrm{m}^2", r"3 \mbox{ square feet}", r"3\text{ m}/\text{s}", r"3\ \text{km/h}"),
+        *("3 dollars", "3 cm", "3cm", "3 cm^2", "3 km/h", "3 m/s", "3rd", r"3^\circ", r"\$3", "3 square units"),
+    ],
+)
+def test_math_drops_a_unit(score, written):
+    rows = [("3", written), (written, "3"), ("3", rf"So $\boxed{{{written}}}$."), ("3", f"The answer is {written}.")]
+    assert [row["scores"]["math"] for row in score("math", *rows, ("4", written)).rows] == [[1]] * 4 + [[0]]
+
+
+@pytest.mark.parametrize("written", ["3t", "3m", "3h", "3ab", "3rs", "3st", "3s^2", "3t + 1", "1 + 3d"])
+def test_math_keeps_a_variable(score, written):
+    forms = [written, rf"\boxed{{{written}}}", f"So it is ${written}$.", f"The answer is {written}."]
+    wrong = [*((label, form) for form in forms for label in "134"), (written, "3")]
+    found = score("math", *((written, form) for form in forms), *wrong)
+    assert [row["scores"]["math"] for row in found.rows] == [[1]] * len(forms) + [[0]] * len(wrong)
+
+
+def test_math_stops_an_endless_answer_on_any_thread(score, threads, monkeypatch):
+    assert values(score("math", ("2", "1 + 1"))) == {"math": 1}
+    worker, handler = math_judge._worker()._process, signal.getsignal(signal.SIGALRM)
+    monkeypatch.setattr(math_judge, "SECONDS", 0.5)
+    monkeypatch.setattr(signal, "signal", None)
+    endless = ("1", r"\boxed{9^{9^{9^{9^{9}}}}}")
+    assert values(threads.submit(score, "math", endless).result()) == {"math": 0}
+    assert (worker.returncode, signal.getsignal(signal.SIGALRM)) == (-signal.SIGPROF, handler)
+    monkeypatch.undo()
+    assert values(score("math", ("2", "1 + 1"))) == {"math": 1}
 
 
 @pytest.mark.parametrize(
@@ -98,6 +146,60 @@ def test_interval_of_other_scores(score):
     found = score(lambda response, label: float(response), *[("a", str(number)) for number in numbers])
     [found], margin = found.scores.values(), 1.96 * stats.sem(numbers)
     assert (found.value - found.low, found.high - found.value) == pytest.approx((margin, margin), rel=0.1)
+
+
+@pytest.mark.parametrize("rows", [3, 10, 50])
+@pytest.mark.parametrize(
+    ("outcomes", "chances"), [([0, 0.75], [0.96, 0.04]), ([0.25, 0.9, 1], [0.05, 0.05, 0.9]), ([0.3, 0.6], [0.5, 0.5])]
+)
+def test_interval_holds_the_true_mean_when_few_rows_differ(rows, outcomes, chances):
+    """Over every sample that is at all likely."""
+    truth, missed = numpy.dot(outcomes, chances), 0
+    for counts in itertools.product(range(rows + 1), repeat=len(outcomes)):
+        if sum(counts) == rows and (chance := stats.multinomial.pmf(counts, rows, chances)) > 1e-4:
+            low, high = interval_of(numpy.repeat(outcomes, counts).tolist())
+            missed += chance * (not low <= truth <= high)
+    assert missed < 0.05
+
+
+def test_interval_is_unknown_where_the_rows_do_not_tell():
+    assert numpy.isnan([interval_of([7.0] * 5), interval_of([0.5]), interval_around(7, 0.0, 5)]).all()
+
+
+@pytest.mark.parametrize("right", [0, 7, 20])
+def test_interval_of_a_tasks_share_is_wilsons(right):
+    found = interval_around(right / 20, stats.sem([1] * right + [0] * (20 - right)), 20)
+    assert found == pytest.approx(tuple(stats.binomtest(right, 20).proportion_ci(method="wilson")))
+
+
+def record(question, label, response, **columns):
+    return {"response": response, "labels": label, "messages": chat(question, response), **columns}
+
+
+def test_records_of_one_row_count_once(score):
+    rows = [record("1", "a", "a"), record("2", "a", "b"), record("2", "a", "b", id=1)]
+    assert score("acc", *rows * 9).scores == score("acc", *rows).scores
+    failed = {"response": None, "labels": "a", "messages": chat("1"), "error": "out of memory"}
+    found = score("acc", *rows, record("1", "a", "b"), failed, record("1", "a", "a", dataset="again"))
+    assert (values(found), found.total, found.failed) == ({"acc": 0.5 / 3}, 3, 1)
+
+
+def test_reference_among_a_records_columns(score):
+    worked = record("1", None, "a", answer="a", solution="Think of a.")
+    assert values(score("acc", worked, record("2", "a", "b"))) == {"acc": 0.5}
+    with pytest.raises(InvalidRequestError, match="row 1: the reference answer may be answer or output"):
+        score("acc", worked, record("2", None, "a", answer="a", output="b"))
+
+
+def test_held_out_rows_each_once_and_none_dropped(load, tmp_path):
+    engine, config = load(models.tiny()), RequestConfig(max_tokens=1)
+    worked = [row | {"solution": "Add them up."} for row in SUMS[:2] * 2]
+    splits = {"train": datasets.Dataset.from_list(SUMS), "validation": datasets.Dataset.from_list(worked)}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    found = evaluate(engine, f"{tmp_path}#40", "acc", config)
+    assert (found.total, [row["labels"] for row in found.rows]) == (4, ["0", "2"] * 2)
+    with pytest.raises(InvalidRequestError, match="row 1: the reference answer may be answer or text"):
+        evaluate(engine, [SUMS[0], SUMS[1] | {"text": "Two."}], "acc", config)
 
 
 def test_pass_at_k_is_the_mean_over_all_draws(score):
@@ -168,9 +270,7 @@ def test_engine_on_rows_and_after_an_update(load, threads):
         return models.scripted([*models.encode(f"\n{digit}"), models.EOS])
 
     engine = load(says(4))
-    found = threads.submit(
-        evaluate, engine, SUMS, ["math", "acc"]
-    ).result()  # math-verify's alarm needs the main thread
+    found = threads.submit(evaluate, engine, SUMS, ["math", "acc"]).result()
     assert values(found) == {"math": 1 / 6, "acc": 1 / 6}
     assert [(row["id"], row["response"]) for row in found.rows if row["scores"]["math"] == [1]] == [(2, "4")]
     engine.update_weights(says(5))

@@ -1,0 +1,35 @@
+"""How a dataset is read where its name and the user's flags leave a choice."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from infer_engines.errors import InvalidRequestError, name_choices
+from infer_engines.images.access import AllowedMedia
+
+
+@dataclass(frozen=True)
+class Reading:
+    splits: tuple[str, ...] = ("test", "validation", "valid", "val", "dev")  # the first that it has is the default
+    takes_train: bool = True  # where that is its only split
+    repeats: bool = True  # a row may be taken more than once, as in ms-swift
+    settles_references: bool = True  # among several columns that may hold one
+    img_tags: bool = True  # `<img>PATH</img>` is an image
+    strict: bool = True  # refuses to leave out what may be a row, or a split that was named
+    allowed: AllowedMedia = field(default_factory=AllowedMedia)  # to a hub dataset's rows
+
+    def choose_split(self, name: str, found: Collection[object], wanted: str | None) -> str:
+        splits = list(map(str, found))
+        if wanted is not None:
+            if wanted not in splits:
+                raise InvalidRequestError(f"{name} has no split {wanted!r}: {name_choices(wanted, splits)}")
+            return wanted
+        if len(splits) == 1:
+            if splits[0].startswith("train") and not self.takes_train:
+                raise InvalidRequestError(
+                    f"{name} has only the split {splits[0]}: if the model was not trained on it, "
+                    f"pass --split {splits[0]}"
+                )
+            return splits[0]
+        if (split := next((split for split in self.splits if split in splits), None)) is None:
+            raise InvalidRequestError(f"{name} has the splits {', '.join(splits)}: choose one with --split")
+        return split
