@@ -9,15 +9,18 @@ from typing import Any
 from infer_engines.errors import SwiftliteError
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import first_stamp
-from swiftlite.cli.checkpoints import Checkpoint
+from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.job_flags import JobFlags
 from swiftlite.cli.jobs import Job
 from swiftlite.cli.output import say
-from swiftlite.cli.planning import Planner
+from swiftlite.cli.planning import Planner, distinct
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.reading import Reading
 from swiftlite.evaluation.metrics import Metric
+from swiftlite.templates.model_settings import ModelSettings
+
+_MERGING_BACKENDS = ("lmdeploy", "sglang", "xllm")
 
 
 def plan_jobs(flags: JobFlags, metrics: Sequence[Metric], stack: contextlib.ExitStack) -> list[Job]:
@@ -49,6 +52,15 @@ class FirstRelease(Planner):
 
     def check_dataset(self, dataset: Dataset, metrics: Sequence[Metric]) -> None:
         """Its references are settled when the records are scored."""
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """It loaded the base model as it is stored, whatever args.json or the environment said."""
+        self.flags.refuse("did not exist", "max_pixels")
+        merges = self.flags.merge_lora or self.flags.backend in _MERGING_BACKENDS
+        return [
+            replace(checkpoint, merges=merges and checkpoint.adapter is not None, settings=ModelSettings())
+            for checkpoint in distinct(find_checkpoints(replace(self.flags, merge_lora=False)))
+        ]
 
     def reading(self) -> Reading:
         allowed = super().reading().allowed  # a hub dataset gets no more than today

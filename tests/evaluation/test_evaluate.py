@@ -71,7 +71,7 @@ def values(evaluation):
         ("math", r"\frac{\pi}{2}", r"\boxed{\frac{\pi}{2} \text{ radians}}", 1),
         ("math", "18", "She pays $5 for each one and $18 in all.", 1),
         ("math", "18", "With 2x = 36, she has 18 dollars.", 1),
-        ("math", "2", "So it is 2, by 3D geometry.", 1),
+        ("math", "2", "The answer is 2.\nThat took 3D geometry.", 1),
         ("math", "12", r"\boxed{12\textbf{ days}}", 1),
         ("math", "0.2", "20 percent", 1),
         ("math", "5!", "120", 1),
