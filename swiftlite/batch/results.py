@@ -217,7 +217,8 @@ def dataset_row_of(record: Record) -> Hashable | None:
         return str(stamp.get("data")), str(record.get("row"))
     own = {name: value for name, value in record.items() if name not in _OF_THE_RUN}
     if isinstance(messages := own.get("messages"), list) and messages:
-        own["messages"] = messages if record.get("error") else messages[:-1]
+        has_answer = isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
+        own["messages"] = messages[:-1] if has_answer and len(messages) > 1 else messages
     elif record.get("error") and stamp:  # it could not be read
         own |= {"error": record["error"], "dataset": record.get("dataset")}
     else:

@@ -21,6 +21,7 @@ from swiftlite.evaluation.metrics import Metric
 from swiftlite.templates.model_settings import ModelSettings
 
 _MERGING_BACKENDS = ("lmdeploy", "sglang", "xllm")
+_FILTERS = ("top_k", "top_p", "min_p")
 
 
 def plan_jobs(flags: JobFlags, metrics: Sequence[Metric], stack: contextlib.ExitStack) -> list[Job]:
@@ -77,7 +78,7 @@ class FirstRelease(Planner):
         if temperature is None:
             temperature = saved.get("temperature", 1.0) if saved.get("do_sample") and (beams or 1) == 1 else 0.0
             beams = beams or saved.get("num_beams")
-        filters = {name: getattr(config, name) if temperature else None for name in ("top_k", "top_p", "min_p")}
+        filters: dict[str, Any] = {name: getattr(config, name) if temperature else None for name in _FILTERS}
         if (beams or 1) == 1:
             filters = {name: saved.get(name) if value is None else value for name, value in filters.items()}
         return replace(runner, config=replace(config, temperature=temperature, num_beams=beams, **filters))

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
+from infer_engines.generation_config import amounts_to_greedy
 from swiftlite.cli.checkpoints import Checkpoint
 from swiftlite.cli.flags import ModelFlags, SamplingFlags
 from swiftlite.cli.parsing import flag
@@ -50,7 +51,7 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
         return [name for name, off in _FILTERS_OFF.items() if getattr(self, name) not in off]
 
     def check_all_take_effect(self) -> None:
-        if self.n > (self.num_beams or 1) and (self.temperature == 0 or self.top_k == 1):
+        if self.n > (self.num_beams or 1) and amounts_to_greedy(self.temperature, self.top_k):
             raise InvalidRequestError(
                 f"greedy samples are all equal, so --n {self.n} needs a --temperature above 0, and no --top_k 1"
             )

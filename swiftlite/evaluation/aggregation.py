@@ -22,7 +22,7 @@ COUNTS = {
     "unlabelled": "no reference answer",
 }
 
-_NO_LABEL = (None, "", [])
+_NO_LABEL: tuple[object, ...] = (None, "", [])
 _NO_LABELS = (
     "no row has a reference answer to score against. If its column has another name, "
     'choose it with --columns \'{"NAME": "response"}\''

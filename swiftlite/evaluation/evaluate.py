@@ -8,6 +8,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
+from infer_engines.generation_config import amounts_to_greedy
 from infer_engines.images.access import AllowedMedia
 from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
@@ -49,6 +50,8 @@ def evaluate(
         raise checks.refusal("engine", "what load_engine returns, or None", engine)
     if not isinstance(config := config or RequestConfig(temperature=0), RequestConfig):
         raise checks.refusal("config", "a RequestConfig", config)
+    if config.n > (config.num_beams or 1) and amounts_to_greedy(config.temperature, config.top_k):
+        raise InvalidRequestError(f"greedy samples are all equal, so n={config.n} needs a temperature above 0")
     if isinstance(dataset, str | os.PathLike):
         examples = Dataset.open([dataset], columns, split, Reading(takes_train=False, repeats=False, allowed=allowed))
     elif split is not None:

@@ -105,7 +105,8 @@ def serve() -> None:
     for line in sys.stdin:
         first, response, is_label, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        expected = next(filter(None, map(parse, reference_texts(first) if is_label else [response_text(first)])), [])
+        texts = reference_texts(first) if is_label else [response_text(first)]
+        expected: Any = next(filter(None, map(parse, texts)), [])
         is_equal = math_verify.verify(expected, parse(response_text(response)), timeout_seconds=None)
         signal.setitimer(signal.ITIMER_PROF, 0)
         os.write(replies, b"1\n" if is_equal else b"0\n")

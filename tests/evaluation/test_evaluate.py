@@ -179,6 +179,7 @@ def record(question, label, response, **columns):
 def test_records_of_one_row_count_once(score):
     rows = [record("1", "a", "a"), record("2", "a", "b"), record("2", "a", "b", id=1)]
     assert score("acc", *rows * 9).scores == score("acc", *rows).scores
+    assert score("acc", *({"response": "a", "labels": "a", "messages": chat(text)} for text in "12")).total == 2
     failed = {"response": None, "labels": "a", "messages": chat("1"), "error": "out of memory"}
     found = score("acc", *rows, record("1", "a", "b"), failed, record("1", "a", "a", dataset="again"))
     assert (values(found), found.total, found.failed) == ({"acc": 0.5 / 3}, 3, 1)
@@ -200,6 +201,8 @@ def test_held_out_rows_each_once_and_none_dropped(load, tmp_path):
     assert (found.total, [row["labels"] for row in found.rows]) == (4, ["0", "2"] * 2)
     with pytest.raises(InvalidRequestError, match="row 1: the reference answer may be answer or text"):
         evaluate(engine, [SUMS[0], SUMS[1] | {"text": "Two."}], "acc", config)
+    with pytest.raises(InvalidRequestError, match="greedy samples are all equal"):
+        evaluate(engine, SUMS, "acc", RequestConfig(n=2, temperature=0))
 
 
 def test_pass_at_k_is_the_mean_over_all_draws(score):

@@ -15,6 +15,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM, hash_args
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from scipy import stats
 
 from infer_engines.backends.vllm.requests import check_scoring
 from swiftlite import AdapterRequest, InvalidRequestError, SwiftliteError, UnsupportedError, load_engine
@@ -321,7 +322,8 @@ def test_tasks_give_scores_and_run_again_on_new_weights(load, checkpoint, folder
     assert random.getstate() == state
     assert scores.keys() == {"complete/acc,none", "read/bits_per_byte,none", "write/exact_match,none"}
     accuracy = scores["complete/acc,none"]
-    assert [accuracy.low, accuracy.value, accuracy.high] == pytest.approx([0.04 / 3, 2 / 3, 3.96 / 3], abs=1e-4)
+    low, high = stats.binomtest(2, 3).proportion_ci(method="wilson")
+    assert [accuracy.low, accuracy.value, accuracy.high] == pytest.approx([low, 2 / 3, high], abs=1e-4)
     assert math.isnan(scores["read/bits_per_byte,none"].low)
     assert scores["write/exact_match,none"].value == pytest.approx(2 / 3)
     saved = json.loads((tmp_path / "new" / "results.json").read_text())
