@@ -95,10 +95,12 @@ def score_records(
                     raise type(error)(f"{place}: {error}") from error
             elif not answered and (applies or not record.get("messages")):  # an unread row may have had a reference
                 each.failures.append(row)
-        is_ = {"total": True, "answered": answered, "failed": not answered}
-        is_ |= {"truncated": answered and is_truncated(record), "unlabelled": answered and not has_label}
-        for name in filter(is_.get, is_):
-            counted[name].add(row)
+        counted["total"].add(row)
+        counted["answered" if answered else "failed"].add(row)
+        if answered and is_truncated(record):
+            counted["truncated"].add(row)
+        if answered and not has_label:
+            counted["unlabelled"].add(row)
         if keep_rows:
             kept.append(record | {"scores": scores})
 
