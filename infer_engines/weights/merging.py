@@ -8,6 +8,7 @@ from infer_engines.weights.layout import Layout
 from infer_engines.weights.names import abridged
 
 MAX_MERGE_LOSS = 0.05
+HOW_TO_MERGE = ": merge it, with update_weights(source), load_engine(source) or --merge_lora true"
 
 
 class Merger:
@@ -33,7 +34,7 @@ class Merger:
         if self._whole - self._kept > MAX_MERGE_LOSS * self._whole:
             raise WeightSyncError(
                 f"merging this LoRA into 16-bit weights would round away {1 - self._kept / self._whole:.0%} of its "
-                f"update, and it cannot be kept apart ({self._why_merged}). Use the native backend or float32, or "
+                f"update, and it cannot be kept apart ({self._why_merged}). Run the engine in float32, or "
                 "accept the loss with merge_lora=True (--merge_lora true)"
             )
 
@@ -57,7 +58,7 @@ def keep_apart(
         except UnsupportedError as error:
             if merge_lora is False:
                 raise
-            why_merged = str(error)
+            why_merged = str(error).removesuffix(HOW_TO_MERGE)
         else:
             return candidate, None
     return None, why_merged
@@ -78,4 +79,5 @@ def check_layer_targets(adapter: AdapterWeights, layout: Layout) -> None:
         return leaf == "weight" and not kinds.isdisjoint({"Linear", "Conv1D", "Embedding"})
 
     if names := [name for name in adapter.loras if not is_layer(name)]:
-        raise UnsupportedError(f"LoRA on parameters, such as fused experts, can only be merged: {abridged(names)}")
+        what = f"LoRA on parameters, such as fused experts ({abridged(names)})"
+        raise UnsupportedError(f"an adapter cannot have {what}{HOW_TO_MERGE}")

@@ -73,6 +73,7 @@ class Checkpoint:
     served_adapter: str | None = None  # its name on the server that `base` is
     settings: ModelSettings = field(default_factory=ModelSettings)
     prompt_flags: dict[str, Any] = field(default_factory=dict)  # which override a server's
+    merge_lora: bool | None = None  # as for `load_engine`: True accepts what a merge rounds away
 
     @property
     def name(self) -> str:
@@ -101,7 +102,7 @@ class Checkpoint:
         return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
 
 
-def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
+def find_checkpoints(flags: ModelFlags, *, takes_updates: bool = False) -> list[Checkpoint]:
     """With adapters, `--model` is their base and not a checkpoint of its own."""
     if flags.backend == "remote":
         return _served(flags)
@@ -111,7 +112,7 @@ def find_checkpoints(flags: ModelFlags) -> list[Checkpoint]:
         raise InvalidRequestError("--adapters take one --model as their base: to mix kinds, list them all in --model")
     models = [_find(name, flags) for name in flags.model]
     if not flags.adapters:
-        if flags.merge_lora and not any(model.is_adapter for model in models):
+        if flags.merge_lora and not takes_updates and not any(model.is_adapter for model in models):
             raise InvalidRequestError("--merge_lora needs a LoRA checkpoint: name it with --adapters")
         return [
             _checkpoint(None, model, flags) if model.is_adapter else _checkpoint(model, None, flags) for model in models
@@ -156,7 +157,8 @@ def _checkpoint(base: ModelSource | None, adapter: ModelSource | None, flags: Mo
     if saved and adapter and settings.quantization and flags.merge_lora:
         raise saved.refusal("quantises the base model, which no adapter can be merged into: drop --merge_lora")
     merges = flags.merge_lora or flags.backend in _MERGING_BACKENDS or settings.quantization is not None
-    return Checkpoint(base, adapter, adapter is not None and merges, prompting, saved, settings=settings)
+    merges = merges and adapter is not None
+    return Checkpoint(base, adapter, merges, prompting, saved, settings=settings, merge_lora=flags.merge_lora or None)
 
 
 def _base_of(adapter: ModelSource, saved: SavedArguments | None, flags: ModelFlags) -> ModelSource:

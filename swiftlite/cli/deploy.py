@@ -66,7 +66,7 @@ def run(arguments: Sequence[str]) -> int:
     with listen(flags.host, flags.port) as listener, own_stdout() as stdout:
         if settings.api_key is None and not is_loopback(listener.getsockname()[0]):
             say(f"There is no --api_key, so anyone who can reach {flags.host} may use the model.")
-        checkpoints = _named_checkpoints(flags)
+        checkpoints = _named_checkpoints(flags, takes_updates=settings.admin_key is not None)
         with EngineLoader(options, list(checkpoints.values())) as loader:
             service = _service(loader, checkpoints, settings, defaults)
             ready = f"Serving {', '.join(checkpoints)} at {url_of(listener)}"
@@ -96,12 +96,12 @@ def _service(
     return Service(served, Models(served, *models), settings, defaults)
 
 
-def _named_checkpoints(flags: DeployFlags) -> dict[str, Checkpoint]:
+def _named_checkpoints(flags: DeployFlags, *, takes_updates: bool) -> dict[str, Checkpoint]:
     """The engine's own weights come first, and then each adapter that is not merged into them."""
     if len(flags.model) > 1:
         raise InvalidRequestError("swift deploy serves one --model, with any number of --adapters")
     named = [_name_and_path(adapter) for adapter in flags.adapters]
-    found = find_checkpoints(replace(flags, adapters=tuple(path for _, path in named)))
+    found = find_checkpoints(replace(flags, adapters=tuple(path for _, path in named)), takes_updates=takes_updates)
     names = [name or checkpoint.short_name for (name, _), checkpoint in zip(named or [("", "")], found, strict=True)]
     first = found[0]
     if first.merges and len(found) > 1:

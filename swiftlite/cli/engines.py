@@ -20,7 +20,6 @@ from swiftlite.cli.output import say
 from swiftlite.templates.image_sizes import resizing_for
 from swiftlite.templates.prompting import Prompting
 
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Saving a model changes these, and none reaches an answer. The ids that do are in the generation config.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "_from_model_config", "_commit_hash"}
 
@@ -38,9 +37,10 @@ class EngineLoader(contextlib.ExitStack):
             say("NPROC_PER_NODE is set, and one engine runs: for several, pass --replicas.")
         adapters = [checkpoint.adapter for checkpoint in checkpoints if checkpoint.adapter and not checkpoint.merges]
         if adapters and options["backend"] == "vllm":
-            rank = max(_rank_of(adapter.adapter_config) for adapter in adapters)
-            size = next((size for size in _VLLM_RANKS if size >= rank), rank)
-            self._options = {"enable_lora": True, "max_lora_rank": size} | options
+            from infer_engines.backends.vllm.adapters import lora_options
+            from infer_engines.weights.checkpoints import saved_rank
+
+            self._options = lora_options(max(saved_rank(str(adapter.folder)) for adapter in adapters)) | options
 
     def runner(self, checkpoint: Checkpoint, config: RequestConfig) -> BatchRunner:
         engine, adapter = self._load(checkpoint), None if checkpoint.merges else checkpoint.adapter
@@ -65,7 +65,8 @@ class EngineLoader(contextlib.ExitStack):
     def _load(self, checkpoint: Checkpoint) -> InferEngine:
         if self._engine is None or not self._reload(self._engine, checkpoint):
             self.close()
-            settings, options = checkpoint.settings, self._options | {"tokenizer": checkpoint.tokenizer}
+            settings = checkpoint.settings
+            options = self._options | {"tokenizer": checkpoint.tokenizer, "merge_lora": checkpoint.merge_lora}
             weights = checkpoint.base.location if settings.quantization else self._weights(checkpoint)
             adapter = str(checkpoint.adapter.folder) if checkpoint.adapter else None
             self._engine = self.enter_context(load_engine(**settings.engine_arguments(weights, adapter, options)))
@@ -88,7 +89,7 @@ class EngineLoader(contextlib.ExitStack):
         if checkpoint.settings.quantization or Capability.WEIGHT_UPDATE not in engine.capabilities:
             return False
         try:
-            report = engine.update_weights(self._weights(checkpoint))
+            report = engine.update_weights(self._weights(checkpoint), merge_lora=checkpoint.merge_lora)
         except WeightSyncError as error:
             say(f"{checkpoint.name} gets a new engine, since {error}")
             return False
@@ -155,7 +156,3 @@ def _check_served_sizes(engine: Any) -> None:
 
 def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _INCIDENTAL and name not in names}
-
-
-def _rank_of(config: dict[str, Any]) -> int:
-    return int(max([config.get("r") or 0, *(config.get("rank_pattern") or {}).values()]))

@@ -23,7 +23,7 @@ _CONTEXT_OPTIONS = ("max_model_len", "session_len", "context_length")
 class ModelFlags:
     model: tuple[str, ...] = flag("A hub id, a checkpoint folder, or for the remote backend a server's URL.", ())
     adapters: tuple[str, ...] = flag("A LoRA checkpoint. It finds its own base model.", ())
-    merge_lora: bool = flag("Merge the adapter into the weights, in memory.", False)
+    merge_lora: bool = flag("Merge the adapter into the weights, in memory, whatever that rounds away.", False)
     load_args: bool = flag("Read an ms-swift checkpoint's args.json (default: true).", True)
     infer_backend: str = flag(
         "native (default; also pt, transformers), vllm, lmdeploy, sglang, xllm or remote.", "native"

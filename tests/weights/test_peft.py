@@ -91,7 +91,7 @@ def test_lora_on_fused_experts_merges_and_cannot_be_kept_apart(load):
     experts = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     policy = models.with_lora(models.small("qwen3_moe"), **experts)
     engine = load(models.small("qwen3_moe"), share_weights=False)
-    with pytest.raises(UnsupportedError, match=r"only be merged.*experts.gate_up_proj"):
+    with pytest.raises(UnsupportedError, match=r"experts.gate_up_proj.*merge it"):
         engine.update_weights(policy, adapter="a")
     engine.update_weights(policy)
     oracle.assert_matches(policy, probe(engine))

@@ -11,7 +11,7 @@ from infer_engines.protocol import Capability
 from infer_engines.weights.layout import Layout
 
 USUALLY_LACKING = {
-    Capability.ADAPTERS: "it can only merge one into the weights",
+    Capability.ADAPTERS: "the native backend does, and this one can only merge one into its weights",
     Capability.BEAM_SEARCH: "",
     Capability.WEIGHT_READ_BACK: "",
 }

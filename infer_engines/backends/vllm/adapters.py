@@ -16,6 +16,7 @@ from infer_engines.backends.vllm import worker
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.errors import UnsupportedError
 from infer_engines.lora import Adapter, AdapterWeights, Lora
+from infer_engines.weights.merging import HOW_TO_MERGE
 from infer_engines.weights.names import abridged
 
 _MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
@@ -54,7 +55,7 @@ class LoraAdapters:
         for obstacle, names in obstacles.items():
             if names:
                 raise UnsupportedError(
-                    f"the vllm backend can only merge an adapter that has {obstacle} ({abridged(names)})"
+                    f"an adapter on the vllm backend cannot have {obstacle} ({abridged(names)}){HOW_TO_MERGE}"
                 )
 
     def request_for(self, adapter: Adapter) -> Any:
