@@ -152,9 +152,8 @@ class Worker:
     def set_adapter(self, packed: bytes, adapter_id: int) -> None:
         weights = serialization.unpack_adapter(packed)
         adapter = self._adapters.setdefault(adapter_id, Adapter(weights))
-        if adapter.weights is not weights:
-            adapter.weights = weights
-            self._backend.refresh(adapter)
+        adapter.weights = weights
+        self._backend.refresh(adapter)
 
     def check_adapter(self, packed: bytes) -> None:
         self._backend.check_adapter(serialization.unpack_adapter(packed))

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from swiftlite import EngineError, UnsupportedError, WeightSyncError, load_engine
+from swiftlite import EngineError, UnsupportedError, WeightSyncError, check_parity, load_engine
 from tests.backends.vllm.target import OPTIONS
 from tests.support import models, oracle
 from tests.support.engines import PATIENCE, probe, request, rollout
@@ -63,6 +63,24 @@ def test_adapter_of_another_base_where_not_every_tensor_has_its_name(start, mode
     engine = start(base, enable_lora=True)
     with pytest.raises(WeightSyncError, match="another base"):
         engine.update_weights(models.with_lora(other), adapter="a")
+
+
+def test_rounded_rotary_frequencies_cannot_be_followed(engine, reference):
+    with pytest.raises(WeightSyncError, match=r"rotary frequencies.*dtype="):
+        engine.update_weights(models.tiny(seed=1).bfloat16())
+    oracle.assert_matches(reference, probe(engine))
+
+
+def test_peft_model_in_16_bits_turns_lora_on_and_keeps_it_apart(start):
+    policy = models.with_lora(models.small(), r=24, modules_to_save=["norm"])
+    engine = start(policy, dtype="bfloat16")
+    assert check_parity(engine, policy).weights_match
+    trained = sum(parameter.nbytes for name, parameter in policy.named_parameters() if "lora_" in name)
+    assert engine.update_weights(policy).bytes == trained
+    responses = probe(engine)
+    with policy.disable_adapter():
+        unadapted = oracle.gaps(policy, responses).mean()
+    assert oracle.gaps(policy, responses).mean() < unadapted / 10
 
 
 def test_ascends_nz_format_rules_out_updates(start, checkpoint, reference):

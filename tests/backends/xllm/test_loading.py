@@ -6,9 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from infer_engines.registry import describe_backend
-from swiftlite import BackendUnavailableError, Capability, InvalidRequestError, UnsupportedError, load_engine
+from swiftlite import (
+    BackendUnavailableError,
+    Capability,
+    InvalidRequestError,
+    UnsupportedError,
+    WeightSyncError,
+    load_engine,
+)
+from swiftlite.cli import infer
 from tests.support import models, oracle, vision
 from tests.support.engines import request, rollout
 
@@ -106,6 +115,19 @@ def test_dtype_is_the_checkpoints_unless_given(start, tmp_path):
     engine, _ = start(folder, dtype="float32")
     widened = type(model).from_pretrained(folder, dtype=torch.float32)
     oracle.assert_matches(widened, engine.infer([request()], rollout(seed=None)))
+
+
+def test_merge_that_rounds_an_adapter_away_must_be_asked_for(here, tmp_path):
+    base = models.save(models.tiny().bfloat16(), tmp_path / "base")
+    policy = models.with_lora(AutoModelForCausalLM.from_pretrained(base), lora_alpha=1e-3)
+    policy.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "rows.txt").write_text("Hello\n")
+    command = ["--adapters", tmp_path / "adapter", "--infer_backend", "xllm", "--xllm_block_size", 16]
+    command += ["--torch_dtype", "bfloat16", "--max_new_tokens", 2, "--val_dataset", tmp_path / "rows.txt"]
+    command += ["--result_path", tmp_path / "out.jsonl"]
+    with pytest.raises(WeightSyncError, match=r"would round away \d+% .*--merge_lora true"):
+        infer.run([*map(str, command)])
+    assert infer.run([*map(str, command), "--merge_lora", "true"]) == 0
 
 
 def test_vision_model_takes_no_live_module(start):
