@@ -113,7 +113,7 @@ class ExecutorBackend(Backend):
 
     def refresh(self, adapter: Adapter | None = None) -> None:
         for replica in self._group.live:
-            self._send_adapter(replica, adapter)
+            self._send_adapter(replica, adapter, is_update=True)
         if adapter is None:
             self._group.on_all(Worker.refresh)
         else:
@@ -184,11 +184,11 @@ class ExecutorBackend(Backend):
             self._shared_adapters[adapter] = self._group.executor.share(serialization.pack_adapter(adapter))
         return self._shared_adapters[adapter]
 
-    def _send_adapter(self, replica: Replica, adapter: Adapter | None) -> None:
+    def _send_adapter(self, replica: Replica, adapter: Adapter | None, *, is_update: bool = False) -> None:
         if adapter is None or replica.adapters.get(adapter) is adapter.weights:
             return
         try:
-            replica.call(Worker.set_adapter, self._share(adapter.weights), adapter.id)
+            replica.call(Worker.set_adapter, self._share(adapter.weights), adapter.id, is_update)
         except SwiftliteError as error:  # it must not go on with the adapter that it had
             self._group.lose(replica, error)
         replica.adapters[adapter] = adapter.weights

@@ -149,11 +149,13 @@ class Worker:
         if writer is not None:  # it may have committed, where another replica could not
             writer.abort()
 
-    def set_adapter(self, packed: bytes, adapter_id: int) -> None:
+    def set_adapter(self, packed: bytes, adapter_id: int, is_update: bool) -> None:
+        """A request's first use of an adapter is no update, and must not empty the caches of those that run."""
         weights = serialization.unpack_adapter(packed)
         adapter = self._adapters.setdefault(adapter_id, Adapter(weights))
         adapter.weights = weights
-        self._backend.refresh(adapter)
+        if is_update:
+            self._backend.refresh(adapter)
 
     def check_adapter(self, packed: bytes) -> None:
         self._backend.check_adapter(serialization.unpack_adapter(packed))

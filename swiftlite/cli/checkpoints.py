@@ -1,7 +1,7 @@
 """From `--model` and `--adapters` to what must be loaded, without loading it."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -102,26 +102,30 @@ class Checkpoint:
         return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
 
 
-def find_checkpoints(flags: ModelFlags, *, takes_updates: bool = False) -> list[Checkpoint]:
-    """With adapters, `--model` is their base and not a checkpoint of its own."""
+def find_checkpoints(
+    flags: ModelFlags, *, merge_needs_adapter: bool = True, as_trained: bool = True
+) -> list[Checkpoint]:
+    """With adapters, `--model` is their base and not a checkpoint of its own.
+
+    Without `as_trained`, an args.json gives only the base model's name and the prompt.
+    """
     if flags.backend == "remote":
         return _served(flags)
     if not flags.model and not flags.adapters:
         raise InvalidRequestError("name a model with --model, or a LoRA checkpoint with --adapters")
     if flags.adapters and len(flags.model) > 1:
         raise InvalidRequestError("--adapters take one --model as their base: to mix kinds, list them all in --model")
+    checkpoint = partial(_checkpoint, flags=flags, as_trained=as_trained)
     models = [_find(name, flags) for name in flags.model]
     if not flags.adapters:
-        if flags.merge_lora and not takes_updates and not any(model.is_adapter for model in models):
+        if flags.merge_lora and merge_needs_adapter and not any(model.is_adapter for model in models):
             raise InvalidRequestError("--merge_lora needs a LoRA checkpoint: name it with --adapters")
-        return [
-            _checkpoint(None, model, flags) if model.is_adapter else _checkpoint(model, None, flags) for model in models
-        ]
+        return [checkpoint(None, model) if model.is_adapter else checkpoint(model, None) for model in models]
     adapters = [_find(name, flags) for name in flags.adapters]
     for adapter in adapters:
         if not adapter.is_adapter:
             raise InvalidRequestError(f"{adapter.name} has no {ADAPTER_CONFIG}: pass a full checkpoint as --model")
-    return [_checkpoint(models[0] if models else None, adapter, flags) for adapter in adapters]
+    return [checkpoint(models[0] if models else None, adapter) for adapter in adapters]
 
 
 def _served(flags: ModelFlags) -> list[Checkpoint]:
@@ -138,10 +142,12 @@ def _served(flags: ModelFlags) -> list[Checkpoint]:
     ]
 
 
-def _checkpoint(base: ModelSource | None, adapter: ModelSource | None, flags: ModelFlags) -> Checkpoint:
+def _checkpoint(
+    base: ModelSource | None, adapter: ModelSource | None, flags: ModelFlags, as_trained: bool
+) -> Checkpoint:
     folders = [source.folder for source in (adapter, base) if source and (source.is_local or source is adapter)]
     saved = SavedArguments.find(*folders) if flags.load_args else None
-    if saved:
+    if saved and as_trained:
         saved.check()
     prompting = Prompting(**(saved.prompting() if saved else {}) | flags.prompting())
     if base is None:
@@ -149,11 +155,12 @@ def _checkpoint(base: ModelSource | None, adapter: ModelSource | None, flags: Mo
         base = _base_of(adapter, saved, flags)
     if base.is_adapter:
         raise UnsupportedError(f"the base model {base.name} is itself an adapter, and adapters do not stack")
-    if saved and not base.is_local:
-        saved.check_revision()
-    settings = ModelSettings.of(
-        read_object(base.folder / "config.json"), saved, flags.engine_options(), flags.max_pixels
-    )
+    settings = ModelSettings()
+    if as_trained:
+        if saved and not base.is_local:
+            saved.check_revision()
+        config = read_object(base.folder / "config.json")
+        settings = ModelSettings.of(config, saved, flags.engine_options(), flags.max_pixels)
     if saved and adapter and settings.quantization and flags.merge_lora:
         raise saved.refusal("quantises the base model, which no adapter can be merged into: drop --merge_lora")
     merges = flags.merge_lora or flags.backend in _MERGING_BACKENDS or settings.quantization is not None

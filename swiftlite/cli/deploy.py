@@ -101,7 +101,9 @@ def _named_checkpoints(flags: DeployFlags, *, takes_updates: bool) -> dict[str, 
     if len(flags.model) > 1:
         raise InvalidRequestError("swift deploy serves one --model, with any number of --adapters")
     named = [_name_and_path(adapter) for adapter in flags.adapters]
-    found = find_checkpoints(replace(flags, adapters=tuple(path for _, path in named)), takes_updates=takes_updates)
+    found = find_checkpoints(
+        replace(flags, adapters=tuple(path for _, path in named)), merge_needs_adapter=not takes_updates
+    )
     names = [name or checkpoint.short_name for (name, _), checkpoint in zip(named or [("", "")], found, strict=True)]
     first = found[0]
     if first.merges and len(found) > 1:

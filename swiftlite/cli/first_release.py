@@ -18,9 +18,7 @@ from swiftlite.cli.planning import Planner, distinct
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.reading import Reading
 from swiftlite.evaluation.metrics import Metric
-from swiftlite.templates.model_settings import ModelSettings
 
-_MERGING_BACKENDS = ("lmdeploy", "sglang", "xllm")
 _FILTERS = ("top_k", "top_p", "min_p")
 
 
@@ -55,13 +53,10 @@ class FirstRelease(Planner):
         """Its references are settled when the records are scored."""
 
     def checkpoints(self) -> list[Checkpoint]:
-        """It loaded the base model as it is stored, whatever args.json or the environment said."""
+        """It loaded the base model as it is stored, whatever args.json said, and accepted any merge."""
         self.flags.refuse("did not exist", "max_pixels")
-        merges = self.flags.merge_lora or self.flags.backend in _MERGING_BACKENDS
-        return [
-            replace(checkpoint, merges=merges and checkpoint.adapter is not None, settings=ModelSettings())
-            for checkpoint in distinct(find_checkpoints(replace(self.flags, merge_lora=False)))
-        ]
+        found = find_checkpoints(self.flags, merge_needs_adapter=False, as_trained=False)
+        return [replace(checkpoint, merge_lora=checkpoint.merges or None) for checkpoint in distinct(found)]
 
     def reading(self) -> Reading:
         allowed = super().reading().allowed  # a hub dataset gets no more than today

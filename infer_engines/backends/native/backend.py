@@ -97,7 +97,7 @@ class NativeBackend(LocalBackend):
     def refresh(self, adapter: Adapter | None = None) -> None:
         self._drop_caches(adapter)
         self.worker.refresh(adapter)
-        if adapter is None and not self.scheduler.running:
+        if adapter is None:
             self.worker.capture_graphs()
 
     def sleep(self, *, discard: bool) -> None:
@@ -106,8 +106,7 @@ class NativeBackend(LocalBackend):
 
     def wake_up(self) -> None:
         self.worker.wake_up()
-        if not self.scheduler.running:
-            self.worker.capture_graphs()
+        self.worker.capture_graphs()
 
     def close(self) -> None:
         self._drop_caches(None)
