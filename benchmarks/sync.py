@@ -38,6 +38,7 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
 
     options = {"share_weights": False, "kv_cache_bytes": 1 << 29}
     private, merging = (load_engine(model, **options) for _ in range(2))
+    apart = load_engine(policy, merge_lora=False, **options)
     packing = load_engine(model, pack_weights=matmuls.can_pack_weights(model.device, model.dtype), **options)
     shared = load_engine(model, share_weights=True, kv_cache_bytes=1 << 29)
     cases: dict[str, Callable[[], object]] = {
@@ -45,8 +46,9 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
         "private copy": lambda: private.update_weights(model),
         "private copy, with repacking": lambda: packing.update_weights(model),
         "from a checkpoint folder": lambda: private.update_weights(folder),
-        "LoRA, merged": lambda: merging.update_weights(policy),
-        "LoRA, adapter alone": lambda: private.update_weights(policy, adapter="policy"),
+        "LoRA, merged": lambda: merging.update_weights(policy, merge_lora=True),
+        "LoRA, as the default adapter": lambda: apart.update_weights(policy),
+        "LoRA, as a named adapter": lambda: private.update_weights(policy, adapter="policy"),
         "shared tensors": lambda: shared.update_weights(model),
     }
     seconds: dict[str, list[float]] = {name: [] for name in cases}
@@ -61,7 +63,7 @@ def time_syncs(arguments: argparse.Namespace, folder: str) -> None:
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         print(f"{name:32}{1000 * median:8.1f}{median / medians[BASELINE]:9.2f}x")
-    for engine in (private, merging, packing, shared):
+    for engine in (private, merging, apart, packing, shared):
         engine.close()
 
 

@@ -77,6 +77,15 @@ def test_job_of_the_first_release_resumes_as_what_it_was(swift, first_release, l
     assert (Path(path).read_bytes(), set(Path().rglob("*"))) == (whole, before)
 
 
+def test_job_of_the_first_release_resumes_though_its_checkpoint_is_refused_today(swift, first_release):
+    path, *command = (FIRST_RELEASE / "commands.txt").read_text().splitlines()[-1].split()
+    whole, arguments = Path(path).read_bytes(), Path("trained/args.json")
+    write(arguments, json.dumps(json.loads(arguments.read_text()) | {"external_plugins": ["gone.py"]}))
+    write(path, whole[: whole.index(b"\n") + 1])
+    assert (swift(*command).status, Path(path).read_bytes()) == (0, whole)
+    assert "--load_args false" in swift(*command[:5], "--result_path", "new.jsonl").status
+
+
 def test_old_files_are_scored_as_today_and_leave_other_jobs_alone(swift, first_release):
     [column] = json.loads(swift("eval", "--result_path", "repeated.jsonl", "--metric", "acc", "--json").out).values()
     assert (len(records("repeated.jsonl")), column["total"], column["unlabelled"]) == (5, 2, 0)
