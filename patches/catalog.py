@@ -1,6 +1,6 @@
 """Every patch, in the order in which they are applied."""
 
-from . import ascend, lmdeploy, sglang, vllm
+from . import ascend, lmdeploy, sglang, trl, vllm
 from .patch import Patch
 
-PATCHES: tuple[Patch, ...] = (*lmdeploy.PATCHES, *sglang.PATCHES, *vllm.PATCHES, *ascend.PATCHES)
+PATCHES: tuple[Patch, ...] = (*lmdeploy.PATCHES, *sglang.PATCHES, *vllm.PATCHES, *ascend.PATCHES, *trl.PATCHES)

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("tests.support", "tests.cli.checks", "tests.backends.vllm.checks")
 
+from infer_engines.patching import patches  # noqa: E402
 from swiftlite import load_engine  # noqa: E402
 from tests.support import models  # noqa: E402
 
@@ -37,6 +39,14 @@ def pytest_runtest_setup():
 
 def pytest_sessionfinish():
     gc.freeze()  # pytest and Python collect several times more as they end
+
+
+@pytest.fixture(autouse=True)
+def unpatched_trl():
+    """`trl_rollout(engine)` applies a patch, which would stay on for later tests and their processes."""
+    yield
+    if "trl" in os.environ.get("SWIFTLITE_PATCHES", ""):
+        patches.revert("trl")
 
 
 @pytest.fixture(scope="session")

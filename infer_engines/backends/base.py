@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate
     from infer_engines.protocol import Capability, EngineStats
+    from infer_engines.weights.forwards import Hook
     from infer_engines.weights.layout import Layout
     from infer_engines.weights.rotary import Frequencies
 
@@ -103,9 +104,12 @@ class Backend(ABC):
         """The trainer's, if this backend runs on its very tensors."""
         return None
 
-    def hooks(self) -> list[object]:
+    def hooks(self) -> list[Hook]:
         """The forward hooks that it has taken over from a trainer's module."""
         return []
+
+    def keep_hooks(self, hooks: Collection[Hook]) -> None:
+        """Drop all others. `refresh` follows."""
 
     def set_frequencies(self, frequencies: Frequencies) -> None:
         """For `takes_frequencies`. `refresh` follows."""

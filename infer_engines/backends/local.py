@@ -1,7 +1,7 @@
 """What the backends that run a transformers model in this process have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from infer_engines.lora import Adapter, LoraUpdate, Weight
 from infer_engines.models.local import LocalModel, LocalWriter
 from infer_engines.protocol import Capability
 from infer_engines.weights.fingerprints import fingerprint
+from infer_engines.weights.forwards import Hook
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.rotary import Frequencies
 from infer_engines.weights.transfer.writer import WeightWriter
@@ -34,8 +35,11 @@ class LocalBackend(Backend):
     def layout(self) -> Layout:
         return self._model.layout()
 
-    def hooks(self) -> list[object]:
+    def hooks(self) -> list[Hook]:
         return self._model.hooks()
+
+    def keep_hooks(self, hooks: Collection[Hook]) -> None:
+        self._model.keep_hooks(hooks)
 
     def frequencies(self) -> Frequencies:
         return self._model.frequencies()

@@ -22,6 +22,7 @@ from infer_engines.protocol import Capability, EngineStats, InFlight
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights import rotary
 from infer_engines.weights.fingerprints import BaseFingerprint
+from infer_engines.weights.forwards import Hook
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.writer import write_all
 from infer_engines.weights.validation import Validator
@@ -34,6 +35,7 @@ class UpdateOptions:
     version: int | None = None  # None counts on from the last
     frequencies: rotary.Frequencies = field(default_factory=dict)  # the trainer's, if the source is a module
     lora: LoraUpdate | None = None
+    hooks: list[Hook] | None = None  # the trainer's, if the engine has others that it must drop
 
 
 class EngineCore(ABC):
@@ -189,7 +191,9 @@ class LocalCore(EngineCore):
                 def commit() -> int:
                     if frequencies:
                         self.backend.set_frequencies(frequencies)
-                    if written or frequencies or lora is None:
+                    if options.hooks is not None:
+                        self.backend.keep_hooks(options.hooks)
+                    if written or frequencies or options.hooks is not None or lora is None:
                         self.backend.refresh()
                     self._set_default_adapter(lora or self._default_without(validator.accepted | written))
                     state.lacking = lacking.intersection(validator.missing)
@@ -277,8 +281,8 @@ class LocalCore(EngineCore):
         if other and not self.backend.takes_frequencies:
             raise WeightSyncError(
                 f"the trainer has other rotary frequencies than the {self.backend.name} backend (see {min(other)}), as "
-                "when a cast such as model.to(torch.bfloat16) has rounded them: load the model with dtype= in place "
-                "of the cast, or use the native backend, which follows them"
+                "when a cast has rounded them. Load the model with dtype= in place of model.to(dtype), keep FSDP1's "
+                "buffer_dtype at float32, upgrade a DeepSpeed that casts buffers, or use the native backend"
             )
         return other
 

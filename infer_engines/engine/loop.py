@@ -10,9 +10,14 @@ from infer_engines.backends.base import Aborted, Backend, Failure, Job, Output, 
 from infer_engines.engine.commands import EngineThread, result_of
 from infer_engines.engine.image_pool import ImagePool
 from infer_engines.engine.output_processor import RequestState
-from infer_engines.engine.weight_state import STEPPED_WHILE_RUNNING, WeightState
+from infer_engines.engine.weight_state import WeightState
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, as_swiftlite_error
 from infer_engines.protocol import EngineStats, InFlight
+
+_STEPPED_WHILE_RUNNING = (
+    "an optimiser stepped the tensors that this engine shares while the request was running: finish or close every "
+    "stream and infer_iter before a step, or load the engine with share_weights=False"
+)
 
 
 @dataclass(eq=False)
@@ -89,7 +94,7 @@ class EngineLoop:
 
         def notice() -> None:
             self._weights.is_stepping = is_stepping
-            self._fail_started(EngineError(STEPPED_WHILE_RUNNING))
+            self._fail_started(EngineError(_STEPPED_WHILE_RUNNING))
 
         with contextlib.suppress(EngineError):  # the engine is closed
             result_of(self.thread.post(notice))

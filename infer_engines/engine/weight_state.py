@@ -19,10 +19,6 @@ from infer_engines.weights.validation import checked_copy
 MAX_READ_ADAPTERS = 8  # kept between calls. One that is in flight stays alive with its request.
 POLICY = AdapterRequest("policy")  # the name of the default adapter
 BASE_MODEL = AdapterRequest("base")  # unless an adapter has been sent under that name
-STEPPED_WHILE_RUNNING = (
-    "an optimiser stepped the tensors that this engine shares while the request was running: finish or close every "
-    "stream and infer_iter before a step, or load the engine with share_weights=False"
-)
 
 
 @dataclass
@@ -56,7 +52,10 @@ class WeightState:
     def check(self, job: Job) -> None:
         self.check_ready()
         if self.is_stepping:
-            raise EngineError(STEPPED_WHILE_RUNNING)
+            raise EngineError(
+                "an optimiser is stepping the tensors that this engine shares: load it with share_weights=False to "
+                "generate meanwhile, or call update_weights(model) if that step has failed"
+            )
         if job.adapter is not None and job.adapter is not self.default_adapter:
             self.check_is_base(replaced=job.adapter.weights.replaced)
 

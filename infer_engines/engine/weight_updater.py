@@ -12,11 +12,12 @@ from infer_engines.errors import SwiftliteError, UnsupportedError, WeightSyncErr
 from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate, Weight
 from infer_engines.protocol import Capability, SyncReport
 from infer_engines.weights.fingerprints import BaseFingerprint, fingerprint
+from infer_engines.weights.forwards import hooks_of
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.merging import keep_apart
 from infer_engines.weights.modules import has_peft_layers, main_dtype, slots, unwrap
 from infer_engines.weights.names import Faults
-from infer_engines.weights.rotary import frequencies_of
+from infer_engines.weights.rotary import configured_frequencies, frequencies_of
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.grouping import changed_blocks
 from infer_engines.weights.validation import Validator, check_same_settings
@@ -32,7 +33,7 @@ class WeightUpdater:
             started = time.perf_counter()
             if self._stays_shared(source, options, merge_lora):
                 assert source.module is not None
-                source.check_forwards(backend.hooks())
+                source.check_forwards(None)
                 tensors = len({id(slot.tensor) for slot in slots(source.module)})
                 return SyncReport(core.update_shared(options), tensors, 0, time.perf_counter() - started)
 
@@ -49,6 +50,8 @@ class WeightUpdater:
             else:
                 validator = Validator(layout, partial=options.partial, why_merged=why_merged, is_lazy=True)
             options = self._for_same_model(source, layout, replace(options, lora=lora))
+            if source.folder is not None and not options.partial:  # as if the engine were loaded from it
+                options = replace(options, frequencies=configured_frequencies(layout.skeleton))
             weights = _checked(source, validator)
             if lora is not None:
                 weights = changed_blocks(weights, layout, core.base_fingerprints(), lora.base)
@@ -129,12 +132,14 @@ class WeightUpdater:
         return LoraUpdate(copies[-1]), None
 
     def _for_same_model(self, source: Source, layout: Layout, options: UpdateOptions) -> UpdateOptions:
-        """A module computes with more than its stored tensors. The engine follows its frequencies, if it can."""
+        """A module computes with more than its stored tensors. The engine follows that, or refuses it."""
         if source.module is None:
             return options
         check_same_settings(unwrap(source.module), layout.skeleton)
-        source.check_forwards(self._core.backend.hooks())
-        return replace(options, frequencies=frequencies_of(source.module))
+        source.check_forwards(ours := self._core.backend.hooks())
+        theirs = hooks_of(source.module) if ours else []
+        hooks = None if all(hook in theirs for hook in ours) else theirs
+        return replace(options, frequencies=frequencies_of(source.module), hooks=hooks)
 
 
 def _checked(source: Source, validator: Validator) -> Iterator[Weight]:

@@ -1,6 +1,6 @@
 """The weights that an in-process backend runs on: its own, or a trainer's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class LocalModel:
         self.shared = shared
         self._merged: set[str] = set()
         self._lora: LoraUpdate | None = None
-        self._compared: set[Callable[..., Any]] = set()
+        self._compared: list[Callable[..., Any]] = []  # they are bound to the shared module
         self._module = module
         self._layout: Layout | None = None
         self._embedding_shape = self._current_embedding_shape() if shared else None
@@ -66,10 +66,13 @@ class LocalModel:
             self._check_forwards()
         return mirror(self._module, base_layer if base_only else unwrap)
 
-    def hooks(self) -> list[object]:
-        """The forward hooks that its views run."""
-        tables = (table for part in self._module.modules() for table in (part._forward_pre_hooks, part._forward_hooks))
-        return [hook for table in tables for hook in table.values()]
+    def hooks(self) -> list[forwards.Hook]:
+        return forwards.hooks_of(self._module)
+
+    def keep_hooks(self, hooks: Collection[forwards.Hook]) -> None:
+        if self.shared:
+            self._make_private()
+        forwards.keep_hooks_(self._module, hooks)
 
     def frequencies(self) -> rotary.Frequencies:
         return rotary.frequencies_of(self._module)
@@ -126,7 +129,7 @@ class LocalModel:
             self._move(lambda tensor: tensor.to(self.device))
 
     def close(self) -> None:
-        self._module = self._layout = None
+        self._module, self._layout, self._compared = None, None, []
         devices.empty_cache(self.device)
 
     def _copy_from(self, source: Source, merge_lora: bool | None) -> None:
@@ -138,7 +141,7 @@ class LocalModel:
             self._lora = LoraUpdate(checked_copy(apart, layout))
             source.leave_out(apart)
         private = with_tensors(layout.skeleton, lambda tensor: torch.empty_like(tensor, device=self.device))
-        self._module, self.shared = private.to(self.device), False
+        self._module, self.shared, self._compared = private.to(self.device), False, []
         merger = Merger(layout, why_merged)
 
         def merged() -> Iterator[Weight]:
@@ -156,10 +159,10 @@ class LocalModel:
 
     def _check_forwards(self) -> None:
         """For a `forward` that is replaced after the load, when the trainer sends no update."""
-        overrides = {override.function for override in forwards.find_overrides(self._module, self.hooks())}
-        if overrides != self._compared:
-            forwards.refuse(forwards.compare(self._module, self.hooks()))
-            self._compared = overrides
+        overrides = forwards.find_overrides(self._module, None)
+        if (functions := [override.function for override in overrides]) != self._compared:
+            forwards.refuse(forwards.compare(self._module, overrides) if overrides else [])
+            self._compared = functions
 
     def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._module = with_tensors(self._module, convert)

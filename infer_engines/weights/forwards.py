@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from infer_engines.errors import WeightSyncError
-from infer_engines.weights.modules import unwrap
+from infer_engines.weights.modules import peel, unwrap
 from infer_engines.weights.names import abridged
 from infer_engines.weights.sharding import is_sharded, reshard
 from infer_engines.weights.trees import home_of, repacks_in_eval_mode
@@ -25,51 +25,67 @@ _FRAMEWORKS = ("torch", "accelerate", "deepspeed", "transformers", "peft", "trl"
 _TOKENS = 32
 
 
+class Hook(NamedTuple):
+    """A user's hook, on the module that has this path in the plain model."""
+
+    path: str
+    kind: str  # "hook" or "pre-hook"
+    function: Callable[..., Any]
+
+
 class Override(NamedTuple):
     """A function that takes part in a module's result. It is stored as `holder[key]`."""
 
     path: str
     module: nn.Module
-    kind: str  # "forward", "hook" or "pre-hook"
+    kind: str  # "forward", or that of a `Hook`
     function: Callable[..., Any]
     holder: dict[Any, Any]
     key: object
 
 
-def find_overrides(model: nn.Module, engine_hooks: Collection[object]) -> list[Override]:
-    found = []
+def hooks_of(model: nn.Module) -> list[Hook]:
+    """Those that mean the same in a plain copy of the model, which is not so for one under a LoRA."""
+    return [Hook(each.path, each.kind, each.function) for each in _plain_hooks(model)]
+
+
+def keep_hooks_(model: nn.Module, kept: Collection[Hook]) -> None:
+    for each in [*_plain_hooks(model)]:
+        if (each.path, each.kind, each.function) not in kept:
+            del each.holder[each.key]
+
+
+def find_overrides(model: nn.Module, engine_hooks: Collection[Hook] | None) -> list[Override]:
+    """Those that the engine does not run. `engine_hooks` is None if it shares this module, and so has all its hooks."""
+    if engine_hooks is None:
+        followed = [hook for module in unwrap(model).modules() for hook in _hooks_on(module, "")]
+    else:
+        followed = [each for each in _plain_hooks(model) if (each.path, each.kind, each.function) in engine_hooks]
+    keys = {each.key for each in followed}  # torch numbers the hooks of all modules together
+    found: list[Override] = []
     for path, module in model.named_modules():
-        if replaced := _replaced_forward(module):
-            found.append(Override(path, module, "forward", *replaced))
-        for kind, hooks in (("pre-hook", module._forward_pre_hooks), ("hook", module._forward_hooks)):
-            for key, hook in hooks.items():
-                if _package_of(hook) not in _FRAMEWORKS and hook not in engine_hooks:
-                    found.append(Override(path, module, kind, hook, hooks, key))
+        found += filter(None, [_replaced_forward(module, path)])
+        found += [hook for hook in _hooks_on(module, path) if hook.key not in keys]
     return found
 
 
-def compare(model: nn.Module, engine_hooks: Collection[object]) -> list[str]:
-    """What differs, or could not be compared. The model is left as it was."""
-    if not (overrides := find_overrides(model, engine_hooks)):
-        return []
+def compare(model: nn.Module, overrides: list[Override]) -> list[str]:
+    """What differs, or could not be compared. The model is left as it was. For a sharded one it is collective."""
     comparison = _Comparison()
     try:
-        with comparison.installed(overrides):
+        with comparison.installed(overrides), _trainers_autocast(model):
             run_forward(model, input_ids=torch.arange(_TOKENS)[None] + 3)
             for override in () if is_sharded(model) else overrides:
                 if override.kind == "forward" and comparison.verdict(override) is None:
                     _try_on_random_input(override.module)
     except Exception as error:
-        return [f"{_describe(overrides[0])}, which could not be run ({type(error).__name__}: {error})"]
-    differing = []
-    for override in overrides:
-        # Text does not reach a vision encoder, and a sharded one cannot run alone. Liger's kernels are known.
-        is_assumed = override.kind != "forward" or _package_of(override.function) == "liger_kernel"
-        if (verdict := comparison.verdict(override)) is None and not is_assumed:
-            differing.append(f"{_describe(override)}, which text does not reach")
-        elif verdict is False:
-            differing.append(_describe(override))
-    return differing
+        what = _describe(comparison.running[-1]) if comparison.running else "its forward pass"
+        return [f"{what}, which could not be run ({type(error).__name__}: {error})"]
+    differing = [_describe(each) for each in overrides if comparison.verdict(each) is False]
+    unreached = [each for each in overrides if each.kind == "forward" and comparison.verdict(each) is None]
+    # Liger also replaces the norms of a vision encoder, which cannot run alone when it is sharded.
+    unknown = [each for each in unreached if _package_of(each.function) != "liger_kernel"]
+    return differing + [f"{_describe(each)}, which text does not reach" for each in unknown]
 
 
 def refuse(differing: list[str]) -> None:
@@ -100,6 +116,7 @@ class _Comparison:
     def __init__(self) -> None:
         self._verdicts: dict[tuple[str, str, object], bool] = {}
         self._is_nested = False
+        self.running: list[Override] = []  # the last is the one that raised
 
     def verdict(self, override: Override) -> bool | None:
         """Whether it changed nothing. None if it never ran."""
@@ -112,9 +129,14 @@ class _Comparison:
                 restore.enter_context(torch.compiler.set_stance("force_eager"))
             for override in overrides:
                 restore.callback(override.holder.__setitem__, override.key, override.holder[override.key])
-                run = self._run_forward if override.kind == "forward" else self._run_hook
-                override.holder[override.key] = partial(run, override)
+                override.holder[override.key] = partial(self._run, override)
             yield
+
+    def _run(self, override: Override, /, *args: Any, **kwargs: Any) -> Any:
+        self.running.append(override)
+        result = (self._run_forward if override.kind == "forward" else self._run_hook)(override, *args, **kwargs)
+        self.running.pop()
+        return result
 
     def _run_forward(self, override: Override, /, *args: Any, **kwargs: Any) -> Any:
         module = override.module
@@ -140,17 +162,44 @@ class _Comparison:
         return result
 
 
-def _replaced_forward(module: nn.Module) -> tuple[Callable[..., Any], dict[str, Any], str] | None:
-    """The function, and where a call of the module looks it up."""
+def _hooks_on(module: nn.Module, path: str) -> Iterator[Override]:
+    for kind, hooks in (("pre-hook", module._forward_pre_hooks), ("hook", module._forward_hooks)):
+        for key, hook in hooks.items():
+            if _package_of(hook) not in _FRAMEWORKS:
+                yield Override(path, module, kind, hook, hooks, key)
+
+
+def _plain_hooks(module: nn.Module, path: str = "") -> Iterator[Override]:
+    plain, lora_layers, is_trained_copy = peel(module)
+    if not lora_layers and not is_trained_copy:
+        yield from _hooks_on(plain, path)
+        for name, child in plain.named_children():
+            yield from _plain_hooks(child, f"{path}.{name}".removeprefix("."))
+
+
+def _replaced_forward(module: nn.Module, path: str) -> Override | None:
     state, key = vars(module), "forward"
-    forward = state.get(key)
-    if _package_of(forward) == "accelerate":  # it moves or autocasts the tensors, and calls the one that it found
-        key = "_old_forward" if "_old_forward" in state else key
-        forward = state.get("_old_forward") or state.get("_original_forward")
-    is_its_own = forward == MethodType(type(module).forward, module)
-    if forward is None or is_its_own or _package_of(forward) == "trl" or "_orig_mod" in module._modules:
+    if key not in state or "_orig_mod" in module._modules:  # the latter is torch.compile's wrapper
         return None
-    return forward, state, key
+    forward = state[key]
+    if _package_of(forward) == "accelerate":
+        if "_old_forward" in state:  # it moves tensors between devices, and looks the one before it up at each call
+            key = "_old_forward"
+        forward = state.get("_old_forward") or state.get("_original_forward", forward)
+    if forward == MethodType(type(module).forward, module) or _package_of(forward) == "trl":
+        return None
+    return Override(path, module, "forward", forward, state, key)
+
+
+def _trainers_autocast(model: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """accelerate enters it in a `forward` of its own, which the comparison may take the place of."""
+    if not any("_original_forward" in vars(module) for module in model.modules()):
+        return contextlib.nullcontext()
+    from accelerate import state, utils
+
+    context: contextlib.AbstractContextManager[object]
+    context = utils.get_mixed_precision_context_manager(native_amp=state.is_initialized())
+    return context
 
 
 def _try_on_random_input(module: nn.Module) -> None:
@@ -174,7 +223,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _is_same(result: Any, expected: Any) -> bool:
-    """Within the rounding of another kernel. Either may have further outputs, such as attention weights."""
+    """Within the rounding of another kernel, token by token, since the first one's activations dwarf the others'.
+
+    Either may have further outputs, such as attention weights.
+    """
     ours, theirs = ([leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)] for each in (result, expected))
     if theirs and not ours:
         return False
@@ -182,11 +234,12 @@ def _is_same(result: Any, expected: Any) -> bool:
         dtypes = [first.dtype, second.dtype]
         if torch.is_autocast_enabled(first.device.type):
             dtypes.append(torch.get_autocast_dtype(first.device.type))
-        tolerance = max([1e-4, *(2 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)])
+        tolerance = max([1e-4, *(4 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)])
         first, second = first.float(), second.to(first.device).float()
         if first.shape != second.shape:
             return False
-        if not (torch.equal(first, second) or (first - second).norm() <= tolerance * second.norm()):
+        gaps = torch.where(first == second, 0, first - second).norm(dim=-1)  # equal infinities have none
+        if not (gaps <= tolerance * second.nan_to_num(posinf=0, neginf=0).norm(dim=-1)).all():
             return False
     return True
 

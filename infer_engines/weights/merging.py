@@ -23,7 +23,7 @@ class Merger:
         merged = weight.merged()
         dtype = self._layout.dtype_of(weight.name)
         if weight.loras and self._why_merged is not None and dtype.itemsize == 2:
-            # The projection onto the update, since to first order that is what the adapter keeps of its gain in loss.
+            # A projection, so that the rounding noise which any 16-bit weights have does not count as a loss.
             update = merged.tensor - weight.tensor
             rounded = merged.tensor.to(dtype).float().sub_(weight.tensor.to(dtype))
             self._kept += float(rounded.mul_(update).sum())
@@ -34,8 +34,8 @@ class Merger:
         if self._whole - self._kept > MAX_MERGE_LOSS * self._whole:
             raise WeightSyncError(
                 f"merging this LoRA into 16-bit weights would round away {1 - self._kept / self._whole:.0%} of its "
-                f"update, and it cannot be kept apart ({self._why_merged}). Run the engine in float32, or "
-                "accept the loss with merge_lora=True (--merge_lora true)"
+                f"update, and it cannot be kept apart ({self._why_merged}). Train other layers, run the engine in "
+                "float32, or accept the loss with merge_lora=True (--merge_lora true)"
             )
 
 

@@ -1,5 +1,6 @@
 """A model's rotary frequencies. No `state_dict` has them, yet a cast such as `model.to(torch.bfloat16)` rounds them."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -20,10 +21,12 @@ def frequencies_of(model: nn.Module) -> Frequencies:
 
 def configured_frequencies(skeleton: nn.Module) -> Frequencies:
     """Those that the config gives, which is where every other library takes them from."""
-    layers: list[tuple[str, Any]] = [pair for pair in _rotary_layers(skeleton) if hasattr(pair[1], "config")]
-    with torch.device("cpu"):
-        fresh = [(path, type(layer)(config=layer.config)) for path, layer in layers]
-    return {name: values for path, layer in fresh for name, values in _of_layer(layer, path)}
+    found: Frequencies = {}
+    layers: Iterator[tuple[str, Any]] = _rotary_layers(skeleton)
+    for path, layer in layers:
+        with torch.device("cpu"), contextlib.suppress(AttributeError, TypeError):  # it is not built from a config
+            found.update(_of_layer(type(layer)(config=layer.config), path))
+    return found
 
 
 def differing(trainers: Frequencies, engines: Frequencies) -> Frequencies:

@@ -57,6 +57,14 @@ class Ranks:
                     stack.enter_context(self._summon(path, unit))
             yield
 
+    def any(self, module: nn.Module, flag: bool) -> bool:
+        """Whether `flag` is true on any of the ranks that `module` is sharded over."""
+        self._meet("is about to read the model", lambda: _groups_of(module))
+        flags = torch.tensor(int(flag), device=self._device())
+        for group in self._groups:
+            distributed.all_reduce(flags, distributed.ReduceOp.MAX, group)
+        return bool(flags)
+
     def fail(self, error: BaseException) -> None:
         self._failure = f"failed with {type(error).__name__}: {error}"
 
@@ -89,14 +97,15 @@ class Ranks:
 
     def _all_say(self, said: str) -> bool:
         code = zlib.crc32(said.encode(errors="replace"))
-        on_cpu = "gloo" in distributed.get_backend(self._groups[0])
-        device = "cpu" if on_cpu else devices.resolve_device("auto")
-        extremes = torch.tensor([code, -code, secrets.randbits(62)], device=device)
+        extremes = torch.tensor([code, -code, secrets.randbits(62)], device=self._device())
         for group in self._groups:  # the dimensions of a mesh, one after another
             distributed.all_reduce(extremes, distributed.ReduceOp.MAX, group)
         *codes, drawn = extremes.tolist()
         self.team = self.team or drawn
         return codes == [code, -code]
+
+    def _device(self) -> torch.device:
+        return devices.resolve_device("cpu" if "gloo" in distributed.get_backend(self._groups[0]) else "auto")
 
     def _statements(self, said: str) -> list[tuple[int, str]]:
         known = [(distributed.get_rank(), said)]
@@ -144,6 +153,15 @@ def why_unreadable(tensor: Tensor) -> str | None:
     if tensor.is_meta:
         return "on the meta device, with no values"
     return None
+
+
+def _groups_of(module: Any) -> list[Any]:
+    reshard(module)
+    for part in module.modules():
+        if _is_a(part, "FullyShardedDataParallel"):
+            return [part.process_group]
+    first = next(each for each in module.parameters() if is_dtensor(each) or hasattr(each, "ds_id"))
+    return list(first.device_mesh.get_all_groups()) if is_dtensor(first) else [first.ds_process_group]
 
 
 def _around(wrapped: nn.Module, plain: nn.Module) -> Iterator[Any]:

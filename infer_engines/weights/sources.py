@@ -114,16 +114,19 @@ class Source:
         self._run_sharded_model()
         return read_adapter(self.module, self._ranks)
 
-    def check_forwards(self, engine_hooks: Collection[object]) -> None:
-        """Raises if the module computes something else than its classes and the engine's hooks do."""
-        if self.module is not None:
-            forwards.refuse(self._run_sharded_model() if self.sharded else forwards.compare(self.module, engine_hooks))
+    def check_forwards(self, engine_hooks: Collection[forwards.Hook] | None) -> None:
+        """Raises if the module computes something else than the engine. `forwards.find_overrides` takes the hooks."""
+        if self.module is None or self.sharded:
+            forwards.refuse(self._run_sharded_model())
+        elif overrides := forwards.find_overrides(self.module, engine_hooks):
+            forwards.refuse(forwards.compare(self.module, overrides))
 
     def _run_sharded_model(self) -> list[str]:
-        """Its forward pass is collective, so every rank makes the comparison, and before the first gather."""
+        """Before the first gather. Its forward pass is collective, so all ranks run it if one has to."""
         if self.sharded and self.module is not None and self._differing is None:
-            self._differing = []
-            self._differing = forwards.compare(self.module, ())
+            self._differing, overrides = [], forwards.find_overrides(self.module, ())
+            if self._ranks.any(self.module, bool(overrides)):
+                self._differing = forwards.compare(self.module, overrides)
         return self._differing or []
 
     def _read(self) -> Generator[Weight, None, None]:

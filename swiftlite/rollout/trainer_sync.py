@@ -27,12 +27,17 @@ class TrainerSync(TrainerCallback):  # type: ignore[misc]
         self._version: int | None = None
         self._sends_adapter = False  # the engine has the base, and the LoRA as its default adapter
 
+    def follow(self, trainer: Any) -> None:
+        """From now on, an engine that the user holds gets the final weights when this trainer's `train` ends."""
+        self._trainer = weakref.ref(trainer)
+        if not self._owns_engine and self not in trainer.callback_handler.callbacks:
+            trainer.callback_handler.callbacks.insert(0, self)  # ahead of any that evaluates on the engine
+
     @contextlib.contextmanager
     def current(self, trainer: Any) -> Iterator[InferEngine]:
         """The engine, with the trainer's policy for plain requests. An engine of our own sleeps outside."""
-        engine, self._trainer = self._engine_for(trainer), weakref.ref(trainer)
-        if not self._owns_engine and self not in trainer.callback_handler.callbacks:
-            trainer.callback_handler.callbacks.insert(0, self)  # ahead of any that evaluates on the engine
+        self.follow(trainer)
+        engine = self._engine_for(trainer)
         self._sync_ranks(engine, trainer, is_final=False)
         sleeps = self._owns_engine and Capability.SLEEP in engine.capabilities
         if sleeps:
@@ -81,11 +86,20 @@ class TrainerSync(TrainerCallback):  # type: ignore[misc]
         self._run = None  # until the update has succeeded
         if not (is_ours and trainer.is_in_train):
             self._sends_adapter = _send_all(engine, model, step)
-        elif self._sends_adapter:
-            engine.update_weights(model, adapter=POLICY.name, version=step)  # which gathers no base
         else:
-            engine.update_weights(model, version=step)
+            self._sends_adapter = self._sends_adapter and _send_adapter(engine, model, step)
+            if not self._sends_adapter:
+                engine.update_weights(model, version=step)
         self._run, self._version = trainer.state, step
+
+
+def _send_adapter(engine: InferEngine, model: Any, step: int) -> bool:
+    """It reads no base. vLLM refuses it if a tensor of the base is trained too."""
+    try:
+        engine.update_weights(model, adapter=POLICY.name, version=step)
+    except UnsupportedError:
+        return False
+    return True
 
 
 def _send_all(engine: InferEngine, model: Any, step: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from infer_engines import checks
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.images.references import images_of, map_images
+from infer_engines.patching import patches
 from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.tokenization.chat_template import text_of
@@ -35,6 +36,8 @@ def trl_rollout(engine: InferEngine | None = None) -> Callable[[list[Any], Any],
     """
     if engine is not None and not is_engine(engine):
         raise checks.refusal("engine", "an InferEngine or None", engine)
+    if engine is not None:
+        patches.apply("trl-rollout-func-trainer")
     return _RolloutFunc(engine)
 
 
@@ -43,6 +46,9 @@ class _RolloutFunc:
         self._sync = TrainerSync(engine)
         self._calls: Counter[bool] = Counter()  # in this step, for training and for evaluation
         self._step = 0
+
+    def follow_trainer(self, trainer: Any) -> None:
+        self._sync.follow(trainer)
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt for its group. The engine finds the repeats and reads them once."""

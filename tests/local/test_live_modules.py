@@ -126,7 +126,7 @@ def test_request_that_runs_across_a_step_of_shared_tensors_fails(start):
 def test_request_that_begins_in_a_step_of_shared_tensors_fails(start):
     engine = start(model := models.tiny())
     optimizer = torch.optim.SGD(model.parameters())
-    with pytest.raises(EngineError, match="optimiser stepped"):
+    with pytest.raises(EngineError, match="optimiser is stepping"):
         optimizer.step(lambda: probe(engine))
     optimizer.step()
     oracle.assert_matches(model, probe(engine))

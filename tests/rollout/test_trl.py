@@ -9,6 +9,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback, TrainerState
 from trl import GRPOConfig, GRPOTrainer
 
+from infer_engines.backends.local import LocalBackend
 from swiftlite import InvalidRequestError, UnsupportedError, check_parity
 from swiftlite.rollout import trl_rollout
 from tests.support import models, oracle
@@ -124,6 +125,27 @@ def test_engine_gets_the_best_checkpoint_that_the_trainer_loads_at_the_end(load,
     trainer = make_trainer(trl_rollout(engine), max_steps=2, per_device_eval_batch_size=16, **best, **every_step)
     trainer.train()
     assert trainer.state.best_global_step == 1
+    oracle.assert_matches(trainer.model.eval(), probe(engine))
+
+
+def test_engine_gets_the_weights_of_a_run_that_resumes_at_its_end(load, make_trainer):
+    settings = {"max_steps": -1, "num_train_epochs": 1, "prompts": CHATS[:2], "save_strategy": "epoch"}
+    (first := make_trainer(trl_rollout(), **settings)).train()
+    engine = load(models.tiny(), share_weights=False)
+    make_trainer(trl_rollout(engine), **settings).train(resume_from_checkpoint=True)
+    oracle.assert_matches(first.model.eval(), responses := probe(engine))
+    oracle.assert_differs(models.tiny(), responses)
+
+
+def test_trained_biases_reach_a_backend_that_takes_only_lora(load, make_trainer, monkeypatch):
+    def check_adapter(backend, adapter):  # as vLLM's
+        if adapter.replaced:
+            raise UnsupportedError("no whole tensors")
+
+    monkeypatch.setattr(LocalBackend, "check_adapter", check_adapter)
+    engine = load(models.tiny(attention_bias=True), share_weights=False)
+    trainer = make_trainer(trl_rollout(engine), models.tiny(attention_bias=True), lora=LORA | {"bias": "all"})
+    trainer.train()
     oracle.assert_matches(trainer.model.eval(), probe(engine))
 
 

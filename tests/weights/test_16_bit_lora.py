@@ -24,11 +24,13 @@ def score(model):
 @pytest.fixture(params=["bfloat16", "float16"])
 def case(request, tmp_path):
     """A policy in float32 whose update is a quarter of a step of each weight, and the options to load it with."""
-    dtype, base = getattr(torch, request.param), models.small(hidden_size=4096 if request.param == "float16" else 512)
-    base.lm_head.weight.data[IDS[-1]] = base.lm_head.weight.data[IDS[-1]].sign() * 3 / 16
+    dtype = getattr(torch, request.param)
+    base = models.small(hidden_size=512).to(dtype).float()
+    hidden = base.model(torch.tensor([IDS])).last_hidden_state[0, -2]
+    # Alternating signs put the token's logit near 0, where its own rounding is far smaller than the update.
+    base.lm_head.weight.data[IDS[-1], hidden.argsort()] = torch.tensor([3 / 16, -3 / 16]).repeat(256)
     base.to(dtype).save_pretrained(tmp_path / "base")
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
-    hidden = base.model(torch.tensor([IDS])).last_hidden_state[0, -2]
     policy = models.with_lora(base, target_modules=["lm_head"], r=1, lora_alpha=1)
     base.lm_head.lora_A["default"].weight.data[0] = hidden.sign()
     base.lm_head.lora_B["default"].weight.data.zero_()[IDS[-1]] = torch.finfo(dtype).eps / 32
@@ -50,7 +52,7 @@ def test_small_update_arrives(load, case, tmp_path, route):
         return engine.score([IDS])[0][-1] - unadapted
 
     unadapted = load(str(tmp_path / "base"), **options).score([IDS])[0][-1]
-    assert gain() == pytest.approx(score(policy) - before, rel=0.3)
+    assert gain() == pytest.approx(score(policy) - before, rel=0.1)
     assert gain(merge_lora=True) == 0
 
 

@@ -1,5 +1,7 @@
 """A module whose `forward` was replaced, or that has a hook, is taken only if it computes what the engine will."""
 
+import gc
+import weakref
 from types import MethodType
 
 import pytest
@@ -120,20 +122,43 @@ def test_forward_that_computes_the_same_goes_on_natively(load, caplog, share, dt
     assert check_parity(engine, model).weights_match
 
 
-@pytest.mark.parametrize("is_same", [True, False])
-def test_forward_under_accelerates_autocast(load, is_same):
-    model = with_other_kernels(models.small())
-    if not is_same:
-        halve_logits(model)
-    try:
-        model = Accelerator(cpu=True, mixed_precision="bf16").prepare_model(model)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-    if is_same:
-        oracle.assert_matches(models.small(), probe(load(model)))
-    else:
-        with pytest.raises(WeightSyncError, match="the model itself"):
-            load(model)
+@pytest.fixture
+def prepare():
+    AcceleratorState._reset_state(reset_partial_state=True)  # an earlier test's trainer has set another precision
+    yield Accelerator(cpu=True, mixed_precision="bf16").prepare_model
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_forward_is_compared_under_the_trainers_autocast(load, prepare):
+    engine = load(models.small(seed=1), share_weights=False)
+    mixed = with_other_kernels(models.small())
+    mixed.lm_head.bfloat16()  # so it runs only under autocast
+    wrapped = prepare(models.small())
+    inner = wrapped.forward
+    wrapped.forward = lambda *args, **kwargs: inner(*args, **kwargs)
+    for model in (prepare(mixed), wrapped):
+        engine.update_weights(model)
+    oracle.assert_matches(models.small(), probe(engine))
+    halve_logits(model := models.small())
+    with pytest.raises(WeightSyncError, match="the model itself"):
+        engine.update_weights(prepare(model))
+
+
+def test_skipped_layer_is_not_hidden_by_the_first_tokens_large_activations(load):
+    model = models.small().bfloat16()
+    model.model.embed_tokens.weight.data[3] *= 1e5
+    model.model.layers[1].forward = lambda hidden, *args, **kwargs: hidden
+    with pytest.raises(WeightSyncError, match=r"replaced forward of model.layers.1"):
+        load(model)
+
+
+def test_closed_engine_lets_go_of_a_module_with_other_kernels(load):
+    engine = load(model := with_other_kernels(models.small()))
+    weight = weakref.ref(model.model.norm.weight)
+    engine.close()
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.parametrize("cause", HOOKS)
@@ -144,6 +169,26 @@ def test_hook_that_changes_a_result_is_refused_unless_the_engine_runs_it_too(loa
     engine = load(model, share_weights=False)
     engine.update_weights(model)
     oracle.assert_matches(model, probe(engine))
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_engine_drops_a_hook_that_the_trainer_no_longer_has(load, share):
+    HOOKS["forward hook"]((hooked := models.small()).model.norm)
+    engine, plain = load(hooked, share_weights=share), models.small()
+    plain.load_state_dict(hooked.state_dict(), assign=True)
+    engine.update_weights(plain)
+    oracle.assert_matches(plain, probe(engine))
+    assert len(hooked.model.norm._forward_hooks) == 1
+
+
+def test_engines_hook_does_not_vouch_for_itself_in_another_place(load):
+    (model := models.small()).model.norm.register_forward_hook(halve_in_place)
+    engine = load(model, share_weights=False)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(halve_in_place)
+    with pytest.raises(WeightSyncError, match=r"hook of model.layers.0.mlp.up_proj:"):
+        engine.update_weights(model)
+    with pytest.raises(WeightSyncError, match=r"up_proj.base_layer"):
+        load(models.with_lora(model), share_weights=False)
 
 
 def test_hook_that_only_looks_is_harmless(load):

@@ -64,6 +64,12 @@ def test_rotary_frequencies_follow_the_trainers_both_ways(load, backend, share):
     assert torch.equal(start.model.rotary_emb.inv_freq, exact.model.rotary_emb.inv_freq)
 
 
+def test_update_from_a_folder_restores_the_configs_frequencies(load, reference, checkpoint):
+    engine = load(cast(models.tiny()), share_weights=False)
+    engine.update_weights(checkpoint)
+    oracle.assert_matches(reference, long_probe(engine))
+
+
 def test_named_adapter_alone_gets_its_trainers_rotary_frequencies(load):
     policy, exact = models.with_lora(cast(models.small())), models.small()
     exact.load_state_dict(cast(models.small()).state_dict())

@@ -182,8 +182,9 @@ class RemoteCore(EngineCore):
         return self._transport.call(messages.STATE, messages.Request())
 
     def _begin(self, options: UpdateOptions, **fields: object) -> messages.BeginUpdate:
-        fields |= vars(options) | {"timeout": self._transport.timeout}
-        return messages.BeginUpdate.parse({"has_lora": fields.pop("lora") is not None, **fields})
+        fields |= {name: getattr(options, name) for name in ("partial", "in_flight", "version", "frequencies")}
+        fields |= {"has_lora": options.lora is not None, "timeout": self._transport.timeout}
+        return messages.BeginUpdate.parse(fields)
 
     @contextlib.contextmanager
     def _updating(self, options: UpdateOptions) -> Iterator[None]:

@@ -163,6 +163,14 @@ def replaced_forward(shard):
         step(model)
 
 
+def hook_on_one_rank(shard):
+    model = base()
+    if distributed.get_rank() == 0:
+        model.model.norm.register_forward_hook(lambda module, inputs, output: None)
+    with start(shard(model)) as engine:
+        oracle.assert_matches(base(), probe(engine))
+
+
 def loose_dtensors():
     model = fsdp2(base())
     for source in (model.state_dict(), model.named_parameters(), gather_weights(model)):
@@ -279,6 +287,7 @@ SCENARIOS = {
     **{f"{name} adapter": partial(adapter_route, shard) for name, shard in SHARDERS.items()},
     **{f"{name} default adapter": partial(default_adapter, shard) for name, shard in SHARDERS.items()},
     **{f"{name} replaced forward": partial(replaced_forward, shard) for name, shard in SHARDERS.items()},
+    **{f"{name} hook on one rank": partial(hook_on_one_rank, shard) for name, shard in SHARDERS.items()},
     **{f"{name} {fault}": partial(error_on_one_rank, SHARDERS[name], fault) for name in SHARDERS for fault in FAULTS},
     "fsdp2 closed, lazy source": partial(error_on_one_rank, fsdp2, "closed, lazy source"),
     "fsdp2 on a 2-D mesh": partial(syncs, hybrid_fsdp2, base),
