@@ -137,7 +137,10 @@ def test_several_choices_are_samples_unless_the_request_is_greedy(server, path):
     ("defaults", "asked", "in_effect"),
     [
         ({"temperature": 0}, {"n": 3}, {}),
-        ({"temperature": 0}, {"top_p": 0.9}, {"temperature": 0}),
+        ({"temperature": 0}, {"top_p": 0.9}, {}),
+        ({"temperature": 0}, {"min_p": 0.1}, {}),
+        ({"top_k": 1}, {"top_p": 0.9}, {}),
+        ({"temperature": 0}, {"top_p": 1}, {"temperature": 0}),
         ({"temperature": 0, "top_k": 2}, {"temperature": 0.7}, {"top_k": 2}),
         ({"top_k": 1}, {"temperature": 0.7}, {}),
         ({"temperature": 0.01}, {"n": 3}, {"temperature": 0.01}),

@@ -87,7 +87,8 @@ def config_of(body: Body, defaults: RequestConfig) -> RequestConfig:
 def _giving_way(defaults: RequestConfig, asked: RequestConfig) -> dict[str, Any]:
     """Changes to the server's defaults that would undo what the request asks for."""
     changes: dict[str, Any] = {}
-    samples = asked.n > 1 if asked.temperature is None else asked.temperature > 0
+    filters = asked.top_k not in (None, -1, 0, 1) or asked.top_p not in (None, 1) or bool(asked.min_p)
+    samples = (asked.n > 1 or filters) if asked.temperature is None else asked.temperature > 0
     # A request's own temperature replaces a default of 0, and then the default filters apply.
     is_greedy = amounts_to_greedy(asked.temperature or defaults.temperature, defaults.top_k)
     if (asked.num_beams or 1) > 1 or (samples and is_greedy):
