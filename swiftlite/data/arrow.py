@@ -49,8 +49,8 @@ def files_of(folder: str, subset: str | None, split: str | None, reading: Readin
     return split, files[split]
 
 
-def open_dataset(name: str, subset: str | None, split: str | None, reading: Reading) -> Any:
-    """A `datasets.Dataset`, whose rows are mapped from disk."""
+def open_dataset(name: str, subset: str | None, split: str | None, reading: Reading) -> tuple[str | None, Any]:
+    """The split, if it has any, and a `datasets.Dataset`, whose rows are mapped from disk."""
     import datasets
 
     with _reading(name):
@@ -60,9 +60,10 @@ def open_dataset(name: str, subset: str | None, split: str | None, reading: Read
             if reading.strict and subset and split not in (None, subset):
                 raise InvalidRequestError(f"{name}:{subset} names a split, and --split names another")
             split = subset or split  # a saved folder has splits, and no subsets
-        elif subset or split:
-            raise InvalidRequestError(f"{name} is a single table, with no part {subset or split!r}")
-    return with_images_encoded(found[reading.choose_split(name, found, split)] if isinstance(found, dict) else found)
+        elif subset:
+            raise InvalidRequestError(f"{name} is a single table, with no part {subset!r}")
+    split = reading.choose_split(name, found, split) if isinstance(found, dict) else None
+    return split, with_images_encoded(found[split] if split else found)
 
 
 def with_images_encoded(rows: Any) -> Iterable[Any]:

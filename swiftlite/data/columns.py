@@ -40,7 +40,8 @@ def reference_columns(cells: Mapping[str, Any]) -> list[str]:
     short = [name for name in found if canonical(name) in _FINAL_ANSWER_NAMES]
     if len(worked) == len(short) == 1:
         answer, solution = str(found[short[0]]).strip(), str(found[worked[0]]).strip()
-        if "\n" not in answer or len(answer) <= len(solution):
+        is_worked = len(solution) > len(answer) and not re.fullmatch(r"[-\w.,/]+", solution, re.ASCII)
+        if is_worked or answer == solution:
             del found[worked[0]]
     names = list(found)
     return names[:1] if all(cell == found[names[0]] for cell in found.values()) else names

@@ -18,6 +18,7 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.access import AllowedMedia
 from infer_engines.logs import logger
 from swiftlite.data import arrow
+from swiftlite.data.archives import read_member, zipped_place
 from swiftlite.data.arrow import with_images_encoded
 from swiftlite.data.columns import Columns, reference_columns
 from swiftlite.data.examples import Example, to_example
@@ -63,6 +64,7 @@ class Source:
     wanted: int | None = None  # the first so many rows
     folder: Path | None = None  # that it is, or is in
     hub_images: HubImages | None = None
+    splits: tuple[str, ...] = ()  # that its parts are of
 
     def rows(self, *, start_over: bool) -> Iterator[tuple[Part, int, Row]]:
         """Each with its number in its part. With `start_over`, there are as many as are wanted."""
@@ -70,7 +72,9 @@ class Source:
         return itertools.islice(itertools.chain.from_iterable(passes), self.wanted)
 
     def find_image(self, given: Any) -> Any:
-        return self.hub_images.find(given) if self.hub_images else find_image(given, self.folder)
+        if self.hub_images:
+            return self.hub_images.find(given)
+        return read_member(*place) if (place := zipped_place(given)) else find_image(given, self.folder)
 
     def _once(self) -> Iterator[tuple[Part, int, Row]]:
         rows = ((part, number, row) for part in self.parts for number, row in enumerate(part.read()))
@@ -84,26 +88,27 @@ def open_source(spec: str, columns: Columns, split: str | None, reading: Reading
     name, subsets, wanted = _parse(spec)
     path = expanded(name)
     if path.is_file():
-        if any(subsets) or split:
-            raise InvalidRequestError(f"{name} is a single file, with no subsets or splits")
+        if any(subsets):
+            raise InvalidRequestError(f"{name} is a single file, with no subsets")
         return Source(name, [_file_part(path, columns, reading)], wanted, path.parent)
     if path.exists() and not path.is_dir():
         raise InvalidRequestError(f"{name} is a pipe or a device, and a job reads its dataset twice: save it as a file")
     if not path.exists() and (path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name)):
         raise InvalidRequestError(f"there is no dataset file {name}")
 
-    parts = []
+    parts, splits = [], []
     for subset in subsets:
         chosen, files = arrow.files_of(str(path), subset, split, reading) if path.is_dir() else (split, [])
         if files and all(file.suffix.lower() in _SUFFIXES for file in files):
             parts += [_file_part(file, columns, reading) for file in files]
         else:
-            table = arrow.open_dataset(str(path), subset, chosen, reading)
+            chosen, table = arrow.open_dataset(str(path), subset, chosen, reading)
             place = tuple(Path(file["filename"]).resolve() for file in table.cache_files) or (name, subset)
             parts.append(Part(place, partial(arrow.read_arrow, name, table)))
+        splits += [chosen] if chosen else []
     if path.is_dir():
-        return Source(name, parts, wanted, path)
-    return Source(name, parts, wanted, hub_images=HubImages(name, reading.allowed))
+        return Source(name, parts, wanted, path, splits=tuple(splits))
+    return Source(name, parts, wanted, hub_images=HubImages(name, reading.allowed), splits=tuple(splits))
 
 
 def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
@@ -163,6 +168,7 @@ class Dataset:
         self._columns = columns
         self._reading = reading
         self._limit = limit
+        self.splits = list(dict.fromkeys(split for source in sources for split in source.splits))
         self.has_repeats = False  # a row may be taken more than once
         self._copies = None
         if sample is not None:
@@ -186,6 +192,9 @@ class Dataset:
     ) -> Self:
         columns = Columns(renames)
         sources = [open_source(os.fspath(spec), columns, split, reading) for spec in specs]
+        if split and not any(source.splits for source in sources):
+            names = ", ".join(str(source.name) for source in sources)
+            raise InvalidRequestError(f"a single file or a single table has no splits: drop --split for {names}")
         if reading.allowed != AllowedMedia() and not any(source.hub_images for source in sources):
             raise InvalidRequestError(ONLY_FOR_THE_HUB)
         return cls(sources, columns, reading, **selection)

@@ -53,7 +53,7 @@ class Images:
 
     messages: Any  # the row's, with each image as the engine takes it
     listed: Any  # those of the column
-    found: list[Any]  # of both kinds: paths of files, URLs and data URIs
+    found: list[Any]  # of both kinds: paths of files, URLs, data URIs, and the bytes of an archive's members
 
     @classmethod
     def of(cls, messages: list[Message], cell: Any, find_image: Callable[[Any], Any]) -> Self | None:
@@ -73,14 +73,14 @@ class Images:
 
     @property
     def inline_bytes(self) -> int:
-        return sum(len(image) for image in self.found if isinstance(image, str))
+        return sum(len(image) for image in self.found if isinstance(image, str | bytes))
 
     def digest_of_files(self) -> bytes:
         """The row names them, and does not say what they show."""
         digest = xxhash.xxh3_64()
-        for path in (image for image in self.found if isinstance(image, Path)):
+        for file in (image for image in self.found if isinstance(image, Path | bytes)):
             try:
-                digest.update(file_bytes(path))
+                digest.update(file_bytes(file))
             except InvalidRequestError:  # its row will fail, with the cause
                 digest.update(b"unread")
         return digest.digest()

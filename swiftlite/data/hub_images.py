@@ -10,6 +10,7 @@ from typing import Any
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.access import AllowedMedia, file_under
 from infer_engines.images.sources import UntrustedURL, locate
+from swiftlite.data.archives import read_member, zipped_place
 from swiftlite.templates.images import find_image
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
@@ -22,10 +23,16 @@ class HubImages:
 
     def find(self, given: Any) -> Any:
         """The image as the engine takes it. A refusal is the same whether the file exists or not."""
+        if zipped := zipped_place(given):
+            archive, member = zipped
+            return read_member(self._allowed_file(archive), member)
         with contextlib.suppress(InvalidRequestError):
             if not isinstance(found := find_image(given), Path):
                 return UntrustedURL(found, self.allowed) if locate(found)[0] == "url" else found
         _, place = locate(given.strip() if isinstance(given, str) else given)
+        return self._allowed_file(place)
+
+    def _allowed_file(self, place: Path) -> Path:
         if file := self._own_file(place) or file_under(self.allowed.folder, place):
             if os.path.isfile(file):  # noqa: PTH113, as pathlib raises for a name that is too long
                 return file

@@ -48,6 +48,8 @@ def example(row, renames=None):
         ({"problem": "Q", "solution": "Count on.", "answer": ""}, chat("Q"), "Count on."),
         ({"messages": chat("Q"), "solution": "Count on.", "target": 2}, chat("Q"), 2),
         ({"problem": "Q", "answer": "Count on.\n#### 2", "solution": "2"}, chat("Q"), None),
+        ({"problem": "Q", "answer": "Two and three make 5.", "solution": "5"}, chat("Q"), None),
+        ({"problem": "Q", "answer": "5", "solution": "12"}, chat("Q"), None),
         ({"problem": "Q", "answer": "A", "output": "B"}, chat("Q"), None),
         ({"problem": "Q", "answer": "A", "output": "A"}, chat("Q"), "A"),
         ({"question": "Q", "answers": ["A", "B"]}, chat("Q"), ["A", "B"]),

@@ -330,3 +330,14 @@ def test_rows_are_not_held(name):
         assert tracemalloc.get_traced_memory()[1] < Path(path).stat().st_size / 2
     finally:
         tracemalloc.stop()
+
+
+def test_split_is_for_the_sources_that_have_splits():
+    Path("folder").mkdir()
+    for name in ("single", "folder/train", "folder/test"):
+        write(f"{name}.jsonl", [{"query": "Q", "answer": name}])
+    datasets.Dataset.from_list([{"query": "Q", "answer": "table"}]).save_to_disk("table")
+    found = Dataset.open(["single.jsonl", "table", "folder"], split="train")
+    assert [example.label for example in found] == ["single", "table", "folder/train"]
+    with pytest.raises(InvalidRequestError, match=r"drop --split for single\.jsonl, table"):
+        Dataset.open(["single.jsonl", "table"], split="train")

@@ -6,6 +6,7 @@ import http.server
 import socket
 import tarfile
 import threading
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -162,3 +163,17 @@ def test_which_addresses_are_public():
         :: ::1 fe80::1%1 fc00::1 fec0::1 ff02::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::1"""
     assert not [address for address in private.split() if is_public(address)]
     assert all(map(is_public, ["11.0.0.1", "2600::1", "::ffff:11.0.0.1", "64:ff9b::b00:1"]))
+
+
+def test_zipped_images(hub):
+    own, mine = Path("hub/datasets--owner--name/snapshots/commit/test.zip").absolute(), Path("mine/test.zip").absolute()
+    for path in (own, mine):
+        path.parent.mkdir(parents=True)
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("in/a.png", PNG)
+    hub(f"zip://in/a.png::{own}", f"zip://b.png::{own}", f"zip://in/a.png::{mine}", feature=datasets.Image())
+    read, missing, refused = outcomes()
+    assert (read, "cannot read the image 'b.png'" in missing, "--allowed_local_media_path" in refused) == (True,) * 3
+    assert outcomes(folder=mine.parent)[2] is True
+    [example] = Dataset.of_rows([{"query": "Q", "image": f"zip://in/a.png::{mine}"}])
+    assert example.images.listed == [PNG]
