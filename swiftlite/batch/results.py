@@ -28,6 +28,8 @@ STAMP = "swiftlite"  # the field that says which job wrote a record
 _SOMETIMES = ("samples", "error", "dataset", "scores", STAMP)
 _OF_THE_RUN = ("row", "response", "logprobs", "finish_reason", "usage", *_SOMETIMES)
 _NOT_COMPARED = ("rows", "distinct", "default_dtype")
+# What ms-swift writes in place of a value that JSON cannot hold, such as "<<<bytes>>>" for every inline image.
+_PLACEHOLDER = re.compile(r'"<<<[^"]*>>>"|"<PIL\.')
 
 FORMAT = 1
 
@@ -223,7 +225,8 @@ def dataset_row_of(record: Record) -> Hashable | None:
         own |= {"error": record["error"], "dataset": record.get("dataset")}
     else:
         return None
-    return xxhash.xxh3_128_digest(json.dumps(own, sort_keys=True).encode())
+    content = json.dumps(own, sort_keys=True)
+    return None if _PLACEHOLDER.search(content) else xxhash.xxh3_128_digest(content.encode())
 
 
 def read_records(path: Path) -> Iterator[Record]:

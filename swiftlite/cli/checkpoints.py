@@ -11,7 +11,7 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.cli.flags import ModelFlags
 from swiftlite.data.text import expanded
 from swiftlite.templates.model_settings import ModelSettings
-from swiftlite.templates.prompting import Prompting
+from swiftlite.templates.prompting import Prompting, check_together
 from swiftlite.templates.saved_arguments import SavedArguments, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -107,8 +107,12 @@ def find_checkpoints(
 ) -> list[Checkpoint]:
     """With adapters, `--model` is their base and not a checkpoint of its own.
 
-    Without `as_trained`, an args.json gives only the base model's name and the prompt.
+    Without `as_trained`, an args.json gives only the base model's name and the prompt, and flags may have no effect.
     """
+    if as_trained:
+        check_together(flags.prompting())
+    if flags.ignore_plugins and (not flags.load_args or flags.backend == "remote"):
+        raise InvalidRequestError("--ignore_plugins is about a checkpoint's args.json, and none is read: drop it")
     if flags.backend == "remote":
         return _served(flags)
     if not flags.model and not flags.adapters:
@@ -146,7 +150,7 @@ def _checkpoint(
     base: ModelSource | None, adapter: ModelSource | None, flags: ModelFlags, as_trained: bool
 ) -> Checkpoint:
     folders = [source.folder for source in (adapter, base) if source and (source.is_local or source is adapter)]
-    saved = SavedArguments.find(*folders) if flags.load_args else None
+    saved = SavedArguments.find(*folders, ignore_plugins=flags.ignore_plugins) if flags.load_args else None
     if saved and as_trained:
         saved.check()
     prompting = Prompting(**(saved.prompting() if saved else {}) | flags.prompting())

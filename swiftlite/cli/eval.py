@@ -94,7 +94,7 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
         # A job that resumes may need an engine of its own, so it runs before the shared one takes up memory.
         for job, results in sorted(zip(jobs, files, strict=True), key=lambda pair: not pair[1].rows):
             run_job(job, results)
-            columns[job.checkpoint.name] = score_file(job.path, metrics)
+            columns[job.checkpoint.name] = score_file(job.path, metrics, distinct=not job.dataset.has_repeats)
     return columns
 
 

@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from infer_engines.errors import SwiftliteError
+from infer_engines.errors import InvalidRequestError, SwiftliteError
+from infer_engines.generation_config import amounts_to_greedy
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import first_stamp
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
@@ -23,18 +25,65 @@ _FILTERS = ("top_k", "top_p", "min_p")
 
 
 def plan_jobs(flags: JobFlags, metrics: Sequence[Metric], stack: contextlib.ExitStack) -> list[Job]:
-    """If one of a command's jobs is that old, all are planned so, and the columns of a table stay comparable."""
-    with contextlib.suppress(SwiftliteError):  # then that release did not run this command
-        checkpoints = (old := FirstRelease(flags)).checkpoints()
-        files = flags.result_paths() or [
-            path for checkpoint in checkpoints for path in flags.result_folder(checkpoint).glob("*.jsonl")
-        ]
-        jobs = old.jobs(checkpoints, metrics, stack) if any(map(_is_old, files)) else []
-        if path := next((job.path for job in jobs if _is_old(job.path)), None):
-            say(f"{path} is from the first release, and keeps its defaults. For today's, choose a new --result_path.")
-            return jobs
+    """A new job always has today's defaults, and shares a table only with old ones that mean the same."""
+    old = _old_jobs(flags, metrics, stack)
+    if old and all(old):
+        for job in filter(None, old):
+            say(f"{_origin(job)}, and keeps its defaults. For today's, choose a new --result_path.")
+        return list(filter(None, old))
     planner = Planner(flags)
-    return planner.jobs(planner.checkpoints(), metrics, stack)
+    jobs = planner.jobs(planner.checkpoints(), metrics, stack)
+    return [_continued(earlier, job) if earlier else job for earlier, job in zip_longest(old, jobs)]
+
+
+def _old_jobs(flags: JobFlags, metrics: Sequence[Metric], stack: contextlib.ExitStack) -> list[Job | None]:
+    """For each checkpoint, the job that the first release began for this command. Empty if it left no file at all."""
+    checkpoints = (planner := FirstRelease(flags)).checkpoints()
+    named = flags.result_paths()
+    files = named or [path for checkpoint in checkpoints for path in flags.result_folder(checkpoint).glob("*.jsonl")]
+    if not (path := next(filter(_is_old, files), None)):
+        return []
+    try:
+        return [job if _is_old(job.path) else None for job in planner.jobs(checkpoints, metrics, stack)]
+    except SwiftliteError as error:
+        reason = f"{path} is from the first release, under whose defaults this command does not run: {error}"
+        if named:
+            raise InvalidRequestError(f"{reason}. For today's, choose a new --result_path") from error
+        say(f"{reason}. That file is left alone.")
+        return []
+
+
+def _continued(old: Job, new: Job) -> Job:
+    """Today's job in the old one's file, if they mean the same."""
+    names = sorted((old.stamp.keys() | new.stamp.keys()) - {"defaults", "distinct", "allowed_media_domains"})
+    changes = [name for name in names if old.stamp.get(name) != new.stamp.get(name)]
+    if old.stamp.get("temperature") and _is_greedy_by_its_filters(old.checkpoint):
+        changes.append("sampling")
+    if not changes:
+        return replace(old, loader=new.loader)
+    advice = "To score every checkpoint with today's, choose a new --eval_output_dir or new files as --result_path"
+    if old.dataset.splits != new.dataset.splits and set(changes) <= {"data", "rows"}:
+        advice += f". To score every checkpoint on that split, pass --split {old.dataset.splits[0]}"
+    raise InvalidRequestError(
+        f"{_origin(old)}, and a new job would differ from it in: {', '.join(changes)}. {advice}. "
+        "To finish the old jobs, name only their checkpoints"
+    )
+
+
+def _is_greedy_by_its_filters(checkpoint: Checkpoint) -> bool:
+    """Such filters then overrode a temperature, and today give way to it."""
+    from transformers import GenerationConfig
+
+    try:
+        saved = GenerationConfig.from_pretrained(checkpoint.base.location)
+    except OSError:
+        return False
+    return amounts_to_greedy(saved.temperature, saved.top_k)
+
+
+def _origin(job: Job) -> str:
+    splits = f", which read the split {' and '.join(job.dataset.splits)}" if job.dataset.splits else ""
+    return f"{job.path} is from the first release{splits}"
 
 
 def _is_old(path: Path) -> bool:
@@ -48,13 +97,13 @@ class FirstRelease(Planner):
 
     def check_flags(self) -> None:
         """It passed over flags that have no effect."""
+        self.flags.refuse("did not exist", "max_pixels")
 
     def check_dataset(self, dataset: Dataset, metrics: Sequence[Metric]) -> None:
         """Its references are settled when the records are scored."""
 
     def checkpoints(self) -> list[Checkpoint]:
         """It loaded the base model as it is stored, whatever args.json said, and accepted any merge."""
-        self.flags.refuse("did not exist", "max_pixels")
         found = find_checkpoints(self.flags, merge_needs_adapter=False, as_trained=False)
         return [replace(checkpoint, merge_lora=checkpoint.merges or None) for checkpoint in distinct(found)]
 

@@ -12,7 +12,6 @@ from infer_engines.registry import backend_names
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.parsing import flag
 from swiftlite.data.text import read_text
-from swiftlite.templates.prompting import check_together
 from swiftlite.templates.saved_arguments import DTYPES
 
 _NATIVE_NAMES = ("pt", "transformers")  # ms-swift's default backend, which the native one stands in for
@@ -25,6 +24,7 @@ class ModelFlags:
     adapters: tuple[str, ...] = flag("A LoRA checkpoint. It finds its own base model.", ())
     merge_lora: bool = flag("Merge the adapter into the weights, in memory, whatever that rounds away.", False)
     load_args: bool = flag("Read an ms-swift checkpoint's args.json (default: true).", True)
+    ignore_plugins: bool = flag("Vouch that the plugins in args.json change no model, prompt or row.", False)
     infer_backend: str = flag(
         "native (default; also pt, transformers), vllm, lmdeploy, sglang, xllm or remote.", "native"
     )
@@ -89,9 +89,7 @@ class ModelFlags:
         as_given = ("template", "template_backend", "use_chat_template", "enable_thinking", "agent_template")
         prefix = self.response_prefix and self.response_prefix.replace("\\n", "\n")
         given = {"system": system, "response_prefix": prefix, **{name: getattr(self, name) for name in as_given}}
-        given = {name: value for name, value in given.items() if value is not None}
-        check_together(given)
-        return given
+        return {name: value for name, value in given.items() if value is not None}
 
     def _own_options(self) -> dict[str, Any]:
         options = {}

@@ -61,7 +61,8 @@ def _answer_dataset(flags: InferFlags, stdout: TextIO) -> int:
         results = stack.enter_context(ResultFile(job.path, job.stamp))
         run_job(job, results, partial(_show, stdout) if flags.stream else None)
     if metrics:
-        print_table({job.checkpoint.name: score_file(job.path, metrics)}, stdout)
+        column = score_file(job.path, metrics, distinct=not job.dataset.has_repeats)
+        print_table({job.checkpoint.name: column}, stdout)
     return ROWS_FAILED if results.totals["failed"] else 0
 
 

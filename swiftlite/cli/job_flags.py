@@ -51,9 +51,9 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
         return [name for name, off in _FILTERS_OFF.items() if getattr(self, name) not in off]
 
     def check_all_take_effect(self) -> None:
-        if self.n > (self.num_beams or 1) and amounts_to_greedy(self.temperature, self.top_k):
+        if self.metric and self.n > (self.num_beams or 1) and amounts_to_greedy(self.temperature, self.top_k):
             raise InvalidRequestError(
-                f"greedy samples are all equal, so --n {self.n} needs a --temperature above 0, and no --top_k 1"
+                f"greedy samples are all equal, so scoring --n {self.n} needs a --temperature above 0, and no --top_k 1"
             )
         if self.val_dataset_sample is None:
             self.refuse("seeds a random sample of the rows, so it needs --val_dataset_sample", "data_seed")
@@ -69,7 +69,7 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
                 raise InvalidRequestError(
                     f"--load_data_args needs ms-swift's args.json, and {checkpoint.name} has none"
                 )
-            specs, saved_columns = checkpoint.saved.validation_data()
+            specs, saved_columns = checkpoint.saved.validation_data(strict=reading.strict)
             columns = columns or saved_columns
             if not specs:
                 raise InvalidRequestError(f"{checkpoint.saved.path} names no validation data: drop --load_data_args")

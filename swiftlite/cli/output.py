@@ -36,8 +36,8 @@ def own_stdout() -> Iterator[TextIO]:
         os.close(real)
 
 
-def score_file(path: Path, metrics: Sequence[Metric]) -> Column:
-    evaluation = score_records(read_records(path), metrics)
+def score_file(path: Path, metrics: Sequence[Metric], *, distinct: bool = False) -> Column:
+    evaluation = score_records(read_records(path), metrics, distinct=distinct)
     return evaluation.scores | {name: getattr(evaluation, name) for name in COUNTS}
 
 
@@ -47,6 +47,8 @@ def print_table(columns: Mapping[str, Column], stdout: TextIO) -> None:
     headers = [table.Column(name, overflow="fold") for name in ("mean [95% interval]", *columns)]
     grid = table.Table(*headers, box=box.MARKDOWN, show_edge=False)
     names = dict.fromkeys(name for column in columns.values() for name in column)
+    if not any(column.get("timed_out") for column in columns.values()):
+        names.pop("timed_out", None)  # most metrics have no time limit
     for name in sorted(names, key=COUNTS.__contains__):
         grid.add_row(COUNTS.get(name, name), *(_text(column.get(name)) for column in columns.values()))
     console.Console(file=stdout, width=None if stdout.isatty() else 10_000, markup=False, emoji=False).print(grid)

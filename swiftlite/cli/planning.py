@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import xxhash
@@ -98,14 +98,9 @@ class Planner:
 
     def _stamp(self, loader: EngineLoader, checkpoint: Checkpoint, dataset: Dataset) -> dict[str, Any]:
         """All that decides the records. A setting at its default is left out, so a later release can add settings."""
-        prompting = checkpoint.prompting
         settings = {
             **self.flags.sampling(),
-            **{
-                spec.name: value
-                for spec in fields(prompting)
-                if spec.compare and (value := getattr(prompting, spec.name)) != spec.default
-            },
+            **checkpoint.prompting.settings(),
             **{name: value for name, value in loader.options.items() if name not in _CAPACITY_OPTIONS},
             **({"merge_lora": True} if checkpoint.merges else {}),
         }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infer_engines import checks, protocol
+from infer_engines import protocol
 from infer_engines.errors import InvalidRequestError
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest
@@ -15,7 +15,7 @@ from swiftlite.compat.template import Template, checked_template
 from swiftlite.templates.image_sizes import resizing_for
 from swiftlite.templates.model_settings import ModelSettings, config_and_places
 from swiftlite.templates.prompting import Prompting
-from swiftlite.templates.saved_arguments import SavedArguments
+from swiftlite.templates.saved_arguments import SavedArguments, take_keywords
 
 _ONLY_TEXT = "the engines only generate text"
 _LACKING = {
@@ -32,13 +32,14 @@ class Loaded:
     adapter: AdapterRequest | None  # for the calls that name none
     config: dict[str, Any]  # the model's
     load_args: bool
+    ignore_plugins: bool
     is_quantised: bool  # by `args.json`, so that any adapter is part of the engine's model
     _checked: set[tuple[AdapterRequest, bool]] = field(default_factory=set)
 
     def adapter_for(self, given: AdapterRequest | None, *, with_images: bool) -> AdapterRequest | None:
         """A call's own adapter cannot change the engine, so it must have been trained on such a one."""
         if isinstance(given, AdapterRequest) and self.load_args and (given, with_images) not in self._checked:
-            if saved := _saved_arguments(given.path):
+            if saved := SavedArguments.checked(given.path, ignore_plugins=self.ignore_plugins):
                 advice = "give this adapter to an engine of its own, as adapters="
                 if not self.config.get("quantization_config") and saved.quantization():
                     raise saved.refusal(f"quantises the base model: {advice}")
@@ -54,8 +55,10 @@ def load(model: Any, backend: str, given: Mapping[str, Any]) -> Loaded:
     options: dict[str, Any] = without(given, _LACKING) | {"backend": backend}
     _check_model(model, options)
     adapter = _adapter(options.pop("adapters", ()), options.pop("adapter_names", ()))
-    load_args = checks.flag("load_args", options.pop("load_args", True))
-    saved = _saved_arguments(adapter and adapter.path, model) if load_args else None
+    load_args, ignore_plugins = take_keywords(options)
+    saved = (
+        SavedArguments.checked(adapter and adapter.path, model, ignore_plugins=ignore_plugins) if load_args else None
+    )
     template, template_type = options.pop("template", None), options.pop("template_type", None)
     if template is None:
         fields = saved.prompting() if saved else {}
@@ -87,7 +90,7 @@ def load(model: Any, backend: str, given: Mapping[str, Any]) -> Loaded:
         if adapter:
             engine.infer([], adapter_request=adapter)  # reads it, so that a wrong one fails here
         template = template or Template.of(engine.vision.processor if engine.vision else engine.tokenizer, prompting)
-        return Loaded(engine, template, adapter, config, load_args, settings.quantization is not None)
+        return Loaded(engine, template, adapter, config, load_args, ignore_plugins, settings.quantization is not None)
     except BaseException:
         engine.close()
         raise
@@ -124,11 +127,3 @@ def _adapter(paths: Any, names: Any) -> AdapterRequest | None:
     if len(names) > len(paths):
         raise InvalidRequestError(f"there are more adapter_names than adapters: {names}")
     return AdapterRequest(names[0] if names else "default", paths[0]) if paths else None
-
-
-def _saved_arguments(*places: object) -> SavedArguments | None:
-    """An adapter's come before its base's."""
-    saved = SavedArguments.find(*(Path(place) for place in places if isinstance(place, str | os.PathLike)))
-    if saved:
-        saved.check()
-    return saved

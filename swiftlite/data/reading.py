@@ -14,7 +14,7 @@ class Reading:
     repeats: bool = True  # a row may be taken more than once, as in ms-swift
     settles_references: bool = True  # among several columns that may hold one
     img_tags: bool = True  # `<img>PATH</img>` is an image
-    strict: bool = True  # refuses to leave out what may be a row, or a split that was named
+    strict: bool = True  # refuses to leave out what may be a row, a split that was named, or a plugin's work
     allowed: AllowedMedia = field(default_factory=AllowedMedia)  # to a hub dataset's rows
 
     def choose_split(self, name: str, found: Collection[object], wanted: str | None) -> str:

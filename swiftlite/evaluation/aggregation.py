@@ -12,7 +12,7 @@ from swiftlite.data.columns import label_columns, reference_columns
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.examples import label_in
 from swiftlite.evaluation.intervals import interval_of, is_binary
-from swiftlite.evaluation.metrics import Metric
+from swiftlite.evaluation.metrics import Metric, OutOfTimeError
 
 # The fields of an `Evaluation` that count rows, and what a table calls them.
 COUNTS = {
@@ -20,6 +20,7 @@ COUNTS = {
     "failed": "failed (score 0)",
     "truncated": "cut at the token limit",
     "unlabelled": "no reference answer",
+    "timed_out": "too slow to compare (score 0)",
 }
 
 _NO_LABEL: tuple[object, ...] = (None, "", [])
@@ -44,6 +45,7 @@ class Evaluation:
     truncated: int  # an answer was cut at its token limit. They are scored as they are
     unlabelled: int  # left out by the metrics that need a reference answer
     rows: list[Record] = field(default_factory=list, repr=False)
+    timed_out: int = 0  # `math` gave up on an answer, which scores 0
 
 
 def check_labelled(dataset: Dataset, metrics: Sequence[Metric]) -> None:
@@ -104,6 +106,7 @@ def score_records(
         if keep_rows:
             kept.append(record | {"scores": scores})
 
+    counted["timed_out"].update(*(each.timed_out for each in by_metric))
     counts = {name: len(counted[name]) for name in COUNTS}
     if not counted["answered"]:
         raise InvalidRequestError(
@@ -124,12 +127,13 @@ class _MetricScores:
         self.metric = metric
         self.values: dict[str, list[list[float]]] = defaultdict(list)  # by name, record and sample
         self.failures: list[Hashable] = []
+        self.timed_out: set[Hashable] = set()
         self._rows: list[Hashable] = []  # of each record that was scored
         self._votes: list[float] = []
 
     def add(self, row: Hashable, record: Record) -> dict[str, list[float]]:
         answers = [sample["response"] for sample in samples_of(record)]
-        scores = [self.metric.score(answer, record) for answer in answers]
+        scores = [self._score(row, answer, record) for answer in answers]
         names = self.values.keys() or scores[0].keys()
         if any(score.keys() != names for score in scores):
             raise InvalidRequestError(f"the metric {self.metric.name} must give the same names for every answer")
@@ -140,6 +144,13 @@ class _MetricScores:
         if self.metric.same_answer and len(answers) > 1:
             self._votes.append(_majority(answers, by_name[self.metric.name], self.metric.same_answer))
         return by_name
+
+    def _score(self, row: Hashable, answer: str, record: Record) -> dict[str, float]:
+        try:
+            return self.metric.score(answer, record)
+        except OutOfTimeError:
+            self.timed_out.add(row)
+            return {self.metric.name: 0.0}
 
     def by_row(self, column: list[float]) -> list[float]:
         groups = defaultdict(list)

@@ -28,6 +28,8 @@ from infer_engines.protocol import Capability, InferEngine, is_engine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.sampling.seeds import hashed_seed
+from swiftlite.templates.model_settings import ModelSettings, config_and_places
+from swiftlite.templates.saved_arguments import SavedArguments, take_keywords
 
 _SURELY_GREEDY = math.log(0.5)  # no rival can have more than the other half
 
@@ -90,7 +92,7 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
         self._may_cut = max_length is not None
 
         self._owns_engine = not is_engine(pretrained)
-        self.engine = _engine_for(pretrained, engine_options)
+        self.engine = _engine_for(pretrained, adapter_request, engine_options)
         self.tokenizer = self.engine.tokenizer
         try:
             self.max_length, self._scoring_window = _length_limits(self.engine, max_length)
@@ -288,14 +290,27 @@ class SwiftliteLM(TemplateLM):  # type: ignore[misc]
         ]
 
 
-def _engine_for(pretrained: Any, options: dict[str, Any]) -> InferEngine:
+def _engine_for(pretrained: Any, adapter: AdapterRequest | None, options: dict[str, Any]) -> InferEngine:
     if is_engine(pretrained):
         if options:
             raise InvalidRequestError(f"a running engine cannot take the loading options {', '.join(sorted(options))}")
         return pretrained
     if options.get("device") == "cuda:0" and not torch.cuda.is_available():
         options = options | {"device": "auto"}  # the harness's command line says cuda:0 when the user says nothing
+    load_args, ignore_plugins = take_keywords(options)
+    if load_args and isinstance(pretrained, str | os.PathLike):
+        saved = SavedArguments.checked(adapter and adapter.path, pretrained, ignore_plugins=ignore_plugins)
+        options = options | (_as_trained(pretrained, saved, options) if saved else {})
     return load_engine(pretrained, **options)
+
+
+def _as_trained(pretrained: Any, saved: SavedArguments, options: dict[str, Any]) -> dict[str, Any]:
+    """The options with which ms-swift would load its checkpoint. The prompts are the harness's own."""
+    config, _ = config_and_places(pretrained, options.get("trust_remote_code", False))
+    settings = ModelSettings.of(config.to_dict(), saved, {"backend": "native"} | options, None)
+    if settings.quantization:
+        raise saved.refusal("quantises the base model: run the tasks with swift eval --eval_dataset, which does so")
+    return {"dtype": settings.dtype} if settings.dtype else {}
 
 
 def _length_limits(engine: InferEngine, max_length: int | None) -> tuple[int, int]:

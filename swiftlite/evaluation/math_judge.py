@@ -17,17 +17,20 @@ from functools import lru_cache
 from typing import Any
 
 from infer_engines.errors import SwiftliteError
-from swiftlite.evaluation.math_text import final_answer, reference_texts, response_text
+from swiftlite.evaluation.math_text import differ_in_half_of_day, final_answer, reference_texts, response_text
 
 SECONDS = 5.0  # of CPU time, so that a busy machine gives the same scores
 
 
-def is_right(label: str, response: str) -> bool:
-    return final_answer(label) == response.strip() or _worker().ask(label, response, is_label=True)
+def is_right(label: str, response: str) -> bool | None:
+    """None if the time ran out."""
+    if final_answer(label) == response.strip():
+        return True
+    return not differ_in_half_of_day(final_answer(label), response) and _worker().ask(label, response, is_label=True)
 
 
 def same(one: str, other: str) -> bool:
-    return _worker().ask(one, other, is_label=False)
+    return not differ_in_half_of_day(one, other) and bool(_worker().ask(one, other, is_label=False))
 
 
 class _Worker:
@@ -37,7 +40,7 @@ class _Worker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, first: str, response: str, *, is_label: bool) -> bool:
+    def ask(self, first: str, response: str, *, is_label: bool) -> bool | None:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self.close()
@@ -55,7 +58,7 @@ class _Worker:
                 raise
             if not reply and (status := process.wait()) != -signal.SIGPROF:
                 raise SwiftliteError(f"the process of the metric math ended with status {status}")
-            return reply == b"1\n"
+            return reply == b"1\n" if reply else None
 
     def close(self) -> None:
         if process := self._process:

@@ -1,51 +1,82 @@
-"""Prepares an answer for math-verify, which would take a variable for a unit, or miss LaTeX without delimiters."""
+"""Prepares an answer for math-verify, which would take a variable for a unit, or miss LaTeX without delimiters.
+
+In a formula, units are taken out. In a sentence, math-verify finds a plain number whatever follows it, so each
+expression that is more than a number is marked as a formula.
+"""
 
 import re
-import string
+import unicodedata
+from collections.abc import Iterable
+
+from swiftlite.evaluation.math_words import CHANGE_THE_NUMBER, FUNCTIONS, GREEK_LETTERS, NOT_UNITS, is_unit
+
+
+def _any_of(*patterns: str) -> str:
+    return f"(?:{'|'.join(patterns)})"
+
+
+def _word_in(words: Iterable[str]) -> str:
+    return _any_of(*sorted(words)) + "(?![A-Za-z])"
+
 
 _FINAL_LINE = re.compile(r"^####(.+)\s*\Z", re.MULTILINE)  # GSM8K's solutions end so
-_PROSE = re.compile(
-    r"""
-      \$ | \\boxed | \\[(\[] | \n           # its mathematics is marked, or it has several lines
-    | (?<![\\{\w]) [a-z]{2,} [:,]? \s+ -?[\w\\]  # a word, then more
-    | \d \s+ (?: \d | [a-z]{4} )            # a number, then another or a word
-    | (?<!\{) [^\W\x00-\x7f]{2} (?![^{]*\})  # a word of another script
-    """,
-    re.VERBOSE | re.IGNORECASE,
+_COUNTED_IN_DOZENS = re.compile(r"\bdozens? (?=[a-z]{3})")  # "7 dozen eggs" answers "how many dozen eggs?"
+_HALF_OF_DAY = re.compile(r"\d(?:\W|text|mathrm|mbox)*([ap])\.?m\b", re.IGNORECASE)
+
+_SIGNS_OF_PROSE = (
+    r"\$|\\boxed|\\[(\[]",  # its mathematics is marked
+    r"\n",
+    r"(?<![\\{\w])[a-z]{2,}[:,]?\s+-?[\w\\]",  # a word, then more
+    r"\d\s+(?:\d|[a-z]{4})",  # a number, then another or a word
+    r"(?<!\{)[^\W\x00-\x7f]{2}(?![^{]*\})",  # a word of another script
 )
+_PROSE = re.compile(_any_of(*_SIGNS_OF_PROSE), re.IGNORECASE)
 _DECORATED = re.compile(r"\*\*|\A[-*] |: |!\Z")  # in a response, these are no operators
 
-_SYMBOLS = {  # of units. A single letter is a variable, unless it is set upright
-    *("mm", "cm", "km", "in", "ft", "yd", "mi", "mg", "kg", "lb", "lbs", "oz", "ml", "gal", "sq", "cc"),
-    *("ms", "sec", "min", "hr", "hrs", "yr", "yrs", "am", "pm", "mph", "kph", "kmh", "kmph", "rpm", "deg", "rad"),
-    *("hz", "khz", "kw", "kwh", "kj", "kb", "mb", "gb"),
-}
-_NOT_UNITS = {"hundred", "thousand", "million", "billion", "trillion", "factorial", "infinity", "and", "or"}
-_NO_PRODUCT = re.compile(r"\d*(?:1st|2nd|3rd|[04-9]th|1[1-3]th)|[23]D")
-
-_GAP = r"(?:\s|~|\\[ ,;:!]|\\quad)"
-_POWER = r"(?:\^\d|\^\{-?\d\}|[²³])"
+# In a formula: a quantity, and the letters that end it.
+_QUANTITY_END = r"[\d})]|\\(?:pi|circ)(?![a-z])"
+_SPACE = r"(?:\s|~|\\[ ,;:!]|\\quad)"
 _UPRIGHT = r"\\(?:text(?:rm|normal)?|mbox|mathrm)\s*\{[^{}]*\}|\\text(?:bf|it)\{[^{}]{3,}\}"
+_POWER = r"(?:\^\d|\^\{-?\d\}|[²³])"
 _FACTOR = rf"(?:{_UPRIGHT}|[a-z]++){_POWER}?"
+_TIMES_UPRIGHT = rf"{_SPACE}*+(?:\\cdot|·){_SPACE}*+(?=\\)"
+_JOINT = _any_of(_TIMES_UPRIGHT, f"{_SPACE}++", "/", r"(?=\\)")
+_FORMULA_END = r"\.?\s*(?:[}$,)]|\\[)\]]|\Z)"
 _SUFFIX = re.compile(
-    rf"""
-    (?P<quantity> [\d}})] | \\pi(?![a-z]) | \\circ(?![a-z]) )
-    (?P<gap> {_GAP}*+ )
-    (?P<unit> {_FACTOR} (?: (?: {_GAP}++ | / | (?=\\) ) {_FACTOR} ){{0,5}} )
-    (?= \.? \s* (?: [}}$,)] | \\[)\]] | \Z ) )
-    """,
-    re.VERBOSE | re.IGNORECASE,
+    rf"(?P<quantity>{_QUANTITY_END})(?P<space>{_SPACE}*+)"
+    rf"(?P<letters>{_FACTOR}(?:{_JOINT}{_FACTOR}){{0,5}})(?={_FORMULA_END})",
+    re.IGNORECASE,
 )
-_TERM = r"(?:\d+(?:\.\d+)?[a-z]{0,3}|[a-z])(?:\^\d+)?(?!\w)"
-_PIECE = re.compile(
-    rf"""
-      (?P<latex> \$\$.+?\$\$ | \\\[.+?\\\] | \\\([^\n]+?\\\) | \\boxed\{{[^\n]*\}}
-        | \$[^\n$]+\$(?!\d) )  # and not two prices
-    | (?<![\w\\{{^.$]) -?{_TERM} (?: \ *[-+*/]\ *{_TERM} )*
-    """,
-    re.VERBOSE | re.IGNORECASE | re.DOTALL | re.ASCII,
+_UPRIGHT_CONSTANT = re.compile(r"\\mathrm\s*\{\s*(?:[eij]|\\pi)\s*\}")
+_ORDINAL_OR_3D = re.compile(r"(?:1st|2nd|3rd|\dth|[23]D)\Z")
+
+# In a sentence: formulas that are marked, and expressions that are not.
+_MARKED = _any_of(
+    *(r"\$\$.+?\$\$", r"\\\[.+?\\\]", r"\\\([^\n]+?\\\)", r"\\boxed\{[^\n]*\}"),
+    r"\$[^\n$]+\$(?!\d)",  # and not two prices
 )
-_COEFFICIENT = re.compile(r"\d+([a-z]+)", re.IGNORECASE)
+_NUMBER = r"\d++(?:,\d{3})*+(?:\.\d+)?+(?:e-?\d+)?+"
+_LETTER = r"[A-Za-z](?![\w']|-[a-z]{2}|\.[a-z])"  # and not the start of "T-shirts" or "p.m."
+_NO_WORD_NEXT = r"(?! +[A-Za-z]{2}| +[\d$])"  # as in "18 a day", "2 alpha particles" or "16 x 3"
+_GREEK = r"[\u03b1-\u03bb\u03bd-\u03c1\u03c3-\u03c9]"  # without mu, which starts units
+_BRACKETS = r"\((?:(?![A-Za-z]{3})[^()\n])+\)"
+_ARGUMENT = _any_of(_NUMBER, _LETTER, _GREEK, _BRACKETS, r"\{[^{}]+\}", rf"\\?{_word_in(GREEK_LETTERS)}")
+_SYMBOL = _any_of(
+    _GREEK,
+    rf"\\{_word_in(GREEK_LETTERS)}",
+    _word_in(GREEK_LETTERS) + _NO_WORD_NEXT,
+    rf"(?:√|\\?{_word_in(FUNCTIONS)}) ?{_ARGUMENT}",
+)
+_TERM = _any_of(rf"{_NUMBER}[A-Za-z]{{0,4}}+(?!\w)", _SYMBOL, rf"(?<! ){_LETTER}", _LETTER + _NO_WORD_NEXT)
+_CONTINUATION = _any_of(
+    rf" *[-+*/^] *{_TERM}",  # 3/t
+    rf"[*/^]?{_BRACKETS}",  # 3(t+1)
+    rf" ?{_SYMBOL}",  # 2 sin x
+    rf" (?![mgshlA-Z]){_LETTER}{_NO_WORD_NEXT}",  # 3 t, whereas a sentence's "5 m" or "2 L" is a measure
+    rf" {_word_in(CHANGE_THE_NUMBER)}",  # 3 dozen
+)
+_PIECE = re.compile(rf"(?P<marked>{_MARKED})|(?<![\w\\{{^.$])-?{_TERM}{_CONTINUATION}*", re.DOTALL | re.ASCII)
+_NUMBER_AND_LETTERS = re.compile(rf"{_NUMBER}([A-Za-z]*)(?:(?<=[a-z])/[a-z]+)?")  # 3t, 3km, 3km/h
 
 
 def reference_texts(label: str) -> list[str]:
@@ -64,42 +95,62 @@ def final_answer(label: str) -> str:
     return (final[1] if final else label).strip()
 
 
+def differ_in_half_of_day(one: str, other: str) -> bool:
+    """One ends in a.m. and the other in p.m., both of which are dropped like units."""
+    return len({half for text in (one, other) for half in _HALF_OF_DAY.findall(text.lower())[-1:]}) > 1
+
+
+def _plain(text: str) -> str:
+    return _COUNTED_IN_DOZENS.sub("", text.replace(r"\$", ""))
+
+
 def _delimited(text: str) -> str:
-    return f"${text.removesuffix('.')}$"
+    return f"${_in_latex(text.removesuffix('.'))}$"
 
 
 def _in_prose(text: str) -> str:
-    """math-verify finds a plain number whatever follows it, so `3t` must be marked as mathematics."""
-
     def prepared(piece: re.Match[str]) -> str:
-        if piece["latex"]:
-            return _without_units(piece[0])
-        terms = _COEFFICIENT.finditer(piece[0])
-        has_variable = any(not _is_glued_unit(term[0], term[1]) for term in terms)
-        return rf"\({piece[0]}\)" if has_variable else piece[0]
+        if piece["marked"]:
+            return _in_latex(_without_units(piece[0]))
+        return rf"\({_in_latex(piece[0])}\)" if _is_more_than_a_number(piece[0]) else piece[0]
 
-    return _PIECE.sub(prepared, text.replace(r"\$", ""))
+    return _PIECE.sub(prepared, _plain(text))
+
+
+def _is_more_than_a_number(expression: str) -> bool:
+    """math-verify reads plain arithmetic by itself."""
+    rest, numbers = _NUMBER_AND_LETTERS.subn(lambda term: "" if _has_only_a_unit(term) else term[1], expression)
+    return bool(numbers and rest.strip("+-*/^ "))
+
+
+def _has_only_a_unit(term: re.Match[str]) -> bool:
+    return is_unit(term[1], after_space=False) or _ORDINAL_OR_3D.search(term[0]) is not None
+
+
+def _in_latex(formula: str) -> str:
+    """With commands for the characters that math-verify cannot parse."""
+    formula = re.sub(rf"√ ?({_ARGUMENT})", r"\\sqrt{\1}", formula)
+    return re.sub(_GREEK, lambda letter: _command_for(letter[0]), formula)
+
+
+def _command_for(greek_letter: str) -> str:
+    name = unicodedata.name(greek_letter).split()[-1].lower()
+    return rf"\{name.replace('lamda', 'lambda')} "  # as Unicode spells it
 
 
 def _without_units(latex: str) -> str:
-    return _SUFFIX.sub(lambda match: match["quantity"] if _is_unit(match) else match[0], latex.replace(r"\$", ""))
+    return _SUFFIX.sub(lambda end: end["quantity"] if _is_a_unit(end) else end[0], _plain(latex))
 
 
-def _is_unit(match: re.Match[str]) -> bool:
-    unit = match["unit"]
-    word = next(iter(re.findall(r"(?<![\\a-z])[a-z]+", unit.lower())), "")
-    if word in _NOT_UNITS:
+def _is_a_unit(suffix: re.Match[str]) -> bool:
+    """Its first word decides."""
+    letters = suffix["letters"]
+    word, *more = re.findall(r"(?<![\\a-z])(?:m/s\b|[a-z]+)", letters.lower()) or [""]
+    if letters.startswith("\\"):
+        return word not in NOT_UNITS and not _UPRIGHT_CONSTANT.match(letters)
+    if word in FUNCTIONS and more:  # "sec x", unlike "sec"
         return False
-    if unit.startswith("\\"):
-        return re.fullmatch(r"\\mathrm\s*\{\s*(?:[eij]|\\pi)\s*\}.*", unit) is None  # constants are set upright too
-    if not match["gap"]:
-        before = match.string[max(match.start() - 1, 0) : match.start("gap")]
-        return before[-1].isdigit() and _is_glued_unit(before.lstrip(string.punctuation + " ") + word, word)
-    if word == "percent":  # which math-verify reads
-        return False
-    is_word = len(word) > 2 and re.search("[aeiou]|s$", word) and word not in string.ascii_lowercase  # unlike abc
-    return word in _SYMBOLS or bool(is_word) or unit.lower().startswith("m/s")
-
-
-def _is_glued_unit(term: str, letters: str) -> bool:
-    return letters.lower() in _SYMBOLS or _NO_PRODUCT.fullmatch(term) is not None
+    if suffix["space"]:
+        return is_unit(word, after_space=True)
+    term = _NUMBER_AND_LETTERS.match(suffix[0])
+    return term is not None and _has_only_a_unit(term)

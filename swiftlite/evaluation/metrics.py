@@ -23,6 +23,10 @@ MetricLike = str | Callable[..., Any]
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 
 
+class OutOfTimeError(Exception):
+    """A metric gave up on an answer, which then scores 0."""
+
+
 @dataclass(frozen=True)
 class Metric:
     name: str
@@ -110,7 +114,10 @@ def _math() -> Metric:
         raise _needs_extra("math", "math-verify is not installed")
 
     def score(response: str, record: Record) -> dict[str, float]:
-        return {"math": float(any(math_judge.is_right(label, response) for label in _references(record)))}
+        verdicts = [math_judge.is_right(label, response) for label in _references(record)]
+        if None in verdicts and not any(verdicts):
+            raise OutOfTimeError
+        return {"math": float(any(verdicts))}
 
     return Metric("math", score, math_judge.same)
 

@@ -18,6 +18,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("math_verify", "latex2sympy2_extended", "mathruler", "sympy", "nltk", "jieba", "rouge", "rouge_score"),
     *("sacrebleu", "Levenshtein", "rapidfuzz", "regex", "json_repair", "jsonschema", "pydantic", "yaml"),
     *("requests", "httpx", "aiohttp", "openai", "tenacity", "typing_extensions"),
+    *("peft", "accelerate", "wandb", "swanlab", "mlflow"),
 }
 
 
@@ -32,15 +33,23 @@ _REGISTRIES = _of_swift(
     *("loss_map", "eval_metrics_map", "optimizers_map", "callbacks_map"),
 )
 _REGISTER_DATASET = _of_swift("register_dataset", "register_dataset_info")
+# Each gives a logger or a new container, whose methods and items reach nothing else.
+_CONSTRUCTORS = [
+    *_of_swift("get_logger"),
+    *("logging.getLogger", "json.load", "json.loads", "yaml.safe_load", "collections.defaultdict"),
+    *("builtins.list", "builtins.set", "builtins.dict"),
+]
+_CONTAINERS = ast.Dict | ast.List | ast.Set | ast.DictComp | ast.ListComp | ast.SetComp
 _CALLS = [
+    *_CONSTRUCTORS,
     *_REGISTER_DATASET,
     *(f"{registry}.update" for registry in _REGISTRIES),
-    *_of_swift("DatasetMeta", "SubsetDataset", "*Preprocessor", "ORM", "AsyncORM", "get_logger"),
-    *("logging.*", "openai.OpenAI", "openai.AsyncOpenAI"),
+    *_of_swift("DatasetMeta", "SubsetDataset", "*Preprocessor", "ORM", "AsyncORM"),
+    *("logging.*", "warnings.*", "json.dumps", "openai.OpenAI", "openai.AsyncOpenAI"),
     *("re.compile", "re.escape", "textwrap.dedent", "math.*", "os.getenv", "os.environ.get", "os.path.*"),
     *("pathlib.Path", "typing.*", "collections.*", "dataclasses.*", "abc.abstractmethod", "contextlib.contextmanager"),
     *("functools.cache", "functools.lru_cache", "functools.cached_property", "functools.partial", "torch.no_grad"),
-    *(f"builtins.{name}" for name in ("bool", "int", "float", "str", "list", "tuple", "set", "frozenset", "dict")),
+    *(f"builtins.{name}" for name in ("bool", "int", "float", "str", "tuple", "frozenset")),
     *(f"builtins.{name}" for name in ("len", "range", "print", "property", "staticmethod", "classmethod", "super")),
 ]
 
@@ -73,6 +82,7 @@ class _Reader(ast.NodeVisitor):
         self._path, self._folder = path, folder
         self._imported: dict[str, str] = {}
         self._defined: dict[str, _Definition] = {}
+        self._values: dict[str, ast.expr] = {}  # what was assigned to each name
         self._running: list[_Definition] = []
         self._bindings = Counter[str]()  # a name that is bound twice may stand for anything
         try:
@@ -113,8 +123,22 @@ class _Reader(ast.NodeVisitor):
             raise self._opaque(node)
         self._define(node, [*node.bases, *node.body])
 
+    def visit_Assign(self, node: ast.Assign) -> None:
+        self.generic_visit(node)
+        for target in node.targets:
+            self._assign(target, node.value)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        self.generic_visit(node)
+        self._assign(node.target, node.value)
+
+    def visit_withitem(self, node: ast.withitem) -> None:
+        self.generic_visit(node)
+        self._assign(node.optional_vars, node.context_expr)
+
     def visit_Call(self, node: ast.Call) -> None:
-        self._check_call(node.func)
+        if not self._opens_to_read(node):
+            self._check_call(node.func)
         self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> None:
@@ -126,7 +150,7 @@ class _Reader(ast.NodeVisitor):
         self.generic_visit(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> None:
-        if not isinstance(node.ctx, ast.Load) and not self._is_one_of(node.value, _REGISTRIES):
+        if not (isinstance(node.ctx, ast.Load) or self._is_one_of(node.value, _REGISTRIES) or self._is_own(node.value)):
             raise self._opaque(node)
         self.generic_visit(node)
 
@@ -140,12 +164,37 @@ class _Reader(ast.NodeVisitor):
         self._defined[node.name] = node
         self._bindings[node.name] += 1
 
+    def _assign(self, target: ast.expr | None, value: ast.expr | None) -> None:
+        if isinstance(target, ast.Name) and value:
+            self._values[target.id] = value
+
+    def _value_of(self, node: ast.expr) -> ast.expr:
+        return self._values.get(node.id, node) if isinstance(node, ast.Name) and self._bindings[node.id] == 1 else node
+
+    def _is_own(self, node: ast.expr) -> bool:
+        """An object that the plugin has made, so that changing it changes no other module."""
+        value = self._value_of(node)
+        is_constructed = isinstance(value, ast.Call) and self._is_one_of(value.func, _CONSTRUCTORS)
+        return is_constructed or isinstance(value, _CONTAINERS) or self._is_text(value)
+
+    def _is_text(self, node: ast.expr) -> bool:
+        """A constant, a file that is being read, or what their methods return."""
+        value = self._value_of(node)
+        if not isinstance(value, ast.Call):
+            return isinstance(value, ast.Constant | ast.JoinedStr)
+        return self._opens_to_read(value) or (isinstance(value.func, ast.Attribute) and self._is_text(value.func.value))
+
+    def _opens_to_read(self, call: ast.Call) -> bool:
+        modes = [*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg in ("mode", None))]
+        only_reads = all(isinstance(mode, ast.Constant) and mode.value in ("r", "rt", "rb") for mode in modes)
+        return only_reads and self._is_one_of(call.func, ["builtins.open"])
+
     def _check_call(self, callee: ast.expr) -> None:
         self.registers_dataset |= self._is_one_of(callee, _REGISTER_DATASET)
         name = ast.unparse(callee)
-        is_of_text = isinstance(callee, ast.Attribute) and isinstance(callee.value, ast.Constant)
+        is_own_method = isinstance(callee, ast.Attribute) and self._is_own(callee.value)
         # `_run` has checked the bases that `super` leads to.
-        if is_of_text or self._is_one_of(callee, _CALLS) or (self._running and name == "super().__init__"):
+        if is_own_method or self._is_one_of(callee, _CALLS) or (self._running and name == "super().__init__"):
             return
         if name not in self._defined or self._bindings[name] > 1:
             raise self._opaque(callee)

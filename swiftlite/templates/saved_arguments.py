@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from swiftlite.templates.plugins import OpaquePluginError, registers_dataset
 
@@ -22,6 +23,14 @@ _CHANGE_THE_BASE = ("new_special_tokens", "rope_scaling")  # a full checkpoint h
 _PEFT_TUNERS = ("lora", "longlora", "adalora", "vera", "boft", "fourierft", "bone", "ia3")
 _STORED_QUANTISED = ("awq", "gptq", "gptq_v2")  # ms-swift does not quantise with these while it loads
 DTYPES = ("float32", "bfloat16", "float16")
+# What restores each setting when the file is not read.
+_REMEDIES = {
+    **{name: f"--{name}" for name in ("template", "system", "response_prefix", "agent_template")},
+    **{name: f"--{name}" for name in ("torch_dtype", "max_pixels")},
+    "model_kwargs": "environment variables, such as MAX_PIXELS",
+    "quant_method": "no flag restores it, so the base model runs as it is stored",
+}
+_UNSET: tuple[object, ...] = (None, {})
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -41,18 +50,36 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def take_keywords(options: dict[str, Any]) -> tuple[bool, bool]:
+    """Takes a script's `load_args` and `ignore_plugins` out of its options."""
+    load_args = checks.flag("load_args", options.pop("load_args", True))
+    ignore_plugins = checks.flag("ignore_plugins", options.pop("ignore_plugins", False))
+    if ignore_plugins and not load_args:
+        raise InvalidRequestError("ignore_plugins has no effect with load_args=False: drop one of them")
+    return load_args, ignore_plugins
+
+
 @dataclass(frozen=True)
 class SavedArguments:
     path: Path
     values: dict[str, Any]
+    ignore_plugins: bool = False  # the user vouches for those whose effect is not known
 
     @classmethod
-    def find(cls, *folders: Path) -> Self | None:
+    def find(cls, *folders: Path, ignore_plugins: bool = False) -> Self | None:
         for path in (folder / "args.json" for folder in folders):
             # Other trainers use the name too.
             if path.is_file() and {"swift_version", "template"} & (values := read_object(path)).keys():
-                return cls(path, values)
+                return cls(path, values, ignore_plugins)
         return None
+
+    @classmethod
+    def checked(cls, *places: object, ignore_plugins: bool) -> Self | None:
+        """Of the first that is a folder with such a file. An adapter's place goes before its base's."""
+        folders = (Path(place) for place in places if isinstance(place, str | os.PathLike))
+        if saved := cls.find(*folders, ignore_plugins=ignore_plugins):
+            saved.check()
+        return saved
 
     @property
     def is_adapter(self) -> bool:
@@ -73,9 +100,13 @@ class SavedArguments:
             )
 
     def refusal(self, reason: str) -> UnsupportedError:
+        losses = [f"{name} ({remedy})" for name, remedy in _REMEDIES.items() if self.values.get(name) not in _UNSET]
+        if self.values.get("use_chat_template") is False:
+            losses.append("use_chat_template (--use_chat_template false)")
+        lost = f". That loses these, unless you restore them as shown: {', '.join(losses)}" if losses else ""
         return UnsupportedError(
-            f"{self.path} {reason}. To run without this file, pass --load_args false (in a script, load_args=False), "
-            "and give any template and system prompt yourself"
+            f"{self.path} {reason}. To run without this file, pass --load_args false (in a script, load_args=False)"
+            + lost
         )
 
     def base_model(self) -> str | None:
@@ -124,10 +155,10 @@ class SavedArguments:
         found = {name: self._get(name, kind) for name, kind in _PROMPT_KINDS.items()}
         return {name: value for name, value in found.items() if value is not None}
 
-    def validation_data(self) -> tuple[list[str], dict[str, str] | None]:
-        """The datasets, and their renamed columns."""
+    def validation_data(self, *, strict: bool = True) -> tuple[list[str], dict[str, str] | None]:
+        """The datasets, and their renamed columns. Without `strict`, whatever may rewrite their rows is passed over."""
         if datasets := self._get("val_dataset", list):
-            if sources := self._dataset_plugins() or self.values.get("custom_dataset_info"):
+            if strict and (sources := self._dataset_plugins() or self.values.get("custom_dataset_info")):
                 raise UnsupportedError(
                     f"{self.path} registers datasets with {sources}, which may rewrite their rows and is not run: "
                     "pass the rows as --val_dataset"
@@ -149,11 +180,18 @@ class SavedArguments:
         """Those that register a dataset. Any that may do more than serve training is refused."""
         given = [self.values.get(key) or [] for key in ("external_plugins", "custom_register_path")]
         plugins = [str(name) for names in given for name in (names if isinstance(names, list) else [names])]
+        return list(filter(self._registers_dataset, plugins))
+
+    def _registers_dataset(self, plugin: str) -> bool:
         try:
-            return [name for name in plugins if registers_dataset(Path(os.path.expanduser(name)))]  # noqa: PTH111
+            return registers_dataset(Path(os.path.expanduser(plugin)))  # noqa: PTH111
         except OpaquePluginError as error:
+            if self.ignore_plugins:
+                return False
             raise self.refusal(
-                f"names a plugin that could change the model or the prompt, and plugins are never run: {error}"
+                f"names a plugin that could change the model or the prompt, and plugins are never run: {error}. "
+                "If it changes neither, pass --ignore_plugins true (in a script, ignore_plugins=True), which keeps "
+                "the file's other settings"
             ) from None
 
     def _get(self, name: str, kind: type) -> Any:

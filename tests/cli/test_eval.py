@@ -64,7 +64,7 @@ def test_result_files_are_scored_without_a_model(swift, infer, loads):
     outcome = swift("eval", "--result_path", "out.jsonl#5", write("theirs.jsonl", theirs), *metrics, "--json")
     right = {"value": 1.0, "low": pytest.approx(0.2065, abs=1e-4), "high": 1.0}
     scores = json.loads(outcome.out)
-    counts = {"total": 2, "failed": 0, "truncated": 0, "unlabelled": 1}
+    counts = {"total": 2, "failed": 0, "truncated": 0, "unlabelled": 1, "timed_out": 0}
     assert scores["theirs.jsonl"] == {"acc": right, "same_start": right, **counts}
     assert (scores["out.jsonl#5"]["total"], scores["out.jsonl#5"]["truncated"], len(loads)) == (5, 5, 1)
 

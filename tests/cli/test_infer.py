@@ -143,3 +143,9 @@ def test_rows_held_out_in_training(infer, trained):
 def test_checkpoint_that_cannot_be_reproduced(infer, trained, loads, saved, cause):
     assert cause in infer(*trained(**saved), model=None).status
     assert not loads
+
+
+def test_greedy_samples_are_written_when_nothing_scores_them(infer):
+    assert infer("--n", 2, "--temperature", 0, dataset="sums.jsonl#1").status == 0
+    first, second = records()[0]["samples"]
+    assert first == second

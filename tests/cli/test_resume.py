@@ -86,6 +86,60 @@ def test_job_of_the_first_release_resumes_though_its_checkpoint_is_refused_today
     assert "--load_args false" in swift(*command[:5], "--result_path", "new.jsonl").status
 
 
+def test_new_checkpoint_never_gets_the_old_defaults(swift, first_release):
+    path, *command = (FIRST_RELEASE / "commands.txt").read_text().splitlines()[0].split()
+    assert "which read the split train" in swift(*command).err
+    shutil.copytree("model", "later")
+    status = swift(*command[:3], "later", *command[3:]).status
+    assert (path in status, "--eval_output_dir" in status, "differ from it in: data" in status) == (True, True, True)
+    assert not Path("eval_output/later").exists()
+
+
+def as_of_the_first_release(path):
+    """Its stamps lacked these entries. Returns the file's content."""
+    old = records(path)
+    for record in old:
+        del record["swiftlite"]["defaults"], record["swiftlite"]["distinct"]
+    return Path(write(path, old)).read_bytes()
+
+
+def test_old_file_that_means_the_same_is_reused_beside_a_new_one(swift, checkpoint, loads):
+    shutil.copytree(checkpoint, "later")
+    data = write("twice.jsonl", [{"query": "Q", "answer": "A"}] * 2)
+    command = ["eval", "--val_dataset", data, "--metric", "acc", "--max_new_tokens", 1, "--json", "--model", checkpoint]
+    swift(*command, "--result_path", OUT)
+    old = as_of_the_first_release(OUT)
+    columns = json.loads(swift(*command, "later", "--result_path", OUT, "new.jsonl").out)
+    assert ([column["total"] for column in columns.values()], len(loads)) == ([2, 2], 2)
+    assert (OUT.read_bytes(), "defaults" in records("new.jsonl")[0]["swiftlite"]) == (old, True)
+    assert "max_pixels did not exist" in swift(*command, "--result_path", OUT, "--max_pixels", 0).status
+
+
+@pytest.mark.parametrize(
+    ("flags", "more", "stamped", "saved"),
+    [
+        ("--template_backend jinja", "--agent_template hermes", {"agent_template": "hermes"}, {}),
+        ("--use_chat_template false", "--enable_thinking true", {"enable_thinking": True}, {}),
+        ("", "", {}, {"external_plugins": ["gone.py"]}),
+        ("", "", {}, {"custom_dataset_info": ["info.json"]}),
+    ],
+)
+def test_old_job_resumes_though_its_command_is_refused_today(infer, checkpoint, flags, more, stamped, saved):
+    shutil.copytree(checkpoint, "trained")
+    arguments = {"swift_version": "4", "val_dataset": ["sums.jsonl#2"]}
+    write("trained/args.json", json.dumps(arguments))
+    flags = ["--load_data_args", "true", *flags.split()]
+    infer(*flags, model="trained", dataset=None)
+    as_of_the_first_release(OUT)
+    first, second = records()
+    first["swiftlite"] |= stamped
+    write(OUT, [first])
+    write("trained/args.json", json.dumps(arguments | saved))
+    assert infer(*flags, *more.split(), model="trained", dataset=None).status == 0
+    assert records()[1]["response"] == second["response"]
+    assert infer(*flags, *more.split(), model="trained", dataset=None, path="new.jsonl").status != 0
+
+
 def test_old_files_are_scored_as_today_and_leave_other_jobs_alone(swift, first_release):
     [column] = json.loads(swift("eval", "--result_path", "repeated.jsonl", "--metric", "acc", "--json").out).values()
     assert (len(records("repeated.jsonl")), column["total"], column["unlabelled"]) == (5, 2, 0)

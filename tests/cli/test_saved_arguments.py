@@ -81,6 +81,17 @@ def test_what_cannot_be_followed_is_refused(infer, checkpoint, loads, saved, fla
     assert (cause in status, "--load_args false" in status, loads, Path("ran").exists()) == (True, True, [], False)
 
 
+def test_vouching_for_the_plugins_keeps_the_other_settings(infer, checkpoint, loads):
+    save_adapter("lora", checkpoint, external_plugins=["gone.py"], torch_dtype="bfloat16", max_pixels=9, **QLORA)
+    status = infer("--adapters", "lora").status
+    for advice in ("--ignore_plugins true", "--torch_dtype", "--max_pixels", "quant_method (no flag"):
+        assert advice in status
+    assert "model_kwargs" not in status
+    save_adapter("plain", checkpoint, external_plugins=["gone.py"], torch_dtype="bfloat16")
+    assert infer("--adapters", "plain", "--ignore_plugins", "true", dataset="sums.jsonl#1").status == 0
+    assert [options["dtype"] for options in loads] == ["bfloat16"]
+
+
 def test_plugins_for_training_stop_only_the_rows_that_they_may_rewrite(infer, checkpoint):
     plugins = [write("reward.py", REWARD), write("rows.py", DATASET)]
     tuned = save_adapter("lora", checkpoint, external_plugins=plugins, val_dataset=["sums.jsonl"])

@@ -126,3 +126,11 @@ def test_adapter_of_a_quantised_base(engine, checkpoint, reference, tmp_path):
     ):
         with pytest.raises(UnsupportedError, match=r"quantises the base model.*load_args=False"):
             refused()
+
+
+def test_vouching_for_the_plugins(checkpoint, tmp_path):
+    tuned = save_adapter(folder := str(tmp_path), checkpoint, external_plugins=["gone.py"])
+    with pytest.raises(UnsupportedError, match="ignore_plugins=True"):
+        TransformersEngine(checkpoint, adapters=[folder], **ON_CPU)
+    engine = TransformersEngine(checkpoint, adapters=[folder], ignore_plugins=True, **ON_CPU)
+    assert_runs(tuned, engine, adapter_request=AdapterRequest("again", folder))

@@ -63,6 +63,7 @@ def values(evaluation):
         ("math", r"2\pi rh", r"\boxed{2rh\pi}", 1),
         ("math", "xy - 1", "-1 + xy", 1),
         ("math", "3", r"\boxed{3 t}", 0),
+        *[("math", "2", rf"\boxed{{2 {text}}}", 0) for text in ("axy", "abcd", r"\text{ millions}")],
         ("math", "2", "2 xy", 0),
         ("math", r"\pi r^2", r"\boxed{\pi r^2 h}", 0),
         ("math", "3", r"\boxed{3\mathrm{i}}", 0),
@@ -81,6 +82,17 @@ def values(evaluation):
         ("math", "yes", "yes", 1),
         ("math", "yes", "no", 0),
         *[("math", "18", response, 1) for response in ("**18**", "A: 18", "18!", "- 18", "It is 18")],
+        *[("math", "18", text, 1) for text in ("The answer is 18 eggs.", r"\boxed{18 left}", "It is 18 a day.")],
+        *[("math", "5", f"There are 5 {text}.", 1) for text in ("T-shirts", "log cabins", "m", "dozen eggs", "p.m")],
+        ("math", "48", "So there are 16 x 3 = 48 bags.", 1),
+        ("math", "60", "It goes 60km/h.", 1),
+        ("math", "2 sin x", "2 cos x", 0),
+        ("math", r"3\sqrt{2}", "The answer is 3\u221a2.", 1),
+        ("math", r"3\theta", "The answer is 3\u03b8.", 1),
+        ("math", r"2\pi", r"The answer is 2\pi.", 1),
+        ("math", r"4:30 \text{ p.m.}", r"\boxed{4:30 \text{ a.m.}}", 0),
+        ("math", r"4:30 \text{ p.m.}", r"From 9 a.m. to \boxed{4:30 \text{ PM}}", 1),
+        ("math", "12", r"\boxed{12 \text{ kg}\cdot\text{m}}", 1),
         ("math", "5", "2 3", 0),
         ("math", "5", "I do not know.", 0),
         ("math", "5", "", 0),
@@ -110,13 +122,27 @@ def test_math_keeps_a_variable(score, written):
     assert [row["scores"]["math"] for row in found.rows] == [[1]] * len(forms) + [[0]] * len(wrong)
 
 
+@pytest.mark.parametrize(
+    "written",
+    [
+        *("3 sin x", "3 log x", "3 sec x", "3 theta", "3mg", "3 t", "3*t", "3/t", "3^t", "3(t+1)", r"3\pi"),
+        *("3\u03b8", "3\u221a2", "3 squared", "3 thirds", "3 dozen", "3 millions"),
+    ],
+)
+def test_math_takes_no_expression_for_its_first_number(score, written):
+    forms = [written, rf"\boxed{{{written}}}", f"The answer is {written}", f"The answer is {written}."]
+    found = score("math", *(("3", form) for form in forms), (written, "3"), (written, forms[1]))
+    assert [row["scores"]["math"] for row in found.rows] == [[0]] * 5 + [[1]]
+
+
 def test_math_stops_an_endless_answer_on_any_thread(score, threads, monkeypatch):
     assert values(score("math", ("2", "1 + 1"))) == {"math": 1}
     worker, handler = math_judge._worker()._process, signal.getsignal(signal.SIGALRM)
     monkeypatch.setattr(math_judge, "SECONDS", 0.5)
     monkeypatch.setattr(signal, "signal", None)
     endless = ("1", r"\boxed{9^{9^{9^{9^{9}}}}}")
-    assert values(threads.submit(score, "math", endless).result()) == {"math": 0}
+    found = threads.submit(score, "math", endless, ("1", "1")).result()
+    assert (values(found), found.timed_out) == ({"math": 0.5}, 1)
     assert (worker.returncode, signal.getsignal(signal.SIGALRM)) == (-signal.SIGPROF, handler)
     monkeypatch.undo()
     assert values(score("math", ("2", "1 + 1"))) == {"math": 1}
@@ -183,6 +209,12 @@ def test_records_of_one_row_count_once(score):
     failed = {"response": None, "labels": "a", "messages": chat("1"), "error": "out of memory"}
     found = score("acc", *rows, record("1", "a", "b"), failed, record("1", "a", "a", dataset="again"))
     assert (values(found), found.total, found.failed) == ({"acc": 0.5 / 3}, 3, 1)
+
+
+@pytest.mark.parametrize("image", [{"bytes": "<<<bytes>>>", "path": None}, "<PIL.Image.Image size=8x8>"])
+def test_records_whose_images_were_left_out_are_different_rows(score, image):
+    found = score("acc", *[record("1", "a", "a", images=[image])] * 9, record("1", "b", "a", images=[image]))
+    assert (values(found), found.total) == ({"acc": 0.9}, 10)
 
 
 def test_reference_among_a_records_columns(score):

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import sys
 from functools import partial
 
@@ -346,3 +347,18 @@ def test_mistakes_in_tasks_are_one_line_before_any_model(folder, tmp_path, monke
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(SwiftliteError, match=r"pip install 'swiftlite\[eval\]'"):
         Tasks(["choose"])
+
+
+def test_ms_swift_checkpoint_is_loaded_as_trained_or_refused(checkpoint, tmp_path, monkeypatch):
+    def options(saved, **given):
+        (folder / "args.json").write_text(json.dumps({"swift_version": "4", **saved}))
+        return harness._engine_for(str(folder), None, given)
+
+    folder = shutil.copytree(checkpoint, tmp_path / "trained")
+    monkeypatch.setattr(harness, "load_engine", lambda model, **options: options)
+    plugin, qlora = {"external_plugins": ["gone.py"]}, {"quant_method": "bnb", "quant_bits": 4}
+    assert options({"torch_dtype": "float16", **plugin}, ignore_plugins=True) == {"dtype": "float16"}
+    assert options(qlora, load_args=False) == {}
+    for saved in (plugin, qlora):
+        with pytest.raises(UnsupportedError, match="load_args=False"):
+            options(saved)

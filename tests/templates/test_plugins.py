@@ -74,6 +74,10 @@ def test_rewards_and_datasets_are_told_apart(read):
         ("import torch\n@torch.library.impl('a')\ndef b(): ...", "torch.library.impl"),
         ("def a(b=exec('')): ...", "exec"),
         ("(lambda: exec(''))()", "lambda"),
+        ("from swift import tuners_map\nW = {}\nW = tuners_map\nW['a'] = 1", "line 4"),
+        ("from swift import tuners_map\nW = {'a': tuners_map}\nW['a']['b'] = 1", "line 3"),
+        ("from swift import tuners_map\nW = {'a': tuners_map}\nW.get('a').clear()", "line 3"),
+        ("open('config.json', mode='w')", "open"),
         ("import unsloth", "import unsloth"),
         ("from swift import *", "import"),
         ("def (", "cannot be read"),
@@ -87,3 +91,18 @@ def test_anything_else_is_named(read, source, cause):
 def test_a_file_beside_it_is_read_too(read):
     with pytest.raises(OpaquePluginError, match=r"line 2 of .*helpers\.py"):
         read(REWARD, helpers=PATCH)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from swift.utils import get_logger\nlogger = get_logger()\nlogger.info('loaded')",
+        "import logging\nlogger = logging.getLogger(__name__)\nlogger.setLevel(logging.INFO)",
+        "import warnings\nwarnings.filterwarnings('ignore')",
+        "W = {}\nW['a'] = 1\nL: list = []\nL.append(' A'.strip().lower())",
+        "import json\nW = json.load(open('a.json'))\nwith open('a.txt', 'r') as file:\n    T = file.read().strip()",
+        "import peft, wandb",
+    ],
+)
+def test_what_touches_only_its_own_objects_passes(read, source):
+    assert read(source) is False
