@@ -17,8 +17,10 @@ from infer_engines.weights.sharding import all_gather, has_other_ranks, is_shard
 
 
 class TrainerSync(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, engine: InferEngine | None) -> None:
-        self._engine = engine
+    """With no engine it starts one on the trainer's model, with `engine_options`, when one is first needed."""
+
+    def __init__(self, engine: InferEngine | None, **engine_options: Any) -> None:
+        self._engine, self._options = engine, engine_options
         self._owns_engine = engine is None
         self._trainer: Callable[[], Any] = lambda: None  # weak, as is the model, since the trainer holds us
         self._model: Callable[[], object] = lambda: None
@@ -36,15 +38,30 @@ class TrainerSync(TrainerCallback):  # type: ignore[misc]
     @contextlib.contextmanager
     def current(self, trainer: Any) -> Iterator[InferEngine]:
         """The engine, with the trainer's policy for plain requests. An engine of our own sleeps outside."""
+        engine = self.attachment_engine(trainer)
+        yield engine
+        if self._sleeps(engine):
+            engine.sleep()
+
+    def attachment_engine(self, trainer: Any) -> InferEngine:
+        """The same, left awake."""
         self.follow(trainer)
         engine = self._engine_for(trainer)
         self._sync_ranks(engine, trainer, is_final=False)
-        sleeps = self._owns_engine and Capability.SLEEP in engine.capabilities
-        if sleeps:
+        if self._sleeps(engine):
             engine.wake_up()
-        yield engine
-        if sleeps:
-            engine.sleep()
+        return engine
+
+    def close(self) -> None:
+        """Leaves the trainer, and closes an engine of our own."""
+        if (trainer := self._trainer()) is not None and self in trainer.callback_handler.callbacks:
+            trainer.callback_handler.callbacks.remove(self)
+        if self._owns_engine and self._engine is not None:
+            self._engine.close()
+            self._engine = None
+
+    def _sleeps(self, engine: InferEngine) -> bool:
+        return self._owns_engine and Capability.SLEEP in engine.capabilities
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """No rollout follows the last step, or the best checkpoint that the trainer has just loaded."""
@@ -56,7 +73,7 @@ class TrainerSync(TrainerCallback):  # type: ignore[misc]
         if self._engine is None or (self._owns_engine and (self._model() is not trainer.model or dtype != self._dtype)):
             if self._engine is not None:
                 self._engine.close()
-            self._engine = load_engine(trainer.model_wrapped, tokenizer=trainer.processing_class)
+            self._engine = load_engine(trainer.model_wrapped, **{"tokenizer": trainer.processing_class} | self._options)
             self._model, self._dtype, self._run = weakref.ref(trainer.model), dtype, None
         return self._engine
 
