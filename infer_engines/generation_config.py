@@ -67,6 +67,11 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
     merged = _fill_from_checkpoint(config, saved)
     temperature, num_beams = merged.temperature or 0.0, merged.num_beams or 1
     _check_all_take_effect(config, num_beams)
+    if config.return_sampling_mask and not (temperature and _filters_given(merged)):
+        raise InvalidRequestError(
+            "return_sampling_mask needs a temperature above 0 and top_k, top_p or min_p. Without them each token's "
+            "mask would be the whole vocabulary, so leave it out and normalise over all ids"
+        )
 
     switches = _OTHER_FILTERS | (_SAMPLING_FILTERS if temperature else {}) | (_BEAM_OPTIONS if num_beams > 1 else {})
     extras = {name: saved[name] for name, off in switches.items() if saved.get(name, off) not in (off, [])}
@@ -86,12 +91,14 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
         repetition_penalty=merged.repetition_penalty or 1.0,
         presence_penalty=merged.presence_penalty or 0.0,
         frequency_penalty=merged.frequency_penalty or 0.0,
+        logit_bias=config.logit_bias or {},
         n=config.n,
         stop=tuple(merged.stop or ()),
         stop_token_ids=tuple(dict.fromkeys([*([] if config.ignore_eos else eos_ids), *config.stop_token_ids])),
         skip_special_tokens=config.skip_special_tokens,
         logprobs_mode=config.logprobs_mode if config.logprobs else None,
         top_logprobs=config.top_logprobs or 0,
+        return_sampling_mask=config.return_sampling_mask,
         num_beams=num_beams,
         length_penalty=1.0 if merged.length_penalty is None or num_beams == 1 else merged.length_penalty,
         pad_token_id=next(token_id for token_id in pad_ids if token_id >= 0),
@@ -187,7 +194,7 @@ def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None
     """`generate` refills every `None` from the model's own config, so what is off must be set off."""
     from transformers import GenerationConfig
 
-    for name in ("presence_penalty", "frequency_penalty"):
+    for name in ("presence_penalty", "frequency_penalty", "return_sampling_mask"):
         if getattr(decoding, name):
             raise UnsupportedError(f"transformers' GenerationConfig has no {name}")
     saved = _saved_fields(checkpoint)
@@ -224,4 +231,14 @@ def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None
     for name, off in (_OTHER_FILTERS | _SAMPLING_FILTERS).items():
         if name in saved:
             fields[name] = [] if name.endswith("suppress_tokens") else off
-    return GenerationConfig(**fields | dict(decoding.extras))
+    fields |= decoding.extras
+    if decoding.logit_bias:
+        fields["sequence_bias"] = _sequence_bias(decoding)
+    return GenerationConfig(**fields)
+
+
+def _sequence_bias(decoding: Decoding) -> dict[tuple[int, ...], float]:
+    """The checkpoint's and the request's together. As a list of pairs, it could not have the id 0."""
+    saved = decoding.extras.get("sequence_bias", ())
+    biases = {tuple(ids): bias for ids, bias in (saved.items() if isinstance(saved, Mapping) else saved)}
+    return biases | {(token_id,): bias + biases.get((token_id,), 0) for token_id, bias in decoding.logit_bias.items()}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from infer_engines.errors import SwiftliteError
     from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig, RequestLike
-    from infer_engines.responses import InferChunk, InferResponse
+    from infer_engines.responses import InferChunk, InferResponse, TokenLogprob
 
 InFlight = Literal["wait", "abort", "keep"]
 Configs: TypeAlias = "RequestConfig | Iterable[RequestConfig] | None"
@@ -29,7 +29,10 @@ class Capability(StrEnum):
     LOGPROBS_RAW = auto()
     LOGPROBS_TEMPERATURE = auto()
     LOGPROBS_SAMPLED = auto()
+    LOGIT_BIAS = auto()
+    SAMPLING_MASK = auto()
     SCORE = auto()
+    SCORE_TOP_LOGPROBS = auto()
     IMAGES = auto()
     ADAPTERS = auto()
     BEAM_SEARCH = auto()
@@ -190,15 +193,30 @@ class InferEngine(Protocol):
     ) -> Stream:
         """`stream`, for `async for`."""
 
+    @overload
     def score(
         self,
         sequences: Iterable[Sequence[int] | InferRequest],
         *,
-        start: int = 1,
+        start: int | Iterable[int] = 1,
         temperature: float = 1.0,
+        top_logprobs: None = None,
         adapter_request: AdapterRequest | None = None,
-    ) -> list[list[float]]:
-        """For each sequence, the logprobs of its ids from position `start` on."""
+    ) -> list[list[float]]: ...
+
+    @overload
+    def score(
+        self,
+        sequences: Iterable[Sequence[int] | InferRequest],
+        *,
+        start: int | Iterable[int] = 1,
+        temperature: float = 1.0,
+        top_logprobs: int,
+        adapter_request: AdapterRequest | None = None,
+    ) -> list[list[TokenLogprob]]: ...
+
+    def score(self, sequences: Iterable[Sequence[int] | InferRequest], **options: Any) -> list[list[Any]]:
+        """For each sequence, the logprobs of its ids from `start` on. With `top_logprobs`, entries like a choice's."""
 
     def abort(self, request_id: str | None = None) -> None:
         """End one request, or all. Each returns with reason `abort` and keeps its tokens."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
@@ -21,6 +22,8 @@ MAX_BEAMS = 256
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 1024
+MAX_BIASED_IDS = 1024
+MAX_BIAS = 100  # as at OpenAI
 MAX_SCALE = 1e6  # of a temperature or a penalty
 
 
@@ -116,6 +119,7 @@ class RequestConfig(_KnownFields):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     n: int = 1
     seed: int | None = None
     stop: Sequence[str] | str | None = None
@@ -125,6 +129,7 @@ class RequestConfig(_KnownFields):
     logprobs: bool = False
     top_logprobs: int | None = None
     logprobs_mode: LogprobsMode = "raw"
+    return_sampling_mask: bool = False
     num_beams: int | None = None
     length_penalty: float | None = None
     # Off for rollouts: the checkpoint's filters that have no field here, such as `no_repeat_ngram_size`.
@@ -154,6 +159,8 @@ class RequestConfig(_KnownFields):
     def for_rollout(cls, **overrides: Any) -> Self:
         """Sample from the policy itself, whatever the checkpoint says, with the logprobs that a trainer computes."""
         given = {name: value for name, value in overrides.items() if value is not None or name not in _ROLLOUT}
+        if given.get("return_sampling_mask") is True and given.get("logprobs", True) is True:
+            given.setdefault("logprobs_mode", "sampled")  # the trainer normalises over the mask
         return cls(**_ROLLOUT | given)
 
     def to_generation_config(
@@ -175,6 +182,20 @@ def _stop_strings(name: str, value: object) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def _logit_bias(name: str, value: object) -> dict[int, float]:
+    """An id may be in digits, since JSON has no other keys than strings."""
+    if not isinstance(value, Mapping):
+        raise checks.refusal(name, "a dict from token ids to biases", value)
+    biases = {}
+    for key in checks.sized(name, value.keys(), MAX_BIASED_IDS):
+        is_digits = isinstance(key, str) and re.fullmatch("[0-9]{1,18}", key)
+        token_id = checks.integer(f"a token id in {name}", int(key) if is_digits else key, low=0)
+        if token_id in biases:
+            raise InvalidRequestError(f"{name} has the id {token_id} twice")
+        biases[token_id] = checks.number(f"{name}[{token_id}]", value[key], low=-MAX_BIAS, high=MAX_BIAS)
+    return biases
+
+
 _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "max_tokens": partial(checks.integer, low=1),
     "min_tokens": partial(checks.integer, low=0),
@@ -185,6 +206,7 @@ _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "repetition_penalty": partial(checks.number, low=1 / MAX_SCALE, high=MAX_SCALE),
     "presence_penalty": partial(checks.number, low=-MAX_SCALE, high=MAX_SCALE),
     "frequency_penalty": partial(checks.number, low=-MAX_SCALE, high=MAX_SCALE),
+    "logit_bias": _logit_bias,
     "n": partial(checks.integer, low=1, high=MAX_SAMPLES),
     "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
     "stop": _stop_strings,
@@ -194,6 +216,7 @@ _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "logprobs": checks.flag,
     "top_logprobs": partial(checks.integer, low=0, high=MAX_TOP_LOGPROBS),
     "logprobs_mode": partial(checks.one_of, choices=get_args(LogprobsMode)),
+    "return_sampling_mask": checks.flag,
     "num_beams": partial(checks.integer, low=1, high=MAX_BEAMS),
     "length_penalty": partial(checks.number, low=-32, high=32),
     "_checkpoint_filters": checks.flag,

@@ -50,6 +50,7 @@ class Choice:
     weight_versions: list[int]
     logprobs: Logprobs | None
     text: str  # as the model wrote it. `message.content` is this without the tool calls
+    sampling_mask: list[list[int]] | None = None  # for each token, the ids that it was drawn from
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,7 @@ class ChunkChoice:
     weight_versions: list[int]
     logprobs: Logprobs | None
     text: str
+    sampling_mask: list[list[int]] | None = None
 
 
 @dataclass(frozen=True, slots=True)

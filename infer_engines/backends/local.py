@@ -82,7 +82,7 @@ def image_inputs(
 def _capabilities(model: LocalModel, info: ModelInfo) -> frozenset[Capability]:
     lacking = set() if info.vision else {Capability.IMAGES}
     if info.is_encoder_decoder:
-        lacking.add(Capability.SCORE)  # it takes one list of ids, and such a model would need two
+        lacking |= {Capability.SCORE, Capability.SCORE_TOP_LOGPROBS}  # such a model would need two lists of ids
     if model.quantised:  # we do not know how its tensors are packed
         lacking |= {Capability.ADAPTERS, Capability.WEIGHT_READ_BACK}
         lacking |= set() if model.shared else {Capability.SLEEP}

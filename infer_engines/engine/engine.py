@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, Self, get_args
 
 from infer_engines import checks
@@ -14,7 +14,7 @@ from infer_engines.engine.weight_updater import WeightUpdater
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.lora import Adapter
 from infer_engines.protocol import Capability, Configs, EngineStats, InFlight, Stream, SyncReport, WeightSource
-from infer_engines.requests import MAX_SCALE, AdapterRequest, InferRequest, RequestConfig, RequestLike
+from infer_engines.requests import MAX_SCALE, MAX_TOP_LOGPROBS, AdapterRequest, InferRequest, RequestConfig, RequestLike
 from infer_engines.responses import InferResponse
 from infer_engines.weights.sources import Source
 
@@ -117,19 +117,23 @@ class Engine:
         self,
         sequences: Iterable[Sequence[int] | InferRequest],
         *,
-        start: int = 1,
+        start: int | Iterable[int] = 1,
         temperature: float = 1.0,
+        top_logprobs: int | None = None,
         adapter_request: AdapterRequest | None = None,
-    ) -> list[list[float]]:
+    ) -> list[list[Any]]:
         with self.core.blocking_call():
             adapter = self.core.find_adapter(adapter_request)
             self._inputs.require(Capability.SCORE, "score")
-            start = checks.integer("start", start, low=1)
+            sequences = list(checks.many("sequences", sequences))
+            starts = _starts(start, len(sequences))
             temperature = checks.number("temperature", temperature, low=0, high=MAX_SCALE) or 1.0
+            if top_logprobs is not None:
+                top_logprobs = checks.integer("top_logprobs", top_logprobs, low=0, high=MAX_TOP_LOGPROBS)
             states = []
-            for position, sequence in enumerate(checks.many("sequences", sequences)):
+            for position, sequence in enumerate(sequences):
                 try:
-                    states.append(self._inputs.scoring(sequence, start, temperature, adapter))
+                    states.append(self._inputs.scoring(sequence, starts[position], temperature, adapter, top_logprobs))
                 except SwiftliteError as error:
                     checked(position, error, return_exceptions=False)
             items: list[object] = [state if state.wanted or state.prepare else [] for state in states]
@@ -217,6 +221,17 @@ class Engine:
                 yield self._inputs.generation(request, config, adapter, seed_position)
             except SwiftliteError as error:
                 yield error
+
+
+def _starts(start: Any, count: int) -> list[int]:
+    """One for each of `count` sequences."""
+    start = start.tolist() if hasattr(start, "tolist") else start
+    if isinstance(start, str | bytes | Set | Mapping) or not isinstance(start, Iterable):
+        return [checks.integer("start", start, low=1)] * count
+    starts = [checks.integer(f"start[{at}]", each, low=1) for at, each in enumerate(itertools.islice(start, count + 1))]
+    if len(starts) != count:
+        raise InvalidRequestError(f"there are {'more' if len(starts) > count else 'fewer'} starts than sequences")
+    return starts
 
 
 def _paired(requests: object, config: object) -> Iterable[tuple[object, object, int]]:

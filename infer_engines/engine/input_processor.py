@@ -177,6 +177,8 @@ class InputProcessor:
             if not isinstance(config, RequestConfig):
                 raise checks.refusal("config", "a RequestConfig", config)
             checks.in_vocabulary("stop_token_ids", config.stop_token_ids, self._info.vocab_size)
+            if config.logit_bias:
+                checks.in_vocabulary("logit_bias", config.logit_bias, self._info.vocab_size)
             prompt = self._encode(request)
             make_job = partial(self._generate_job, config, self._decoding(config), adapter, position)
             job = make_job(replace(prompt, images=()))
@@ -214,7 +216,11 @@ class InputProcessor:
             calls=calls,
         )
 
-    def scoring(self, given: object, start: int, temperature: float, adapter: Adapter | None) -> ScoreState:
+    def scoring(
+        self, given: object, start: int, temperature: float, adapter: Adapter | None, top_logprobs: int | None = None
+    ) -> ScoreState:
+        if top_logprobs:
+            self.require(Capability.SCORE_TOP_LOGPROBS, "top_logprobs in score")
         is_ids = not isinstance(given, InferRequest | str | dict)
         request = as_request({"token_ids": given} if is_ids else given)
         prompt = self._encode(request, finished=True)
@@ -222,13 +228,16 @@ class InputProcessor:
         def make_job(prompt: Prompt, start: int) -> ScoreJob:
             if start > (length := len(prompt.token_ids)):
                 raise InvalidRequestError(f"start={start} is past the end of a sequence of {length} tokens")
-            job = ScoreJob(prompt.token_ids, start, temperature, adapter=adapter, images=prompt.images)
+            job = ScoreJob(
+                prompt.token_ids, start, temperature, top_logprobs or 0, adapter=adapter, images=prompt.images
+            )
             self._backend.check(job)
             return job
 
+        vocabulary = None if top_logprobs is None else self._vocabulary
         if not prompt.images:
-            return ScoreState(_id_of(request), make_job(prompt, start))
-        state = ScoreState(_id_of(request), make_job(replace(prompt, images=()), 1))
+            return ScoreState(_id_of(request), make_job(prompt, start), vocabulary)
+        state = ScoreState(_id_of(request), make_job(replace(prompt, images=()), 1), vocabulary)
         state.prepare = lambda: make_job(self._prompts.prepare(prompt), start)
         return state
 
@@ -271,6 +280,10 @@ class InputProcessor:
             self.require(Capability.SEED, "seed")
         if decoding.num_beams > 1:
             self.require(Capability.BEAM_SEARCH, "num_beams")
+        if decoding.logit_bias:
+            self.require(Capability.LOGIT_BIAS, "logit_bias")
+        if decoding.return_sampling_mask:
+            self.require(Capability.SAMPLING_MASK, "return_sampling_mask")
         if mode := decoding.logprobs_mode:
             self.require(Capability(f"logprobs_{mode}"), f"logprobs_mode={mode!r}")
         stop_ids = list(decoding.stop_token_ids)

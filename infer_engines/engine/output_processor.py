@@ -62,9 +62,11 @@ class RequestState(ABC):
 class ScoreState(RequestState):
     job: ScoreJob
 
-    def __init__(self, request_id: str, job: ScoreJob) -> None:
+    def __init__(self, request_id: str, job: ScoreJob, vocabulary: Vocabulary | None = None) -> None:
+        """With a vocabulary, each position becomes a `TokenLogprob` and not a float."""
         super().__init__(request_id, job, sequences=1)
-        self._logprobs: list[float] = []
+        self._vocabulary = vocabulary
+        self._positions: list[float | TokenLogprob] = []
 
     @property
     def wanted(self) -> int:
@@ -76,10 +78,16 @@ class ScoreState(RequestState):
             self._finish([])
 
     def accept(self, output: Scores, weight_version: int) -> None:
-        self._logprobs += output.logprobs
-        self.tokens = len(self._logprobs)
+        if (vocabulary := self._vocabulary) is None:
+            self._positions += output.logprobs
+        else:
+            first, count = self.job.start + self.tokens, len(output.logprobs)
+            tops = output.top_logprobs if self.job.top_logprobs else [[]] * count
+            entries = zip(self.job.token_ids[first : first + count], output.logprobs, tops, strict=True)
+            self._positions += [_entry(vocabulary, *entry) for entry in entries]
+        self.tokens = len(self._positions)
         if self.tokens == self.wanted:
-            self._finish(self._logprobs)
+            self._finish(self._positions)
 
     def abort(self) -> None:
         self.fail(EngineError("scoring was aborted"))
@@ -190,12 +198,16 @@ class GenerateState(RequestState):
             "token_logprobs": [token.logprob for token in tokens] if mode else None,
             "weight_versions": answer.weight_versions[start:],
             "logprobs": Logprobs([self._describe(token) for token in tokens], mode) if mode else None,
+            "sampling_mask": [token.sampling_mask for token in tokens] if self._decoding.return_sampling_mask else None,
         }
 
     def _describe(self, token: Token) -> TokenLogprob:
-        def fields(token_id: int, logprob: Any) -> tuple[str, int, float, list[int]]:
-            piece = self._vocabulary.piece(token_id)
-            return piece.decode(errors="replace"), token_id, logprob, list(piece)
+        return _entry(self._vocabulary, token.token_id, token.logprob, token.top_logprobs)
 
-        rivals = [TopLogprob(*fields(*rival)) for rival in token.top_logprobs]
-        return TokenLogprob(*fields(token.token_id, token.logprob), rivals)
+
+def _entry(vocabulary: Vocabulary, token_id: int, logprob: Any, top: list[tuple[int, float]]) -> TokenLogprob:
+    def fields(token_id: int, logprob: float) -> tuple[str, int, float, list[int]]:
+        piece = vocabulary.piece(token_id)
+        return piece.decode(errors="replace"), token_id, logprob, list(piece)
+
+    return TokenLogprob(*fields(token_id, logprob), [TopLogprob(*fields(*rival)) for rival in top])

@@ -106,7 +106,7 @@ class Dispatcher:
         if isinstance(output, Scores):
             repeated = len(run.progress.answers[0]) - run.seen[0]
             run.seen[0] += len(output.logprobs)
-            output.logprobs = output.logprobs[repeated:]
+            output.logprobs, output.top_logprobs = output.logprobs[repeated:], output.top_logprobs[repeated:]
             run.progress.answers[0] += [0] * len(output.logprobs)
         return output
 

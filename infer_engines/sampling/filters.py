@@ -29,6 +29,13 @@ def scaled(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     return (logits - logits.amax(-1, keepdim=True)).div_(column(temperatures, logits).clamp_(min=_MIN_TEMPERATURE))
 
 
+def add_bias_(logits: Tensor, decodings: Sequence[Decoding]) -> None:
+    entries = [(row, *pair) for row, decoding in enumerate(decodings) for pair in decoding.logit_bias.items()]
+    if entries:
+        rows, token_ids, biases = zip(*entries, strict=True)
+        logits[indices(rows, logits), indices(token_ids, logits)] += column(biases, logits)[:, 0]
+
+
 def penalize_(logits: Tensor, decoding: Decoding, token_ids: list[int], generated: int) -> None:
     """On one row. As in transformers, repetition counts the prompt; as at OpenAI, the other two do not."""
     if (penalty := decoding.repetition_penalty) != 1:

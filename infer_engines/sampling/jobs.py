@@ -31,12 +31,14 @@ class Decoding:
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
+    logit_bias: Mapping[int, float]
     n: int
     stop: tuple[str, ...]
     stop_token_ids: tuple[int, ...]  # every id that ends a sample, EOS included
     skip_special_tokens: bool
     logprobs_mode: LogprobsMode | None  # None when no logprobs are wanted
     top_logprobs: int
+    return_sampling_mask: bool
     num_beams: int
     length_penalty: float
     pad_token_id: int
@@ -71,6 +73,7 @@ class ScoreJob(Job):
 
     start: int
     temperature: float
+    top_logprobs: int = 0
 
 
 @dataclass(slots=True)
@@ -85,6 +88,7 @@ class Token:
     finish_reason: FinishReason | None
     cached_tokens: int = 0
     weight_version: int | None = None  # from a backend whose weights others can update
+    sampling_mask: list[int] | None = None
 
 
 @dataclass(slots=True)
@@ -93,6 +97,7 @@ class Scores:
 
     job_id: int
     logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # for each logprob, if the job asks
 
 
 @dataclass(slots=True)

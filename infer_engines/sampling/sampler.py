@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,6 +17,9 @@ from infer_engines.sampling.jobs import Decoding, Failure, GenerateJob, ScoreJob
 
 _NO_TOKEN = -1
 _NOT_FINITE = "the model gave NaN or infinite logits: its weights have diverged, or it overflows in this dtype"
+# Top-p alone keeps most of the vocabulary where the model is unsure, and such masks would soon fill the memory.
+MASK_IDS_PER_TOKEN = 1024
+_SPARE_MASK_IDS = 1 << 21
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +31,7 @@ class Sample:
     token_ids: list[int]  # what the decoder has read: the prompt, or a start token, then the answer so far
     generated: int = 0
     extras: list[Processor] | None = None
+    mask_ids: int = 0  # in all its sampling masks so far
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
@@ -73,6 +77,9 @@ class Sampler:
                 finite = bool(logits[row].logsumexp(-1).isfinite())
                 reason = "the request's settings rule out every token" if finite else _NOT_FINITE
                 outputs.append(Failure(sample.job.id, EngineError(reason)))
+        if rows := [row for row, decoding in enumerate(decodings) if decoding.return_sampling_mask]:
+            for row, mask in zip(rows, _surviving_ids(sampled, rows), strict=True):
+                outputs[row] = _with_mask(outputs[row], samples[row], mask)
         return outputs
 
     def ban_unsampleable_(self, logits: Tensor) -> Tensor:
@@ -82,11 +89,13 @@ class Sampler:
         )
 
     def _restricted(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
-        """After penalties and bans. The very same tensor when there are none."""
+        """After biases, penalties and bans. The very same tensor when there are none."""
         rows = [row for row, sample in enumerate(samples) if _has_restrictions(sample)]
         if not rows and not len(self._unsampleable) and logits.shape[1] <= self._vocab_size:
             return logits
         logits = logits.clone()
+        if rows:
+            filters.add_bias_(logits, [sample.job.decoding for sample in samples])
         for row in rows:
             sample, job = samples[row], samples[row].job
             filters.penalize_(logits[row], job.decoding, sample.token_ids, sample.generated)
@@ -114,7 +123,24 @@ class Sampler:
 def _has_restrictions(sample: Sample) -> bool:
     decoding = sample.job.decoding
     penalized = decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty
-    return bool(penalized or decoding.extras or sample.generated < sample.job.min_tokens)
+    return bool(penalized or decoding.logit_bias or decoding.extras or sample.generated < sample.job.min_tokens)
+
+
+def _surviving_ids(sampled: Tensor, rows: list[int]) -> Sequence[Tensor]:
+    """For each of these rows, the ids that had any chance, in order and on the CPU."""
+    places, token_ids = (sampled > -torch.inf)[filters.indices(rows, sampled)].nonzero().cpu().unbind(1)
+    return token_ids.split(places.bincount(minlength=len(rows)).tolist())
+
+
+def _with_mask(output: Token | Failure, sample: Sample, mask: Tensor) -> Token | Failure:
+    if isinstance(output, Failure):
+        return output
+    sample.mask_ids += len(mask)
+    if sample.mask_ids > _SPARE_MASK_IDS + MASK_IDS_PER_TOKEN * sample.generated:
+        reason = f"the sampling masks of {sample.generated} tokens have {sample.mask_ids} ids, which is too many"
+        return Failure(output.job_id, EngineError(f"{reason}: set a top_k of at most {MASK_IDS_PER_TOKEN}"))
+    output.sampling_mask = mask.tolist()
+    return output
 
 
 def _reported(logits: Tensor, sampled: Tensor, decodings: Sequence[Decoding]) -> Tensor:
@@ -152,9 +178,18 @@ def report(
 def score(logits: Tensor, job: ScoreJob, first: int) -> Scores | Failure:
     """logits: [rows, vocab], those that predict the job's tokens from position `first` on."""
     targets = filters.indices(job.token_ids[first : first + len(logits)], logits)
-    logprobs = filters.scaled(logits.float(), [job.temperature]).log_softmax(-1).gather(1, targets[:, None])[:, 0]
-    values = logprobs.tolist()
-    return not_finite(job.id) if any(map(math.isnan, values)) else Scores(job.id, values)
+    logprobs = filters.scaled(logits.float(), [job.temperature]).log_softmax(-1)
+    scores = Scores(job.id, logprobs.gather(1, targets[:, None])[:, 0].tolist())
+    if job.top_logprobs:
+        best = logprobs.topk(min(job.top_logprobs, logprobs.shape[1]))
+        rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        scores.top_logprobs = [likeliest(zip(*row, strict=True), job.top_logprobs) for row in rows]
+    return not_finite(job.id) if any(map(math.isnan, scores.logprobs)) else scores
+
+
+def likeliest(top: Iterable[tuple[int, float]], count: int) -> list[tuple[int, float]]:
+    """Of ids with their logprobs, in any order, the best that have any chance."""
+    return sorted((pair for pair in top if pair[1] > -math.inf), key=lambda pair: -pair[1])[:count] if count else []
 
 
 def not_finite(job_id: int) -> Failure:

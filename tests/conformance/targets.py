@@ -45,7 +45,10 @@ def engine_only(*cases):
     return [pytest.param(case, marks=pytest.mark.engine_only) for case in cases]
 
 
-_IN_PROCESS = CORE | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
+OUR_SAMPLER = frozenset({Capability.LOGIT_BIAS, Capability.SAMPLING_MASK, Capability.SCORE_TOP_LOGPROBS})
+_IN_PROCESS = (
+    CORE | OUR_SAMPLER | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
+)
 TARGETS = [
     Target("native", _IN_PROCESS, vision_kinds=vision.KINDS),
     Target("transformers", _IN_PROCESS, vision_kinds=vision.KINDS),

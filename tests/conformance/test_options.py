@@ -1,5 +1,7 @@
 """An option works or raises, and the prompt's ids are exactly the template's."""
 
+from dataclasses import replace
+
 import pytest
 
 from swiftlite import (
@@ -32,6 +34,12 @@ def test_what_it_lacks_is_refused_by_name(engine, backend):
         Capability.ABORT: ("abort", engine.abort),
         Capability.SEED: ("seed", lambda: engine.infer(["Hi"], RequestConfig(seed=0, max_tokens=1))),
         Capability.SCORE: ("score", lambda: engine.score([[5, 6]])),
+        Capability.SCORE_TOP_LOGPROBS: ("score", lambda: engine.score([[5, 6]], top_logprobs=2)),
+        Capability.LOGIT_BIAS: ("logit_bias", lambda: engine.infer(["Hi"], replace(ONE_TOKEN, logit_bias={5: 1}))),
+        Capability.SAMPLING_MASK: (
+            "return_sampling_mask",
+            lambda: engine.infer(["Hi"], replace(ONE_TOKEN, top_k=2, return_sampling_mask=True)),
+        ),
     }
     for capability in uses.keys() - engine.capabilities:
         option, use = uses[capability]
@@ -66,6 +74,8 @@ def test_filter_turns_sampling_on_and_leaves_a_chosen_greedy_answer(engine, give
         ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
         ({"logprobs_mode": "sampled"}, "logprobs_mode='sampled' needs logprobs"),
         ({"logprobs_mode": "temperature"}, "logprobs_mode='temperature' needs logprobs"),
+        ({"return_sampling_mask": True, "temperature": 1}, "return_sampling_mask needs.*whole vocabulary"),
+        ({"return_sampling_mask": True, "temperature": 0, "top_k": 5}, "return_sampling_mask needs a temperature"),
         ({"length_penalty": 2}, "length_penalty.*needs num_beams"),
         ({"num_beams": 2, "top_p": 0.9}, "top_p.*num_beams"),
         ({"num_beams": 2, "top_k": 5, "temperature": 0}, "top_k.*num_beams"),

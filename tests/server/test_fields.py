@@ -39,7 +39,7 @@ def test_null_and_values_that_ask_for_nothing_pass(server):
     [
         (CHAT, {"temprature": 1}, "unknown_parameter", "did you mean 'temperature'"),
         (CHAT, {"_checkpoint_filters": False}, "unknown_parameter", "_checkpoint_filters"),
-        (CHAT, {"logit_bias": {"5": 1}}, "unsupported_parameter", "logit_bias"),
+        (CHAT, {"logit_bias": {"five": 1}}, "invalid_value", "logit_bias"),
         (CHAT, {"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
         (CHAT, {"tools": TOOLS}, "unsupported_parameter", "response_template"),
         (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "unsupported_parameter", "tool_choice"),

@@ -31,6 +31,7 @@ SAMPLING = RequestConfig(
     repetition_penalty=1.1,
     presence_penalty=0.2,
     frequency_penalty=0.3,
+    logit_bias={5: -100, 0: 0.5},
     n=2,
     seed=2**64 - 1,
     stop=["é", "\ud800"],
@@ -39,6 +40,7 @@ SAMPLING = RequestConfig(
     logprobs=True,
     top_logprobs=3,
     logprobs_mode="sampled",
+    return_sampling_mask=True,
 )
 
 

@@ -8,17 +8,16 @@ from torch import Tensor
 
 from infer_engines.backends.base import Failure, ModelInfo, ScoreJob, Scores, Token
 from infer_engines.errors import EngineError
-from infer_engines.sampling.sampler import Sample, Sampler, not_finite
+from infer_engines.sampling.sampler import Sample, Sampler, likeliest, not_finite
 
 
 def append_token(
     sample: Sample, token_id: int, logprob: float, top: Iterable[tuple[int, float]], cached_tokens: int = 0
 ) -> Token:
     """Add a token to the sample, and report as much about it as the request asked for. `top` may be in any order."""
-    job, count = sample.job, sample.job.decoding.top_logprobs
-    likeliest = sorted((pair for pair in top if pair[1] > -math.inf), key=lambda pair: -pair[1]) if count else []
+    job, top = sample.job, likeliest(top, sample.job.decoding.top_logprobs)
     reported = logprob if job.decoding.logprobs_mode else None
-    return Token(job.id, sample.index, token_id, reported, likeliest[:count], sample.append(token_id), cached_tokens)
+    return Token(job.id, sample.index, token_id, reported, top, sample.append(token_id), cached_tokens)
 
 
 def check_finite(sample: Sample, logprob: float) -> float:

@@ -33,6 +33,7 @@ def why_modes_differ(job: GenerateJob, have: LogprobsMode) -> str | None:
     reshaping = {
         "top_k, top_p or min_p": truncates(decoding),
         "a penalty": decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty,
+        "logit_bias": decoding.logit_bias,
         "min_tokens": job.min_tokens and decoding.stop_token_ids,
         **{f"the checkpoint's {name}": True for name in decoding.extras},
     }

@@ -19,6 +19,7 @@ _SENT_APART = {"id", "token_ids", "images", "adapter", "decoding"}
 _LEFT_TO_THE_SERVER = {"max_length", "min_length", "pad_token_id", "extras"}  # it has the same checkpoint
 
 _ID_BYTES = 8
+_BIAS_BYTES = 32
 _SETTINGS_BYTES = 1024
 _USUAL_BYTES = 4 << 20  # so that the first jobs start while the others' images are still being encoded
 
@@ -45,6 +46,7 @@ class Batcher:
                 if image not in self._last_images:
                     self._last_images[image] = fresh[image.digest.hex()] = known.get(image) or _in_base64(image)
             size += _SETTINGS_BYTES + _ID_BYTES * len(job.token_ids) + sum(map(len, fresh.values()))
+            size += _BIAS_BYTES * len(job.decoding.logit_bias) if isinstance(job, GenerateJob) else 0
             if jobs and size > self._max_bytes:
                 break
             jobs.append(job)

@@ -14,7 +14,7 @@ from infer_engines.backends.remote.errors import ErrorInfo
 from infer_engines.errors import EngineError, InvalidRequestError
 from infer_engines.models.serialization import ModelDescription
 from infer_engines.protocol import EngineStats, InFlight
-from infer_engines.requests import MAX_SCALE, RequestConfig
+from infer_engines.requests import MAX_SCALE, MAX_TOP_LOGPROBS, RequestConfig
 from infer_engines.weights.transfer.broadcast import Collective
 from infer_engines.weights.transfer.serialization import dtype_name, dtype_named
 
@@ -111,6 +111,7 @@ class State(Reply):
 class Scoring(Request):
     start: int
     temperature: Annotated[float, Field(gt=0, le=MAX_SCALE)]
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
 
 class JobSpec(Request):

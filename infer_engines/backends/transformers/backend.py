@@ -65,6 +65,7 @@ class TransformersBackend(LocalBackend):
                 "a temperature above 0": not decoding.greedy,
                 "presence_penalty": decoding.presence_penalty,
                 "frequency_penalty": decoding.frequency_penalty,
+                "logit_bias": decoding.logit_bias,
                 "logprobs_mode='sampled'": decoding.logprobs_mode == "sampled",
                 # Its result does not say where each beam ends.
                 "a transformers before 4.50": Version(transformers.__version__) < Version("4.50"),

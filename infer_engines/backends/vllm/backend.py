@@ -103,7 +103,12 @@ class VllmBackend(ExternalBackend):
             super().close()
 
     def _lacking(self) -> dict[Capability, str]:
-        lacking = {Capability.BEAM_SEARCH: ""}
+        lacking = {
+            Capability.BEAM_SEARCH: "",
+            Capability.SAMPLING_MASK: "",
+            Capability.LOGIT_BIAS: "",
+            Capability.SCORE_TOP_LOGPROBS: "",
+        }
         if self._images is None:
             lacking[Capability.IMAGES] = "the engine's options allow no image"
         if self._loras is None:

@@ -58,7 +58,7 @@ class ApiRequest:
 
 
 def checked_body(body: Body, own: Collection[str], no_ops: Mapping[str, list[Any]]) -> dict[str, Any]:
-    return given("the request", body, [*_SHARED, *own], {"logit_bias": [{}], **no_ops})
+    return given("the request", body, [*_SHARED, *own], no_ops)
 
 
 def given(what: str, values: object, known: Collection[str], no_ops: Mapping[str, list[Any]]) -> dict[str, Any]:

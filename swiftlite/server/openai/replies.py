@@ -37,6 +37,7 @@ class Part:
     token_ids: list[int] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
+    sampling_mask: list[list[int]] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
@@ -50,6 +51,7 @@ class Part:
         self.tool_calls += message.tool_calls or ()
         self.token_ids += choice.token_ids
         self.weight_versions += choice.weight_versions
+        self.sampling_mask += choice.sampling_mask or ()
         self.finish_reason = choice.finish_reason
         for token in choice.logprobs.content if choice.logprobs else ():
             self.logprobs.append(token)
@@ -121,6 +123,8 @@ class Reply(ABC):
         part = self._parts[index]
         self._parts[index] = part.following()
         choice = {"index": index, **self.choice(part)}
+        if self._request.config.return_sampling_mask:
+            choice["sampling_mask"] = part.sampling_mask
         if self._request.returns_ids:
             choice |= {"token_ids": part.token_ids, "weight_versions": part.weight_versions}
             if part.is_first:
