@@ -13,7 +13,10 @@ from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded
 
 # They would run the trainer's tree. `forwards.py` checks that leaving a `forward` out changes nothing.
-_BOUND_TO_ORIGINAL = {"forward", "_original_forward", "_old_forward", "_compiled_call_impl", "_compiled_call"}
+_BOUND_TO_ORIGINAL = {
+    *("forward", "_original_forward", "_old_forward", "_compiled_call_impl", "_compiled_call"),
+    "generate",  # that of `attach` would also send the engine's own call back to it
+}
 _ROPE_STATE = ("max_seq_len_cached", "original_inv_freq")
 
 

@@ -1,0 +1,1 @@
+"""Serves the `generate` method of a transformers model from an engine."""

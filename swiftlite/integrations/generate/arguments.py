@@ -1,0 +1,89 @@
+"""What a call of `generate` may ask for. These are allow-lists, so that nothing unknown is ever dropped."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+
+from infer_engines.weights.trees import home_of
+
+# Seq2SeqTrainer passes `labels`, which `generate` never forwards. `tokenizer` acts only through fields that we refuse.
+_ARGUMENTS = {"inputs", "input_ids", "attention_mask", "generation_config", "synced_gpus", "labels", "tokenizer"}
+_SERVED_FIELDS = {
+    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "return_dict_in_generate"),
+}
+# They change the speed alone, or act only in beam search, which `num_beams` is refused for.
+_FIELDS_WITHOUT_EFFECT = {
+    *("use_cache", "max_cache_len", "prefill_chunk_size", "compile_config", "disable_compile"),
+    *("early_stopping", "length_penalty", "renormalize_logits", "transformers_version", "_from_model_config"),
+}
+_EXACT_CACHES = ("dynamic", "static", "offloaded", "offloaded_static")
+_STEPS = {
+    *("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper", "LogitNormalization"),
+    *("RepetitionPenaltyLogitsProcessor", "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"),
+    *("SuppressTokensLogitsProcessor", "MaxLengthCriteria", "EosTokenCriteria"),
+}
+
+
+class UnservedError(Exception):
+    """The engine cannot give what `generate` would. `cause` names the argument, and is the same at each such call."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        super().__init__(cause, detail)
+        self.cause, self.detail = cause, detail
+
+
+def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    given = inspect.signature(GenerationMixin.generate).bind(None, *args, **kwargs).arguments
+    del given["self"]
+    return {**given.pop("kwargs", {}), **given}
+
+
+def check_arguments(model: Any, given: Mapping[str, Any]) -> None:
+    fields = vars(GenerationConfig())
+    for name, value in given.items():
+        is_all_text = name == "mm_token_type_ids" and isinstance(value, Tensor) and not value.any()
+        if not (name in _ARGUMENTS or name in fields or _is_off(value) or is_all_text):
+            raise UnservedError(name)
+    overrides = {name: value for name, value in given.items() if name in fields}
+    config, _ = model._prepare_generation_config(given.get("generation_config"), **overrides)  # noqa: SLF001
+    defaults = config._get_default_generation_params()  # noqa: SLF001
+    for name in fields:  # transformers ignores any other entry of a generation config
+        value = getattr(config, name)
+        if not (_is_off(value) or value == defaults.get(name) or _is_served(model, name, value)):
+            raise UnservedError(name)
+
+
+def check_peft(model: Any) -> None:
+    """PEFT takes its own arguments out of a call, and applies them by changing the model for as long as it lasts."""
+    if "prepare_inputs_for_generation" in vars(model) and home_of(model.prepare_inputs_for_generation).startswith(
+        "peft."
+    ):
+        raise UnservedError("a prompt-learning adapter")
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if home_of(getattr(hook, "func", None)).startswith("peft."):
+                raise UnservedError(" and ".join(hook.keywords) or "a hook of PEFT's")
+
+
+def check_steps(steps: Iterable[object]) -> None:
+    """A model's class may add logits processors and stopping criteria that no argument asks for."""
+    for step in steps:
+        if type(step).__name__ not in _STEPS:
+            raise UnservedError(f"the model's {type(step).__name__}")
+
+
+def _is_served(model: Any, name: str, value: Any) -> bool:
+    if name == "cache_implementation":
+        return value in _EXACT_CACHES
+    if name == "suppress_tokens":  # TRL suppresses the placeholders, which an engine never samples
+        return {*value} <= {getattr(model.config, f"{media}_token_id", None) for media in ("image", "video")}
+    return name in _SERVED_FIELDS or name in _FIELDS_WITHOUT_EFFECT
+
+
+def _is_off(value: object) -> bool:
+    return value is None or value is False or (isinstance(value, list | tuple) and not value)

@@ -1,0 +1,36 @@
+import contextlib
+
+import pytest
+
+from infer_engines.engine.engine import Engine
+from swiftlite.integrations.generate.attach import attach_model
+from tests.integrations.generate.support import OPTIONS
+
+
+@pytest.fixture
+def attach():
+    with contextlib.ExitStack() as attachments:
+
+        def attach(model, engine=None, **options):
+            is_native = not (engine or "backend" in options or model_is_seq2seq(model))
+            return attachments.enter_context(attach_model(model, engine, (OPTIONS if is_native else {}) | options))
+
+        yield attach
+
+
+def model_is_seq2seq(model):
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """Each engine that has answered a call of `infer`, in order."""
+    engines, infer = [], Engine.infer
+
+    def recording(engine, *args, **kwargs):
+        responses = infer(engine, *args, **kwargs)
+        engines.append(engine)
+        return responses
+
+    monkeypatch.setattr(Engine, "infer", recording)
+    return engines
