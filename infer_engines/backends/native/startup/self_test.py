@@ -25,8 +25,8 @@ LENGTH = BLOCK_SIZE + 4
 _BLOCKS = 10
 _DECODED = 4
 # Of the spread of the values. Rounding stays far below these; a wrong position or a leak between sequences does not.
-_LOGIT_TOLERANCES = (1e-3, 0.15)  # in 32 bits, and in 16
-_ATTENTION_TOLERANCES = (1e-4, 0.05)
+_LOGIT_TOLERANCES = {"float32": 1e-3, "tf32": 0.04, "16 bits": 0.15}
+_ATTENTION_TOLERANCES = {"float32": 1e-4, "tf32": 0.0125, "16 bits": 0.05}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _KNOWN_TENSORS = {"position_ids", "cache_position", "logits_to_keep"}
 
@@ -105,6 +105,20 @@ def small_cache(shapes: Sequence[LayerShape], device: torch.device) -> KVCache:
     return cache
 
 
+def matmul_precision(device: torch.device, dtype: torch.dtype) -> str:
+    """What torch rounds a matmul's operands to, which a trainer may have lowered for the whole process.
+
+    It is measured, because several switches and environment variables set it, and a device may ignore them all.
+    """
+    if dtype != torch.float32:
+        return "16 bits"
+    x, weight = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
+    exact = x.double() @ weight.double().T
+    error = (nn.functional.linear(x.to(device), weight.to(device)).cpu() - exact).norm() / exact.norm()
+    # It is 3e-7 in float32, 3e-4 in TF32, or 8e-4 if that truncates, and 2e-3 in bfloat16.
+    return "float32" if error < 1e-5 else "tf32" if error < 1.5e-3 else "16 bits"
+
+
 def compare_logits(runner: Runner, view: Any, model: LocalModel, info: ModelInfo) -> None:
     """A short sequence must give the logits that it gives alone: behind another, in two chunks, and then decoding."""
     length = min(LENGTH, info.max_model_len)
@@ -124,11 +138,12 @@ def compare_logits(runner: Runner, view: Any, model: LocalModel, info: ModelInfo
     plain = model.view()(
         input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, return_dict=True
     )
+    tolerance = _LOGIT_TOLERANCES[matmul_precision(model.device, model.dtype)]
     steps[2:] = [torch.cat(steps[2:])] if steps[2:] else []
     for ours, theirs in zip(steps, plain.logits[0].float().split(list(map(len, steps))), strict=True):
         # The median, because in 16 bits a tie between experts can send one token another way.
         gap = ((ours - theirs).nan_to_num().std(-1) / theirs.nan_to_num().std(-1)).median()
-        if gap > _LOGIT_TOLERANCES[model.dtype != torch.float32] or (ours.isnan().any() and not theirs.isnan().any()):
+        if gap > tolerance or (ours.isnan().any() and not theirs.isnan().any()):
             raise MismatchError("its logits are not the model's own")
 
 
@@ -139,7 +154,7 @@ def compare_attention(kernel: AttentionKernel, shape: LayerShape, device: torch.
         for each in (kernel, None)
     ]
     gaps = (outputs[0] - outputs[1]).std(-1) / outputs[1].std(-1)
-    if not gaps.max() < _ATTENTION_TOLERANCES[shape.dtype != torch.float32]:
+    if not gaps.max() < _ATTENTION_TOLERANCES[matmul_precision(device, shape.dtype)]:
         raise MismatchError("its attention differs from plain PyTorch's")
 
 
