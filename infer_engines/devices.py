@@ -62,7 +62,16 @@ def default_dtype(device: torch.device, saved: object) -> torch.dtype:
 
 
 def free_bytes(device: torch.device) -> int:
-    return cpu.free_bytes() if device.type == "cpu" else int(_runtime(device.type).mem_get_info(device)[0])
+    """What torch could allocate, which includes the blocks that it has reserved and does not use."""
+    if device.type == "cpu":
+        return cpu.free_bytes()
+    runtime = _runtime(device.type)
+    return int(runtime.mem_get_info(device)[0] + runtime.memory_reserved(device)) - allocated_bytes(device)
+
+
+def allocated_bytes(device: torch.device) -> int:
+    """By this process's tensors. torch keeps no count for a CPU."""
+    return 0 if device.type == "cpu" else int(_runtime(device.type).memory_allocated(device))
 
 
 def activate(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -82,6 +91,10 @@ def generators_kept(device: torch.device) -> Iterator[None]:
             runtime = _runtime(device.type)
             restore.callback(runtime.set_rng_state, runtime.get_rng_state(device), device)
         yield
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 def is_cuda(device: torch.device) -> bool:

@@ -17,11 +17,12 @@ _GRACE = 5  # seconds, for a late stage to print its threads' stacks
 _VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "NVIDIA_TF32_OVERRIDE": "0",  # cuDNN's convolutions would round float32 to 10 bits, which the 1e-4 checks notice
     "OMP_WAIT_POLICY": "passive",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTHONUNBUFFERED": "1",
 }
+# It overrides all of torch's switches. By default cuDNN rounds float32 to 10 bits, which the 1e-4 checks notice.
+_NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Stage:
     arguments: list[str]  # of Python
     weight: float = 270  # its share of the time
     alone: bool = False
+    allows_tf32: bool = False
 
 
 def _pytest(*arguments):
@@ -42,7 +44,7 @@ STAGES = [
     Stage("fast-path", _pytest("tests/gpu/test_fast_path.py")),
     Stage("bfloat16", _pytest("tests/gpu/test_bfloat16.py")),
     Stage("graphs", _pytest("tests/gpu/test_graphs.py")),
-    Stage("trainer", _pytest("tests/gpu/test_trainer.py")),
+    Stage("trainer", _pytest("tests/gpu/test_trainer.py"), allows_tf32=True),
     Stage("lora", _pytest("tests/gpu/test_lora.py")),
     Stage("conformance", _pytest("tests/conformance", f"--ignore={_IMAGES}", _TARGET)),
     Stage("images", _pytest(_IMAGES, _TARGET)),
@@ -94,7 +96,8 @@ def run(stages, device, report, end, jobs):
 def _run_stage(stage, variables, seconds, report):
     started = time.monotonic()
     with tempfile.NamedTemporaryFile() as log, tempfile.NamedTemporaryFile() as records:
-        variables = variables | {"SWIFTLITE_TEST_RECORDS": records.name}
+        variables = {name: value for name, value in variables.items() if name not in _NO_TF32}
+        variables |= {"SWIFTLITE_TEST_RECORDS": records.name} | ({} if stage.allows_tf32 else _NO_TF32)
         command = [sys.executable, *stage.arguments]
         process = subprocess.Popen(command, cwd=ROOT, env=variables, stdout=log, stderr=subprocess.STDOUT)
         problems = _wait(process, seconds)

@@ -1,15 +1,19 @@
-"""Updates and sleep beside a trainer that takes real steps on the same device, in bfloat16."""
+"""Updates and sleep beside a trainer that takes real steps on the same device."""
 
 import time
 
 import pytest
 import torch
 
+from infer_engines import devices
+from infer_engines.backends.native.startup.self_test import matmul_precision
 from tests.gpu.monitor import DEVICE, counts, measured
 from tests.gpu.support import Oracle, cache_bytes, generate, qwen3, sized
 from tests.gpu.target import FAST
 from tests.support.engines import PATIENCE, request, rollout, wait_until
+from tests.support.memory import stub_memory
 from tests.support.models import random_ids
+from tests.support.tf32 import tf32
 
 TOKENS = 32
 REQUESTS = [request(100, seed) for seed in range(4)]  # the same in each round, so that a stale prefix would show
@@ -75,3 +79,45 @@ def test_engine_generates_while_the_trainer_steps(load, threads):
         assert responses[0].choices[0].weight_versions == [version] * 4 * TOKENS
         oracle.assert_matches(f"logprobs of version {version} during a step", responses, unlike=newer)
         oracle = newer
+
+
+def test_cache_is_sized_at_each_wake_up(load, monkeypatch):
+    """Stages share the GPU, so this one counts as free only what is left of a quota, by torch's own figures."""
+    trainer, device = Trainer(), torch.device(DEVICE)
+    if DEVICE == "cpu":
+        memory = stub_memory(monkeypatch, 2**23)
+    else:
+        quota = torch.cuda.memory_allocated() + 16 * 2**30
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (quota - torch.cuda.memory_reserved(), quota))
+    engine, oracle = load(trainer.model, max_model_len=2048, max_num_seqs=64, **FAST), Oracle(trainer.model)
+    sizes = [engine.stats().kv_blocks_total]
+    for _ in range(2):
+        engine.sleep()
+        free = devices.free_bytes(device)
+        engine.wake_up()
+        sizes.append(engine.stats().kv_blocks_total)
+        taken = cache_bytes(trainer.model, 16 * sizes[-1])
+        measured("KV cache at a wake-up", tokens=16 * sizes[-1], cache_gb=taken / 1e9, free_gb=free / 1e9)
+        assert 0.49 * free < taken < 0.9 * free
+
+        responses, replays = generate(engine, REQUESTS, CONFIG)
+        assert (replays, engine.max_model_len) == (TOKENS - 1, 2048)
+        engine.sleep()
+        oracle.assert_matches(f"logprobs in a cache of {sizes[-1]} blocks", responses)
+        trainer.step()  # which leaves the optimiser's state, and blocks that torch has reserved and does not use
+        oracle = Oracle(trainer.model)
+        if DEVICE == "cpu":
+            memory.free -= 2**21
+    assert sizes[0] < sizes[2] < sizes[1]
+
+
+def test_engine_keeps_its_kernels_and_graphs_under_tf32(load):
+    model = qwen3().float()
+    options = {"max_model_len": 256, "max_num_seqs": 16, "kv_cache_bytes": cache_bytes(model, 4096)}
+    with tf32(DEVICE):
+        assert matmul_precision(torch.device(DEVICE), torch.float32) == "tf32", "this device does not use TF32"
+        engine = load(model, **FAST | options)
+        responses, replays = generate(engine, REQUESTS, CONFIG)
+    assert (engine.backend_name, replays) == ("native", TOKENS - 1)
+    engine.close()
+    Oracle(model.bfloat16()).assert_matches("logprobs under TF32, against bfloat16's error", responses)

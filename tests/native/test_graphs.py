@@ -11,7 +11,6 @@ from infer_engines import devices
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.cpu import recorder
 from infer_engines.backends.native.graphs import host_reads
-from infer_engines.backends.native.startup import memory
 from swiftlite import InferRequest, RequestConfig, UnsupportedError
 from tests.support import models, oracle
 from tests.support.engines import probe, request, rollout
@@ -198,14 +197,3 @@ def test_a_step_waits_for_a_gpu_once(load, monkeypatch):
     ]
     engine.infer([request(seed=seed) for seed in range(3)], configs)
     assert waits == [["tolist"]] * 3
-
-
-@pytest.mark.parametrize(("training", "budget"), [(0, 40), (60, 5), (79, 2), (500, 2)])
-def test_cache_leaves_room_for_a_trainer(monkeypatch, training, budget):
-    monkeypatch.setattr(devices, "free_bytes", lambda device: 80)
-    assert memory.default_budget(torch.device("cuda"), context_bytes=2, training_bytes=training) == budget
-
-
-def test_only_what_is_trained_needs_room():
-    model = models.with_lora(models.small())
-    assert memory.bytes_to_train(model, torch.device("cpu")) == 12 * model.get_nb_trainable_parameters()[0]

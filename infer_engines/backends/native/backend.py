@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from infer_engines import devices
@@ -12,10 +13,12 @@ from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.runner import inference_on
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
+from infer_engines.backends.native.startup.memory import CacheBudget
 from infer_engines.backends.native.vision.encoder import ImageEncoder
 from infer_engines.backends.native.vision.image_embeddings import PromptImages
 from infer_engines.backends.native.worker import ModelWorker
-from infer_engines.errors import as_swiftlite_error
+from infer_engines.errors import EngineError, as_swiftlite_error
+from infer_engines.logs import logger
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
 from infer_engines.protocol import EngineStats
@@ -35,17 +38,23 @@ class NativeBackend(LocalBackend):
         model: LocalModel,
         info: ModelInfo,
         cache: KVCache,
+        budget: CacheBudget,
         kernels: KernelSelection,
         max_num_seqs: int,
         max_batch_tokens: int,
     ) -> None:
         super().__init__(model, info, max_num_seqs)
         self.scheduler = Scheduler(BlockAllocator(cache.num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens)
-        self.worker = ModelWorker(model, cache, kernels, max_num_seqs, info.max_model_len)
+        self.worker = ModelWorker(model, cache, budget, kernels)
         self._sampler = Sampler(info, model.device)
         self._encoder = ImageEncoder(model, info, kernels.use_kernels_)
         self._sequences: dict[int, list[Sequence]] = {}  # by job id, in the order of the samples
-        self.wake_up()
+        self._filled_device: torch.device | None = None
+        self.worker.capture_graphs()
+
+    @property
+    def filled_device(self) -> torch.device | None:
+        return self._filled_device
 
     def check(self, job: Job) -> None:
         if isinstance(job, GenerateJob):
@@ -58,7 +67,7 @@ class NativeBackend(LocalBackend):
             self._enqueue(job, None)
 
     def step(self) -> list[Output]:
-        failures = [*self._encode_images()]
+        failures = [*self._encode_images(), *self._fail_too_long()]
         step = self.scheduler.schedule()
         results: list[Result] = []
         for adapter, spans in step.by_adapter().items():  # one forward pass each
@@ -102,11 +111,21 @@ class NativeBackend(LocalBackend):
 
     def sleep(self, *, discard: bool) -> None:
         self._drop_caches(None)
+        self._filled_device = None
         self.worker.sleep(discard=discard)
 
     def wake_up(self) -> None:
         self.worker.wake_up()
+        self.scheduler.resize(self.worker.cache.num_blocks)
+        self._filled_device = self._model.device if self.worker.budget.fills_device else None
         self.worker.capture_graphs()
+
+    def shrink_cache(self) -> None:
+        if self._filled_device is not None:
+            self._filled_device = None
+            self.worker.shrink_cache()
+            self.scheduler.resize(blocks := self.worker.cache.num_blocks)
+            logger.info("The KV cache holds %d tokens until the next wake-up, to leave room.", blocks * BLOCK_SIZE)
 
     def close(self) -> None:
         self._drop_caches(None)
@@ -125,6 +144,17 @@ class NativeBackend(LocalBackend):
                 self._enqueue(job, encoded)
             else:
                 yield Failure(job.id, as_swiftlite_error(encoded))
+
+    def _fail_too_long(self) -> Iterator[Failure]:
+        """Only while it is awake beside a trainer can an engine's cache be smaller than its context."""
+        if (tokens := self.worker.cache.num_blocks * BLOCK_SIZE) < self.info.max_model_len:
+            reason = (
+                f"the request needs more than the {tokens} tokens that the KV cache holds while it leaves room for the "
+                "trainer: call sleep() and wake_up() before generating, or load the engine with kv_cache_bytes"
+            )
+            for job_id in {sequence.job.id for sequence in self.scheduler.too_long()}:
+                self.cancel(job_id)
+                yield Failure(job_id, EngineError(reason))
 
     def _wants_images(self) -> bool:
         """Embeddings lie on the device until their request has run, so few are made ahead of the scheduler."""

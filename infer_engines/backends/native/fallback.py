@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from infer_engines.backends.base import Failure, GenerateJob, Job, Output
 from infer_engines.backends.local import LocalBackend
+from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.vision.encoder import UnsupportedImagesError
 from infer_engines.logs import Notices
 from infer_engines.lora import Adapter, Weight
@@ -15,13 +18,17 @@ from infer_engines.protocol import EngineStats
 class FallbackBackend(LocalBackend):
     """A beam search goes straight to `fallback`. A job with images goes there if `native` fails to encode them."""
 
-    def __init__(self, model: LocalModel, native: LocalBackend, fallback: LocalBackend) -> None:
+    def __init__(self, model: LocalModel, native: NativeBackend, fallback: LocalBackend) -> None:
         super().__init__(model, native.info, native.max_num_seqs)
         self.name = native.name
         self.native = native
         self._fallback = fallback
         self._with_images: dict[int, Job] = {}  # by job id
         self._notices = Notices()
+
+    @property
+    def filled_device(self) -> torch.device | None:
+        return self.native.filled_device
 
     def check(self, job: Job) -> None:
         (self._fallback if _is_beam_search(job) else self.native).check(job)
@@ -67,6 +74,9 @@ class FallbackBackend(LocalBackend):
     def wake_up(self) -> None:
         self.native.wake_up()
 
+    def shrink_cache(self) -> None:
+        self.native.shrink_cache()
+
     def close(self) -> None:
         self.native.close()
         self._fallback.close()
@@ -76,6 +86,7 @@ class FallbackBackend(LocalBackend):
 
     def _fall_back(self, job: Job, what: str) -> None:
         self._notices.log(f"{what} runs through model.generate, which is slower.")
+        self.native.shrink_cache()  # `generate` makes a KV cache of its own
         self._fallback.add(job)
 
 

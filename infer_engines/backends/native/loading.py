@@ -1,8 +1,11 @@
 """Starts the native backend, or the transformers backend for a model that cannot use paged attention."""
 
+from dataclasses import replace
+
 from infer_engines import checks
 from infer_engines.backends import local
 from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.fallback import FallbackBackend
 from infer_engines.backends.native.startup.kernel_selection import describe_kernels, select_kernels
@@ -48,8 +51,9 @@ def load(
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
     max_batch_tokens = max_batch_tokens or max(DEFAULT_BATCH_TOKENS, max_num_seqs)  # each sequence decodes one
     selection = select_kernels(model, info, shapes, switches)
-    cache, info = size_cache(request, model.device, info, shapes, max_num_seqs, kv_cache_bytes)
-    native = NativeBackend(model, info, cache, selection, max_num_seqs, max_batch_tokens)
+    budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes)
+    info, cache = replace(info, max_model_len=budget.max_model_len), KVCache(shapes, blocks, model.device)
+    native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens)
     return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from infer_engines.backends.base import Job
@@ -102,6 +103,17 @@ class Scheduler:
         self.allocator.forget_prefixes()
         for sequence in self.running:
             sequence.stale = True
+
+    def resize(self, num_blocks: int) -> None:
+        """For a new and empty cache, in which the running sequences are recomputed."""
+        while self.running:
+            self._preempt_newest()
+        self.allocator = BlockAllocator(num_blocks, self._block_size)
+
+    def too_long(self) -> list[Sequence]:
+        """Those that are next to run and would not fit in the whole cache. The caller must remove them."""
+        tokens = self.allocator.num_blocks * self._block_size
+        return [each for each in (*self.running, *islice(self.waiting, 1)) if len(each.token_ids) > tokens]
 
     def schedule(self) -> Step:
         """The caller must run the step, or else remove its sequences and flush."""

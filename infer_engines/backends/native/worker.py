@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from infer_engines import devices
@@ -15,25 +16,28 @@ from infer_engines.backends.native.graphs.runner import GraphRunner
 from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.scheduler import Span
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
+from infer_engines.backends.native.startup.memory import CacheBudget, weight_bytes
+from infer_engines.errors import EngineError
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
 from infer_engines.models.views import Views
 
 
 class ModelWorker:
-    """Holds the model, its packed weights, the KV cache and the graphs. It starts asleep."""
+    """Holds the model, its packed weights, the KV cache and the graphs."""
 
-    def __init__(
-        self, model: LocalModel, cache: KVCache, kernels: KernelSelection, max_num_seqs: int, max_model_len: int
-    ) -> None:
+    def __init__(self, model: LocalModel, cache: KVCache, budget: CacheBudget, kernels: KernelSelection) -> None:
         self.cache = cache
-        new_runner = partial(kernels.runner, cache, max_num_seqs, max_model_len)
+        self.budget = budget
+        new_runner = partial(kernels.runner, cache, budget.max_num_seqs, budget.max_model_len)
         self.runner = new_runner()
         self._eager = Runner(cache, kernels.attention)
-        self._slots = AdapterSlots(new_runner, max_num_seqs)
+        self._slots = AdapterSlots(new_runner, budget.max_num_seqs)
         self._model = model
         self._views = Views(model, kernels.prepare_)
         self._linears = kernels.linears
+        cache.allocate()
+        self._pack_weights()
 
     def execute(self, adapter: Adapter | None, spans: list[Span], copies: list[tuple[int, int]]) -> Tensor:
         """The logits of one forward pass. It first copies the blocks in `copies`, and empties that list."""
@@ -75,9 +79,28 @@ class ModelWorker:
         self._model.offload(discard=discard)
 
     def wake_up(self) -> None:
-        self._model.restore()
-        self.cache.allocate()
+        """If there is no room, it raises and leaves the weights where they were."""
+        is_offloaded = not self._model.is_on_device
+        blocks = self.budget.blocks_at_wake_up(weight_bytes(self._model) if is_offloaded else 0)
+        try:
+            self._model.restore()
+            if self.budget.fills_device:
+                devices.empty_cache(self._model.device)  # or the memory that is left over would be torch's alone
+            self.cache.allocate_up_to(blocks, blocks if self.budget.fixed_bytes else self.budget.context_blocks)
+        except torch.OutOfMemoryError as error:
+            if is_offloaded:
+                self._model.offload(discard=False)
+            raise EngineError(
+                f"the engine stays asleep, because {self._model.device} is out of memory: free some and call wake_up() "
+                "again, or load the engine with a lower max_model_len or kv_cache_bytes"
+            ) from error
         self._pack_weights()
+
+    def shrink_cache(self) -> None:
+        """To the size that leaves a trainer its room. What the cache held is lost."""
+        self.cache.free()
+        devices.empty_cache(self._model.device)
+        self.cache.allocate_up_to(min(max(self.budget.blocks_beside_trainer(), 1), self.cache.num_blocks), 1)
 
     def close(self) -> None:
         self.cache.free()

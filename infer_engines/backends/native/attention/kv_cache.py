@@ -48,6 +48,17 @@ class KVCache:
         with torch.inference_mode():
             self.addresses.copy_(torch.tensor([layer.data_ptr() for layer in self.layers]))
 
+    def allocate_up_to(self, most: int, least: int) -> None:
+        """Fewer than `most` blocks if the free memory turns out to be fragmented, or capped for this process."""
+        self.num_blocks = most
+        while True:
+            try:
+                return self.allocate()
+            except torch.OutOfMemoryError:
+                if self.num_blocks <= least:
+                    raise
+                self.num_blocks = max(self.num_blocks * 3 // 4, least)
+
     def free(self) -> None:
         self.layers = []
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.modules import module as all_modules
 from transformers import PretrainedConfig
 
+from infer_engines.engine.forward_watch import ForwardWatch
+
 
 def signature_of(module: Any) -> tuple[object, ...]:
     """Its code, and settings such as a LoRA's scale and whether it is on. Not those of its children."""
@@ -24,8 +26,10 @@ def signature_of(module: Any) -> tuple[object, ...]:
 
 
 def hooks_of(module: Any) -> list[Any]:
+    """Without an engine's `ForwardWatch`, which does nothing in an engine's own passes."""
     for_all = all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks  # noqa: SLF001
-    return [hook for hooks in (*for_all, module._forward_pre_hooks, module._forward_hooks) for hook in hooks.values()]
+    groups = (*for_all, module._forward_pre_hooks, module._forward_hooks)
+    return [hook for hooks in groups for hook in [*hooks.values()] if not isinstance(hook, ForwardWatch)]
 
 
 def _is_setting(value: object) -> bool:

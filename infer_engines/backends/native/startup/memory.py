@@ -1,67 +1,144 @@
 """How the native engine spends memory: on the KV cache, and on packed weights."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
-from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, LayerShape
 from infer_engines.backends.native.cpu import matmuls
-from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.models.local import LocalModel
 
 _CPU_CACHE_BYTES = 1 << 30
 
 
+@dataclass(frozen=True)
+class CacheBudget:
+    """How many blocks the KV cache gets. Each method reads the free memory, so call it with the cache freed."""
+
+    device: torch.device
+    block_bytes: int
+    max_model_len: int
+    max_num_seqs: int
+    fixed_bytes: int | None  # kv_cache_bytes
+    training_bytes: int  # 0 if there is no trainer on the device, as far as the engine can see
+    working_bytes: int
+
+    @property
+    def context_blocks(self) -> int:
+        return -(-self.max_model_len // BLOCK_SIZE)
+
+    @property
+    def fills_device(self) -> bool:
+        """Whether a wake-up takes the memory that the trainer works in."""
+        return self.fixed_bytes is None and self.training_bytes > 0 and devices.is_accelerator(self.device)
+
+    def blocks_beside_trainer(self) -> int:
+        """For an engine that is awake while the trainer works."""
+        return self._blocks(self.fixed_bytes or self._share_of(devices.free_bytes(self.device)))
+
+    def blocks_at_wake_up(self, weight_bytes: int) -> int:
+        """At least one context. `weight_bytes` are those of the weights that have yet to come back to the device."""
+        if self.fixed_bytes:
+            return self._blocks(self.fixed_bytes)
+        free = max(devices.free_bytes(self.device) - weight_bytes, 0)
+        if (most := self.blocks_within(free)) < self.context_blocks:
+            raise EngineError(
+                f"the engine stays asleep, because the {free / 2**30:.2f} GiB that are free on {self.device} have room "
+                f"for a KV cache of {most * BLOCK_SIZE} tokens, and its context is {self.max_model_len}: free some "
+                "memory and call wake_up() again, or load the engine with a lower max_model_len"
+            )
+        return most if self.fills_device else max(self._blocks(self._share_of(free)), self.context_blocks)
+
+    def blocks_within(self, free: int) -> int:
+        """The tenth that is left is for fragmentation, a vision encoder, adapters and NCCL's buffers."""
+        return self._blocks(max(free * 9 // 10 - self.working_bytes, free // 2, 0))
+
+    def _share_of(self, free: int) -> int:
+        context_bytes = self.context_blocks * self.block_bytes
+        if not devices.is_accelerator(self.device):
+            # The prefix cache fills whatever it is given, and a CPU cannot decode enough sequences to use more.
+            return min(free // 4, max(_CPU_CACHE_BYTES, context_bytes))
+        if not self.training_bytes:
+            return free // 2
+        # Most of the rest goes to the trainer's activations. The floor is for an optimiser that already has its state.
+        return max((free - self.training_bytes) // 4, min(context_bytes, free // 4))
+
+    def _blocks(self, size: int) -> int:
+        return min(size // self.block_bytes, self.max_num_seqs * self.context_blocks)
+
+
 def size_cache(
     request: ModelRequest,
-    device: torch.device,
+    model: LocalModel,
     info: ModelInfo,
     shapes: Sequence[LayerShape],
     max_num_seqs: int,
-    budget: int | None,
-) -> tuple[KVCache, ModelInfo]:
-    """The cache, and `info` with a context that fits in it: a longer sequence could never finish."""
+    max_batch_tokens: int,
+    fixed_bytes: int | None,
+) -> tuple[CacheBudget, int]:
+    """The budget, with a context that the cache can hold, and the number of blocks to start with."""
     block_bytes = BLOCK_SIZE * sum(shape.bytes_per_token for shape in shapes)
-    blocks_per_context = -(-info.max_model_len // BLOCK_SIZE)
-    if budget is None:
-        budget = default_budget(device, blocks_per_context * block_bytes, bytes_to_train(request.model, device))
-    if budget < 2 * block_bytes:
-        raise InvalidRequestError(f"kv_cache_bytes={budget} is too small: this model needs {block_bytes} bytes a block")
-    num_blocks = min(budget // block_bytes, max_num_seqs * blocks_per_context)
-    if (tokens := num_blocks * BLOCK_SIZE) < info.max_model_len:
-        if request.max_model_len is not None:
-            raise InvalidRequestError(
-                f"max_model_len={info.max_model_len} does not fit in a KV cache of {tokens} tokens: "
-                "raise kv_cache_bytes"
-            )
-        logger.warning(
-            "The KV cache holds %d tokens, so the context is cut to that. Raise kv_cache_bytes for more.", tokens
+    shards = _shards_on(model.device, request.model)
+    # Gradients, and Adam's two moments in float32.
+    training = sum(shard.numel() * (shard.itemsize + 8) for shard, is_trained in shards if is_trained)
+    working = _working_bytes(model, info, shapes, max_num_seqs, max_batch_tokens)
+    budget = CacheBudget(model.device, block_bytes, info.max_model_len, max_num_seqs, fixed_bytes, training, working)
+    blocks = budget.blocks_beside_trainer()
+    if blocks < min(2, budget.context_blocks):
+        what = f"kv_cache_bytes={fixed_bytes}" if fixed_bytes else f"the free memory on {model.device}"
+        raise InvalidRequestError(f"{what} is too small: this model needs {block_bytes} bytes a block")
+    if blocks >= budget.context_blocks:
+        return budget, blocks
+    if training and not fixed_bytes:
+        free_later = devices.free_bytes(model.device) - _optimizer_bytes_to_come(model, shards)
+        if budget.blocks_within(free_later) >= budget.context_blocks:
+            return budget, blocks  # a wake-up will have room for it
+    tokens = blocks * BLOCK_SIZE
+    if request.max_model_len is not None:
+        raise InvalidRequestError(
+            f"max_model_len={info.max_model_len} does not fit in a KV cache of {tokens} tokens: raise kv_cache_bytes"
         )
-        info = replace(info, max_model_len=tokens)
-    return KVCache(shapes, num_blocks, device), info
+    logger.warning(
+        "The KV cache holds %d tokens, so the context is cut to that. Raise kv_cache_bytes for more.", tokens
+    )
+    return replace(budget, max_model_len=tokens), blocks
 
 
-def default_budget(device: torch.device, context_bytes: int, training_bytes: int) -> int:
-    free = devices.free_bytes(device)
-    if device.type == "cpu":
-        # The prefix cache fills whatever it is given, and a CPU cannot decode enough sequences to use more.
-        return min(free // 4, max(_CPU_CACHE_BYTES, context_bytes))
-    if not training_bytes:
-        return free // 2
-    # Most of what is left goes to the trainer's activations. The floor is for an optimiser that already has its state.
-    return max((free - training_bytes) // 4, min(context_bytes, free // 4))
+def _shards_on(device: torch.device, module: object) -> list[tuple[Tensor, bool]]:
+    """This rank's part of each parameter, also under FSDP2 and ZeRO-3, and whether it is trained."""
+    parameters = module.parameters() if isinstance(module, nn.Module) else ()
+    shards = ((getattr(p, "_local_tensor", getattr(p, "ds_tensor", p)), p.requires_grad) for p in parameters)
+    return [(shard, is_trained) for shard, is_trained in shards if shard.device == device]
 
 
-def bytes_to_train(model: object, device: torch.device) -> int:
-    """What a trainer on this device may yet allocate: gradients, and Adam's two moments in float32."""
-    parameters = model.parameters() if isinstance(model, nn.Module) else ()
-    local = (getattr(p, "_local_tensor", p) for p in parameters if p.requires_grad and p.device == device)
-    return sum(shard.numel() * (shard.itemsize + 8) for shard in local)
+def _optimizer_bytes_to_come(model: LocalModel, shards: Sequence[tuple[Tensor, bool]]) -> int:
+    """Adam's two moments outlast a step. They are taken to exist if torch holds that much besides the weights."""
+    moments = 2 * sum(shard.nbytes for shard, is_trained in shards if is_trained)
+    weights = sum(shard.nbytes for shard, _ in shards) + (0 if model.shared else weight_bytes(model))
+    return 0 if devices.allocated_bytes(model.device) - weights >= moments else moments
+
+
+def _working_bytes(
+    model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], max_num_seqs: int, max_batch_tokens: int
+) -> int:
+    """What a step needs beside the cache, or an update if that is more: the two never run at once."""
+    # For each logit, scoring holds four float32 copies. Sampling holds more, a sort's indices, and the graphs' logits.
+    logits = info.vocab_size * max(16 * max_batch_tokens, 64 * max_num_seqs)
+    # Some 32 tensors as wide as the queries, once in an eager step and once in the graphs' pool.
+    activations = 64 * max_batch_tokens * max(shape.heads * shape.key_dim for shape in shapes) * model.dtype.itemsize
+    # The largest tensor in float32: gathered, merged with its LoRA, and checked.
+    update = 3 * 4 * max(parameter.numel() for parameter in model.view().parameters())
+    return max(logits + activations, update)
+
+
+def weight_bytes(model: LocalModel) -> int:
+    return sum(parameter.nbytes for parameter in model.view().parameters())
 
 
 def may_pack(model: LocalModel, wanted: bool | None) -> bool | None:
@@ -73,5 +150,4 @@ def may_pack(model: LocalModel, wanted: bool | None) -> bool | None:
         )
     if wanted is not None or not possible:
         return bool(wanted)
-    weight_bytes = sum(parameter.nbytes for parameter in model.view().parameters())
-    return None if weight_bytes < devices.free_bytes(model.device) // 3 else False
+    return None if weight_bytes(model) < devices.free_bytes(model.device) // 3 else False
