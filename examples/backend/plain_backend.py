@@ -36,6 +36,8 @@ class PlainBackend(ExternalBackend):
             Capability.LOGPROBS_RAW,
             Capability.LOGPROBS_TEMPERATURE,
             Capability.LOGPROBS_SAMPLED,
+            Capability.LOGIT_BIAS,
+            Capability.SAMPLING_MASK,
             Capability.WEIGHT_UPDATE,
         }
     )

@@ -3,4 +3,4 @@
 from swiftlite import Capability
 from tests.conformance.targets import CORE, Target
 
-TARGETS = [Target("plain", CORE - {Capability.SCORE})]
+TARGETS = [Target("plain", CORE - {Capability.SCORE} | {Capability.LOGIT_BIAS, Capability.SAMPLING_MASK})]

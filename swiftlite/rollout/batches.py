@@ -7,13 +7,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from infer_engines.errors import InvalidRequestError
 from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest, LogprobsMode, RequestConfig, RequestLike
-from infer_engines.responses import Choice, FinishReason
+from infer_engines.responses import Choice, FinishReason, TopLogprob
+from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN
 from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, vision_of, with_images_read
 
 NO_VERSION = -1
+NO_ID = -1
+_MAX_MASK_ENTRIES = 1 << 28  # 2 GiB
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class RolloutBatch:
     finish_reasons: list[FinishReason]
     messages: list[list[dict[str, Any]]] | None  # each episode's whole conversation
     model_inputs: dict[str, Tensor]  # for the trainer's forward pass over prompt + completion, such as `pixel_values`
+    sampling_mask: Tensor | None = None  # [rows, completion, ids], padded with -1. A token not sampled has just itself
+    top_token_ids: Tensor | None = None  # [rows, completion, top_logprobs], likeliest first and padded with -1
+    top_logprobs: Tensor | None = None  # of those ids, padded with -inf
 
     def to(self, device: str | torch.device) -> Self:
         moved: dict[str, Any] = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}
@@ -48,6 +55,9 @@ class Row:
     mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
+    # These two have a list for each completion token, which is empty where there is nothing to keep.
+    sampling_mask: list[Sequence[int]] = field(default_factory=list)
+    top_logprobs: list[Sequence[TopLogprob]] = field(default_factory=list)
     text: str = ""
     finish_reason: FinishReason = "stop"
 
@@ -57,6 +67,9 @@ class Row:
         self.mask += [1] * len(choice.token_ids)
         self.logprobs += choice.token_logprobs
         self.weight_versions += choice.weight_versions
+        nothing = [()] * len(choice.token_ids)
+        self.sampling_mask += choice.sampling_mask or nothing
+        self.top_logprobs += [entry.top_logprobs for entry in choice.logprobs.content] if choice.logprobs else nothing
         self.text, self.finish_reason = choice.text, choice.finish_reason
         return self
 
@@ -65,6 +78,8 @@ class Row:
         self.mask += [0] * len(token_ids)
         self.logprobs += [0.0] * len(token_ids)
         self.weight_versions += [NO_VERSION] * len(token_ids)
+        self.sampling_mask += [()] * len(token_ids)
+        self.top_logprobs += [()] * len(token_ids)
 
 
 def collate(
@@ -90,15 +105,51 @@ def collate(
         finish_reasons=[row.finish_reason for row in rows],
         messages=messages,
         model_inputs=vision.model_inputs(input_ids, [row.images for row in rows]) if vision else {},
+        sampling_mask=_sampling_mask(rows, completion_ids) if config.return_sampling_mask else None,
+        **_top_logprobs(rows, config.top_logprobs) if config.top_logprobs else {},
     )
+
+
+def _sampling_mask(rows: Sequence[Row], completion_ids: Tensor) -> Tensor:
+    """A position that was not sampled gets its own token, so that normalising there gives 0 and not NaN."""
+    width = max((len(ids) for row in rows for ids in row.sampling_mask), default=1)
+    is_unbounded = width > 2 * MASK_IDS_PER_TOKEN  # ties can take a mask somewhat past its top_k
+    if is_unbounded and completion_ids.numel() * width > _MAX_MASK_ENTRIES:
+        raise InvalidRequestError(
+            f"one token's sampling mask has {width} ids, and padding the others to that would take "
+            f"{completion_ids.nbytes * width / 2**30:.1f} GiB: set a top_k of at most {MASK_IDS_PER_TOKEN}"
+        )
+    table = _padded_lists([row.sampling_mask for row in rows], width, NO_ID)
+    table[..., 0] = completion_ids.where(table[..., 0] == NO_ID, table[..., 0])
+    return table
+
+
+def _top_logprobs(rows: Sequence[Row], count: int) -> dict[str, Tensor]:
+    token_ids = [[[each.token_id for each in top] for top in row.top_logprobs] for row in rows]
+    logprobs = [[[each.logprob for each in top] for top in row.top_logprobs] for row in rows]
+    return {
+        "top_token_ids": _padded_lists(token_ids, count, NO_ID),
+        "top_logprobs": _padded_lists(logprobs, count, -torch.inf),
+    }
+
+
+def _padded_lists(rows: Sequence[Sequence[Sequence[float]]], width: int, filler: float) -> Tensor:
+    """[rows, tokens, width], from a list for each token."""
+    sizes = _padded([[len(values) for values in row] for row in rows], 0)
+    table = torch.full((*sizes.shape, width), filler, dtype=_dtype_of(filler), device="cpu")
+    flat = table.new_tensor([value for row in rows for values in row for value in values])
+    return table.masked_scatter_(torch.arange(width, device="cpu") < sizes[..., None], flat)
 
 
 def _padded(rows: Sequence[Sequence[float]], filler: float, *, left: bool = False) -> Tensor:
     width = max(map(len, rows), default=0)
     gaps = [[filler] * (width - len(row)) for row in rows]
     table = [[*gap, *row] if left else [*row, *gap] for row, gap in zip(rows, gaps, strict=True)]
-    dtype = torch.float32 if isinstance(filler, float) else torch.long
-    return torch.tensor(table, dtype=dtype, device="cpu").view(len(rows), width)
+    return torch.tensor(table, dtype=_dtype_of(filler), device="cpu").view(len(rows), width)
+
+
+def _dtype_of(filler: float) -> torch.dtype:
+    return torch.float32 if isinstance(filler, float) else torch.long
 
 
 def generate(

@@ -9,11 +9,11 @@ from torch import distributed
 
 from infer_engines import checks
 from infer_engines.engine.image_pool import WORKERS
-from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.errors import UnsupportedError
 from infer_engines.images.references import has_images, images_of, map_images
 from infer_engines.images.vision import PreparedImage, Vision
 from infer_engines.protocol import Capability, InferEngine
-from infer_engines.requests import InferRequest, RequestConfig, as_request
+from infer_engines.requests import InferRequest, LogprobsMode, RequestConfig, as_request
 from infer_engines.sampling.seeds import hashed_seed
 from infer_engines.weights.sharding import in_process_group
 
@@ -32,11 +32,10 @@ def config_for_step(config: object, step: int) -> RequestConfig:
         return RequestConfig.for_rollout()
     if not isinstance(config, RequestConfig):
         raise checks.refusal("config", "a RequestConfig", config)
-    if config.top_logprobs:
-        raise InvalidRequestError("a RolloutBatch has no top_logprobs: leave them out, or call engine.infer")
     config = replace(config, _always_samples=True)
     if not config.logprobs:
-        mode = "temperature" if config.logprobs_mode == "raw" else config.logprobs_mode  # raw is only the default
+        trainers: LogprobsMode = "sampled" if config.return_sampling_mask else "temperature"
+        mode = trainers if config.logprobs_mode == "raw" else config.logprobs_mode  # raw is only the default
         config = replace(config, logprobs=True, logprobs_mode=mode)
     rank = distributed.get_rank() if in_process_group() else int(os.environ.get("RANK", "0"))
     return reseeded(config, rank, step)

@@ -32,6 +32,7 @@ class Target:
     shares_our_sampler: bool = True  # another library counts its noise from the start of an answer
     logprobs_precede_filters: bool = True  # otherwise raw and temperature logprobs are refused with a filter
     can_ban_ids: bool = True  # otherwise it refuses min_tokens and suppress_tokens, and fails if it picks padding
+    masks_need_top_k: bool = False
     takes_negative_frequency_penalty: bool = True
     updates_vision_models: bool = True
     vision_kinds: tuple[str, ...] = ()  # the tiny vision-language models that it must run
@@ -45,9 +46,11 @@ def engine_only(*cases):
     return [pytest.param(case, marks=pytest.mark.engine_only) for case in cases]
 
 
-OUR_SAMPLER = frozenset({Capability.LOGIT_BIAS, Capability.SAMPLING_MASK, Capability.SCORE_TOP_LOGPROBS})
+TRAINER_OPTIONS = frozenset({Capability.LOGIT_BIAS, Capability.SAMPLING_MASK, Capability.SCORE_TOP_LOGPROBS})
 _IN_PROCESS = (
-    CORE | OUR_SAMPLER | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
+    CORE
+    | TRAINER_OPTIONS
+    | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
 )
 TARGETS = [
     Target("native", _IN_PROCESS, vision_kinds=vision.KINDS),

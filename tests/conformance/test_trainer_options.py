@@ -1,10 +1,13 @@
 """What trainers ask for besides logprobs: sampling masks, biases, and a teacher's likeliest tokens."""
 
+import math
+
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from swiftlite import Capability, InvalidRequestError, UnsupportedError
+from infer_engines.sampling import sampler
+from swiftlite import Capability, EngineError, InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import models, oracle
 from tests.support.engines import ids_of, request, rollout
 
@@ -20,10 +23,14 @@ def assert_likeliest(entries, scores, count):
 @pytest.mark.parametrize(
     "filters", [{"top_k": 5}, {"top_k": 50, "top_p": 0.5}, {"top_p": 0.2}, {"min_p": 0.3}], ids=str
 )
-def test_normalising_over_the_mask_gives_the_sampled_logprobs(engine, reference, filters):
+def test_normalising_over_the_mask_gives_the_sampled_logprobs(engine, target, reference, filters):
     warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
     settings = {"n": 2, "max_tokens": 4, "temperature": 0.4, "top_logprobs": 2, **filters}
     configs = [rollout(**settings, logprobs_mode="sampled"), rollout(**settings, return_sampling_mask=True)]
+    if target.masks_need_top_k and "top_k" not in filters:
+        with pytest.raises(UnsupportedError, match=f"{target.backend}.*top_k.*return_sampling_mask"):
+            engine.infer([request()] * 2, configs)
+        return
     plain, masked = engine.infer([request()] * 2, configs)
     assert ids_of([plain]) == ids_of([masked])
     assert plain.choices[0].sampling_mask is None
@@ -38,6 +45,30 @@ def test_normalising_over_the_mask_gives_the_sampled_logprobs(engine, reference,
         assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [
             min(len(mask), 2) for mask in choice.sampling_mask
         ]
+
+
+@pytest.mark.needs(Capability.SAMPLING_MASK)
+def test_mask_has_every_id_that_ties_with_the_last_of_top_k(engine):
+    model, tied = models.tiny(), range(100, 160)
+    with torch.no_grad():
+        best = oracle.logits(model, request().token_ids, [0])[0].argmax()
+        model.lm_head.weight[tied.start : tied.stop] = 2 * model.lm_head.weight[best]
+    engine.update_weights(model)
+    [choice] = engine.infer([request()], rollout(max_tokens=1, top_k=2, return_sampling_mask=True))[0].choices
+    assert choice.sampling_mask == [[*tied]]
+    assert choice.token_logprobs == pytest.approx([-math.log(len(tied))], abs=oracle.TOLERANCE)
+
+
+@pytest.mark.engine_only
+def test_masks_of_most_of_the_vocabulary_fail_their_request_alone(engine, monkeypatch):
+    monkeypatch.setattr(sampler, "_SPARE_MASK_IDS", 10_000)  # the vocabulary here is small
+    configs = [
+        rollout(max_tokens=60, temperature=50, top_p=0.99, top_k=k, return_sampling_mask=True) for k in (0, 1024)
+    ]
+    unbounded, bounded = engine.infer([request()] * 2, configs, return_exceptions=True)
+    assert isinstance(unbounded, EngineError)
+    assert "set a top_k of at most 1024" in str(unbounded)
+    assert len(bounded.choices[0].sampling_mask) == 60
 
 
 @pytest.mark.needs(Capability.SAMPLING_MASK, Capability.STREAMING)
@@ -81,6 +112,12 @@ def test_bias_comes_before_penalties_and_shows_only_in_sampled_logprobs(engine, 
     assert bias.keys() & choice.token_ids
     assert choice.token_logprobs == pytest.approx(oracle.pick(scores, choice.token_ids).tolist(), abs=oracle.TOLERANCE)
     assert_likeliest(choice.logprobs.content, scores, 3)
+
+
+@pytest.mark.needs(Capability.LOGIT_BIAS, Capability.BEAM_SEARCH)
+def test_beam_search_refuses_a_bias(engine):
+    with pytest.raises(UnsupportedError, match="logit_bias with num_beams"):
+        engine.infer([request()], RequestConfig(num_beams=2, max_tokens=1, logit_bias={5: 1}))
 
 
 @pytest.mark.needs(Capability.SCORE)

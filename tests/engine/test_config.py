@@ -199,9 +199,26 @@ def test_generate_obeys_a_translated_ignore_eos():
     assert generate(model, RequestConfig(max_tokens=3, ignore_eos=True), [100]).tolist() == [[100, EOS, 101, 102]]
 
 
-def test_translation_refuses_what_it_would_drop():
-    with pytest.raises(UnsupportedError, match="presence_penalty"):
-        RequestConfig(presence_penalty=1.0).to_generation_config(None, models.smol_tokenizer())
+def test_generate_obeys_a_translated_bias_beside_the_checkpoints():
+    model, prompt = models.tiny(), models.random_ids(6)
+    model.generation_config.sequence_bias = [[[7], 1.0], [[9], 2.0]]
+    config = RequestConfig(max_tokens=1, logit_bias={0: 3, 7: -0.25}, logprobs=True, logprobs_mode="sampled")
+    expected = oracle.logits(model, prompt, [0])
+    expected[0, [0, 7, 9]] += torch.tensor([3, 0.75, 2])
+    torch.testing.assert_close(generate(model, config, prompt).scores[0], expected, atol=1e-4, rtol=0)
+
+
+def test_config_with_a_bias_keeps_its_own_copy_and_can_be_hashed():
+    config = RequestConfig(logit_bias=(bias := {"5": 1}))
+    bias.clear()
+    assert config in {RequestConfig(logit_bias={5: 1.0})}
+    assert config not in {RequestConfig(logit_bias={5: 2.0})}
+
+
+@pytest.mark.parametrize("given", [{"presence_penalty": 1.0}, {"return_sampling_mask": True}], ids=str)
+def test_translation_refuses_what_it_would_drop(given):
+    with pytest.raises(UnsupportedError, match=min(given)):
+        RequestConfig(top_k=5, **given).to_generation_config(None, models.smol_tokenizer())
 
 
 @pytest.mark.parametrize(

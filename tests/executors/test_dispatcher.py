@@ -101,6 +101,14 @@ def test_second_run_of_a_score_gives_each_position_once():
     assert heard == [[], [-3.0], [-4.0]]
 
 
+def test_second_run_of_a_score_keeps_the_likeliest_ids_with_their_positions():
+    dispatcher = dispatcher_with(job := ScoreJob((5, 6, 7), start=1, temperature=1.0, top_logprobs=1))
+    [(lost, _)] = dispatcher.assign([replica()])
+    dispatcher.accept(lost, Scores(job.id, [-1.0], [[(1, -0.1)]]))
+    heard = dispatcher.accept(move(dispatcher, lost), Scores(job.id, [-1.0, -2.0], [[(1, -0.1)], [(2, -0.2)]]))
+    assert heard == Scores(job.id, [-2.0], [[(2, -0.2)]])
+
+
 @pytest.mark.parametrize(("retry", "losses"), [(False, 1), (True, MAX_LOSSES)])
 def test_job_fails_with_the_cause_of_its_last_loss(retry, losses):
     dispatcher = dispatcher_with(job := job_of(5))

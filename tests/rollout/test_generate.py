@@ -34,7 +34,13 @@ def test_logprobs_are_the_trainers_at_any_temperature(load, reference, assert_tr
 
 
 @pytest.mark.parametrize(
-    ("settings", "mode"), [({}, "temperature"), ({"logprobs_mode": "sampled"}, "sampled"), ({"logprobs": True}, "raw")]
+    ("settings", "mode"),
+    [
+        ({}, "temperature"),
+        ({"logprobs_mode": "sampled"}, "sampled"),
+        ({"logprobs": True}, "raw"),
+        ({"top_k": 2, "return_sampling_mask": True}, "sampled"),
+    ],
 )
 def test_batch_names_its_kind_of_logprobs(load, settings, mode):
     batch = rollout.generate(load(models.small()), [request()], RequestConfig(max_tokens=1, **settings))
@@ -105,7 +111,6 @@ def test_aborted_rows_keep_their_tokens(load, threads, assert_trainable):
     [
         ({"prompts": "Hi"}, "brackets"),
         ({"config": {"n": 2}}, "RequestConfig"),
-        ({"config": engines.rollout(top_logprobs=2)}, "top_logprobs"),
         ({"step": -1}, "step"),
     ],
 )

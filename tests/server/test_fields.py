@@ -28,6 +28,20 @@ def test_every_field_of_the_official_client_is_known_and_read(server, path, fiel
         assert code != "unknown_parameter" or "nonsense" in response.text, name
 
 
+@pytest.mark.parametrize("path", BODIES)
+def test_bias_has_string_keys_and_masks_come_with_each_choice(server, path):
+    bias = {"70": 100, "80": 100}
+    asked = {"max_tokens": 3, "n": 2, "top_k": 2, "logit_bias": bias, "return_token_ids": True}
+    plain = server.post(path, BODIES[path] | asked).json()["choices"]
+    assert {token_id for choice in plain for token_id in choice["token_ids"]} <= {70, 80}
+    assert "sampling_mask" not in plain[0]
+
+    body = BODIES[path] | asked | {"return_sampling_mask": True}
+    assert [choice["sampling_mask"] for choice in server.post(path, body).json()["choices"]] == [[[70, 80]] * 3] * 2
+    events = events_of(server.post(path, body | {"stream": True}).text)
+    assert [mask for event in events for mask in event["choices"][0]["sampling_mask"]] == [[70, 80]] * 6
+
+
 def test_null_and_values_that_ask_for_nothing_pass(server):
     nulls = dict.fromkeys(typing.get_type_hints(ChatFields))
     idle = {"logit_bias": {}, "response_format": {"type": "text"}, "store": False, "tools": [], "user": "me"}

@@ -14,9 +14,6 @@ USUALLY_LACKING = {
     Capability.ADAPTERS: "the native backend does, and this one can only merge one into its weights",
     Capability.BEAM_SEARCH: "",
     Capability.WEIGHT_READ_BACK: "",
-    Capability.LOGIT_BIAS: "",
-    Capability.SAMPLING_MASK: "",
-    Capability.SCORE_TOP_LOGPROBS: "",
 }
 
 

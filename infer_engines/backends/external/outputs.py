@@ -27,8 +27,11 @@ def check_finite(sample: Sample, logprob: float) -> float:
     return logprob
 
 
-def scores(job: ScoreJob, logprobs: list[float]) -> Scores | Failure:
-    return not_finite(job.id) if any(map(math.isnan, logprobs)) else Scores(job.id, logprobs)
+def scores(job: ScoreJob, logprobs: list[float], tops: Iterable[Iterable[tuple[int, float]]]) -> Scores | Failure:
+    """`tops` has each position's likeliest ids, in any order. It is read only if the job asks for them."""
+    if any(map(math.isnan, logprobs)):
+        return not_finite(job.id)
+    return Scores(job.id, logprobs, [likeliest(top, job.top_logprobs) for top in tops] if job.top_logprobs else [])
 
 
 def ended_early(library: str, reason: object) -> EngineError:

@@ -13,7 +13,7 @@ import torch
 from infer_engines.backends.base import Failure, GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external import outputs
 from infer_engines.backends.sglang.driver import Driver
-from infer_engines.backends.sglang.sampler_hook import custom_params
+from infer_engines.backends.sglang.sampler_hook import MASKS_KEY, custom_params
 from infer_engines.errors import EngineError
 from infer_engines.images.vision import PreparedImage, Vision
 from infer_engines.sampling.sampler import Sample
@@ -129,7 +129,8 @@ class Requests:
             arguments["image_data"] = _image_data(self._vision, token_ids, job.images)
         if sample is None:
             assert isinstance(job, ScoreJob)
-            return arguments | {"logprob_start_len": job.start - 1}  # the first that it reports has no logprob
+            # The first that it reports has no logprob.
+            return arguments | {"logprob_start_len": job.start - 1, "top_logprobs_num": job.top_logprobs}
         settings.update(max_new_tokens=sample.job.max_tokens - sample.generated, custom_params=custom_params(sample))
         return arguments | {"top_logprobs_num": sample.job.decoding.top_logprobs}
 
@@ -146,15 +147,17 @@ class Requests:
         elif ending:
             assert isinstance(job, ScoreJob)
             self._jobs[job.id].clear()
-            yield _scores(job, meta["input_token_logprobs"][1:])
+            yield _scores(job, meta)
 
     def _tokens(self, sample: Sample, meta: dict[str, Any]) -> Iterator[Output]:
         job, entries = sample.job, meta["output_token_logprobs"]
         cached_tokens = self._cached_tokens.setdefault(job.id, meta["cached_tokens"])
         tops = meta["output_top_logprobs"] if job.decoding.top_logprobs else [[] for _ in entries]
-        for (logprob, token_id, _), top in zip(entries, tops, strict=True):
-            likeliest = [(each, value) for value, each, _ in top or ()]
-            yield (token := outputs.append_token(sample, token_id, logprob, likeliest, cached_tokens))
+        masks = meta[MASKS_KEY] if job.decoding.return_sampling_mask and entries else [None] * len(entries)
+        for (logprob, token_id, _), top, mask in zip(entries, tops, masks, strict=True):
+            token = outputs.append_token(sample, token_id, logprob, _ids_first(top), cached_tokens)
+            token.sampling_mask = mask
+            yield token
             if token.finish_reason:
                 self._jobs[job.id].pop(sample.index).rid = None
                 return
@@ -162,10 +165,16 @@ class Requests:
             yield Failure(job.id, outputs.ended_early("SGLang", ending))
 
 
-def _scores(job: ScoreJob, entries: list[tuple[float | None, int, None]]) -> Output:
+def _scores(job: ScoreJob, meta: dict[str, Any]) -> Output:
+    entries, tops = meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:] if job.top_logprobs else []
     if tuple(token_id for _, token_id, _ in entries) != job.token_ids[job.start :]:
         return Failure(job.id, EngineError("SGLang scored other tokens than it was given"))
-    return outputs.scores(job, [math.nan if logprob is None else logprob for logprob, _, _ in entries])
+    logprobs = [math.nan if logprob is None else logprob for logprob, _, _ in entries]
+    return outputs.scores(job, logprobs, map(_ids_first, tops))
+
+
+def _ids_first(top: list[tuple[float, int, None]] | None) -> list[tuple[int, float]]:
+    return [(token_id, logprob) for logprob, token_id, _ in top or ()]
 
 
 def _image_data(vision: Vision, token_ids: list[int], images: Sequence[PreparedImage]) -> list[dict[str, Any]]:

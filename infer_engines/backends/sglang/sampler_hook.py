@@ -18,6 +18,7 @@ from infer_engines.backends.base import Failure, ModelInfo, Token
 from infer_engines.sampling.sampler import Sample, Sampler
 
 _KEY = "swiftlite_sample"
+MASKS_KEY = "swiftlite_sampling_masks"  # in the `meta_info` of an output
 
 
 def custom_params(sample: Sample) -> dict[str, str]:
@@ -62,6 +63,8 @@ class SamplerHook:
         output.next_token_logprobs = torch.tensor([token.logprob or 0.0 for token in tokens], device="cpu")
         output.next_token_top_logprobs_idx = [[each for each, _ in token.top_logprobs] for token in tokens]
         output.next_token_top_logprobs_val = [[value for _, value in token.top_logprobs] for token in tokens]
+        masks = [token.sampling_mask for token in tokens]
+        output.customized_info = {MASKS_KEY: masks} if any(masks) else None
         return devices.send([token.token_id for token in tokens], logits.device, torch.long)
 
     def _sample_of(self, request: Any, length: int) -> Sample | None:

@@ -103,12 +103,11 @@ class VllmBackend(ExternalBackend):
             super().close()
 
     def _lacking(self) -> dict[Capability, str]:
-        lacking = {
-            Capability.BEAM_SEARCH: "",
-            Capability.SAMPLING_MASK: "",
-            Capability.LOGIT_BIAS: "",
-            Capability.SCORE_TOP_LOGPROBS: "",
-        }
+        lacking = {Capability.BEAM_SEARCH: ""}
+        if self._driver.logprobs_mode != "sampled":
+            lacking[Capability.SAMPLING_MASK] = 'load the engine with logprobs_mode="processed_logprobs"'
+        if self._driver.config.speculative_config is not None:
+            lacking |= dict.fromkeys([Capability.LOGIT_BIAS, Capability.SAMPLING_MASK], "turn speculative decoding off")
         if self._images is None:
             lacking[Capability.IMAGES] = "the engine's options allow no image"
         if self._loras is None:

@@ -98,6 +98,10 @@ def _check_options(options: dict[str, Any]) -> None:
         legacy.check_options(options)
     for name in options.keys() & {*_RESERVED, _NORMALISES}:
         raise UnsupportedError(f"the vllm backend sets {name} itself")
+    if options.get("return_sampling_mask"):
+        raise UnsupportedError(
+            "the vllm backend takes return_sampling_mask in a RequestConfig, not as an engine option"
+        )
     for name in _OTHER_FILES.intersection(options):
         raise UnsupportedError(f"the vllm backend cannot take {name}: pass a folder or a module that is that model")
     check_options("vllm", options, [field.name for field in dataclasses.fields(EngineArgs)])

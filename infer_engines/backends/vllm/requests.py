@@ -17,11 +17,12 @@ from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.requests import LogprobsMode
-from infer_engines.sampling.sampler import Sample, not_finite
+from infer_engines.sampling.jobs import Decoding
+from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN, Sample, not_finite
 from infer_engines.sampling.seeds import hashed_seed
 
 _RANGES = {"temperature": (0.01, 2), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
-_MAX_SUPPRESSED, _MAX_STOP_IDS = 1024, 128
+_MAX_BIASED_IDS, _MAX_STOP_IDS = 1024, 128
 
 SCORING = {"temperature": 0, "max_tokens": 1, "prompt_logprobs": 0}
 
@@ -49,7 +50,9 @@ class Requests:
             for index in range(job.decoding.n):
                 self._continue(Sample(job, index, list(job.token_ids)))
         else:
-            self._submit(_Request(job, None), 0, list(job.token_ids), SCORING)
+            assert isinstance(job, ScoreJob)
+            fields = SCORING | {"prompt_logprobs": min(job.top_logprobs, self._vocab_size)}
+            self._submit(_Request(job, None), 0, list(job.token_ids), fields)
 
     def cancel(self, job_id: int, index: int | None) -> None:
         ids = self._ids_of_job.pop(job_id, {}).values() if index is None else [self._ids_of_job[job_id][index]]
@@ -65,7 +68,16 @@ class Requests:
             fields = whole_distribution(self._vocab_size)
         else:
             fields = to_sampling_params(sample.job, sample.index, sample.generated)
+            if sample.job.decoding.return_sampling_mask:
+                fields["logprobs"] = self._logprobs_for_mask(sample.job.decoding)
         self._submit(_Request(sample.job, sample, resampled), sample.index, sample.token_ids.copy(), fields)
+
+    def _logprobs_for_mask(self, decoding: Decoding) -> int:
+        """A mask is the ids whose processed logprob is finite. Ties can make those more than `top_k`.
+
+        vLLM's own masks are a mode of the whole engine, in which it refuses greedy requests, and so scores.
+        """
+        return min(max(decoding.top_k * 5 // 4 + 8, decoding.top_logprobs), self._vocab_size)
 
     def _submit(self, request: _Request, index: int, token_ids: list[int], fields: dict[str, Any]) -> None:
         request_id = next(self._ids)
@@ -88,8 +100,9 @@ class Requests:
                 yield Failure(job.id, EngineError(f"vLLM ended the request with {completion.finish_reason!r}"))
         elif request.sample is None:
             assert isinstance(job, ScoreJob)
-            positions = range(job.start, len(job.token_ids))
-            yield outputs.scores(job, [result.prompt_logprobs[at][job.token_ids[at]].logprob for at in positions])
+            rows = [_logprobs(result.prompt_logprobs[at]) for at in range(job.start, len(job.token_ids))]
+            logprobs = [row[token_id] for row, token_id in zip(rows, job.token_ids[job.start :], strict=True)]
+            yield outputs.scores(job, logprobs, map(dict.items, rows))
         elif request.is_resampled:
             yield self._resample(request.sample, completion.logprobs[0])
         else:
@@ -98,16 +111,20 @@ class Requests:
     def _tokens(self, sample: Sample, result: Any) -> Iterator[Output]:
         job, [completion], reason = sample.job, result.outputs, None
         for token_id, entries in zip(completion.token_ids, completion.logprobs, strict=True):
-            logprobs = {each: entry.logprob for each, entry in entries.items()}
+            logprobs = _logprobs(entries)
             if not math.isfinite(logprob := logprobs.get(token_id, math.nan)):
                 yield not_finite(job.id)
                 return
-            if self._resampler.rejects(token_id):
+            mask = None
+            if job.decoding.return_sampling_mask:
+                mask = sorted(each for each, value in logprobs.items() if value > -math.inf)
+            may_be_cut = mask is not None and len(mask) >= self._logprobs_for_mask(job.decoding)
+            if may_be_cut or self._resampler.rejects(token_id):
                 self.cancel(job.id, sample.index)
                 self._continue(sample, resampled=True)
                 return
             token = outputs.append_token(sample, token_id, logprob, logprobs.items(), result.num_cached_tokens or 0)
-            reason = token.finish_reason
+            token.sampling_mask, reason = mask, token.finish_reason
             yield token
         if result.finished and reason is None:
             yield Failure(job.id, outputs.ended_early("vLLM", completion.finish_reason))
@@ -128,10 +145,14 @@ def check_generation(job: GenerateJob, have: LogprobsMode) -> None:
     check_ranges(job, "vllm", _RANGES)
     if decoding.min_p > 0 and decoding.top_p < 1:
         raise UnsupportedError("the vllm backend cannot take min_p with top_p, which it applies in the other order")
+    if decoding.return_sampling_mask and not 0 < decoding.top_k <= MASK_IDS_PER_TOKEN:
+        raise UnsupportedError(
+            f"the vllm backend needs a top_k from 1 to {MASK_IDS_PER_TOKEN} for return_sampling_mask"
+        )
     if job.min_tokens and len(decoding.stop_token_ids) > _MAX_STOP_IDS:
         raise UnsupportedError(f"the vllm backend takes at most {_MAX_STOP_IDS} stop_token_ids with min_tokens")
-    for name, value in decoding.extras.items():
-        if name != "suppress_tokens" or len(value) > _MAX_SUPPRESSED:
+    for name in decoding.extras:
+        if name != "suppress_tokens" or len(_logit_bias(decoding)) > _MAX_BIASED_IDS:
             raise UnsupportedError(
                 f"the vllm backend cannot apply {name} from the checkpoint's generation config: "
                 "remove it there, or start from RequestConfig.for_rollout(), which turns it off"
@@ -168,7 +189,7 @@ def to_sampling_params(job: GenerateJob, index: int, generated: int = 0) -> dict
         "seed": _seed(job.seed, index, len(job.token_ids) + generated),
         "ignore_eos": True,
         "stop_token_ids": list(decoding.stop_token_ids),
-        "logit_bias": dict.fromkeys(decoding.extras.get("suppress_tokens", ()), -math.inf) or None,
+        "logit_bias": _logit_bias(decoding) or None,
         "logprobs": decoding.top_logprobs,  # also when none are wanted, since only they show a NaN
     }
 
@@ -176,6 +197,14 @@ def to_sampling_params(job: GenerateJob, index: int, generated: int = 0) -> dict
 def whole_distribution(vocab_size: int) -> dict[str, Any]:
     """With nothing to reshape them, both kinds of logprobs are the raw ones."""
     return {"temperature": 0, "max_tokens": 1, "logprobs": vocab_size}
+
+
+def _logit_bias(decoding: Decoding) -> dict[int, float]:
+    return {**decoding.logit_bias, **dict.fromkeys(decoding.extras.get("suppress_tokens", ()), -math.inf)}
+
+
+def _logprobs(entries: dict[int, Any]) -> dict[int, float]:
+    return {token_id: entry.logprob for token_id, entry in entries.items()}
 
 
 def _seed(*key: int) -> int:

@@ -155,7 +155,9 @@ def _lacking(
         Capability.STREAMING: "xLLM returns whole answers",
         Capability.ABORT: "xLLM cannot stop a request",
         Capability.SEED: "xLLM takes none",
-        Capability.SCORE: "xLLM gives no logprobs of a prompt",
+        Capability.LOGIT_BIAS: "xLLM takes none",
+        Capability.SAMPLING_MASK: "xLLM returns none",
+        **dict.fromkeys([Capability.SCORE, Capability.SCORE_TOP_LOGPROBS], "xLLM gives no logprobs of a prompt"),
     }
     if checkpoint.info.vision is None or checkpoint.config.model_type not in IMAGE_MODEL_TYPES:
         lacking[Capability.IMAGES] = f"it takes them for the model types {', '.join(IMAGE_MODEL_TYPES)}"

@@ -1,7 +1,7 @@
 """Replicas of the native backend on a local Ray cluster."""
 
 from swiftlite import Capability
-from tests.conformance.targets import CORE, Target
+from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
 
 
 class OnRay(Target):
@@ -12,5 +12,9 @@ class OnRay(Target):
         return super().open(model, replicas=1 if ray.is_initialized() else 2, ray_options={"num_cpus": 0.1}, **options)
 
 
-REQUIRED = CORE | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
+REQUIRED = (
+    CORE
+    | TRAINER_OPTIONS
+    | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
+)
 TARGETS = [OnRay("native", REQUIRED, vision_kinds=("qwen2_vl",))]

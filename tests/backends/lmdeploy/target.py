@@ -2,7 +2,7 @@
 
 from swiftlite import Capability
 from tests.backends.lmdeploy import cpu_engine
-from tests.conformance.targets import CORE, Target
+from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
 
 cpu_engine.install()
 
@@ -10,5 +10,10 @@ cpu_engine.install()
 OPTIONS = {"engine": "pytorch", "block_size": 16, "max_prefill_token_num": 256, "enable_prefix_caching": True}
 
 TARGETS = [
-    Target("lmdeploy", CORE | {Capability.SLEEP}, options=OPTIONS, vision_kinds=("llava", "qwen2_vl", "qwen2_5_vl"))
+    Target(
+        "lmdeploy",
+        CORE | TRAINER_OPTIONS | {Capability.SLEEP},
+        options=OPTIONS,
+        vision_kinds=("llava", "qwen2_vl", "qwen2_5_vl"),
+    )
 ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from swiftlite import Capability, load_engine
 from swiftlite.server.models import Model
-from tests.conformance.targets import CORE, Target
+from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
 from tests.support.servers import served
 
 ADMIN_KEY = "for-admins"
@@ -59,7 +59,9 @@ class Remote(Target):
 TARGETS = [
     Remote(
         "remote",
-        CORE | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP},
+        CORE
+        | TRAINER_OPTIONS
+        | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP},
         # Small buckets, so that the server has begun to write by the time that a source fails.
         options={"admin_key": ADMIN_KEY, "bucket_bytes": 1 << 16},
         vision_kinds=("qwen2_vl", "smolvlm"),

@@ -12,7 +12,7 @@ from vllm.worker import worker as gpu_worker
 from vllm.worker.cpu_worker import CPUWorker
 
 from swiftlite import Capability
-from tests.conformance.targets import CORE, Target
+from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
 
 
 class Pool:
@@ -67,12 +67,13 @@ OPTIONS = {"num_gpu_blocks_override": 2048}
 TARGETS = [
     Target(
         "vllm",
-        CORE | {Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP},
+        CORE | TRAINER_OPTIONS | {Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP},
         options=OPTIONS | {"enable_lora": True, "worker_cls": WORKER},
         raw_options={
             "logprobs_mode": "raw_logprobs"
         },  # it refuses them, so the suite leaves out the tests that need them
         scores_at_any_temperature=False,
         shares_our_sampler=False,
+        masks_need_top_k=True,
     )
 ]
