@@ -145,6 +145,14 @@ class Backend(ABC):
     def wake_up(self) -> None:
         self._refuse("sleep")
 
+    @property
+    def filled_device(self) -> torch.device | None:
+        """The one on which its KV cache has taken a trainer's room, as it may in `wake_up`."""
+        return None
+
+    def shrink_cache(self) -> None:
+        """Give that room back, since the trainer is about to work. Requests may be running."""
+
     def _refuse(self, action: str) -> NoReturn:
         raise UnsupportedError(f"the {self.name} backend cannot {action}")
 

@@ -105,6 +105,11 @@ class EngineThread:
                 self._commands.get_nowait()[1].set_exception(EngineError("the engine is closed"))
 
 
+def is_engine_thread() -> bool:
+    """Whether the running code is part of any engine's thread."""
+    return _serving.get() is not None
+
+
 def result_of(future: Future[T]) -> T:
     while not future.done():
         wait([future], timeout=POLL_SECONDS)

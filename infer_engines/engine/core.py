@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from infer_engines.backends.base import Backend
+from infer_engines.engine.commands import is_engine_thread
+from infer_engines.engine.forward_watch import ForwardWatch
 from infer_engines.engine.input_processor import InputProcessor
 from infer_engines.engine.loop import EngineLoop
 from infer_engines.engine.optimizer_guard import OptimizerGuard
 from infer_engines.engine.result_queue import BlockingCall
 from infer_engines.engine.weight_state import BASE_MODEL, POLICY, Adapters, WeightState
-from infer_engines.errors import WeightSyncError
+from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.logs import Notices
 from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate, Weight
 from infer_engines.protocol import Capability, EngineStats, InFlight
@@ -149,10 +151,15 @@ class LocalCore(EngineCore):
         super().__init__(backend, Adapters(backend))
         self._call = self.loop.thread.call
         self._notices = Notices()
+        self._watch: ForwardWatch | None = None
         if lora := backend.take_lora():
             self._call(lambda: self._set_default_adapter(lora))
         if backend.shared_module is not None:
             self._guard = OptimizerGuard(lambda: backend.shared_module, self.loop.on_optimizer_step)
+
+    def close(self) -> None:
+        super().close()
+        self._stop_watching()
 
     def describe(self) -> str:
         return f"on {self.backend.name}, weights v{self.weights.version}"
@@ -179,6 +186,8 @@ class LocalCore(EngineCore):
         state, lora = self.weights, options.lora
         with self.weights_lock:
             frequencies = self._other_frequencies(options)
+            if self.backend.shared_module is not None:  # it may need room for a private copy
+                self._shrink_cache()
             with self.loop.paused(self._in_flight(options)):
                 lacking, held, written = state.lacking, state.base_fingerprints, set[str]()
                 tracked = self._tracked(weights, frozenset(validator.layout.specs), written)
@@ -252,6 +261,7 @@ class LocalCore(EngineCore):
     def sleep(self, *, discard: bool) -> None:
         def fall_asleep() -> None:
             self.weights.asleep = True
+            self._stop_watching()
             if discard:
                 self.weights.lose(frozenset(self.backend.layout().specs), "sleep(level=2) discarded the weights")
             self.backend.sleep(discard=discard)
@@ -264,12 +274,25 @@ class LocalCore(EngineCore):
             if self.weights.asleep:
                 self.backend.wake_up()
                 self.weights.asleep = False
+                if (device := self.backend.filled_device) is not None:
+                    self._watch = ForwardWatch(device, self._shrink_cache, ignore=is_engine_thread)
 
         with self.weights_lock:
             self._call(wake)
 
     def flush_cache(self) -> None:
         self._call(self.backend.flush_cache)
+
+    def _shrink_cache(self) -> None:
+        if self._watch is not None:
+            self._stop_watching()
+            with contextlib.suppress(EngineError):  # a closed engine must not fail the trainer's forward pass
+                self._call(self.backend.shrink_cache)
+
+    def _stop_watching(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()
 
     def _in_flight(self, options: UpdateOptions) -> InFlight:
         """A request keeps the adapter that it began with, so none can run across the default's coming or going."""

@@ -110,6 +110,11 @@ def test_cache_is_sized_at_each_wake_up(load, monkeypatch):
             memory.free -= 2**21
     assert sizes[0] < sizes[2] < sizes[1]
 
+    engine.wake_up()
+    trainer.step()  # with the engine awake, which must make room
+    assert engine.stats().kv_blocks_total <= sizes[0]
+    Oracle(trainer.model).assert_matches("logprobs after the cache has shrunk", engine.infer(REQUESTS, CONFIG))
+
 
 def test_engine_keeps_its_kernels_and_graphs_under_tf32(load):
     model = qwen3().float()
