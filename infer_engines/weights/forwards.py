@@ -22,6 +22,8 @@ from infer_engines.weights.trees import home_of, repacks_in_eval_mode
 
 # Their hooks move, cast, gather or record tensors. So do TRL's forwards, outside the path that computes its loss.
 _FRAMEWORKS = ("torch", "accelerate", "deepspeed", "transformers", "peft", "trl", "infer_engines")
+# Liger's kernels, and ms-swift's move of a LoRA's input. They are also in vision encoders, which text does not reach.
+_KNOWN_EQUAL = ("liger_kernel", "swift")
 _TOKENS = 32
 
 
@@ -83,8 +85,7 @@ def compare(model: nn.Module, overrides: list[Override]) -> list[str]:
         return [f"{what}, which could not be run ({type(error).__name__}: {error})"]
     differing = [_describe(each) for each in overrides if comparison.verdict(each) is False]
     unreached = [each for each in overrides if each.kind == "forward" and comparison.verdict(each) is None]
-    # Liger also replaces the norms of a vision encoder, which cannot run alone when it is sharded.
-    unknown = [each for each in unreached if _package_of(each.function) != "liger_kernel"]
+    unknown = [each for each in unreached if _package_of(each.function) not in _KNOWN_EQUAL]
     return differing + [f"{_describe(each)}, which text does not reach" for each in unknown]
 
 
@@ -211,15 +212,15 @@ def _try_on_random_input(module: nn.Module) -> None:
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training and not repacks_in_eval_mode(module)]
+    modes = {module: module.training for module in model.modules()}
     try:
-        for module in training:
-            module.training = False
+        for module in modes:
+            module.training = repacks_in_eval_mode(module)
         with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
-        for module in training:
-            module.training = True
+        for module, is_training in modes.items():
+            module.training = is_training
 
 
 def _is_same(result: Any, expected: Any) -> bool:

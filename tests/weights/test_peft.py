@@ -199,6 +199,15 @@ def test_4_bit_base_is_dequantised(load, tmp_path, route):
     assert_unchanged(policy, before)
 
 
+def test_comparing_a_forward_does_not_let_bitsandbytes_repack_the_trainers_weights(load, tmp_path):
+    model = quantised(tmp_path, load_in_4bit=True).eval()
+    model.model.norm.forward = partial(type(model.model.norm).forward, model.model.norm)
+    before = snapshot(model)
+    load(model)
+    assert_unchanged(model, before)
+    assert not any(module.training for module in model.modules())
+
+
 def test_8_bit_base_is_refused_with_the_way_out(load, tmp_path):
     policy = models.with_lora(quantised(tmp_path, load_in_8bit=True))
     engine = load(models.small(intermediate_size=128), share_weights=False)
