@@ -30,7 +30,14 @@ def scaled(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
 
 
 def add_bias_(logits: Tensor, decodings: Sequence[Decoding]) -> None:
-    entries = [(row, *pair) for row, decoding in enumerate(decodings) for pair in decoding.logit_bias.items()]
+    """Some models have no logit for their image token, which then needs no ban."""
+    vocab = logits.shape[1]
+    entries = [
+        (row, token_id, bias)
+        for row, decoding in enumerate(decodings)
+        for token_id, bias in decoding.logit_bias.items()
+        if token_id < vocab
+    ]
     if entries:
         rows, token_ids, biases = zip(*entries, strict=True)
         logits[indices(rows, logits), indices(token_ids, logits)] += column(biases, logits)[:, 0]

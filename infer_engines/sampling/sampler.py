@@ -129,7 +129,7 @@ def _has_restrictions(sample: Sample) -> bool:
 def _surviving_ids(sampled: Tensor, rows: list[int]) -> Sequence[Tensor]:
     """For each of these rows, the ids that had any chance, in order and on the CPU."""
     places, token_ids = (sampled > -torch.inf)[filters.indices(rows, sampled)].nonzero().cpu().unbind(1)
-    return token_ids.split(places.bincount(minlength=len(rows)).tolist())
+    return torch.split(token_ids, places.bincount(minlength=len(rows)).tolist())
 
 
 def _with_mask(output: Token | Failure, sample: Sample, mask: Tensor) -> Token | Failure:

@@ -76,6 +76,9 @@ def test_generates_scores_and_reloads(start, saved):
     ids = models.random_ids(300)
     expected = oracle.logprobs(policy(0), ids[:7], ids[7:], 0.6).tolist()
     assert engine.score([ids], start=7, temperature=0.6)[0] == pytest.approx(expected, abs=oracle.TOLERANCE)
+    [entries] = engine.score([ids[:12]], start=7, top_logprobs=2)
+    best = oracle.logits(policy(0), ids[:7], ids[7:12]).topk(2).indices.tolist()
+    assert [[rival.token_id for rival in entry.top_logprobs] for entry in entries] == best
 
     for seed in (1, 2):
         oracle.assert_differs(policy(seed), probe(engine))
@@ -205,6 +208,8 @@ def test_settings_that_turbomind_cannot_honour_are_refused_by_name(start, saved)
     refused = {
         "presence_penalty": rollout(presence_penalty=0.5),
         "frequency_penalty": rollout(frequency_penalty=0.5),
+        "logit_bias.*pytorch": rollout(logit_bias={5: 1}),
+        "return_sampling_mask.*pytorch": rollout(top_k=5, return_sampling_mask=True),
         "temperature above 2": rollout(temperature=2.5),
         "top_k above": rollout(top_k=2000),
         "stop_token_ids": rollout(stop_token_ids=list(range(33))),
