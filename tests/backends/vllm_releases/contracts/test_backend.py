@@ -157,7 +157,7 @@ def test_prompt_with_images(version):
     source.find("vllm.model_executor.models.utils:WeightsMapper.orig_to_new_prefix")
     kinds = ["vllm.inputs.engine:MultiModalInput", "vllm.multimodal.inputs:MultiModalInputs"]
     kind = next(filter(source.has, kinds))
-    for key in keys_in(BACKEND / "images.py", "Images") - {"image"}:
+    for key in keys_in(BACKEND / "images.py", "Images") - {"image", "do_resize"}:  # a modality, a processor option
         source.find(f"{kind}.{key}")
 
 
