@@ -9,14 +9,17 @@ from transformers import GenerationConfig, GenerationMixin
 
 from infer_engines.weights.trees import home_of
 
-# Seq2SeqTrainer passes `labels`, which `generate` never forwards. `tokenizer` acts only through fields that we refuse.
-_ARGUMENTS = {"inputs", "input_ids", "attention_mask", "generation_config", "synced_gpus", "labels", "tokenizer"}
+_ARGUMENTS = {
+    *("inputs", "input_ids", "attention_mask", "generation_config", "synced_gpus"),
+    "labels",  # from Seq2SeqTrainer. `generate` never forwards them
+    "tokenizer",  # it acts only through fields that are not served
+}
 _SERVED_FIELDS = {
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "return_dict_in_generate"),
 }
-# They change the speed alone, or act only in beam search, which `num_beams` is refused for.
+# They change no token, or do so only in beam search, which is not served.
 _FIELDS_WITHOUT_EFFECT = {
     *("use_cache", "max_cache_len", "prefill_chunk_size", "compile_config", "disable_compile"),
     *("early_stopping", "length_penalty", "renormalize_logits", "transformers_version", "_from_model_config"),
@@ -43,19 +46,16 @@ def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**given.pop("kwargs", {}), **given}
 
 
-def check_arguments(model: Any, given: Mapping[str, Any]) -> None:
-    fields = vars(GenerationConfig())
-    for name, value in given.items():
-        is_all_text = name == "mm_token_type_ids" and isinstance(value, Tensor) and not value.any()
-        if not (name in _ARGUMENTS or name in fields or _is_off(value) or is_all_text):
-            raise UnservedError(name)
+def checked_config(model: Any, given: Mapping[str, Any]) -> Any:
+    """The call's `GenerationConfig`, under transformers' own precedence."""
+    fields = vars(GenerationConfig())  # transformers ignores any other entry of a generation config
+    if unserved := [name for name, value in given.items() if name not in fields and not _serves_argument(name, value)]:
+        raise UnservedError(", ".join(unserved))
     overrides = {name: value for name, value in given.items() if name in fields}
     config, _ = model._prepare_generation_config(given.get("generation_config"), **overrides)  # noqa: SLF001
-    defaults = config._get_default_generation_params()  # noqa: SLF001
-    for name in fields:  # transformers ignores any other entry of a generation config
-        value = getattr(config, name)
-        if not (_is_off(value) or value == defaults.get(name) or _is_served(model, name, value)):
-            raise UnservedError(name)
+    if unserved := [name for name in fields if not _serves_field(model, config, name)]:
+        raise UnservedError(", ".join(unserved))
+    return config
 
 
 def check_peft(model: Any) -> None:
@@ -77,12 +77,20 @@ def check_steps(steps: Iterable[object]) -> None:
             raise UnservedError(f"the model's {type(step).__name__}")
 
 
-def _is_served(model: Any, name: str, value: Any) -> bool:
+def _serves_argument(name: str, value: object) -> bool:
+    is_all_text = name == "mm_token_type_ids" and isinstance(value, Tensor) and not value.any()
+    return name in _ARGUMENTS or _is_off(value) or is_all_text
+
+
+def _serves_field(model: Any, config: Any, name: str) -> bool:
+    value = getattr(config, name)
+    if name in _SERVED_FIELDS or name in _FIELDS_WITHOUT_EFFECT or _is_off(value):
+        return True
     if name == "cache_implementation":
         return value in _EXACT_CACHES
     if name == "suppress_tokens":  # TRL suppresses the placeholders, which an engine never samples
         return {*value} <= {getattr(model.config, f"{media}_token_id", None) for media in ("image", "video")}
-    return name in _SERVED_FIELDS or name in _FIELDS_WITHOUT_EFFECT
+    return bool(value == config._get_default_generation_params().get(name))  # noqa: SLF001
 
 
 def _is_off(value: object) -> bool:

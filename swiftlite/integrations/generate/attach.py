@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
@@ -25,8 +25,9 @@ def attach_model(model: Any, engine: InferEngine | None, engine_options: Mapping
     sync.engine()  # a bad option, or an engine for another model, is reported here
     undo = contextlib.ExitStack()
     undo.callback(sync.close)
-    undo.callback(Router(plain, sync.current, undo.close).remove)
-    return Attachment(sync.engine, undo)
+    handle = Attachment(sync.engine, undo)
+    undo.callback(Router(plain, sync.current, handle.detach).remove)
+    return handle
 
 
 def attach_trainer(trainer: Any, engine: InferEngine | None, engine_options: Mapping[str, Any]) -> Attachment:
@@ -41,15 +42,17 @@ def attach_trainer(trainer: Any, engine: InferEngine | None, engine_options: Map
     sync.follow(trainer)
     undo = contextlib.ExitStack()
     undo.callback(sync.close)
-    undo.callback(_TrainerRouting(trainer, sync, undo).remove)
-    return Attachment(lambda: sync.attachment_engine(trainer), undo)
+    handle = Attachment(lambda: sync.attachment_engine(trainer), undo)
+    detach = weakref.WeakMethod(handle.detach)  # the handle holds the trainer
+    undo.callback(_TrainerRouting(trainer, sync, lambda: (detach() or undo.close)()).remove)
+    return handle
 
 
 class _TrainerRouting(TrainerCallback):  # type: ignore[misc]
     """It holds the trainer weakly, so that a model which outlives it does not keep the optimiser's state."""
 
-    def __init__(self, trainer: Any, sync: TrainerSync, undo: contextlib.ExitStack) -> None:
-        self._trainer, self._sync, self._undo = weakref.ref(trainer), sync, undo
+    def __init__(self, trainer: Any, sync: TrainerSync, detach: Callable[[], None]) -> None:
+        self._trainer, self._sync, self._detach = weakref.ref(trainer), sync, detach
         self._route(trainer)
         trainer.add_callback(self)
 
@@ -65,7 +68,7 @@ class _TrainerRouting(TrainerCallback):  # type: ignore[misc]
             trainer.remove_callback(self)
 
     def _route(self, trainer: Any) -> None:
-        self._router = Router(language_model(trainer.model), self._current_engine, self._undo.close)
+        self._router = Router(language_model(trainer.model), self._current_engine, self._detach)
         self._adapters = _active_adapters(trainer.model)
         self._unroute = weakref.finalize(trainer, self._router.remove)
 

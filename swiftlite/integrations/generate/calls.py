@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import InferRequest, RequestConfig
-from swiftlite.integrations.generate.arguments import UnservedError, check_arguments, check_peft, check_steps
+from swiftlite.integrations.generate.arguments import UnservedError, check_peft, check_steps, checked_config
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,11 @@ class GenerateCall:
 def prepare(model: Any, given: Mapping[str, Any]) -> GenerateCall:
     """transformers settles the lengths, special tokens and mask, and hands them to us in place of its decoding loop."""
     check_peft(model)
-    check_arguments(model, given)
+    config = checked_config(model, given)
     input_ids = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
     ours: dict[str, Any] = {"custom_generate": partial(_in_place_of_decoding, input_ids)}
+    if config.cache_implementation is not None:
+        ours["cache_implementation"] = None  # or a static cache would be made, and stay on the model
     if model.config.is_encoder_decoder:
         if input_ids is None or model.main_input_name != "input_ids":
             raise UnservedError("an encoder without input_ids")
@@ -103,7 +105,7 @@ def prepare(model: Any, given: Mapping[str, Any]) -> GenerateCall:
 
 
 def _in_place_of_decoding(
-    given_ids: Tensor,
+    given_ids: Any,
     model: Any,
     input_ids: Tensor,
     logits_processor: list[Any],
@@ -118,7 +120,7 @@ def _in_place_of_decoding(
     mask = model_kwargs.get("attention_mask")
     if model.config.is_encoder_decoder:
         rows = given_ids.repeat_interleave(len(input_ids) // len(given_ids), dim=0)
-        if mask is None and (rows == generation_config.pad_token_id).any():
+        if mask is None and generation_config.pad_token_id in rows.unique().tolist():
             raise UnservedError("padded input_ids with no attention_mask")
         return GenerateCall(_unpadded(rows, mask, "right"), input_ids, generation_config, is_encoder_decoder=True)
     prompts = _unpadded(input_ids, mask, "left")

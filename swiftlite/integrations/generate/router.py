@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import transformers
 from packaging.version import Version
+from transformers.generation.utils import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.logs import logger
@@ -22,7 +23,7 @@ CurrentEngine = Callable[[], contextlib.AbstractContextManager[InferEngine]]
 
 
 class Router:
-    """It sits on the plain model, which PEFT and all other wrappers end up calling. `detach` ends its attachment."""
+    """It sits on the plain model, which PEFT and all other wrappers end up calling. A later one calls its `detach`."""
 
     def __init__(self, model: Any, current_engine: CurrentEngine, detach: Callable[[], None]) -> None:
         for earlier in _layers_of_generate(model):
@@ -30,7 +31,7 @@ class Router:
                 earlier._detach()  # noqa: SLF001
         self.model = model
         self._current_engine: CurrentEngine | None = current_engine
-        self._detach = detach
+        self._detach: Callable[[], None] = detach
         self._replaced = vars(model).get("generate")
         self._original = model.generate
         self._warned: set[str] = set()
@@ -58,8 +59,7 @@ class Router:
         return self._original(*args, **kwargs)
 
     def _on_engine(self, current_engine: CurrentEngine, given: dict[str, Any]) -> Any:
-        is_collective = has_other_ranks() and (given.get("synced_gpus") or is_sharded(self.model))
-        run = _on_all_ranks if is_collective else _on_this_rank
+        run = _on_all_ranks if _is_collective(self.model, given.get("synced_gpus")) else _on_this_rank
         call = run(lambda: prepare(self.model, given))
         with current_engine() as engine:
             try:
@@ -96,6 +96,12 @@ def _layers_of_generate(model: Any) -> list[Any]:
     while isinstance(layers[-1], Router) or home_of(layers[-1]).startswith("torch.distributed."):
         layers.append(layers[-1].__wrapped__)
     return layers
+
+
+def _is_collective(model: Any, synced_gpus: bool | None) -> bool:
+    if synced_gpus is None:
+        synced_gpus = is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)  # transformers' own default
+    return has_other_ranks() and (synced_gpus or is_sharded(model))
 
 
 def _on_this_rank(step: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from infer_engines.engine.engine import Engine
+from infer_engines.weights.modules import unwrap
 from swiftlite.integrations.generate.attach import attach_model
 from tests.integrations.generate.support import OPTIONS
 
@@ -12,14 +13,10 @@ def attach():
     with contextlib.ExitStack() as attachments:
 
         def attach(model, engine=None, **options):
-            is_native = not (engine or "backend" in options or model_is_seq2seq(model))
+            is_native = not (engine or "backend" in options or unwrap(model).config.is_encoder_decoder)
             return attachments.enter_context(attach_model(model, engine, (OPTIONS if is_native else {}) | options))
 
         yield attach
-
-
-def model_is_seq2seq(model):
-    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 @pytest.fixture

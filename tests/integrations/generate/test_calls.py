@@ -240,10 +240,11 @@ def test_an_encoder_decoder_model(attach, served, caplog):
     assert_greedy_matches(model, **inputs, do_sample=True, top_k=1, num_return_sequences=2)
     as_dict = inputs | {"return_dict_in_generate": True}
     assert type(model.generate(**as_dict)) is type(original(model, **as_dict))
-    assert (len(served), warnings_in(caplog)) == (4, [])
+    assert_greedy_matches(model, **batch([5]) | {"attention_mask": None, "pad_token_id": None})
+    assert (len(served), warnings_in(caplog)) == (5, [])
 
     assert_greedy_matches(model, **inputs, decoder_start_token_id=9)
     assert_greedy_matches(model, **inputs, decoder_input_ids=torch.tensor([[PAD, 9]] * 3))
     assert_greedy_matches(model, **inputs | {"attention_mask": None})
     assert_greedy_matches(model)  # padded on the left
-    assert (len(served), len(warnings_in(caplog))) == (4, 4)
+    assert (len(served), len(warnings_in(caplog))) == (5, 4)

@@ -124,7 +124,8 @@ def test_a_copy_generates_by_itself(attach, served, tmp_path, with_lora):
     attach(model)
     expected = assert_greedy_matches(model)
     model.save_pretrained(tmp_path)
-    assert b"swiftlite" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert b"swiftlite" not in pickled
     copies = [copy.deepcopy(model), pickle.loads(pickled)]
     copies += [] if with_lora else [type(model).from_pretrained(tmp_path)]
     model.lm_head.weight.data.neg_()
@@ -175,7 +176,7 @@ def test_tokens_that_the_checkpoints_tokenizer_lacks_are_sampled(attach, checkpo
     assert (len(served), len(models.smol_tokenizer())) == (2, known)
 
 
-def test_a_generate_that_is_not_transformers_own_is_refused(attach, monkeypatch):
+def test_a_generate_that_is_not_transformers_own_is_refused(attach):
     model = models.small()
     model.generate = lambda **kwargs: original(model, **kwargs)[:, 1:]
     with pytest.raises(UnsupportedError, match="a generate of its own"):

@@ -92,12 +92,16 @@ def seq2seq(folder, **arguments):
     return Seq2SeqTrainer(args=Seq2SeqTrainingArguments(str(folder), **settings), **arguments)
 
 
+def padded_llama():
+    return models.small(pad_token_id=0)
+
+
 def examples(side):
     inputs = batch([9, 4, 6, 7], side)
     return Dataset.from_dict(inputs | {"labels": inputs["input_ids"]})
 
 
-@pytest.mark.parametrize(("make", "side"), [(tiny_t5, "right"), (lambda: models.small(pad_token_id=0), "left")], ids=["t5", "llama"])
+@pytest.mark.parametrize(("make", "side"), [(tiny_t5, "right"), (padded_llama, "left")])
 def test_predict_with_generate(make, side, tmp_path, served):
     trainer = seq2seq(tmp_path, model=make(), train_dataset=examples(side))
     callbacks = [*trainer.callback_handler.callbacks]
