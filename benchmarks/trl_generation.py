@@ -1,4 +1,4 @@
-"""The time that TRL's GRPOTrainer spends generating for one step, by default and with `trl_rollout`.
+"""The time that TRL's GRPOTrainer and RLOOTrainer spend generating for one step, by default and after `attach`.
 
 The prompts are those of rollout.py, with eight samples each. The trainer's own generation phase is timed, weight sync
 included, after one warm-up. Every answer has the same length, so all contenders write the same number of tokens. Each
@@ -9,44 +9,43 @@ import argparse
 import multiprocessing
 import tempfile
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from workloads import SAMPLES, read_chats
+from workloads import MODEL, PROBLEMS, SAMPLES, read_chats
 
-CONTENDERS = ("TRL's default", "trl_rollout()", "trl_rollout(private engine)")
+TRAINERS = ("GRPO", "RLOO")
 
 
-def measure(name: str, arguments: argparse.Namespace) -> float:
+def measure(kind: str, engine_options: dict[str, Any] | None, arguments: argparse.Namespace) -> float:
+    import trl
     from datasets import Dataset
     from peft import LoraConfig
     from transformers.utils.logging import disable_progress_bar
-    from trl import GRPOConfig, GRPOTrainer
 
-    from swiftlite import load_engine
-    from swiftlite.rollout import trl_rollout
+    import swiftlite
 
     disable_progress_bar()
-    warnings.filterwarnings("ignore", "You are using 'rollout_func'")
     chats = read_chats(arguments.dataset)
-    engine = load_engine(arguments.model, dtype="float32") if "private" in name else None
     with tempfile.TemporaryDirectory() as folder:
-        trainer = GRPOTrainer(
+        trainer = getattr(trl, f"{kind}Trainer")(
             model=arguments.model,
             reward_funcs=lambda completions, **columns: [0.0] * len(completions),
             train_dataset=Dataset.from_dict({"prompt": chats}),
             peft_config=LoraConfig(target_modules="all-linear") if arguments.lora else None,
-            rollout_func=None if name == CONTENDERS[0] else trl_rollout(engine),
-            args=GRPOConfig(
+            args=getattr(trl, f"{kind}Config")(
                 output_dir=folder,
                 model_init_kwargs={"dtype": "float32"},
                 num_generations=SAMPLES,
                 max_completion_length=arguments.tokens,
                 generation_kwargs={"min_new_tokens": arguments.tokens},
+                beta=0.0,  # no reference model, which generation does not use
                 bf16=False,
             ),
         )
+        if engine_options is not None:
+            swiftlite.attach(trainer, **engine_options)
         trainer.model.train()
         trainer._generate([[{"role": "user", "content": "Hi"}]])
         trainer.state.global_step += 1
@@ -59,18 +58,22 @@ def measure(name: str, arguments: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dataset", type=Path, default=Path(__file__).with_name("problems.jsonl"))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--dataset", type=Path, default=PROBLEMS)
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
     parser.add_argument("--tokens", type=int, default=88, help="an answer; the default is rollout.py's mean")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--private", action="store_true", help="the engine has its own copy of the weights")
     arguments = parser.parse_args()
 
-    print(f"{'':30}{'seconds a step':>15}{'vs default':>12}")
-    seconds = {}
-    for name in CONTENDERS:
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-            seconds[name] = process.submit(measure, name, arguments).result()
-        print(f"{name:30}{seconds[name]:15.1f}{seconds[CONTENDERS[0]] / seconds[name]:11.1f}x", flush=True)
+    print(f"{'seconds a step':16}{'default':>10}{'attach':>10}{'speed-up':>10}")
+    for kind in arguments.trainers:
+        seconds = []
+        for engine_options in (None, {"share_weights": not arguments.private}):
+            with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+                seconds.append(process.submit(measure, kind, engine_options, arguments).result())
+        default, ours = seconds
+        print(f"{kind:16}{default:10.1f}{ours:10.1f}{default / ours:9.1f}x", flush=True)
 
 
 if __name__ == "__main__":

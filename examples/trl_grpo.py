@@ -1,6 +1,6 @@
 """TRL's GRPOTrainer with swiftlite's rollouts: teach a small model to answer briefly. Needs `pip install '.[trl]'`.
 
-The one line that matters is `rollout_func=trl_rollout()`. With no argument, it runs an engine on the trainer's model.
+The one line that matters is `swiftlite.attach(trainer)`, which runs an engine on the trainer's model.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 
-from swiftlite.rollout import trl_rollout
+import swiftlite
 
 
 def brevity(completion_ids: list[list[int]], **columns: object) -> list[float]:
@@ -27,12 +27,11 @@ def main() -> None:
 
     sums = [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}]} for a in range(9) for b in range(9)]
     with tempfile.TemporaryDirectory() as folder:
-        GRPOTrainer(
+        trainer = GRPOTrainer(
             model=arguments.model,
             reward_funcs=brevity,
             train_dataset=Dataset.from_list(sums),
             peft_config=LoraConfig(target_modules="all-linear") if arguments.lora else None,
-            rollout_func=trl_rollout(),
             args=GRPOConfig(
                 output_dir=folder,
                 max_steps=arguments.steps,
@@ -42,7 +41,9 @@ def main() -> None:
                 save_strategy="no",
                 bf16=torch.cuda.is_available(),
             ),
-        ).train()
+        )
+        swiftlite.attach(trainer)
+        trainer.train()
 
 
 if __name__ == "__main__":

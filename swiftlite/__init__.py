@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from infer_engines.weights.sources import gather_weights
     from swiftlite import rollout
     from swiftlite.evaluation.evaluate import evaluate
+    from swiftlite.integrations.attach import attach
     from swiftlite.rollout.parity import check_parity
 
 _LAZY = {
+    "attach": "swiftlite.integrations.attach",
     "check_parity": "swiftlite.rollout.parity",
     "evaluate": "swiftlite.evaluation.evaluate",
     "gather_weights": "infer_engines.weights.sources",
@@ -45,6 +47,7 @@ __all__ = [
     "UnsupportedError",
     "WeightSyncError",
     "__version__",
+    "attach",
     "check_parity",
     "evaluate",
     "gather_weights",

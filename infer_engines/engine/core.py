@@ -75,6 +75,16 @@ class EngineCore(ABC):
         """Around the whole of a call that ends in `run`, the checks of its arguments included."""
         return contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def constant_weights(self) -> Iterator[None]:
+        """For a block in which the trainer leaves the shared tensors alone, so the prefix cache outlives each call."""
+        self.weights.is_refreshed = False
+        self.weights.is_constant = True
+        try:
+            yield
+        finally:
+            self.weights.is_constant = False
+
     def check_nonblocking(self, call: str) -> None:  # noqa: B027
         """Raises if requests can only come through `run`."""
 

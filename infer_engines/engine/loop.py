@@ -93,7 +93,7 @@ class EngineLoop:
         """Before and after one on the shared tensors. Requests fail first, so the tokens that they gave are right."""
 
         def notice() -> None:
-            self._weights.is_stepping = is_stepping
+            self._weights.is_stepping, self._weights.is_refreshed = is_stepping, False
             self._fail_started(EngineError(_STEPPED_WHILE_RUNNING))
 
         with contextlib.suppress(EngineError):  # the engine is closed
@@ -152,7 +152,7 @@ class EngineLoop:
         try:
             self._weights.check(request.job)
             if request.prepare is None and not self._started and self._backend.shared_module is not None:
-                self._backend.refresh()  # the trainer may have stepped while we were idle
+                self._refresh_shared()
             del self._held[request]
             if request.prepare is None:
                 self._started[request.job.id] = request
@@ -162,6 +162,12 @@ class EngineLoop:
                 self._images.add(request)
         except Exception as error:
             self._fail(request, error)
+
+    def _refresh_shared(self) -> None:
+        """The trainer may have stepped while we were idle."""
+        if not (self._weights.is_constant and self._weights.is_refreshed):
+            self._backend.refresh()
+            self._weights.is_refreshed = True
 
     def _fill_pool(self) -> None:
         try:

@@ -33,6 +33,8 @@ class WeightState:
     default_adapter: Adapter | None = None  # for a request that names none
     base_fingerprints: dict[str, int] = field(default_factory=dict)  # of the weights that came with it
     is_stepping: bool = False  # an optimiser is writing to the shared tensors
+    is_constant: bool = False  # the caller vouches that nothing writes to the shared tensors
+    is_refreshed: bool = False  # the backend's caches, since it began to
 
     def adapter_for(self, requested: Adapter | None, backend: Backend) -> Adapter | None:
         """The one that the backend runs. Only a trainer's own module has LoRA layers that `BASE` must turn off."""

@@ -1,19 +1,25 @@
 """What `attach` returns."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Self
 
+from infer_engines.errors import EngineError
 from infer_engines.protocol import InferEngine
 
 
 class Attachment:
     def __init__(self, current_engine: Callable[[], InferEngine], undo: contextlib.ExitStack) -> None:
         self._current_engine, self._undo = current_engine, undo
+        self.detached = threading.Event()  # it can outlive the handle without keeping the target alive
+        undo.callback(self.detached.set)
 
     @property
     def engine(self) -> InferEngine:
         """Awake, and with the target's current weights."""
+        if self.detached.is_set():
+            raise EngineError("this handle has been detached: call attach again")
         return self._current_engine()
 
     def detach(self) -> None:

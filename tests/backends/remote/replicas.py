@@ -1,4 +1,4 @@
-"""What each of two DDP ranks does in `trl_rollout`, with one server between them and with one each."""
+"""What each of two DDP ranks does with a `TrainerSync`, with one server between them and with one each."""
 
 import sys
 from types import SimpleNamespace
@@ -15,19 +15,25 @@ from tests.support import models, oracle
 from tests.support.engines import probe
 
 
+class Trainer:
+    def __init__(self, model):
+        self.model, self.model_wrapped = model, torch.nn.parallel.DistributedDataParallel(model)
+        self.state, self.callback_handler, self.is_in_train = SimpleNamespace(), SimpleNamespace(callbacks=[]), True
+
+
 def follow(url, *, sends):
     model = models.with_lora(models.small(seed=1))
-    wrapped, state = torch.nn.parallel.DistributedDataParallel(model), SimpleNamespace()
-    trainer = SimpleNamespace(model=model, model_wrapped=wrapped, state=state, is_in_train=True)
+    trainer = Trainer(model)
+    state = trainer.state
     with load_engine(url, "remote", admin_key=ADMIN_KEY) as engine:
         sync = TrainerSync(engine)
         engine.update_weights = updates = mock.Mock(wraps=engine.update_weights)
         for state.global_step in (0, 1, 1, 2):
-            with sync.current(trainer) as (_, adapter):
+            with sync.current(trainer):
                 assert engine.weight_version == state.global_step
-                oracle.assert_matches(model, probe(engine, adapter.name))
-        sent = [call.kwargs.get("adapter", "base") for call in updates.call_args_list]
-        assert sent == (["base", "policy", "policy", "policy"] if sends else [])
+                oracle.assert_matches(model, probe(engine))
+        sent = [call.kwargs.get("adapter", "all") for call in updates.call_args_list]
+        assert sent == (["all", "policy", "policy"] if sends else [])
 
         state.global_step += 1
         if distributed.get_rank() == 0:

@@ -1,0 +1,1 @@
+"""Serves the `vllm_generation` of TRL's trainers."""
