@@ -60,9 +60,7 @@ def checked_config(model: Any, given: Mapping[str, Any]) -> Any:
 
 def check_peft(model: Any) -> None:
     """PEFT takes its own arguments out of a call, and applies them by changing the model for as long as it lasts."""
-    if "prepare_inputs_for_generation" in vars(model) and home_of(model.prepare_inputs_for_generation).startswith(
-        "peft."
-    ):
+    if home_of(model.prepare_inputs_for_generation).startswith("peft."):
         raise UnservedError("a prompt-learning adapter")
     for module in model.modules():
         for hook in module._forward_pre_hooks.values():
@@ -79,12 +77,12 @@ def check_steps(steps: Iterable[object]) -> None:
 
 def _serves_argument(name: str, value: object) -> bool:
     is_all_text = name == "mm_token_type_ids" and isinstance(value, Tensor) and not value.any()
-    return name in _ARGUMENTS or _is_off(value) or is_all_text
+    return name in _ARGUMENTS or _is_empty(value) or is_all_text
 
 
 def _serves_field(model: Any, config: Any, name: str) -> bool:
     value = getattr(config, name)
-    if name in _SERVED_FIELDS or name in _FIELDS_WITHOUT_EFFECT or _is_off(value):
+    if name in _SERVED_FIELDS or name in _FIELDS_WITHOUT_EFFECT or _is_empty(value) or value is False:
         return True
     if name == "cache_implementation":
         return value in _EXACT_CACHES
@@ -93,5 +91,5 @@ def _serves_field(model: Any, config: Any, name: str) -> bool:
     return bool(value == config._get_default_generation_params().get(name))  # noqa: SLF001
 
 
-def _is_off(value: object) -> bool:
-    return value is None or value is False or (isinstance(value, list | tuple) and not value)
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, list | tuple) and not value)

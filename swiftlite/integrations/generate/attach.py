@@ -25,9 +25,8 @@ def attach_model(model: Any, engine: InferEngine | None, engine_options: Mapping
     sync.engine()  # a bad option, or an engine for another model, is reported here
     undo = contextlib.ExitStack()
     undo.callback(sync.close)
-    handle = Attachment(sync.engine, undo)
-    undo.callback(Router(plain, sync.current, handle.detach).remove)
-    return handle
+    undo.callback(Router(plain, sync.current, undo.close).remove)
+    return Attachment(sync.engine, undo)
 
 
 def attach_trainer(trainer: Any, engine: InferEngine | None, engine_options: Mapping[str, Any]) -> Attachment:
@@ -42,10 +41,8 @@ def attach_trainer(trainer: Any, engine: InferEngine | None, engine_options: Map
     sync.follow(trainer)
     undo = contextlib.ExitStack()
     undo.callback(sync.close)
-    handle = Attachment(lambda: sync.attachment_engine(trainer), undo)
-    detach = weakref.WeakMethod(handle.detach)  # the handle holds the trainer
-    undo.callback(_TrainerRouting(trainer, sync, lambda: (detach() or undo.close)()).remove)
-    return handle
+    undo.callback(_TrainerRouting(trainer, sync, undo.close).remove)
+    return Attachment(lambda: sync.attachment_engine(trainer), undo)
 
 
 class _TrainerRouting(TrainerCallback):  # type: ignore[misc]

@@ -11,10 +11,10 @@ from torch import distributed
 from torch.distributed.fsdp import FullyShardedDataParallel, register_fsdp_forward_method
 from trl.models.utils import unwrap_model_for_generation
 
+import swiftlite
 from infer_engines.engine.engine import Engine
 from infer_engines.weights.modules import unwrap
 from swiftlite import EngineError
-from swiftlite.integrations.generate.attach import attach_model, attach_trainer
 from tests.backends.distributed.scenarios import base, fsdp1, fsdp2, policy, step, zero3
 from tests.integrations.generate.support import OPTIONS, assert_greedy_matches, batch
 from tests.integrations.generate.test_trainers import gkd
@@ -44,7 +44,7 @@ def falls_back_together(model, twin, infer):
 
 def with_fsdp2(make):
     model, twin = fsdp2(make()), make()
-    with attach_model(model, None, OPTIONS), counted() as infer:
+    with swiftlite.attach(model, **OPTIONS), counted() as infer:
         before = matches(model, twin)
         register_fsdp_forward_method(model, "generate")  # as `Trainer.train` does
         step(model), step(twin)
@@ -56,14 +56,14 @@ def with_fsdp2(make):
     with counted() as infer:
         matches(model, twin, max_new_tokens=3)
         assert infer.call_count == 0
-        with attach_model(model, None, OPTIONS):
+        with swiftlite.attach(model, **OPTIONS):
             matches(model, twin)
         assert infer.call_count == 1
 
 
 def with_fsdp1():
     model, twin = fsdp1(base(), use_orig_params=True), base()
-    with attach_model(model, None, OPTIONS), counted() as infer:
+    with swiftlite.attach(model, **OPTIONS), counted() as infer:
         step(model), step(twin)
         for recurse in (False, True):  # as online DPO and Seq2SeqTrainer do
             with FullyShardedDataParallel.summon_full_params(model, recurse=recurse):
@@ -78,7 +78,7 @@ def with_zero3():
     with (
         mock.patch("trl.distributed.DistributedBackend", return_value=SimpleNamespace(is_zero3=True)),
         mock.patch.object(accelerator, "unwrap_model", unwrap),
-        attach_model(model, None, OPTIONS),
+        swiftlite.attach(model, **OPTIONS),
         counted() as infer,
     ):
         for gathers in (True, False):
@@ -91,7 +91,7 @@ def with_zero3():
 
 def with_ddp():
     model = torch.nn.parallel.DistributedDataParallel(base())
-    with attach_model(model, None, OPTIONS | {"share_weights": False}), counted() as infer:
+    with swiftlite.attach(model, **OPTIONS | {"share_weights": False}), counted() as infer:
         step(model)
         if distributed.get_rank() == 0:  # no other rank is needed
             matches(model.module, model.module)
@@ -108,7 +108,7 @@ def gkd_with_ddp(folder):
         return responses
 
     with (
-        attach_trainer(trainer, None, OPTIONS | {"share_weights": False}),
+        swiftlite.attach(trainer, **OPTIONS | {"share_weights": False}),
         mock.patch.object(Engine, "infer", autospec=True, side_effect=checked) as calls,
     ):
         trainer.train()

@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
+import swiftlite
 from infer_engines.engine.engine import Engine
 from infer_engines.weights.modules import unwrap
-from swiftlite.integrations.generate.attach import attach_model
 from tests.integrations.generate.support import OPTIONS
 
 
@@ -14,7 +14,9 @@ def attach():
 
         def attach(model, engine=None, **options):
             is_native = not (engine or "backend" in options or unwrap(model).config.is_encoder_decoder)
-            return attachments.enter_context(attach_model(model, engine, (OPTIONS if is_native else {}) | options))
+            return attachments.enter_context(
+                swiftlite.attach(model, engine, **(OPTIONS if is_native else {}) | options)
+            )
 
         yield attach
 

@@ -7,8 +7,8 @@ import torch
 from scipy.stats import chi2_contingency
 from transformers import GenerationConfig, LogitsProcessorList, MaxLengthCriteria, SuppressTokensLogitsProcessor
 
+import swiftlite
 from swiftlite import EngineError
-from swiftlite.integrations.generate.attach import attach_model
 from tests.integrations.generate.support import (
     OPTIONS,
     PAD,
@@ -38,7 +38,7 @@ def attachment():
         do_sample=True, temperature=3.0, top_k=2, min_p=0.9, repetition_penalty=9.0, no_repeat_ngram_size=1,
         min_new_tokens=5, max_new_tokens=6, eos_token_id=list(range(0, 1024, 8)),
     )  # fmt: skip
-    with attach_model(model, None, OPTIONS | {"max_model_len": CONTEXT}) as handle:
+    with swiftlite.attach(model, **OPTIONS | {"max_model_len": CONTEXT}) as handle:
         yield model, handle
 
 
@@ -163,6 +163,7 @@ UNSERVED = {
     "output_scores": {"output_scores": True},
     "inputs_embeds": {"inputs_embeds": torch.ones(3, WIDTH, 64)},
     "position_ids": {"position_ids": 3 * torch.arange(WIDTH).expand(3, -1)},
+    "is_causal": {"is_causal": False},
     "assistant_model": {"assistant_model": models.small(seed=1), **batch([4])},
     "num_beams": {"num_beams": 2},
     "no_repeat_ngram_size": {"generation_config": GenerationConfig(no_repeat_ngram_size=1)},

@@ -9,8 +9,8 @@ import torch
 import transformers
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
+import swiftlite
 from swiftlite import EngineError, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError, WeightSyncError
-from swiftlite.integrations.generate.attach import attach_model
 from tests.integrations.generate.support import (
     OPTIONS,
     assert_greedy_matches,
@@ -137,15 +137,16 @@ def test_a_copy_generates_by_itself(attach, served, tmp_path, with_lora):
     assert served[1:] == [own]
 
 
-def test_it_lasts_until_detach_or_the_next_attach(served):
+def test_it_lasts_until_detach_or_until_a_wrapper_is_attached(served):
     model = models.small()
     attributes = set(vars(model))
-    attach_model(model, None, OPTIONS)
+    swiftlite.attach(model, **OPTIONS)
     gc.collect()
-    with pytest.raises(InvalidRequestError):
-        attach_model(model, None, {"max_model_len": 0})
+    wrapper = torch.nn.DataParallel(model)
+    with pytest.raises(InvalidRequestError, match="max_model_len"):
+        swiftlite.attach(wrapper, max_model_len=0)
     assert_greedy_matches(model)
-    with attach_model(model, None, OPTIONS) as handle:
+    with swiftlite.attach(wrapper, **OPTIONS) as handle:
         kept = model.generate
         assert_greedy_matches(model)
     handle.detach()
@@ -169,8 +170,9 @@ def test_tokens_that_the_checkpoints_tokenizer_lacks_are_sampled(attach, checkpo
     known = model.config.vocab_size
     model.resize_token_embeddings(known + 2, mean_resizing=False)
     model.lm_head.weight.data[known:] = 100 * torch.ones(2, 64) * torch.tensor([[1], [-1]])
-    assert attach(model).engine.tokenizer.encode("Hello") == models.encode("Hello")
-    assert (assert_greedy_matches(model)[:, -1] >= known).all()
+    with attach(model) as handle:
+        assert handle.engine.tokenizer.encode("Hello") == models.encode("Hello")
+        assert (assert_greedy_matches(model)[:, -1] >= known).all()
     attach(model, tokenizer=models.smol_tokenizer())
     assert_greedy_matches(model)
     assert (len(served), len(models.smol_tokenizer())) == (2, known)

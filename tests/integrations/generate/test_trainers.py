@@ -11,8 +11,8 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
+import swiftlite
 from infer_engines.engine.engine import Engine
-from swiftlite.integrations.generate.attach import attach_trainer
 from tests.integrations.generate.support import OPTIONS, assert_greedy_matches, batch, tiny_t5, warnings_in
 from tests.support import models, oracle
 
@@ -79,7 +79,7 @@ def test_two_steps_on_the_engines_samples(make, with_lora, share_weights, tmp_pa
 
     monkeypatch.setattr(Engine, "infer", checked)
     trainer.model.register_forward_pre_hook(note, with_kwargs=True)
-    with attach_trainer(trainer, None, OPTIONS | {"share_weights": share_weights}):
+    with swiftlite.attach(trainer, **OPTIONS | {"share_weights": share_weights}):
         trainer.train()
     assert (len(steps), warnings_in(caplog)) == (2, [])
     sampled = {(*each.prompt_token_ids, *each.choices[0].token_ids) for responses in steps for each in responses}
@@ -105,7 +105,7 @@ def examples(side):
 def test_predict_with_generate(make, side, tmp_path, served):
     trainer = seq2seq(tmp_path, model=make(), train_dataset=examples(side))
     callbacks = [*trainer.callback_handler.callbacks]
-    with attach_trainer(trainer, None, {"share_weights": False} | (OPTIONS if side == "left" else {})):
+    with swiftlite.attach(trainer, **{"share_weights": False} | (OPTIONS if side == "left" else {})):
         untrained = trainer.predict(examples(side)).predictions.tolist()
         trainer.train()
         trained = trainer.predict(examples(side)).predictions.tolist()
@@ -116,7 +116,7 @@ def test_predict_with_generate(make, side, tmp_path, served):
 def test_a_new_model_from_model_init_is_served(tmp_path, served):
     trainer = seq2seq(tmp_path, model_init=lambda: models.small(), train_dataset=examples("left"))
     first = trainer.model
-    with attach_trainer(trainer, None, OPTIONS):
+    with swiftlite.attach(trainer, **OPTIONS):
         trainer.train()
         assert_greedy_matches(trainer.model)
         assert_greedy_matches(first)
@@ -126,7 +126,7 @@ def test_a_new_model_from_model_init_is_served(tmp_path, served):
 
 def test_another_adapter_than_the_trainers_goes_to_the_original(tmp_path, served, caplog):
     trainer = seq2seq(tmp_path, model=(model := models.with_lora(models.small())))
-    with attach_trainer(trainer, None, OPTIONS):
+    with swiftlite.attach(trainer, **OPTIONS):
         assert_greedy_matches(model)
         with model.disable_adapter():
             assert_greedy_matches(model, models.small())
@@ -136,9 +136,19 @@ def test_another_adapter_than_the_trainers_goes_to_the_original(tmp_path, served
 
 def test_the_model_does_not_keep_its_trainer_alive(tmp_path):
     trainer = seq2seq(tmp_path, model=(model := models.small()))
-    attach_trainer(trainer, None, OPTIONS)
+    swiftlite.attach(trainer, **OPTIONS)
     assert_greedy_matches(model)
     trainer = weakref.ref(trainer)
     gc.collect()
     assert trainer() is None
     assert "generate" not in vars(model)
+
+
+def test_the_next_trainer_of_a_model_detaches_the_last(tmp_path, served):
+    model = models.small()
+    first = swiftlite.attach(seq2seq(tmp_path, model=model), **OPTIONS)
+    with swiftlite.attach(seq2seq(tmp_path, model=model), **OPTIONS) as second:
+        assert_greedy_matches(model)
+        assert served == [second.engine]
+    with pytest.raises(swiftlite.EngineError, match="detached"):
+        _ = first.engine
