@@ -155,7 +155,7 @@ class TrainerSync(TrainerCallback):  # type: ignore[misc]
 def _start_engine(trainer: Any, options: dict[str, Any]) -> InferEngine:
     model = trainer.model_wrapped
     if "dtype" not in options and not options.get("share_weights") and _autocasts_to_bf16(trainer):
-        apart = {"merge_lora": False} if has_peft_layers(model) else {}
+        apart: dict[str, Any] = {"merge_lora": False} if has_peft_layers(model) else {}
         with contextlib.suppress(UnsupportedError):  # a LoRA that must be merged, which bf16 would round away
             return load_engine(model, dtype=torch.bfloat16, **apart | options)
     return load_engine(model, **options)

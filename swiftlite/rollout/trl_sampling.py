@@ -34,6 +34,8 @@ def request_config(settings: Any, eos_token_ids: Sequence[int], generation_kwarg
     given = dict(generation_kwargs)
     samples, suppressed = given.pop("do_sample", True), given.pop("suppress_tokens", None)
     eos = given.pop("eos_token_id", eos_token_ids) or ()
+    if given.pop("ignore_eos", False) and "stop_token_ids" in given:  # otherwise TRL gives vLLM the EOS ids as those
+        eos = ()
     stop_token_ids = [*([eos] if isinstance(eos, int) else eos), *(given.pop("stop_token_ids", None) or ())]
     for name, value in given.items():
         if name in _FIELDS:

@@ -20,6 +20,7 @@ MODULES = {
     "IWOPD": "trl.experimental.iw_opd",
 }
 CALL = '<tool_call>\n{"name": "double", "arguments": {"number": 4}}\n</tool_call>'
+GAP = "sampling/sampling_logp_difference/max"  # between the logprobs that TRL was given and its own
 _SETTINGS = {
     "max_steps": 2,
     "learning_rate": 1e-2,

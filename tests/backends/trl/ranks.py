@@ -39,7 +39,7 @@ def train(trainer, handle, *, shards):
     assert is_sharded(trainer.model_wrapped) == shards
     first, second = all_gather(len(calls))
     assert first > second == 2
-    assert max(trl.logged(trainer, "sampling/sampling_logp_difference/max")) < oracle.TOLERANCE
+    assert max(trl.logged(trainer, trl.GAP)) < oracle.TOLERANCE
     parity = check_parity(handle.engine, trainer.model_wrapped)
     assert parity.weights_match
     assert parity.max_gap < oracle.TOLERANCE
