@@ -68,7 +68,9 @@ class BatchRunner:
             )
 
     def _check_images(self) -> None:
-        request = self.prompting.request([{"role": "user", "content": "Hi"}], images=[b""])
+        from PIL import Image
+
+        request = self.prompting.request([{"role": "user", "content": "Hi"}], images=[Image.new("RGB", (64, 64))])
         if Capability.IMAGES not in self.engine.capabilities:
             self.engine.infer([request], use_tqdm=False)  # for the engine's own reason
 

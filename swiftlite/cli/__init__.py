@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import importlib.metadata
-import os
 import signal
 import sys
 from pathlib import Path
@@ -19,6 +18,7 @@ COMMANDS = {
     "deploy": "Serve a model over OpenAI's HTTP API",
     "app": "Chat with a model in a browser",
     "doctor": "Show what can run on this machine",
+    "plugin": "Print the path of the file for ms-swift's --external_plugins",
 }
 
 
@@ -54,6 +54,7 @@ def _run(command: str = "--help", *arguments: str) -> int:
         print("Text generation for people who fine-tune language models.\n")
         print("\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items()))
         print("\nWhere ms-swift is installed, other commands go to it.")
+        print("Its rlhf and sample generate with swiftlite if you add --rollout_backend native.")
         return 0
     if command == "--version":
         print(f"swiftlite {__version__}")
@@ -64,5 +65,4 @@ def _run(command: str = "--help", *arguments: str) -> int:
         raise InvalidRequestError(
             f"there is no command {command!r}: choose from {', '.join(COMMANDS)}, or install ms-swift for its others"
         )
-    # -P, or a folder called `swift` in the working directory would be run instead.
-    return os.execv(sys.executable, [sys.executable, "-P", "-m", "swift.cli.main", command, *arguments])
+    return int(importlib.import_module(f"{__name__}.ms_swift").run(command, arguments))

@@ -88,7 +88,7 @@ def _service(
         raise InvalidRequestError("the adapters differ in tokenizer, dtype or size of images: give each its own server")
     models = [
         Model(base_name, base.prompting.with_tokenizer(engine.tokenizer)),
-        *(Model(name, each.prompting, each.adapter) for name, each in runners.items()),
+        *(Model(name, each.prompting.with_tokenizer(engine.tokenizer), each.adapter) for name, each in runners.items()),
     ]
     for model in models:
         engine.infer([{"token_ids": [0]}], RequestConfig(max_tokens=1), adapter_request=model.adapter, use_tqdm=False)

@@ -2,23 +2,26 @@
 
 import contextlib
 import platform
+import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 from infer_engines import __version__
 from infer_engines.errors import SwiftliteError
 from infer_engines.patching import patches
 from infer_engines.registry import backend_names, describe_backend
 from swiftlite.cli.parsing import parse
+from swiftlite.integrations.ms_swift import PLUGIN
 
 
 @dataclass(frozen=True)
 class DoctorFlags:
-    """Show the devices, what each backend can do here, and the state of each patch."""
+    """Show the devices, what each backend can do here, whose `swift` is on the path, and each patch's state."""
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -37,6 +40,11 @@ def run(arguments: Sequence[str]) -> int:
         _entry(name, _state_of(partial(describe_backend, name)))
     _entry("replicas of any but remote", _state_of(ray_cluster.probe))
 
+    print("\nms-swift")
+    release = patches.patch.installed_version("ms-swift")
+    _entry(f"{release} is installed" if release else "It is not installed", f"Its plugin file is {PLUGIN}")
+    _entry(*_whose_swift())
+
     print("\nPatches. A backend applies those that it needs as it loads.")
     absent = [status for status in statuses if status.detail == f"{status.package} is not installed"]
     for status in statuses:
@@ -45,6 +53,23 @@ def run(arguments: Sequence[str]) -> int:
     if libraries := sorted({status.package for status in absent}):
         _entry(f"{len(absent)} for libraries that are not installed: {', '.join(libraries)}")
     return 0
+
+
+def _whose_swift() -> tuple[str, ...]:
+    """Both packages install a program of that name, and a script says which module it starts."""
+    if (program := shutil.which("swift")) is None:
+        return ("No `swift` is on the path",)
+    try:
+        with Path(program).open("rb") as file:
+            script = file.read(2**20)  # on Windows, it follows a launcher
+    except OSError as error:
+        return (f"`swift` is {program}, which cannot be read: {error.strerror}",)
+    if b"from swiftlite.cli import" in script:
+        return (f"`swift` is swiftlite's: {program}",)
+    if b"from swift.cli.main import" in script:
+        remedy = "It has no --rollout_backend: run `swiftlite rlhf`, or give it the plugin file in --external_plugins."
+        return f"`swift` is ms-swift's: {program}", remedy
+    return f"`swift` is another program's: {program}", "Run `swiftlite` in its place."
 
 
 def _state_of(describe: Callable[[], str]) -> str:

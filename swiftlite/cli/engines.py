@@ -51,7 +51,8 @@ class EngineLoader(contextlib.ExitStack):
             say(f"The {self.options['backend']} backend takes no seed, so its samples will not repeat.")
             config = replace(config, seed=None)
         prompting = _served_prompting(engine, checkpoint) if self._is_remote else checkpoint.prompting
-        return BatchRunner(engine, config, prompting.with_tokenizer(engine.tokenizer), request, self._served_version)
+        prompting = prompting.with_tokenizer(engine.tokenizer, getattr(engine, "vision", None))
+        return BatchRunner(engine, config, prompting, request, self._served_version)
 
     def identity(self, checkpoint: Checkpoint, *, with_images: bool) -> dict[str, object]:
         """What tells its answers from another model's. A server's files cannot be read, so its process stands in."""

@@ -47,12 +47,17 @@ def flag(description: str, default: Any = None, *, also: Sequence[str] = ()) -> 
 
 def parse(kind: type[Flags], command: str, arguments: Sequence[str]) -> Flags:
     from_file = []
-    if arguments and Path(arguments[0]).suffix.lower() in (".yaml", ".yml", ".json") and arguments[0][0] != "-":
+    if leads_with_file(arguments):
         from_file, arguments = _file_arguments(Path(arguments[0])), arguments[1:]
     parser = _Parser(kind, command)
     given = _Parser(kind, command).read(from_file) | parser.read(arguments)
     options = {name: given.pop(name) for name in sorted(given.keys() - parser.names)}
     return kind(**given, **{_BACKEND_OPTIONS: options} if options else {})
+
+
+def leads_with_file(arguments: Sequence[str]) -> bool:
+    first = arguments[0] if arguments else ""
+    return Path(first).suffix.lower() in (".yaml", ".yml", ".json") and not first.startswith("-")
 
 
 class _Parser(argparse.ArgumentParser):

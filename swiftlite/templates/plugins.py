@@ -18,7 +18,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("math_verify", "latex2sympy2_extended", "mathruler", "sympy", "nltk", "jieba", "rouge", "rouge_score"),
     *("sacrebleu", "Levenshtein", "rapidfuzz", "regex", "json_repair", "jsonschema", "pydantic", "yaml"),
     *("requests", "httpx", "aiohttp", "openai", "tenacity", "typing_extensions"),
-    *("peft", "accelerate", "wandb", "swanlab", "mlflow"),
+    *("peft", "accelerate", "wandb", "swanlab", "mlflow", "swiftlite"),
 }
 
 
@@ -43,6 +43,7 @@ _CONTAINERS = ast.Dict | ast.List | ast.Set | ast.DictComp | ast.ListComp | ast.
 _CALLS = [
     *_CONSTRUCTORS,
     *_REGISTER_DATASET,
+    "swiftlite.integrations.ms_swift.install",  # all that our own plugin does, which only chooses the engine
     *(f"{registry}.update" for registry in _REGISTRIES),
     *_of_swift("DatasetMeta", "SubsetDataset", "*Preprocessor", "ORM", "AsyncORM"),
     *("logging.*", "warnings.*", "json.dumps", "openai.OpenAI", "openai.AsyncOpenAI"),

@@ -12,11 +12,14 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images
 from infer_engines.requests import InferRequest, RequestConfig
 from swiftlite.templates.images import with_default_tags
+from swiftlite.templates.installed import InstalledTemplate, has_ms_swift, is_installed
 from swiftlite.templates.rendering import JINJA_HINT, Message, Renderer, read_rounds
 from swiftlite.templates.templates import RAW, TEMPLATES, Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from infer_engines.images.vision import Vision
 
 Options = Mapping[str, Any]
 
@@ -37,14 +40,16 @@ class Prompting:
     response_prefix: str | None = None
     agent_template: str | None = None
     _tokenizer: PreTrainedTokenizerBase | None = field(default=None, kw_only=True, compare=False, repr=False)
+    _vision: Vision | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         checks.one_of("template_backend", self.template_backend, choices=("swift", "jinja"))
         if self.template_backend == "jinja" and not self.use_chat_template:
             raise InvalidRequestError("--template_backend jinja is a chat template, and --use_chat_template is false")
-        if self.template_backend == "swift" and self.template is not None and self.template not in TEMPLATES:
+        if self._needs_ms_swift and not is_installed(str(self.template)):
             hint = JINJA_HINT if self.use_chat_template else "`--template dummy` gives raw text"
-            raise UnsupportedError(f"ms-swift's template {self.template!r} cannot be reproduced: {hint}")
+            lack = "the installed ms-swift has none of that name" if has_ms_swift() else "ms-swift is not installed"
+            raise UnsupportedError(f"ms-swift's template {self.template!r} cannot be reproduced, and {lack}: {hint}")
         if self.system and not self.use_chat_template:
             raise InvalidRequestError("raw text has no system prompt: drop --system or --use_chat_template false")
         if self.response_prefix and self._uses_own_template:
@@ -58,8 +63,9 @@ class Prompting:
         given = [(spec, getattr(self, spec.name)) for spec in fields(self) if spec.compare]
         return {spec.name: value for spec, value in given if value != spec.default}
 
-    def with_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> Self:
-        return replace(self, _tokenizer=tokenizer)
+    def with_tokenizer(self, tokenizer: PreTrainedTokenizerBase, vision: Vision | None = None) -> Self:
+        """With `vision`, `request` may read its images, so a server must not pass it: it admits them only later."""
+        return replace(self, _tokenizer=tokenizer, _vision=vision)
 
     def request(
         self,
@@ -80,6 +86,9 @@ class Prompting:
         if self._uses_own_template:
             own = self._own_request(with_default_tags(messages, len(images)), tools, chat_template_kwargs)
             return replace(own, images=images)
+        if self._needs_ms_swift:
+            _check_row_options(options := chat_template_kwargs or {})
+            return self._installed.request(with_default_tags(messages, len(images)), tools, options, images)
         if has_images(InferRequest(messages, images)):
             if not self.use_chat_template:
                 raise UnsupportedError("images need a chat template, and --use_chat_template is false")
@@ -89,6 +98,8 @@ class Prompting:
     def config(self, config: RequestConfig) -> RequestConfig:
         """With the template's stop words added. They are its EOS, so `ignore_eos` leaves them out."""
         words = [word for word in (self._template.end_of_turn, *self._template.stop_words) if word]
+        if self._needs_ms_swift:  # its answers may be divided by special tokens, as those of gpt_oss are
+            words, config = self._installed.stop_words, replace(config, skip_special_tokens=False)
         if not words or config.ignore_eos:
             return config
         return replace(config, stop=tuple(dict.fromkeys([*(config.stop or ()), *words])))
@@ -97,7 +108,23 @@ class Prompting:
         """The response as ms-swift reports it. A row's own `chat_template_kwargs` may change its prefix."""
         if self._decoder_drops_first_space and not self._uses_own_template:
             text = text.removeprefix(" ")  # the engine keeps it after a prompt of ids
+        if self._needs_ms_swift:
+            return self._installed.answer(text, chat_template_kwargs or {})
         return self._prefix(chat_template_kwargs or {}) + text
+
+    @property
+    def _needs_ms_swift(self) -> bool:
+        return self.template_backend == "swift" and self.template is not None and self.template not in TEMPLATES
+
+    @cached_property
+    def _installed(self) -> InstalledTemplate:
+        if self._tokenizer is None:
+            raise UnsupportedError(f"ms-swift's template {self.template!r} needs Prompting.with_tokenizer()")
+        names = ("use_chat_template", "enable_thinking", "response_prefix", "agent_template")
+        options = {name: getattr(self, name) for name in names}
+        return InstalledTemplate(
+            str(self.template), self._tokenizer, self._vision, default_system=self.system, **options
+        )
 
     @property
     def _uses_own_template(self) -> bool:
@@ -131,11 +158,7 @@ class Prompting:
         return InferRequest(messages, tools=tools, chat_template_kwargs=options)
 
     def _pieces(self, messages: Sequence[Message], tools: object, options: Options) -> list[str]:
-        for name, value in options.items():
-            if value is not None and name not in _ROW_OPTIONS:
-                raise UnsupportedError(f"ms-swift's templates ignore chat_template_kwargs[{name!r}]: {JINJA_HINT}")
-            if value is not None and not isinstance(value, _ROW_OPTIONS[name]):
-                raise checks.refusal(name, f"a {_ROW_OPTIONS[name].__name__}", value)
+        _check_row_options(options)
         system, rounds = read_rounds(messages)
         if not self.use_chat_template:
             if tools or any(round_.results for round_ in rounds):
@@ -194,6 +217,14 @@ def check_together(given: Options) -> None:
         raise InvalidRequestError("--agent_template has no effect with --template_backend jinja: drop one of them")
     if given.get("enable_thinking") is not None and not given.get("use_chat_template", True):
         raise InvalidRequestError("--enable_thinking has no effect with --use_chat_template false: drop one of them")
+
+
+def _check_row_options(options: Options) -> None:
+    for name, value in options.items():
+        if value is not None and name not in _ROW_OPTIONS:
+            raise UnsupportedError(f"ms-swift's templates ignore chat_template_kwargs[{name!r}]: {JINJA_HINT}")
+        if value is not None and not isinstance(value, _ROW_OPTIONS[name]):
+            raise checks.refusal(name, f"a {_ROW_OPTIONS[name].__name__}", value)
 
 
 def _first_given(*values: Any) -> Any:

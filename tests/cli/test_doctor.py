@@ -36,7 +36,8 @@ def test_names_every_device_and_backend():
         assert f"{backend} is not installed. Install it with `pip install '{backend}" in text
 
 
-def test_patches_of_absent_libraries_are_one_line(capsys):
+def test_patches_of_absent_libraries_are_one_line(capsys, monkeypatch):
+    pretend_installed(monkeypatch, "trl", None)
     doctor.run([])
     [line] = capsys.readouterr().out.partition("\nPatches.")[2].splitlines()[1:]
     libraries = ", ".join(sorted({status.package for status in patches.status()}))
@@ -44,6 +45,7 @@ def test_patches_of_absent_libraries_are_one_line(capsys):
 
 
 def test_each_patch_of_an_installed_library_has_its_state_and_reason(monkeypatch):
+    pretend_installed(monkeypatch, "trl", None)
     pretend_installed(monkeypatch, "lmdeploy", "0.1")
     text = report()
     own = [status for status in patches.status() if status.package == "lmdeploy"]
