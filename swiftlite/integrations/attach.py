@@ -1,8 +1,6 @@
 """`attach`: checks its arguments, and picks the integration for its target."""
 
 import inspect
-import threading
-import weakref
 from typing import Any
 
 from torch import nn
@@ -15,10 +13,8 @@ from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.registry import find_backend, load_engine
 from swiftlite.integrations.attachment import Attachment
 from swiftlite.integrations.generate.attach import attach_model, attach_trainer
-from swiftlite.integrations.trl.attach import attach_trl
+from swiftlite.integrations.trl.attach import attach_trl, detach_earlier
 from swiftlite.integrations.trl.trainers import check_generates_in_process, seam_of
-
-_detached: "weakref.WeakKeyDictionary[Any, threading.Event]" = weakref.WeakKeyDictionary()  # by target
 
 
 def attach(
@@ -26,7 +22,8 @@ def attach(
 ) -> Attachment:
     """From now on, a TRL trainer, a transformers `Trainer` or a model generates on an engine.
 
-    With no engine it starts one on the target's model, with `engine_options` as `load_engine` takes them.
+    With no engine it starts one on the target's model, with `engine_options` as `load_engine` takes them. It takes
+    the place of an earlier `attach`.
     """
     if not isinstance(target, Trainer | nn.Module):
         raise checks.refusal("attach's target", "a TRL trainer, a transformers Trainer or a model", target)
@@ -41,18 +38,9 @@ def attach(
     _check_names(engine_options)
     if checks.flag("replay_routing", replay_routing):
         raise UnsupportedError("replay_routing=True is not supported: leave it out")
-    if target in _detached and not _detached[target].is_set():
-        raise InvalidRequestError(
-            f"this {type(target).__name__} is already attached: call detach() on its handle first"
-        )
-    handle = _attach(target, engine, engine_options)
-    _detached[target] = handle.detached
-    return handle
-
-
-def _attach(target: Any, engine: InferEngine | None, engine_options: dict[str, Any]) -> Attachment:
     if isinstance(target, nn.Module):
         return attach_model(target, engine, engine_options)
+    detach_earlier(target)
     check_generates_in_process(target)
     if seam := seam_of(target):
         return attach_trl(target, seam, engine, engine_options)

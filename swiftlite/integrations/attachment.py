@@ -1,7 +1,6 @@
 """What `attach` returns."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Self
 
@@ -12,13 +11,13 @@ from infer_engines.protocol import InferEngine
 class Attachment:
     def __init__(self, current_engine: Callable[[], InferEngine], undo: contextlib.ExitStack) -> None:
         self._current_engine, self._undo = current_engine, undo
-        self.detached = threading.Event()  # it can outlive the handle without keeping the target alive
-        undo.callback(self.detached.set)
+        self._is_detached = False
+        undo.callback(setattr, self, "_is_detached", True)  # a later `attach` closes `undo` too
 
     @property
     def engine(self) -> InferEngine:
         """Awake, and with the target's current weights."""
-        if self.detached.is_set():
+        if self._is_detached:
             raise EngineError("this handle has been detached: call attach again")
         return self._current_engine()
 

@@ -121,6 +121,7 @@ class TrainerSync(TrainerCallback):  # type: ignore[misc]
         if self._engine is None:
             self._engine = _start_engine(trainer, {"tokenizer": trainer.processing_class} | self._options)
             self._run, self._is_awake = None, True
+            self._sleep()  # only a wake-up gives the KV cache the room that the trainer is not using
         return self._engine
 
     def _sync_replicas(self, engine: InferEngine, trainer: Any) -> None:

@@ -205,16 +205,13 @@ def test_dropped_handle_works_until_the_trainer_goes(tmp_path, inferred):
 def test_detach_restores_the_trainer(tmp_path):
     trainer = make_trainer(tmp_path, vllm_mode="server")
     before, callbacks = dict(vars(trainer)), [*trainer.callback_handler.callbacks]
-    with attach(trainer) as handle:
-        engine = handle.engine
-        with pytest.raises(InvalidRequestError, match="already attached"):
-            attach(trainer)
+    engine = (handle := attach(trainer)).engine
+    attach(trainer).detach()  # it takes the place of the first
     assert (vars(trainer), trainer.callback_handler.callbacks) == (before, callbacks)
     with pytest.raises(EngineError, match="closed"):
         probe(engine)
     with pytest.raises(EngineError, match="detached"):
         probe(handle.engine)
-    attach(trainer).detach()
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,14 @@ def attach_trl(trainer: Any, seam: Seam, engine: InferEngine | None, engine_opti
             setattr(trainer, name, value)
         trainer.callback_handler.callbacks.insert(0, resync := _Resync(trainer, seam.step_marker))
         undo.callback(trainer.pop_callback, resync)
-        return Attachment(lambda: sync.attachment_engine(trainer), undo.pop_all())
+        generation.undo = undo.pop_all()
+    return Attachment(lambda: sync.attachment_engine(trainer), generation.undo)
+
+
+def detach_earlier(trainer: Any) -> None:
+    """Its handle may have been dropped, as when a notebook's cell runs again."""
+    if isinstance(generation := getattr(trainer, "vllm_generation", None), EngineGeneration):
+        generation.undo.close()
 
 
 def _keeps_importance_correction(trainer: Any) -> bool:

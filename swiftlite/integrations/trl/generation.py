@@ -31,6 +31,7 @@ class EngineGeneration:
         self.generation_kwargs = dict(getattr(args, "generation_kwargs", None) or {})
         self.logprobs = self.generation_kwargs.pop("logprobs", logprobs)  # how many of the likeliest, as in vLLM
         self.return_sampling_mask = return_sampling_mask
+        self.undo = contextlib.ExitStack()  # all that `attach` has done to the trainer
         self._trainer, self._sync = trainer, sync
         self._eos_token_ids = _eos_token_ids(trainer)
         self._seeds, self._notices = StepSeeds(), Notices()
