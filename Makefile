@@ -55,6 +55,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/sync.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/trl_generation.py
+	$(BIN)/python -m tests.backends ms-swift-training -- benchmarks/ms_swift_generation.py
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/images.py
 	$(BIN)/python benchmarks/serving.py
