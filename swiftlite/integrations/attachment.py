@@ -1,6 +1,7 @@
 """What `attach` returns."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Self
 
@@ -11,13 +12,13 @@ from infer_engines.protocol import InferEngine
 class Attachment:
     def __init__(self, current_engine: Callable[[], InferEngine], undo: contextlib.ExitStack) -> None:
         self._current_engine, self._undo = current_engine, undo
-        self._is_detached = False
-        undo.callback(setattr, self, "_is_detached", True)  # a later `attach` closes `undo` too
+        self._detached = threading.Event()  # the model holds `undo`, and must not keep its trainer alive through us
+        undo.callback(self._detached.set)
 
     @property
     def engine(self) -> InferEngine:
         """Awake, and with the target's current weights."""
-        if self._is_detached:
+        if self._detached.is_set():
             raise EngineError("this handle has been detached: call attach again")
         return self._current_engine()
 

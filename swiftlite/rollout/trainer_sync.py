@@ -94,6 +94,8 @@ class TrainerSync(TrainerCallback):  # type: ignore[misc]
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_stale = True
 
+    on_evaluate = on_predict = on_optimizer_step  # around those, an EMA or a schedule-free optimiser swaps the weights
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """No rollout follows the last step, or the best checkpoint that the trainer has just loaded."""
         self._is_stale = True
@@ -166,6 +168,8 @@ def _autocasts_to_bf16(trainer: Any) -> bool:
     """From float32 weights, and in hardware. A copy of a quantised model would be larger than the model."""
     model, device = unwrap(trainer.model), trainer.accelerator.device
     if trainer.accelerator.mixed_precision != "bf16" or getattr(model, "is_quantized", False):
+        return False
+    if getattr(trainer.args, "cast_lm_head_to_fp32", False):  # a bf16 copy would undo it
         return False
     if devices.is_cuda(device) and torch.cuda.get_device_capability(device) < (8, 0):
         return False

@@ -56,14 +56,17 @@ class StepSeeds:
     def __init__(self) -> None:
         self._calls: Counter[bool] = Counter()  # in this step, for training and for evaluation
         self._step = 0
+        self._restarts = 0  # further calls of `train` from step 0, which must not repeat the first one's noise
 
     def next(self, config: RequestConfig, trainer: Any, engine: InferEngine) -> RequestConfig:
         step, training = trainer.state.global_step, trainer.model.training
         if step != self._step:
-            self._step, self._calls = step, Counter()
+            self._step, self._calls, self._restarts = step, Counter(), self._restarts + (step == 0)
         self._calls[training] += 1
         if config.seed is None and Capability.SEED in engine.capabilities:
             config = replace(config, seed=trainer.args.seed)
+        if self._restarts:
+            config = reseeded(config, self._restarts)
         return reseeded(config_for_step(config, step), training, self._calls[training])
 
 

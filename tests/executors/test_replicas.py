@@ -53,7 +53,11 @@ def test_requests_wait_for_whichever_replica_has_room_first(start, executor):
 
 def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, executor):
     engine, trained = start(3), models.tiny(seed=1)
-    executor.dies_on = lambda thread, message: thread is executor.started[1] and len(thread.received) == 6
+
+    def is_at_its_second_bucket(thread, message):
+        return thread is executor.started[1] and [method for method, *_ in thread.received].count(Worker.write) == 2
+
+    executor.dies_on = is_at_its_second_bucket
     report = engine.update_weights(trained)
     assert executor.started[1].received[-1][0] is Worker.write
     assert report.bytes <= executor.shared < 1.01 * report.bytes

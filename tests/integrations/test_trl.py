@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import swiftlite
 from infer_engines import cpu
@@ -293,8 +293,38 @@ def test_other_targets_are_served_through_generate(tmp_path, inferred, in_traine
     model, prompt = models.tiny(), torch.tensor([models.random_ids(5)])
     expected = model.generate(prompt, max_new_tokens=3)
     trainer = Trainer(model, TrainingArguments(str(tmp_path), use_cpu=True))
-    with attach(target := trainer if in_trainer else model, tokenizer=models.smol_tokenizer()):
+    attach(target := trainer if in_trainer else model, tokenizer=models.smol_tokenizer())
+    with attach(target, tokenizer=models.smol_tokenizer()):  # it takes the place of the first
         assert torch.equal(model.generate(prompt, max_new_tokens=3), expected)
-        with pytest.raises(swiftlite.SwiftliteError, match="already"):
-            attach(target)
-    assert len(inferred) == 1
+    assert (len(inferred), "generate" in vars(model)) == (1, False)
+
+
+def test_bias_under_top_k_leaves_the_importance_ratio_at_one(tmp_path):
+    trainer = make_trainer(tmp_path, top_k=5, generation_kwargs={"logit_bias": {100: 8}})
+    with attach(trainer):
+        trainer.train()
+    assert max(logged(trainer, GAP)) < oracle.TOLERANCE
+
+
+@pytest.mark.parametrize("generation_kwargs", [{"do_sample": False}, {"temperature": 1.0}], ids=min)
+def test_sampling_at_another_temperature_than_the_corrected_trainers_is_refused(tmp_path, generation_kwargs):
+    settings = {"temperature": 0.5, "generation_kwargs": generation_kwargs}
+    with pytest.raises(UnsupportedError, match="vllm_importance_sampling_correction=False"):
+        attach(make_trainer(tmp_path, **settings))
+    attach(make_trainer(tmp_path, vllm_importance_sampling_correction=False, **settings)).detach()
+
+
+def test_second_run_has_new_noise_and_weights_that_an_evaluation_has_swapped(tmp_path):
+    class Swap(TrainerCallback):
+        def on_evaluate(self, *arguments, model, **options):
+            model.model.norm.weight.data.neg_()
+
+    settings = {"learning_rate": 0, "eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 16}
+    trainer = make_trainer(tmp_path, callbacks=[Swap()], **settings)
+    with attach(trainer, share_weights=False):
+        calls = record(trainer)
+        trainer.train()
+        trainer.train()
+    first, again = calls[0], calls[len(calls) // 2]
+    assert first.prompts == again.prompts
+    assert first.completions != again.completions

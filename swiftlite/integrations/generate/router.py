@@ -10,7 +10,7 @@ import transformers
 from packaging.version import Version
 from transformers.generation.utils import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
-from infer_engines.errors import EngineError, UnsupportedError
+from infer_engines.errors import EngineError, UnsupportedError, WeightSyncError
 from infer_engines.logs import logger
 from infer_engines.protocol import InferEngine
 from infer_engines.weights.sharding import all_gather, has_other_ranks, is_sharded
@@ -56,6 +56,8 @@ class Router:
                 return self._on_engine(self._current_engine, by_name(args, kwargs))
             except UnservedError as error:
                 self._warn(error)
+            except WeightSyncError as error:
+                self._warn(UnservedError("this model as it now is", str(error)))
         return self._original(*args, **kwargs)
 
     def _on_engine(self, current_engine: CurrentEngine, given: dict[str, Any]) -> Any:

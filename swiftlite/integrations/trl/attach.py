@@ -29,7 +29,7 @@ def attach_trl(trainer: Any, seam: Seam, engine: InferEngine | None, engine_opti
     corrects = is_grpo and _keeps_importance_correction(trainer)
     needs_logprobs = is_grpo or getattr(args, "distillation_objective", None) == "iw_opd"
     sync = TrainerSync(engine, **engine_options)
-    generation = EngineGeneration(trainer, sync, logprobs=0 if needs_logprobs else None, return_sampling_mask=corrects)
+    generation = EngineGeneration(trainer, sync, logprobs=0 if needs_logprobs else None, corrects=corrects)
     changes = {"use_vllm": True, "vllm_generation": generation, seam.step_marker: _NEVER_SYNCED}
     # Without vLLM the trainer samples from its current weights, whatever `vllm_sync_frequency` is.
     changes |= {"vllm_mode": "colocate", "vllm_sync_frequency": 1, "vllm_importance_sampling_correction": corrects}

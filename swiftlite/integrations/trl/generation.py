@@ -22,7 +22,7 @@ Rows = list[list[Any]]
 class EngineGeneration:
     """Its sampling settings are attributes with TRL's names, which a callback may change between calls."""
 
-    def __init__(self, trainer: Any, sync: TrainerSync, *, logprobs: int | None, return_sampling_mask: bool) -> None:
+    def __init__(self, trainer: Any, sync: TrainerSync, *, logprobs: int | None, corrects: bool) -> None:
         args = trainer.args
         self.temperature, self.top_p, self.top_k = args.temperature, args.top_p, args.top_k
         self.min_p = getattr(args, "min_p", None)
@@ -30,7 +30,7 @@ class EngineGeneration:
         self.max_completion_length = args.max_completion_length
         self.generation_kwargs = dict(getattr(args, "generation_kwargs", None) or {})
         self.logprobs = self.generation_kwargs.pop("logprobs", logprobs)  # how many of the likeliest, as in vLLM
-        self.return_sampling_mask = return_sampling_mask
+        self._corrects = corrects  # GRPO compares our logprobs with its own
         self.undo = contextlib.ExitStack()  # all that `attach` has done to the trainer
         self._trainer, self._sync = trainer, sync
         self._eos_token_ids = _eos_token_ids(trainer)
@@ -39,7 +39,7 @@ class EngineGeneration:
         self._engine: InferEngine | None = None  # from a rollout's first turn to its end
         self._model_config = SimpleNamespace(max_model_len=None)
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=self._model_config))  # for the tool loop
-        request_config(self, self._eos_token_ids, self.generation_kwargs)  # refuses a setting before training starts
+        self._config()  # refuses a setting before training starts
 
     def sync_weights(self) -> None:
         self._sync.update(self._trainer)
@@ -81,9 +81,18 @@ class EngineGeneration:
         logprobs = [[[*position.values()] for position in row] for row in candidates]
         return prompts, completions, logprobs, [[[*position] for position in row] for row in candidates], masks
 
-    def _config_for(self, engine: InferEngine) -> RequestConfig:
+    def _config(self) -> RequestConfig:
         config = request_config(self, self._eos_token_ids, self.generation_kwargs)
-        config = self._seeds.next(config, self._trainer, engine)
+        if self._corrects and (config.temperature or 1) != (trainers := self._trainer.args.temperature):
+            raise UnsupportedError(
+                f"the trainer computes its logprobs at temperature {trainers} and would sample at "
+                f"{config.temperature}, so the importance correction would shrink its loss to nothing: "
+                "set only the trainer's temperature, or set vllm_importance_sampling_correction=False"
+            )
+        return config
+
+    def _config_for(self, engine: InferEngine) -> RequestConfig:
+        config = self._seeds.next(self._config(), self._trainer, engine)
         if self.logprobs is None:
             config = replace(config, logprobs=False, logprobs_mode="raw")
         elif self.logprobs:
@@ -95,7 +104,7 @@ class EngineGeneration:
                 config = replace(config, logit_bias=biases)
             else:
                 self._notices.log("This backend has no logit_bias, so it may sample an image token, which TRL refuses.")
-        if self.return_sampling_mask and _trainer_can_renormalise(config):
+        if self._corrects and _trainer_can_renormalise(config):
             if Capability.SAMPLING_MASK in engine.capabilities:
                 return replace(config, return_sampling_mask=True, logprobs_mode="sampled")
             self._notices.log("This backend has no sampling masks, so logprobs are over the whole vocabulary.")
@@ -109,7 +118,7 @@ class EngineGeneration:
                 raise
         # A backend such as vLLM has only the logprobs after every filter, which are those that TRL gets from it.
         responses = sample(engine, requests, replace(config, logprobs_mode="sampled"))
-        if not (self.return_sampling_mask and (_is_filtered(config) or _has_penalty(config))):
+        if not (self._corrects and (_is_filtered(config) or _has_penalty(config))):
             return responses
         try:
             responses = _scored(engine, requests, responses, config)
@@ -149,7 +158,9 @@ def _is_filtered(config: RequestConfig) -> bool:
 
 
 def _has_penalty(config: RequestConfig) -> bool:
-    return config.repetition_penalty != 1 or bool(config.presence_penalty or config.frequency_penalty)
+    """Or a bias, unless it only bans an id."""
+    is_biased = any(bias > -MAX_BIAS for bias in (config.logit_bias or {}).values())
+    return is_biased or config.repetition_penalty != 1 or bool(config.presence_penalty or config.frequency_penalty)
 
 
 def _requests(prompts: list[list[int]], images: list[list[Any] | None] | None, processor: Any) -> list[InferRequest]:

@@ -51,9 +51,6 @@ def test_an_engine_that_is_passed_in_takes_the_weights_and_stays_open(attach, lo
     with attach(model, engine) as handle:
         assert handle.engine is engine
         assert_greedy_matches(model)
-        model.model.norm.forward = torch.neg
-        with pytest.raises(WeightSyncError, match="replaced forward"):
-            model.generate(**batch(), max_new_tokens=2)
     assert (served, engine.mismatched_weights(model)) == ([engine], [])
     assert_same(other.state_dict(), models.small(seed=1).state_dict())
     with pytest.raises(WeightSyncError):
@@ -185,3 +182,12 @@ def test_a_generate_that_is_not_transformers_own_is_refused(attach):
         attach(model)
     with pytest.raises(UnsupportedError, match="language-model head"):
         attach(model.model)
+
+
+@pytest.mark.parametrize("share_weights", [True, False])
+def test_model_that_the_engine_comes_to_refuse_runs_the_original(attach, served, caplog, share_weights):
+    attach(model := models.small(), share_weights=share_weights)
+    forward = model.model.norm.forward
+    model.model.norm.forward = lambda hidden: -forward(hidden)
+    assert_greedy_matches(model)
+    assert (served, "replaced forward of model.norm" in caplog.text) == ([], True)
