@@ -1,5 +1,7 @@
 """Patches to ms-swift, which has no registry of engines. Each calls a hook, and changes nothing until that is set."""
 
+import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +16,8 @@ _TRAINER = "swift.rlhf_trainers.rollout_mixin:RolloutTrainerMixin"
 @dataclass
 class Hooks:
     on_arguments: Callable[[Any], None] | None = None
-    trainer_engine: Callable[[Any], Any] | None = (
-        None  # from a trainer to an engine that also has the context `awake()`
-    )
+    # From a trainer to an engine that also has the context `awake()`.
+    trainer_engine: Callable[[Any], Any] | None = None
     sampler_engine: Callable[[Any], Any] | None = None
 
 
@@ -39,6 +40,7 @@ def _preparing_our_engine(prepare: Function, trainer: Any) -> None:
         trainer.use_fast_infer = True  # the other path gathers the whole model for `generate`
         trainer.request_config.logprobs = True
         trainer.disable_rollout_importance_sampling = False
+        trainer.use_gym_env = bool(getattr(trainer.args, "use_gym_env", False))  # read only with vLLM
 
 
 @around
@@ -55,6 +57,33 @@ def _preparing_our_sampler(prepare: Function, sampler: Any) -> None:
         sampler.infer_engine = hooks.sampler_engine(sampler)
     else:
         prepare(sampler)
+
+
+@dataclass
+class _WholeBatches:
+    """Rows whose length is rounded up, since ms-swift leaves out a last batch that is not full."""
+
+    rows: Any
+    batch_size: int
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.rows) / self.batch_size) * self.batch_size
+
+    def __getitem__(self, batch: slice) -> Any:
+        return self.rows[batch]
+
+
+@around
+def _with_every_row(get_dataset: Function, pipeline: Any) -> Any:
+    """The last piece of `--data_range` also gets the rows that equal pieces leave over."""
+    if not hooks.sampler_engine:
+        return get_dataset(pipeline)
+    undivided = copy.copy(pipeline)
+    undivided.cur_piece, undivided.total_piece = 0, 1
+    rows = get_dataset(undivided)
+    piece, size = pipeline.cur_piece, len(rows) // pipeline.total_piece
+    end = len(rows) if piece + 1 == pipeline.total_piece else size * (piece + 1)
+    return _WholeBatches(rows.select(range(size * piece, end)), pipeline.args.num_sampling_batch_size)
 
 
 PATCHES = (
@@ -77,7 +106,10 @@ PATCHES = (
         name="ms-swift-sampler-engine",
         package="ms-swift",
         versions=VERSIONS,
-        reason="--sampler_engine has fixed choices",
-        wraps={"swift.pipelines.sampling.vanilla_sampler:VanillaSampler._prepare_sampler": _preparing_our_sampler},
+        reason="--sampler_engine has fixed choices, and rows that do not fill a batch are left out",
+        wraps={
+            "swift.pipelines.sampling.vanilla_sampler:VanillaSampler._prepare_sampler": _preparing_our_sampler,
+            "swift.pipelines.sampling.sampling:SwiftSampling._get_dataset": _with_every_row,
+        },
     ),
 )

@@ -70,7 +70,8 @@ class BatchRunner:
     def _check_images(self) -> None:
         from PIL import Image
 
-        request = self.prompting.request([{"role": "user", "content": "Hi"}], images=[Image.new("RGB", (64, 64))])
+        image = Image.new("RGB", (256, 256))  # Qwen3-VL's processor would enlarge a smaller one, and its template not
+        request = self.prompting.request([{"role": "user", "content": "Hi"}], images=[image])
         if Capability.IMAGES not in self.engine.capabilities:
             self.engine.infer([request], use_tqdm=False)  # for the engine's own reason
 

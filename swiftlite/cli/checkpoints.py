@@ -164,7 +164,9 @@ def _checkpoint(
         if saved and not base.is_local:
             saved.check_revision()
         config = read_object(base.folder / "config.json")
-        settings = ModelSettings.of(config, saved, flags.engine_options(), flags.max_pixels)
+        settings = ModelSettings.of(
+            config, saved, flags.engine_options(), flags.max_pixels, installed_template=prompting.needs_ms_swift
+        )
     if saved and adapter and settings.quantization and flags.merge_lora:
         raise saved.refusal("quantises the base model, which no adapter can be merged into: drop --merge_lora")
     merges = flags.merge_lora or flags.backend in _MERGING_BACKENDS or settings.quantization is not None

@@ -1,6 +1,7 @@
 """Hands a command to ms-swift. With `--rollout_backend`, it also gets our plugin."""
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -13,18 +14,27 @@ from swiftlite.integrations.ms_swift import PLUGIN
 from swiftlite.integrations.ms_swift.settings import VARIABLES, RolloutSettings, check_arguments
 
 _OUR_FLAG = re.compile(r"--rollout[-_](backend|options|url)(=|$)")
-_OUR_KEY = re.compile(rb"""^[^#\n]*\brollout_(backend|options|url)["']?\s*:""", re.MULTILINE)
 _TRUE = ("true", "t", "yes", "y", "1")
 
 
 def run(command: str, arguments: Sequence[str]) -> int:
-    is_in_file = leads_with_file(arguments) and _OUR_KEY.search(Path(arguments[0]).read_bytes())
-    if is_in_file or any(map(_OUR_FLAG.match, arguments)):
+    in_file = _flags_in(Path(arguments[0])) if leads_with_file(arguments) else []
+    if any(map(_OUR_FLAG.match, [*in_file, *arguments])):
         if command not in ("rlhf", "sample"):
             raise InvalidRequestError(f"--rollout_backend is a flag of rlhf and sample, and not of {command}")
         arguments = _with_plugin(list(arguments))
     # -P, or a folder called `swift` in the working directory would be run instead.
     return os.execv(sys.executable, [sys.executable, "-P", "-m", "swift.cli.main", command, *arguments])
+
+
+def _flags_in(file: Path) -> list[str]:
+    import yaml
+
+    try:
+        values = (json.loads if file.suffix.lower() == ".json" else yaml.safe_load)(file.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError):  # ms-swift reads it next, and says what is wrong
+        return []
+    return [f"--{name}" for name in values] if isinstance(values, dict) else []
 
 
 def _with_plugin(arguments: list[str]) -> list[str]:
@@ -36,7 +46,9 @@ def _with_plugin(arguments: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name, syntax in {
         **{name: {} for name in VARIABLES},
-        "external_plugins": {"nargs": "*", "default": []},
+        **{name: {"nargs": "+"} for name in ("vllm_server_host", "vllm_server_base_url")},
+        "vllm_mode": {},
+        "custom_register_path": {"nargs": "*", "default": []},
         "use_vllm": {"nargs": "?", "const": "true", "default": "false"},
     }.items():
         parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", **syntax)  # type: ignore[arg-type]
@@ -47,5 +59,6 @@ def _with_plugin(arguments: list[str]) -> list[str]:
     os.environ.update({variable: text for name, variable in VARIABLES.items() if (text := getattr(given, name))})
     # Now, since ms-swift is slow to start, and waits for a vLLM server as it reads its arguments.
     RolloutSettings.read()
-    check_arguments({"use_vllm": given.use_vllm.lower() in _TRUE})
-    return [*rest, "--external_plugins", *given.external_plugins, str(PLUGIN)]
+    check_arguments(vars(given) | {"use_vllm": given.use_vllm.lower() in _TRUE})
+    # With --external_plugins, ms-swift would leave out the plugins of a checkpoint's args.json.
+    return [*rest, "--custom_register_path", *given.custom_register_path, str(PLUGIN)]

@@ -25,7 +25,9 @@ _OTHER_VARIABLES = (
 _QWEN_MIN_TOKENS, _QWEN_MAX_TOKENS, _QWEN_MERGE_SIZE = 4, 16384, 2
 
 
-def resizing_for(config: Mapping[str, Any], saved: SavedArguments | None, max_pixels: int | None) -> Resizing:
+def resizing_for(
+    config: Mapping[str, Any], saved: SavedArguments | None, max_pixels: int | None, *, installed_template: bool = False
+) -> Resizing:
     """`config` is the model's config.json. `max_pixels` and the environment win over what was saved."""
     if max_pixels is not None:
         checks.integer("max_pixels", max_pixels, low=0)
@@ -37,7 +39,7 @@ def resizing_for(config: Mapping[str, Any], saved: SavedArguments | None, max_pi
     kind, trained = config.get("model_type"), saved.variables() if saved else {}
     if kind in QWEN_PATCH_SIZES:
         given = [_numbers(trained), _numbers(os.environ)]
-        if saved or max_pixels or any(given):
+        if saved or installed_template or max_pixels or any(given):
             return _for_qwen(QWEN_PATCH_SIZES[kind], given, max_pixels)
     elif kind not in PLAIN_MODELS:
         for name in (*_QWEN_VARIABLES, *_OTHER_VARIABLES):

@@ -26,10 +26,16 @@ class ModelSettings:
 
     @classmethod
     def of(
-        cls, config: Mapping[str, Any], saved: SavedArguments | None, options: Mapping[str, Any], max_pixels: int | None
+        cls,
+        config: Mapping[str, Any],
+        saved: SavedArguments | None,
+        options: Mapping[str, Any],
+        max_pixels: int | None,
+        *,
+        installed_template: bool = False,
     ) -> Self:
         """`config` is the base model's config.json, and `options` are those of `load_engine`, which win."""
-        resizing = resizing_for(config, saved, max_pixels)
+        resizing = resizing_for(config, saved, max_pixels, installed_template=installed_template)
         if saved is None:
             return cls(resizing=resizing)
         dtype = saved.dtype("torch_dtype")

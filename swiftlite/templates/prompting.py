@@ -46,7 +46,7 @@ class Prompting:
         checks.one_of("template_backend", self.template_backend, choices=("swift", "jinja"))
         if self.template_backend == "jinja" and not self.use_chat_template:
             raise InvalidRequestError("--template_backend jinja is a chat template, and --use_chat_template is false")
-        if self._needs_ms_swift and not is_installed(str(self.template)):
+        if self.needs_ms_swift and not is_installed(str(self.template)):
             hint = JINJA_HINT if self.use_chat_template else "`--template dummy` gives raw text"
             lack = "the installed ms-swift has none of that name" if has_ms_swift() else "ms-swift is not installed"
             raise UnsupportedError(f"ms-swift's template {self.template!r} cannot be reproduced, and {lack}: {hint}")
@@ -86,7 +86,7 @@ class Prompting:
         if self._uses_own_template:
             own = self._own_request(with_default_tags(messages, len(images)), tools, chat_template_kwargs)
             return replace(own, images=images)
-        if self._needs_ms_swift:
+        if self.needs_ms_swift:
             _check_row_options(options := chat_template_kwargs or {})
             return self._installed.request(with_default_tags(messages, len(images)), tools, options, images)
         if has_images(InferRequest(messages, images)):
@@ -98,7 +98,7 @@ class Prompting:
     def config(self, config: RequestConfig) -> RequestConfig:
         """With the template's stop words added. They are its EOS, so `ignore_eos` leaves them out."""
         words = [word for word in (self._template.end_of_turn, *self._template.stop_words) if word]
-        if self._needs_ms_swift:  # its answers may be divided by special tokens, as those of gpt_oss are
+        if self.needs_ms_swift:  # its answers may be divided by special tokens, as those of gpt_oss are
             words, config = self._installed.stop_words, replace(config, skip_special_tokens=False)
         if not words or config.ignore_eos:
             return config
@@ -108,12 +108,12 @@ class Prompting:
         """The response as ms-swift reports it. A row's own `chat_template_kwargs` may change its prefix."""
         if self._decoder_drops_first_space and not self._uses_own_template:
             text = text.removeprefix(" ")  # the engine keeps it after a prompt of ids
-        if self._needs_ms_swift:
+        if self.needs_ms_swift:
             return self._installed.answer(text, chat_template_kwargs or {})
         return self._prefix(chat_template_kwargs or {}) + text
 
     @property
-    def _needs_ms_swift(self) -> bool:
+    def needs_ms_swift(self) -> bool:
         return self.template_backend == "swift" and self.template is not None and self.template not in TEMPLATES
 
     @cached_property

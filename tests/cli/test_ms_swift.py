@@ -32,11 +32,21 @@ def test_without_the_flag_nothing_changes(handed):
     assert handed(*arguments) == arguments
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.yaml"])
+def test_key_is_found_wherever_it_stands_in_a_file(handed, name):
+    Path(name).write_text('{"dataset": "rows.jsonl#8", "rollout_backend": "native"}')
+    assert "a flag of rlhf and sample" in handed("sft", name)
+
+
+def test_file_that_cannot_be_read_is_left_to_ms_swift(handed):
+    assert handed("sft", "missing.yaml") == ["sft", "missing.yaml"]
+
+
 def test_flags_become_variables_and_the_plugin_joins_the_users(handed):
     ours = ["--rollout-backend=transformers", "--rollout_options", json.dumps(options := {"max_model_len": 64})]
-    theirs = ["--top_k", "-1", "--system", "Be brief."]
-    arguments = handed("rlhf", "--external_plugins", "a.py", "b.py", *theirs[:2], *ours, *theirs[2:])
-    assert arguments == ["rlhf", *theirs, "--external_plugins", "a.py", "b.py", str(PLUGIN)]
+    theirs = ["--top_k", "-1", "--system", "Be brief.", "--external_plugins", "c.py"]
+    arguments = handed("rlhf", "--custom_register_path", "a.py", "b.py", *theirs[:2], *ours, *theirs[2:])
+    assert arguments == ["rlhf", *theirs, "--custom_register_path", "a.py", "b.py", str(PLUGIN)]
     assert RolloutSettings.read() == RolloutSettings("transformers", options, None)
 
 
@@ -45,6 +55,9 @@ def test_flags_become_variables_and_the_plugin_joins_the_users(handed):
     [
         ("rlhf --rollout_backend native --use_vllm true", "drop one of them"),
         ("rlhf --use_vllm --rollout_backend native", "drop one of them"),
+        ("rlhf --rollout_backend native --vllm_mode colocate", "--vllm_mode colocate does not go with"),
+        ("rlhf --rollout_backend native --vllm_server_host 127.0.0.1", "drop it"),
+        ("rlhf --rollout_backend native --vllm_server_base_url http://127.0.0.1:1", "drop it"),
         ("rlhf --rollout_backend natif", "--rollout_backend must be one of"),
         ("rlhf --rollout_backend", "expected one argument"),
         ("rlhf --rollout_backend remote", "go together"),

@@ -48,7 +48,9 @@ class TemplateEngine(SwiftEngine):  # type: ignore[misc]
             if getattr(config, name):
                 raise UnsupportedError(f"inside ms-swift, swiftlite's engine takes no {name}")
         stop = self._get_stop_words([*config.stop, *self.template.template_meta.stop_words])
-        return {name: getattr(config, name) for name in _SAME_NAMES} | {"stop": [word for word in stop if word]}
+        settings = {name: getattr(config, name) for name in _SAME_NAMES}
+        # A stop word may hold a special token.
+        return settings | {"stop": [word for word in stop if word], "skip_special_tokens": False}
 
     def answer(
         self, engine: InferEngine, requests: list[Any], config: RequestConfig, adapter: AdapterRequest | None = None

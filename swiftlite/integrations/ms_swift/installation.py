@@ -1,5 +1,8 @@
 """Puts our engine into the ms-swift of this process."""
 
+import json
+import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,10 +30,8 @@ def install() -> None:
 
 
 def _on_arguments(arguments: Any) -> None:
-    # A checkpoint's args.json would name this file, and then load only where the file is.
-    arguments.external_plugins = [
-        plugin for plugin in arguments.external_plugins if Path(plugin).expanduser().resolve() != PLUGIN
-    ]
+    _take_out_plugin(arguments)
+    _keep_keys_out_of_output()
     trains = hasattr(arguments, "rlhf_type")
     if not (trains or hasattr(arguments, "sampler_engine")):
         return
@@ -46,3 +47,25 @@ def _on_arguments(arguments: Any) -> None:
 
         patches.ms_swift.hooks.sampler_engine = partial(SamplerEngine, settings)
         patches.apply("ms-swift-sampler-engine")
+
+
+def _take_out_plugin(arguments: Any) -> None:
+    """Or a checkpoint's args.json would name this file, and then load only where the file is."""
+    for name in ("external_plugins", "custom_register_path"):  # ms-swift has appended the second to the first
+        setattr(arguments, name, [path for path in getattr(arguments, name) if _resolved(path) != PLUGIN])
+    if arguments.external_plugins == arguments.custom_register_path and arguments.ckpt_dir and arguments.load_args:
+        # ms-swift loads a checkpoint's plugins only where --external_plugins names none, not even ours.
+        saved = json.loads(Path(arguments.ckpt_dir, "args.json").read_bytes())
+        arguments.external_plugins = saved.get("external_plugins") or []
+        arguments._import_external_plugins()  # noqa: SLF001
+
+
+def _resolved(path: str) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _keep_keys_out_of_output() -> None:
+    """ms-swift copies the file of arguments that this variable names into `--output_dir`."""
+    if (file := os.environ.get("SWIFT_CONFIG_FILE")) and re.search(rb"(api|admin)_key", Path(file).read_bytes()):
+        del os.environ["SWIFT_CONFIG_FILE"]
+        logger.warning(f"{file} names a server's key, so it is not copied into --output_dir.")

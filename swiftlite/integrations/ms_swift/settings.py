@@ -32,8 +32,8 @@ class RolloutSettings:
             options = None
         if not isinstance(options, dict):  # the text is not shown, since it may hold a server's key
             raise InvalidRequestError("""--rollout_options must be a JSON object, such as '{"max_num_seqs": 64}'""")
-        for name in sorted(options.keys() & {"model", "backend", "tokenizer"}):
-            raise InvalidRequestError(f"--rollout_options cannot set {name}, which the other flags decide")
+        if taken := options.keys() & {"model", "backend", "tokenizer"}:
+            raise InvalidRequestError(f"--rollout_options cannot set {min(taken)}, which the other flags decide")
         return cls(backend, options, url)
 
 
@@ -47,12 +47,16 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
         raise InvalidRequestError(f"swiftlite generates for --rlhf_type grpo and gkd, and not for {kind}")
     for name, (usual, remedy) in _FIXED.items():
         if (value := arguments.get(name)) and value != usual:
-            raise InvalidRequestError(f"--{name} {value} does not go with swiftlite's engine: {remedy}")
+            shown = " ".join(value) if isinstance(value, list) else value
+            raise InvalidRequestError(f"--{name} {shown} does not go with swiftlite's engine: {remedy}")
 
 
 _FIXED = {
     "sampler_engine": ("transformers", "drop it, since --rollout_backend chooses the engine"),
     "sampler_type": ("sample", "it asks an API for its answers, so drop --rollout_backend"),
+    "vllm_mode": (None, "drop it, since --rollout_backend chooses the engine"),
+    "vllm_server_host": (None, "drop it, and give the address of a `swiftlite deploy` as --rollout_url"),
+    "vllm_server_base_url": (None, "drop it, and give the address of a `swiftlite deploy` as --rollout_url"),
     "engine_kwargs": (None, "use --rollout_options"),
     "completion_length_limit_scope": ("per_round", "--max_completion_length limits each turn"),
     "structured_outputs_regex": (None, "it would not be applied"),

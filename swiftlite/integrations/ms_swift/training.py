@@ -25,6 +25,7 @@ class _Sync(TrainerSync):
 class TrainerEngine(TemplateEngine):
     def __init__(self, settings: RolloutSettings, trainer: Any) -> None:
         super().__init__(trainer.engine.template)  # the trainer's, without packing or sequence parallelism
+        self.template.max_length = None  # as when the trainer encodes the prompt with its answer
         if self.template.use_model:
             self.template.model = trainer.model
         self._trainer = trainer

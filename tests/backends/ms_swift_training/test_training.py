@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from swift.pipelines import infer_main, rlhf_main, sampling_main
+from swift.template import TEMPLATE_MAPPING
 
 from infer_engines.errors import InvalidRequestError
 from swiftlite.cli import infer
@@ -58,10 +60,10 @@ def rollouts(folder="out", rank=0, steps=(0, 1)):
     return found
 
 
-def assert_both_infer_alike(checkpoint_flag, rows):
+def assert_both_infer_alike(checkpoint_flag, rows, **for_ms_swift):
     given = flags(checkpoint_flag | {"val_dataset": rows, "max_new_tokens": 4, "temperature": 0, "logprobs": True})
     assert infer.run([*given, "--result_path", "ours.jsonl"]) == 0
-    infer_main([*given, "--result_path", "theirs.jsonl"])
+    infer_main([*given, *flags(for_ms_swift), "--result_path", "theirs.jsonl"])
     for ours, theirs in zip(records("ours.jsonl"), records("theirs.jsonl"), strict=True):
         assert ours["response"] == theirs["response"]
         our_logprobs, their_logprobs = ([t["logprob"] for t in row["logprobs"]["content"]] for row in (ours, theirs))
@@ -152,11 +154,64 @@ def test_plugin_file_trains_gkd_on_a_server(checkpoint, teacher, load):
     engine = load(checkpoint)
     with servers.served(engine, admin_key="k-4711") as server:
         os.environ.update(SWIFTLITE_ROLLOUT_URL=server.url, SWIFTLITE_ROLLOUT_OPTIONS='{"admin_key": "k-4711"}')
+        Path("gkd.yaml").write_text("rollout_options: {admin_key: k-4711}")
+        os.environ["SWIFT_CONFIG_FILE"] = "gkd.yaml"  # as ms-swift's command line leaves it
         rlhf_main(flags(given))
 
     rollouts()
     assert engine.weight_version == 2
-    assert "k-4711" not in Path("out/checkpoint-2/args.json").read_text()
+    assert not [file for file in Path("out").rglob("*.*") if b"k-4711" in file.read_bytes()]
+
+
+def test_gym_rewards_count_with_a_prompt_over_max_length_and_a_special_token_in_a_stop_word(checkpoint):
+    given = GRPO | TEXT | {"model": checkpoint, "dataset": one_question(), "external_plugins": [WITNESS, PLUGIN]}
+    given |= {"gym_env": "generous", "multi_turn_scheduler": "gym_scheduler", "max_turns": 2}
+    rlhf_main(flags(given | {"max_length": 4, "stop_words": "ok<|im_end|>"}))
+
+    rollouts()
+    for entry in json.loads(Path("out/checkpoint-2/trainer_state.json").read_text())["log_history"]:
+        assert entry["reward"] == pytest.approx(entry["rewards/Vowels/mean"] + 100)
+
+
+@pytest.mark.parametrize("flag", ["external_plugins", "custom_register_path"])
+def test_checkpoints_own_plugins_are_loaded_beside_ours(checkpoint, monkeypatch, flag):
+    monkeypatch.setitem(TEMPLATE_MAPPING, "chatml", TEMPLATE_MAPPING["chatml"])  # to be put back
+    Path("pirate.py").write_text(
+        "from dataclasses import replace\nfrom swift.template import TEMPLATE_MAPPING as known\n"
+        "known['chatml'] = replace(known['chatml'], default_system='Talk like a pirate.')"
+    )
+    saved = TEXT | {"swift_version": "4.6.0", "external_plugins": ["pirate.py"]}
+    Path(shutil.copytree(checkpoint, "trained"), "args.json").write_text(json.dumps(saved))
+    given = {"model": "trained", "dataset": write("rows.jsonl", [{"messages": chat("Hi", "")}]), "output_dir": "out"}
+    given |= {"torch_dtype": "float32", "max_new_tokens": 5, "temperature": 0, "num_return_sequences": 1}
+    sampling_main(flags(given | {"output_file": "ours", flag: PLUGIN}))
+    arguments = json.loads(Path("out/args.json").read_text())
+    assert (arguments["external_plugins"], arguments["custom_register_path"]) == (["pirate.py"], [])
+
+    sampling_main(flags(given | {"output_file": "told", "system": "Talk like a pirate.", "load_args": False} | TEXT))
+    assert records("out/ours")[0]["messages"][-1] == records("out/told")[0]["messages"][-1]
+
+
+def test_sample_loses_no_row_to_a_batch_or_a_piece_that_is_not_full(checkpoint):
+    rows = write("rows.jsonl", [{"messages": chat(question, "")} for question in "abcde"])
+    given = TEXT | {"model": checkpoint, "dataset": rows, "max_new_tokens": 1, "num_return_sequences": 1}
+    given |= {"dataset_shuffle": False, "output_dir": "out", "external_plugins": PLUGIN}
+
+    def questions(name, **more):
+        sampling_main(flags(given | more | {"output_file": name}))
+        return "".join(row["messages"][0]["content"] for row in records(f"out/{name}"))
+
+    assert questions("all", num_sampling_batch_size=2) == "abcde"
+    assert [questions(f"piece{n}", num_sampling_batch_size=32, data_range=[n, 2]) for n in (0, 1)] == ["ab", "cde"]
+
+
+def test_infer_sizes_images_as_the_installed_template_does_without_args_json():
+    """The processor's own bounds would shrink the first image."""
+    for seed, size in enumerate([(320, 320), (20, 20)]):
+        vision.picture(seed, size).save(f"{seed}.png")
+    rows = write("test.jsonl", [{"messages": chat("<image>What is it?"), "images": [f"{n}.png"]} for n in (0, 1)])
+    given = {"model": save_qwen("qwen3_vl", "base"), "template": "qwen3_vl", "torch_dtype": "float32"}
+    assert_both_infer_alike(given, str(rows), model_type="qwen3_vl")
 
 
 def test_sample_gives_ms_swifts_own_greedy_answers_and_repeatable_samples(checkpoint):

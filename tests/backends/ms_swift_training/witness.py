@@ -1,4 +1,4 @@
-"""A plugin for ms-swift: a reward, a scheduler, and a callback that holds each rollout against the trainer's model."""
+"""A plugin for ms-swift: rewards, a scheduler, and a callback that holds each rollout against the trainer's model."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import torch
 from swift.callbacks import TrainerCallback, callbacks_map
 from swift.rewards import ORM, orms
 from swift.rollout import MultiTurnScheduler, multi_turns
+from swift.rollout.gym_env import Env, envs
 
 
 class Vowels(ORM):
@@ -24,6 +25,17 @@ class AsksAgain(MultiTurnScheduler):
     def step(self, infer_request, response_choice, current_turn):
         infer_request.messages.append({"role": "user", "content": "Are you sure?"})
         return {"infer_request": infer_request}
+
+
+class Generous(Env):
+    async def reset(self, config):
+        return "Go", {}, ""
+
+    async def step(self, action):
+        return "Again", 100.0, True, {}
+
+    async def close(self):
+        pass
 
 
 class Witness(TrainerCallback):
@@ -64,4 +76,5 @@ class Witness(TrainerCallback):
 
 orms["vowels"] = Vowels
 multi_turns["asks_again"] = AsksAgain
+envs["generous"] = Generous
 callbacks_map["witness"] = Witness
