@@ -69,6 +69,20 @@ def free_bytes(device: torch.device) -> int:
     return int(runtime.mem_get_info(device)[0] + runtime.memory_reserved(device)) - allocated_bytes(device)
 
 
+def free_bytes_within(device: torch.device, share: float | None) -> int:
+    """As `free_bytes`, for a process that may use only that share of an accelerator."""
+    if share in (None, 1):
+        return free_bytes(device)
+    total = _runtime(device.type).mem_get_info(device)[1]
+    return max(min(free_bytes(device), int(share * total) - allocated_bytes(device)), 0)
+
+
+def indices_in_use(kind: str) -> list[int]:
+    """Of the accelerators on which this process holds memory. Asking starts none of them."""
+    count = _runtime(kind).device_count() if _is_available(kind) else 0
+    return [index for index in range(count) if _runtime(kind).memory_reserved(index)]
+
+
 def allocated_bytes(device: torch.device) -> int:
     """By this process's tensors. torch keeps no count for a CPU."""
     return 0 if device.type == "cpu" else int(_runtime(device.type).memory_allocated(device))
@@ -127,6 +141,13 @@ def empty_cache(device: torch.device) -> None:
             _runtime(device.type).empty_cache()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def empty_caches() -> None:
+    """On every accelerator in use, before another process allocates there."""
+    for kind in _ACCELERATORS:
+        if indices_in_use(kind):
+            _runtime(kind).empty_cache()
 
 
 def _runtime(kind: str) -> Any:

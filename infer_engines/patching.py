@@ -7,10 +7,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["apply_inherited", "patches"]
+from infer_engines.logs import Notices
+
+__all__ = ["apply_inherited", "patches", "warn_if_untested"]
 
 _OURS = Path(__file__).resolve().parent.parent / "patches" / "__init__.py"
 _ALIAS = "_swiftlite_patches"
+_NOTICES = Notices()
 
 
 def _load() -> ModuleType:
@@ -37,3 +40,13 @@ else:
 def apply_inherited() -> None:
     """vLLM calls this in each of its processes, as a plugin. It does nothing unless the parent applied patches."""
     patches.apply_inherited()
+
+
+def warn_if_untested(package: str, tested: str) -> None:
+    """Once for a library whose private names we use."""
+    version = patches.patch.installed_version(package)
+    if version and not patches.patch.in_range(version, tested):
+        _NOTICES.log(
+            f"swiftlite is tested with {package}{tested}, and this is {version}. Check its results with check_parity, "
+            f"or run `pip install '{package}{tested}'`."
+        )

@@ -85,7 +85,7 @@ PATCHES = (
     Patch(
         name="sglang-checked-updates",
         package="sglang",
-        versions=">=1.0.1,<1.1",
+        versions=">=1.0.1",
         reason="a weight update succeeds though the loader skipped a tensor, and kills the scheduler if it raises",
         wraps={f"{_UPDATER}.update_weights_from_tensor": _checked},
         needs=("sglang.srt.distributed.communication_op:control_request_all_gather_object",),

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from infer_engines import devices
 from infer_engines.backends.base import Backend, Job, ModelRequest, Output, Token
 from infer_engines.errors import SwiftliteError
 from infer_engines.executors.backend_spec import BackendSpec
@@ -34,6 +35,7 @@ class ExecutorBackend(Backend):
         """Starts a worker for each of `names`, by which errors speak of them."""
         self._group = group = ReplicaGroup(executor, spec)
         try:
+            devices.empty_caches()
             loaded = group.start(names)
             self._scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
             self.info, skeleton = model_from(loaded.model, request, self._scratch.name)
@@ -106,6 +108,7 @@ class ExecutorBackend(Backend):
         self._group.set_frequencies(frequencies)
 
     def weight_writer(self) -> WeightWriter:
+        devices.empty_caches()  # a worker that sleeps maps its weights again
         return ReplicaWriter(self._group, self.layout(), on_end=lambda: setattr(self, "_is_layout_current", False))
 
     def set_weight_version(self, version: int) -> None:
@@ -135,6 +138,7 @@ class ExecutorBackend(Backend):
         self._group.sleep(discard=discard)
 
     def wake_up(self) -> None:
+        devices.empty_caches()
         self._group.wake_up()
 
     def flush_cache(self) -> None:

@@ -25,6 +25,7 @@ from infer_engines.engine.commands import EngineThread
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
+from infer_engines.executors.environment import is_of_torchrun
 from infer_engines.executors.replica_group import Executor
 from infer_engines.executors.worker import Args, Method, Reply, Worker
 from infer_engines.models.loading import language_model
@@ -33,8 +34,6 @@ from infer_engines.weights.sources import failing_on_all_ranks
 GRACE_SECONDS = 10.0  # for the backend to close, before its processes are killed
 
 _POLL_SECONDS = 0.1
-# With these a library would take the child for one of the trainer's ranks.
-_OF_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
 
 def in_child(
@@ -61,7 +60,7 @@ class _ChildExecutor(Executor):
 class _Child:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+        variables = {name: value for name, value in os.environ.items() if not is_of_torchrun(name)}
         self._scratch = tempfile.mkdtemp(prefix="swiftlite-")  # its TMPDIR, as a crash may leave a checkpoint there
         variables |= {"TMPDIR": self._scratch, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import logging
-import math
 import os
 import signal
 import tempfile
@@ -21,18 +20,20 @@ from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.executors.backend import ExecutorBackend
-from infer_engines.executors.backend_spec import spec_for
+from infer_engines.executors.backend_spec import BackendSpec, spec_for
+from infer_engines.executors.placement import MemoryShares, devices_each, trainer_devices
 from infer_engines.executors.ray_actor import Actor
-from infer_engines.executors.replica_group import Executor
+from infer_engines.executors.replica_group import Executor, WorkerHandle
 from infer_engines.executors.worker import Args, Method, Reply, Worker
+from infer_engines.patching import warn_if_untested
 from infer_engines.weights.sources import failing_on_all_ranks
 
 MAX_REPLICAS = 1024
 PLACEMENT_SECONDS = 120.0
 GRACE_SECONDS = 10.0
 
+_TESTED = "==2.61.*"
 _RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "tp", "dp", "tp_size", "pp_size")
 _LOCAL = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
 _RESERVED_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists")
 
@@ -54,9 +55,11 @@ def on_ray(
             )
         is_external = hasattr(inspect.getmodule(load), "RELEASES")
         spec = spec_for(load, request, options, needs_tensors=not is_external)
+        each = devices_each(options)
         executor = RayExecutor()
         try:
-            kind = executor.place(count, kind, _devices_each(options), ray_options)
+            kind = executor.place(count, kind, each, ray_options)
+            executor.share_memory(request, kind)
         except BaseException:
             executor.close()
             raise
@@ -79,14 +82,6 @@ def _import_ray() -> Any:
     return ray
 
 
-def _devices_each(options: dict[str, Any]) -> int:
-    listed = [options.get(name) for name in ("devices", "draft_devices", "device_ids")]
-    named = {each for given in listed for each in (given.split(",") if isinstance(given, str) else given or ())}
-    return len(named - {"auto"}) or math.prod(
-        checks.integer(name, options.get(name, 1), low=1) for name in _PARALLEL_SIZES
-    )
-
-
 class RayExecutor(Executor):
     restarts = True
 
@@ -96,6 +91,7 @@ class RayExecutor(Executor):
     def __init__(self) -> None:
         self._ray = ray = _import_ray()
         self._is_closed = False
+        self._memory: MemoryShares | None = None
         with RayExecutor._lock:
             self._is_user = not ray.is_initialized() or RayExecutor._users > 0
             if not ray.is_initialized():
@@ -129,6 +125,10 @@ class RayExecutor(Executor):
             )
         return kind
 
+    def share_memory(self, request: ModelRequest, kind: str) -> None:
+        if kind != "cpu":
+            self._memory = MemoryShares(self._needs.get(_RESOURCES[kind], 1), trainer_devices(request, kind))
+
     def start(self, given_up: threading.Event) -> "_ActorHandle":
         if not self._ray.is_initialized():  # or Ray would start a cluster by itself
             raise BackendUnavailableError("Ray has been shut down")
@@ -146,7 +146,14 @@ class RayExecutor(Executor):
         if error := ready.exception():
             handle.kill()
             raise EngineError(f"a replica's process could not start. Is swiftlite installed on each node? {error}")
+        handle.devices = ready.result()
         return handle
+
+    @contextlib.contextmanager
+    def loading(self, handle: WorkerHandle, spec: BackendSpec) -> Iterator[BackendSpec]:
+        assert isinstance(handle, _ActorHandle)
+        with self._memory.loading_on(handle.devices) if self._memory else contextlib.nullcontext() as share:
+            yield replace(spec, request=replace(spec.request, memory_share=share))
 
     def share(self, data: bytes) -> Any:
         with RayExecutor._lock:
@@ -170,6 +177,7 @@ def _connect(ray: Any) -> None:
             f"a cluster of ray {ray.__version__} may run the code of any user of this machine: "
             "upgrade it with `pip install 'swiftlite[ray]'`"
         )
+    warn_if_untested("ray", _TESTED)
     try:
         options = {**_LOCAL, "_temp_dir": _private_folder()} if is_local else {}
         with _on_loopback() if is_local else contextlib.nullcontext():
@@ -217,6 +225,7 @@ def _most_cores(nodes: list[float], count: int) -> float:
 class _ActorHandle:
     def __init__(self, ray: Any, actor: Any) -> None:
         self._ray, self._actor = ray, actor
+        self.devices: set[str] = set()
         self._lock = threading.RLock()
         self._pending: set[Future[Any]] = set()
 

@@ -51,6 +51,10 @@ class Executor(ABC):
     def start(self, given_up: threading.Event) -> WorkerHandle:
         """It may wait for room, until the event is set."""
 
+    def loading(self, handle: WorkerHandle, spec: BackendSpec) -> contextlib.AbstractContextManager[BackendSpec]:
+        """Surrounds a worker's load, and gives the spec as it is for that worker."""
+        return contextlib.nullcontext(spec)
+
     def share(self, data: bytes) -> Any:
         """What to put in a message for a worker to get `data`, sent once for any number of them."""
         return data
@@ -252,7 +256,8 @@ class ReplicaGroup:
             with self._lock:
                 self._started.append(replica)
                 self._check_open()
-            return replica, replica.call(Worker.load, self._spec, self.executor.restarts)
+            with self.executor.loading(replica.handle, self._spec) as spec:
+                return replica, replica.call(Worker.load, spec, self.executor.restarts)
         except BaseException:
             self._end(replica)
             raise

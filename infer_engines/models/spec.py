@@ -27,6 +27,7 @@ class ModelRequest:
     share_weights: bool | None
     trust_remote_code: bool
     merge_lora: bool | None = None
+    memory_share: float | None = None  # of each of its accelerators, for a replica
 
     def __post_init__(self) -> None:
         if self.max_model_len is not None:
@@ -35,6 +36,10 @@ class ModelRequest:
             if getattr(self, name) is not None:
                 checks.flag(name, getattr(self, name))
         checks.flag("trust_remote_code", self.trust_remote_code)
+
+    @property
+    def is_live(self) -> bool:
+        return not isinstance(self.model, str | os.PathLike)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ import platform
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from infer_engines import __version__
 from infer_engines.errors import SwiftliteError
@@ -17,6 +19,9 @@ from infer_engines.patching import patches
 from infer_engines.registry import backend_names, describe_backend
 from swiftlite.cli.parsing import parse
 from swiftlite.integrations.ms_swift import PLUGIN
+
+_SHARED = ("torch", "transformers", "peft")
+_ENGINES = ("vllm", "sglang", "lmdeploy")
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ def run(arguments: Sequence[str]) -> int:
     from infer_engines import devices
     from infer_engines.executors import ray_cluster
 
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+    packages = ", ".join(f"{name} {version(name)}" for name in _SHARED)
     print(f"swiftlite {__version__}, {packages}, Python {platform.python_version()}\n\nDevices")
     for device in devices.available():
         _entry(device, devices.describe(device))
@@ -39,6 +44,12 @@ def run(arguments: Sequence[str]) -> int:
     for name in backend_names():
         _entry(name, _state_of(partial(describe_backend, name)))
     _entry("replicas of any but remote", _state_of(ray_cluster.probe))
+
+    print("\nWhat cannot share an environment")
+    _entry("The latest vLLM, SGLang and LMDeploy", "Each needs another torch. Give each an environment of its own.")
+    _entry("LMDeploy and a recent peft, which LoRA in TRL needs", "Upgrade peft afterwards, or use `swift deploy`.")
+    for conflict in _conflicts():
+        _entry(conflict)
 
     print("\nms-swift")
     release = patches.patch.installed_version("ms-swift")
@@ -53,6 +64,16 @@ def run(arguments: Sequence[str]) -> int:
     if libraries := sorted({status.package for status in absent}):
         _entry(f"{len(absent)} for libraries that are not installed: {', '.join(libraries)}")
     return 0
+
+
+def _conflicts() -> Iterator[str]:
+    """What the installed engines ask of the packages that they share with a trainer, and do not get."""
+    for engine in (found for name in _ENGINES for found in distributions(name=name)):
+        for needed in map(Requirement, engine.requires or ()):
+            applies = needed.name in _SHARED and (needed.marker is None or needed.marker.evaluate({"extra": ""}))
+            if applies and not patches.patch.in_range(found := version(needed.name), str(needed.specifier)):
+                wanted = f"{needed.name}{needed.specifier}"
+                yield f"Here, {engine.name} {engine.version} asks for {wanted}, and {found} is installed"
 
 
 def _whose_swift() -> tuple[str, ...]:

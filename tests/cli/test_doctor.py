@@ -2,15 +2,20 @@
 
 import contextlib
 import importlib.metadata
+import inspect
 import io
 import sys
+import tomllib
 import types
+from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import patches
-from infer_engines import registry
+from infer_engines import patching, registry
+from infer_engines.logs import Notices
 from swiftlite import BackendUnavailableError, load_engine
 from swiftlite.cli import doctor
 
@@ -98,3 +103,32 @@ def test_unusable_backend_names_the_install_command(checkpoint, monkeypatch, bac
         pretend_installed(monkeypatch, backend, version)
     with pytest.raises(BackendUnavailableError, match=f"{cause}.*pip install '{backend}"):
         load_engine(checkpoint, backend)
+
+
+def test_says_what_an_installed_engine_asks_for_and_does_not_get(tmp_path, monkeypatch):
+    (folder := tmp_path / "lmdeploy-0.18.0.dist-info").mkdir()
+    needs = ["peft<=0.14.0", "torch>=2", "transformers<1; extra == 'lite'", "fire"]
+    lines = ["Name: lmdeploy", "Version: 0.18.0", *(f"Requires-Dist: {each}" for each in needs)]
+    (folder / "METADATA").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+    text = report().partition("What cannot share an environment")[2].partition("ms-swift")[0]
+    assert text.partition("Here, ")[2] == (
+        f"lmdeploy 0.18.0 asks for peft<=0.14.0, and {importlib.metadata.version('peft')} is installed "
+    )
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+def test_extra_offers_only_tested_releases_and_a_newer_one_is_warned_of_once(monkeypatch, caplog, backend):
+    releases = inspect.getmodule(registry.find_backend(backend)).RELEASES
+    project = tomllib.loads(Path(__file__).parents[2].joinpath("pyproject.toml").read_text())["project"]
+    [extra] = map(Requirement, project["optional-dependencies"][backend])
+    monkeypatch.setattr(patching, "_NOTICES", Notices())
+    numbers = ["0.7.3", "1.0.1", *(f"{major}.{minor}.1" for major in (0, 1) for minor in range(8, 40))]
+    for number in numbers:
+        caplog.clear()
+        with monkeypatch.context() as patch:
+            pretend_installed(patch, backend, number)
+            is_taken = any(map(releases.is_in, releases.ranges)) and releases.require() == releases.require()
+        assert (number in extra.specifier) == (is_taken and not caplog.records), number
+    assert is_taken
+    assert [f"tested with {backend}<" in record.message for record in caplog.records] == [True]

@@ -14,6 +14,8 @@ from swiftlite import InvalidRequestError, UnsupportedError, load_engine
         ({"replicas": 2, "device": "cuda:1"}, UnsupportedError, "Ray picks"),
         ({"replicas": 2, "share_weights": True}, UnsupportedError, "share_weights"),
         ({"replicas": 2, "ray_options": {"max_restarts": 1}}, UnsupportedError, "max_restarts"),
+        ({"replicas": 2, "backend": "vllm", "device_ids": [2, 3]}, InvalidRequestError, r"list \[0, 1\]"),
+        ({"replicas": 2, "backend": "xllm", "devices": "npu:1"}, InvalidRequestError, r"list \[0\]"),
     ],
 )
 def test_refusals(checkpoint, options, kind, cause):

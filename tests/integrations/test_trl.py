@@ -282,7 +282,7 @@ def test_other_release_of_trl(tmp_path, monkeypatch, caplog):
     trainer, version = make_trainer(tmp_path), importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.21.0" if name == "trl" else version(name))
     attach(trainer).detach()
-    assert "this is TRL 1.21.0" in caplog.text
+    assert "tested with trl==1.20.*, and this is 1.21.0" in caplog.text
     monkeypatch.setattr("trl.generation.vllm_generation.VLLMGeneration.generate", lambda self, messages: None)
     with pytest.raises(UnsupportedError, match="no vllm_generation that attach can serve"):
         attach(trainer)

@@ -33,7 +33,7 @@ def qwen3(tuning):
 
 @pytest.fixture
 def h100(monkeypatch):
-    def load(tuning, context=40960, *, has_stepped=False, is_asked=False, fixed=None):
+    def load(tuning, context=40960, *, has_stepped=False, is_asked=False, fixed=None, share=None):
         """The budget, the tokens of the first cache, and a function that gives the optimiser its state."""
         module, memory = qwen3(tuning), stub_memory(monkeypatch, H100)
 
@@ -47,7 +47,7 @@ def h100(monkeypatch):
         if has_stepped:
             step()
         model = SimpleNamespace(device=META, dtype=torch.bfloat16, shared=True, view=lambda: module)
-        request = SimpleNamespace(model=module, max_model_len=context if is_asked else None)
+        request = SimpleNamespace(model=module, max_model_len=context if is_asked else None, memory_share=share)
         info = SimpleNamespace(max_model_len=context, vocab_size=module.config.vocab_size)
         budget, blocks = size_cache(request, model, info, SHAPES, 256, 1024, fixed)
         return budget, blocks * BLOCK_SIZE, step
@@ -110,3 +110,11 @@ def test_blocks_that_torch_has_cached_are_free(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 76 * GIB)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 46 * GIB)
     assert devices.free_bytes(torch.device("cuda", 0)) == 32 * GIB
+
+
+def test_replica_stays_within_its_share_of_the_device(h100, monkeypatch):
+    monkeypatch.setattr(torch, "meta", SimpleNamespace(mem_get_info=lambda device: (None, H100)), raising=False)
+    budget, tokens, _ = h100("frozen", share=0.5)
+    room = H100 // 2 - devices.allocated_bytes(META)
+    assert 0.49 * room < tokens * TOKEN_BYTES <= 0.5 * room
+    assert at_wake_up(budget) == tokens

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from infer_engines.errors import BackendUnavailableError
-from infer_engines.patching import patches
+from infer_engines.patching import patches, warn_if_untested
 
 
 @dataclass(frozen=True)
 class Releases:
     package: str  # also the name of the backend, and of our extra
     ranges: tuple[str, ...]
+    tested: str = ""  # the upper bound of the tests, and of our extra
 
     def require(self) -> str:
         """The installed version, if it is one of ours."""
@@ -20,6 +21,7 @@ class Releases:
             raise self.unavailable(f"{self.package} is not installed")
         if not any(map(self.is_in, self.ranges)):
             raise self.unavailable(f"it runs on {self.package} {' or '.join(self.ranges)}, not on {version}")
+        warn_if_untested(self.package, self.tested)
         return version
 
     def is_in(self, versions: str) -> bool:
@@ -37,5 +39,5 @@ class Releases:
     def unavailable(self, reason: str) -> BackendUnavailableError:
         return BackendUnavailableError(
             f"the {self.package} backend is not available: {reason}. "
-            f"Install it with `pip install '{self.package}{self.ranges[-1]}'`"
+            f"Install it with `pip install '{self.package}{','.join(filter(None, [self.ranges[-1], self.tested]))}'`"
         )

@@ -7,11 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from infer_engines import checks, devices
 from infer_engines.backends.base import Backend, ModelRequest, check_options
-from infer_engines.backends.external import limits
+from infer_engines.backends.external import limits, memory
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
 from infer_engines.backends.sglang.backend import SglangBackend
@@ -21,7 +19,7 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.executors.child_process import in_child
 from infer_engines.weights.sources import failing_on_all_ranks
 
-RELEASES = Releases("sglang", (">=1.0.1,<1.1",))
+RELEASES = Releases("sglang", (">=1.0.1",), tested="<1.1")
 # Most of SGLang's several hundred are its HTTP server's, or change what is sampled. These do neither.
 _PASSED_ON = frozenset(
     {
@@ -38,7 +36,6 @@ _PASSED_ON = frozenset(
 )
 _SPARE_POSITIONS = 8  # SGLang keeps the last few of its context to itself
 
-_SHARE_BESIDE_A_TRAINER = 0.4  # of the free memory, for the weights and the KV cache
 _OFF = {"pp_size": 1, "dp_size": 1, "enable_dp_attention": False, "enable_ep_moe": False}
 _REFUSED = {  # by how their names begin
     "context_length": "pass max_model_len",
@@ -94,6 +91,7 @@ def _variables(device_type: str, scratch: Path) -> dict[str, str]:
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (scratch / "rendezvous").as_uri(),
         "SGLANG_USE_CPU_ENGINE": str(int(device_type == "cpu")),
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the spare positions, which no token reaches
+        "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED": "0",  # each update would interleave the experts again, sent or not
     }
 
 
@@ -116,8 +114,8 @@ def _server_arguments(checkpoint: Checkpoint, request: ModelRequest, options: di
     if checkpoint.is_quantised or options.get("quantization"):
         limits.check_first_update(checkpoint, "sglang", "the model has quantization")
     defaults: dict[str, Any] = {"enable_memory_saver": device.type == "cuda" and _can_unmap_memory()}
-    if isinstance(request.model, nn.Module) and device.type != "cpu":
-        defaults["mem_fraction_static"] = _SHARE_BESIDE_A_TRAINER
+    if device.type != "cpu" and (share := memory.share_of_free(request, checkpoint, beside_trainer=0.4, alone=0.85)):
+        defaults["mem_fraction_static"] = share  # for the weights and the KV cache
     if (max_num_seqs := options.pop("max_num_seqs", None)) is not None:
         defaults["max_running_requests"] = checks.integer("max_num_seqs", max_num_seqs, low=1)
     chosen = defaults | options

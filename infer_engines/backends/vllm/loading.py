@@ -9,7 +9,7 @@ from torch import nn
 
 from infer_engines import checks
 from infer_engines.backends.base import ModelRequest, check_options
-from infer_engines.backends.external import limits
+from infer_engines.backends.external import limits, memory
 from infer_engines.backends.external.backend import apply_patches, starting
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
 from infer_engines.backends.external.releases import Releases
@@ -25,12 +25,11 @@ from infer_engines.models.processors import has_vision
 from infer_engines.weights.sharding import has_other_ranks
 
 LEGACY = ">=0.7.3,<0.7.4"
-RELEASES = Releases("vllm", (LEGACY, ">=0.18"))
+RELEASES = Releases("vllm", (LEGACY, ">=0.18"), tested="<0.37")
 
 _ALWAYS_SCALES_ROPE = "<0.22"
 _BUCKETED_TRANSFER = ">=0.23"  # before, its API took a whole model in one call
 _CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
-_SHARE_BESIDE_A_TRAINER = 0.3
 _DEFAULT_RANK = 16  # vLLM's
 _LOGPROBS_MODES = ("processed_logprobs", "raw_logprobs")
 _NORMALISES = "mm_device_do_normalize"
@@ -128,8 +127,8 @@ def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, 
         defaults["enforce_eager"] = True  # compiling takes minutes, and a compiler
         if "gpu_memory_utilization" not in options and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
             defaults["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
-    elif isinstance(request.model, nn.Module):
-        defaults["gpu_memory_utilization"] = _SHARE_BESIDE_A_TRAINER
+    elif share := memory.share_of_total(request, beside_trainer=0.3, alone=0.9):
+        defaults["gpu_memory_utilization"] = share
     return defaults
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.logs import logger
-from infer_engines.patching import patches
+from infer_engines.patching import patches, warn_if_untested
 from swiftlite.integrations.trl.generation import EngineGeneration
 
 TESTED = "==1.20.*"
@@ -51,8 +50,7 @@ def seam_of(trainer: Any) -> Seam | None:
             f"the {seam.trainer_name} of TRL {version} has no vllm_generation that attach can serve: "
             f"install 'trl{TESTED}'"
         )
-    if not patches.patch.in_range(version or "", TESTED):
-        logger.warning("attach is tested with trl%s, and this is TRL %s.", TESTED, version)
+    warn_if_untested("trl", TESTED)
     return seam
 
 

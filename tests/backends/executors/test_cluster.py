@@ -13,6 +13,9 @@ import psutil
 import pytest
 
 from examples import grpo
+from infer_engines import devices
+from infer_engines.backends.base import ModelRequest
+from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.executors.ray_actor import Actor
 from infer_engines.executors.ray_cluster import RayExecutor
 from swiftlite import (
@@ -113,6 +116,23 @@ def test_slow_node_is_not_taken_for_a_full_cluster(address, monkeypatch, tmp_pat
         executor.place(1, "cpu", 1, {})
         with pytest.raises(EngineError, match=r"(?s)installed on each node.*No module named 'torch'"):
             executor.start(threading.Event())
+
+
+def test_replicas_are_told_their_share_of_the_gpus_that_ray_gives_them(monkeypatch):
+    """Faked: two GPUs, which Ray only counts, with the trainer on the second."""
+    monkeypatch.setattr(devices, "indices_in_use", lambda kind: [1])
+    spec = BackendSpec(print, ModelRequest("name", None, "auto", "cuda", None, None, False), {}, {})
+    with cluster_of({"num_cpus": 4, "num_gpus": 2}) as gpus, monkeypatch.context() as patch:
+        patch.setenv("RAY_ADDRESS", gpus)
+        with closing(RayExecutor()) as executor:
+            executor.place(2, "cuda", 1, {"num_gpus": 0.75})
+            executor.share_memory(spec.request, "cuda")
+            shares = {}
+            for handle in [executor.start(threading.Event()) for _ in range(2)]:
+                with executor.loading(handle, spec) as placed:
+                    gpu = handle.send(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]).result()
+                    shares[gpu] = placed.request.memory_share
+    assert shares == {"0": 0.75, "1": 0.25}
 
 
 def test_job_on_replicas_answers_as_on_one_engine(address, checkpoint, tmp_path):

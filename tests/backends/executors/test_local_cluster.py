@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -45,7 +46,11 @@ def test_it_stays_on_loopback_and_ends_with_the_engine(load, monkeypatch):
     handler, before = signal.getsignal(signal.SIGTERM), set(psutil.Process().children(recursive=True))
     allowed_other_nodes = ray_constants.ENABLE_RAY_CLUSTER
     policy = models.with_lora(models.tiny(seed=1))
-    engine = load(policy, replicas=1)
+    inherited = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1", "TORCHELASTIC_RUN_ID": "x"}
+    with mock.patch.dict(os.environ, inherited | {"ASCEND_RT_VISIBLE_DEVICES": "10,8,9"}):
+        engine = load(policy, replicas=1)
+    [variables] = engine.core.backend._group.on_all(lambda _: dict(os.environ))
+    assert (variables.keys() & inherited.keys(), variables["ASCEND_RT_VISIBLE_DEVICES"]) == (set(), "8,9,10")
     oracle.assert_matches(policy, probe(engine))
     started = set(psutil.Process().children(recursive=True)) - before
     sockets = [each for process in {*started, psutil.Process()} for each in process.net_connections()]

@@ -1,6 +1,7 @@
 """Real SGLang beside a trainer. An engine is slow to start, so one serves several tests, and the last kills it."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -201,3 +202,9 @@ def test_options_that_it_cannot_honour_are_refused(checkpoint, option, cause):
     with pytest.raises(UnsupportedError, match=cause) as refused:
         SGLANG.open(checkpoint, **{option: 2})
     assert option in str(refused.value)
+
+
+def test_sglang_does_not_interleave_experts_whatever_the_caller_has_set(tmp_path):
+    variables = os.environ | {"SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED": "1"} | loading._variables("cuda", tmp_path)
+    program = "from sglang.srt.environ import envs; assert not envs.SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED.get()"
+    subprocess.run([sys.executable, "-c", program], env=variables, check=True)

@@ -28,6 +28,11 @@ class CacheBudget:
     fixed_bytes: int | None  # kv_cache_bytes
     training_bytes: int  # 0 if there is no trainer on the device, as far as the engine can see
     working_bytes: int
+    memory_share: float | None  # of the device, for a replica
+
+    @property
+    def free_bytes(self) -> int:
+        return devices.free_bytes_within(self.device, self.memory_share)
 
     @property
     def context_blocks(self) -> int:
@@ -40,13 +45,13 @@ class CacheBudget:
 
     def blocks_beside_trainer(self) -> int:
         """For an engine that is awake while the trainer works."""
-        return self._blocks(self.fixed_bytes or self._share_of(devices.free_bytes(self.device)))
+        return self._blocks(self.fixed_bytes or self._share_of(self.free_bytes))
 
     def blocks_at_wake_up(self, weight_bytes: int) -> int:
         """At least one context. `weight_bytes` are those of the weights that have yet to come back to the device."""
         if self.fixed_bytes:
             return self._blocks(self.fixed_bytes)
-        free = max(devices.free_bytes(self.device) - weight_bytes, 0)
+        free = max(self.free_bytes - weight_bytes, 0)
         if (most := self.blocks_within(free)) < self.context_blocks:
             raise EngineError(
                 f"the engine stays asleep, because the {free / 2**30:.2f} GiB that are free on {self.device} have room "
@@ -88,7 +93,16 @@ def size_cache(
     # Gradients, and Adam's two moments in float32.
     training = sum(shard.numel() * (shard.itemsize + 8) for shard, is_trained in shards if is_trained)
     working = _working_bytes(model, info, shapes, max_num_seqs, max_batch_tokens)
-    budget = CacheBudget(model.device, block_bytes, info.max_model_len, max_num_seqs, fixed_bytes, training, working)
+    budget = CacheBudget(
+        model.device,
+        block_bytes,
+        info.max_model_len,
+        max_num_seqs,
+        fixed_bytes,
+        training,
+        working,
+        request.memory_share,
+    )
     blocks = budget.blocks_beside_trainer()
     if blocks < min(2, budget.context_blocks):
         what = f"kv_cache_bytes={fixed_bytes}" if fixed_bytes else f"the free memory on {model.device}"
@@ -96,7 +110,7 @@ def size_cache(
     if blocks >= budget.context_blocks:
         return budget, blocks
     if training and not fixed_bytes:
-        free_later = devices.free_bytes(model.device) - _optimizer_bytes_to_come(model, shards)
+        free_later = budget.free_bytes - _optimizer_bytes_to_come(model, shards)
         if budget.blocks_within(free_later) >= budget.context_blocks:
             return budget, blocks  # a wake-up will have room for it
     tokens = blocks * BLOCK_SIZE
