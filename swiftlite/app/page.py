@@ -136,6 +136,7 @@ class Page:
 
     def _connect(self) -> None:
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
+        quiet["trigger_mode"] = "multiple"  # or Gradio drops a key or a click until the last one's frames have all come
         shown = [self._chat, self._status, self._stop_button, self._retry_button]
         sent = self._box.submit(self._send, [self._box, *self._settings], [self._box, *shown], **quiet)
         sent.then(self._restore_unanswered, self._box, self._box, **quiet)

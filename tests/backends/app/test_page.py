@@ -1,5 +1,6 @@
 """The page in headless Chromium, over real engines."""
 
+import asyncio
 import copy
 import re
 
@@ -7,6 +8,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from swiftlite import RequestConfig
+from swiftlite.app.conversation import Conversation
 from tests.support import models, vision
 from tests.support.engines import assert_idle, load_of, wait_until
 from tests.support.files import chat
@@ -51,6 +53,27 @@ def test_stop_clear_and_closing_the_tab_each_end_the_work(engine, serve, open_ta
     assert site.asked[-1][0].messages == chat("Three")
     tab.close()
     wait_for_idle(engine)
+
+
+def test_next_message_is_taken_before_the_browser_has_seen_the_last_answer_end(engine, serve, open_tab, monkeypatch):
+    ask = Conversation.ask
+
+    async def slow_to_end(conversation, *arguments):
+        async for step in ask(conversation, *arguments):
+            yield step
+        while len(site.asked) < 4 and not tab.page.is_closed():
+            await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(Conversation, "ask", slow_to_end)
+    site = serve(engine, max_tokens=2, temperature=1.0)
+    tab = open_tab(site.url)
+    tab.ask("One")
+    tab.ask("Two")
+    for _ in range(2):
+        answer = tab.finished_answer()
+        tab.press("retry")
+        expect(tab.answers.last).not_to_have_text(answer)
+    wait_until(lambda: len(site.asked) == 4)
 
 
 def test_an_uploaded_image_is_answered_stopped_and_remembered(load, tmp_path, serve, open_tab):
