@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from infer_engines import devices
-from infer_engines.backends.native.startup.self_test import matmul_precision
+from infer_engines.backends.native.startup.verdicts import matmul_precision
 from tests.gpu.monitor import DEVICE, counts, measured
 from tests.gpu.support import Oracle, cache_bytes, generate, qwen3, sized
 from tests.gpu.target import FAST

@@ -5,7 +5,7 @@ import torch
 
 from infer_engines.backends.native.attention.reference import ReferenceAttention
 from infer_engines.backends.native.cpu.kernels import Kernels
-from infer_engines.backends.native.startup import self_test
+from infer_engines.backends.native.startup import attention_checks, self_test, verdicts
 from swiftlite import UnsupportedError
 from tests.support import models, oracle
 from tests.support.engines import probe
@@ -15,10 +15,10 @@ CPU = torch.device("cpu")
 
 
 def test_precision_is_measured():
-    assert self_test.matmul_precision(CPU, torch.float32) == "float32"
+    assert verdicts.matmul_precision(CPU, torch.float32) == "float32"
     with tf32():
-        assert self_test.matmul_precision(CPU, torch.float32) == "tf32"
-        assert self_test.matmul_precision(CPU, torch.bfloat16) == "16 bits"
+        assert verdicts.matmul_precision(CPU, torch.float32) == "tf32"
+        assert verdicts.matmul_precision(CPU, torch.bfloat16) == "16 bits"
 
 
 def test_engine_keeps_its_kernels_and_graphs(start, captured, as_on_a_gpu):
@@ -32,7 +32,8 @@ def test_engine_keeps_its_kernels_and_graphs(start, captured, as_on_a_gpu):
 
 
 def test_float32s_tolerances_would_refuse_both(load, monkeypatch, as_on_a_gpu):
-    monkeypatch.setattr(self_test, "matmul_precision", lambda device, dtype: "float32")
+    for module in (self_test, attention_checks):
+        monkeypatch.setattr(module, "matmul_precision", lambda device, dtype: "float32")
     with tf32():
         assert load(models.small(num_hidden_layers=3)).backend_name == "transformers"
         with pytest.raises(UnsupportedError, match="its attention differs"):

@@ -10,7 +10,8 @@ from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.fallback import FallbackBackend
 from infer_engines.backends.native.startup.kernel_selection import describe_kernels, select_kernels
 from infer_engines.backends.native.startup.memory import size_cache
-from infer_engines.backends.native.startup.self_test import NotNativeError, inspect_model
+from infer_engines.backends.native.startup.self_test import inspect_model
+from infer_engines.backends.native.startup.verdicts import NotNativeError
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger

@@ -51,16 +51,16 @@ class KernelLora(ctypes.Structure):
 class Kernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        library = _load_library(dtype)
+        self._library = _load_library(dtype)
+        self._linear = self.function("linear", "pp iii pppp ppp i")
+        self._attend = self.function("attend", "pii pii pii ppi pppp iiiiii ff i")
+        self._rms_norm = self.function("rms_norm", "pp ii p ff i")
+        self._rotate = self.function("rotate", "pp iii pp i i")
 
-        def function(name: str, arguments: str) -> Any:
-            prototype = ctypes.CFUNCTYPE(None, *(_TYPES[letter] for letter in arguments.replace(" ", "")))
-            return partial(launch, prototype((name, library)))
-
-        self._linear = function("linear", "pp iii pppp ppp i")
-        self._attend = function("attend", "pii pii pii ppi pppp iiiiii ff i")
-        self._rms_norm = function("rms_norm", "pp ii p ff i")
-        self._rotate = function("rotate", "pp iii pp i i")
+    def function(self, name: str, arguments: str) -> Any:
+        """A C function that a graph records. `arguments` has a letter for each: pointer, integer or float."""
+        prototype = ctypes.CFUNCTYPE(None, *(_TYPES[letter] for letter in arguments.replace(" ", "")))
+        return partial(launch, prototype((name, self._library)))
 
     def takes(self, weight: Tensor, bias: Tensor | None = None) -> bool:
         """As a matrix of `linear`, or a vector of `rms_norm`."""

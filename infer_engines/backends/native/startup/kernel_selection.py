@@ -22,6 +22,8 @@ from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
 from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.startup import memory, self_test
+from infer_engines.backends.native.startup.attention_checks import compare_attention
+from infer_engines.backends.native.startup.verdicts import MismatchError
 from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.lora import Lora
@@ -104,7 +106,7 @@ def _compare_lora(kernels: Kernels) -> None:
         expected = x.double() @ lora.add_to_(weight.double()).T
         gap = (kernels.linear(x, weight, None, lora=KernelLora(lora)) - expected).norm() / expected.norm()
     if not gap < 10 * torch.finfo(kernels.dtype).eps:
-        raise self_test.MismatchError("its LoRA differs from plain PyTorch's")
+        raise MismatchError("its LoRA differs from plain PyTorch's")
 
 
 def _triton_kernels() -> KernelSelection:
@@ -131,7 +133,7 @@ def _self_tested(
     with inference_on(model.device):
         if selection.attention and not selection.recorder:
             for shape in set(shapes):
-                self_test.compare_attention(selection.attention, shape, model.device)
+                compare_attention(selection.attention, shape, model.device)
         cache = self_test.small_cache(shapes, model.device)
         runner = selection.runner(cache, max_num_seqs=2, max_model_len=self_test.LENGTH)
         self_test.compare_logits(runner, selection.prepare_(model.view()), model, info)
