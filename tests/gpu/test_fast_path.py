@@ -9,25 +9,29 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import save_random_model
 from infer_engines.backends.native.attention.kv_cache import LayerShape
+from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.cpu.kernels import Kernels
 from tests.gpu.monitor import DEVICE, fallbacks
 from tests.gpu.support import SHAPES
 from tests.gpu.target import FAST
 from tests.native.test_architectures import ARCHITECTURES, family
+from tests.native.test_sinks_and_chunks import shift_sinks_, with_sinks
 from tests.support import models, oracle
 from tests.support.attention import assert_attends
 from tests.support.engines import probe, request, rollout
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("window", [None, 23])
-@pytest.mark.parametrize(("sizes", "softcap"), [((16, 8, 128, 128), None), ((7, 1, 80, 80), 1.5)])
-def test_attention(sizes, softcap, window, dtype):
+@pytest.mark.parametrize("window", [FULL, Window(sliding=23), Window(chunk=35)])
+@pytest.mark.parametrize(
+    ("sizes", "softcap", "has_sinks"), [((16, 8, 128, 128), None, False), ((7, 1, 80, 80), 1.5, True)]
+)
+def test_attention(sizes, softcap, has_sinks, window, dtype):
     if DEVICE == "cpu":
         attend = Kernels(dtype).attend
     else:
         from infer_engines.backends.native.cuda.attention import attend
-    assert_attends(attend, LayerShape(*sizes, dtype, softcap), window, length=700, device=DEVICE)
+    assert_attends(attend, LayerShape(*sizes, dtype, softcap, has_sinks), window, length=700, device=DEVICE)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt2"])
@@ -52,6 +56,15 @@ def test_experts_run_with_or_without_graphs(load):
     engine = load(model := models.small("qwen3_moe"), **FAST | {"graphs": None})
     oracle.assert_matches(model, probe(engine))
     fallbacks.clear()  # with kernels=True, only the graphs can have been given up
+
+
+def test_sinks_follow_the_trainer(load):
+    """Graphs are required, so the model has no experts."""
+    model = with_sinks()
+    engine = load(trainer := copy.deepcopy(model).to(DEVICE), share_weights=True, **FAST)
+    for _ in range(2):
+        oracle.assert_matches(model, engine.infer(family(), rollout(n=3, max_tokens=20)))
+        trainer.load_state_dict(shift_sinks_(model).state_dict())
 
 
 def test_model_of_a_real_size(load, tmp_path):

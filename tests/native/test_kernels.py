@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from infer_engines.backends.native.attention.kv_cache import LayerShape
+from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.cpu import kernels as kernels_module
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
@@ -21,7 +22,7 @@ from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 from swiftlite import UnsupportedError
 from tests.support import models, oracle
-from tests.support.attention import assert_attends
+from tests.support.attention import WINDOWS, assert_attends
 from tests.support.engines import probe
 
 NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
@@ -100,14 +101,19 @@ def test_gate_over_the_whole_range(kernels):
     torch.testing.assert_close(found, functional.silu(x[:, 0].double()), equal_nan=True, **CLOSE[kernels.dtype])
 
 
-@pytest.mark.parametrize("window", [None, 1, 270])
-@pytest.mark.parametrize(("sizes", "softcap"), [((6, 2, 64, 64), None), ((2, 2, 80, 80), 1.5), ((70, 1, 16, 16), 50.0)])
-def test_attention(kernels, sizes, softcap, window):
-    assert_attends(kernels.attend, LayerShape(*sizes, kernels.dtype, softcap), window, length=301)
+@pytest.mark.parametrize("window", [FULL, Window(sliding=1), Window(sliding=270), Window(chunk=275)])
+@pytest.mark.parametrize(
+    ("sizes", "softcap", "has_sinks"),
+    [((6, 2, 64, 64), None, True), ((2, 2, 80, 80), 1.5, False), ((70, 1, 16, 16), 50.0, True)],
+)
+def test_attention(kernels, sizes, softcap, has_sinks, window):
+    assert_attends(kernels.attend, LayerShape(*sizes, kernels.dtype, softcap, has_sinks), window, length=301)
 
 
-def test_plain_attention():
-    assert_attends(None, LayerShape(6, 2, 24, 8, torch.float32, 1.5), window=23)
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize(("value_dim", "softcap", "has_sinks"), [(8, 1.5, False), (8, 1.5, True), (24, None, True)])
+def test_plain_attention(value_dim, softcap, has_sinks, window):
+    assert_attends(None, LayerShape(6, 2, 24, value_dim, torch.float32, softcap, has_sinks), window)
 
 
 def fused_in(model):
@@ -244,9 +250,7 @@ def test_without_a_cache_folder(load, monkeypatch):
 
 
 FAULTS = {
-    "attend": lambda attend: (
-        lambda self, *arguments: attend(self, *arguments[:-3], 2**30, *arguments[-2:])
-    ),  # no window
+    "attend": lambda attend: lambda *given: attend(*given[:-1], given[-1]._replace(window=FULL)),
     "rotate": lambda rotate: lambda self, x, cos, sin: rotate(self, x, cos, -sin),
     "rms_norm": lambda norm: lambda *arguments: norm(*arguments) * torch.nan,
 }

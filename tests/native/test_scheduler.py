@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from infer_engines.backends.native.attention.reference import bucketed, find_segments
+from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.scheduler import Scheduler, Sequence
 
@@ -38,7 +39,7 @@ class FakeEngine:
         self.version += 1
         self.scheduler.flush()
 
-    def step(self, next_token, window=None):
+    def step(self, next_token, window=FULL):
         step = self.scheduler.schedule()
         assert 0 < step.tokens <= self.max_batch_tokens
         assert len(self.scheduler.running) <= self.scheduler.max_num_seqs
@@ -71,11 +72,15 @@ class FakeEngine:
             for segment in bucket:
                 for row in segment.rows:
                     sequence, position = rows[row]
-                    keys = [key for key in range(segment.start, segment.end) if 0 <= position - key < (window or 999)]
+                    keys = [
+                        key
+                        for key in range(segment.start, segment.end)
+                        if window.first_key(position) <= key <= position
+                    ]
                     self.audit_cache(sequence, segment.blocks, keys)
                     read[row] += keys
         for keys, (_, position) in zip(read, rows, strict=True):
-            assert sorted(keys) == list(range(position + 1))[-(window or 999) :]
+            assert sorted(keys) == list(range(window.first_key(position), position + 1))
 
     def audit_cache(self, sequence, blocks, positions):
         for position in positions:
@@ -114,7 +119,7 @@ def test_random_traffic_reads_only_its_own_keys_and_leaks_no_block(seed):
         elif action < 0.35 and engine.final_length:
             engine.remove(rng.choice([*engine.final_length]))
         elif engine.final_length:
-            engine.step(next_token, window=rng.choice([None, 3, 9]))
+            engine.step(next_token, window=rng.choice([FULL, Window(sliding=3), Window(sliding=9), Window(chunk=6)]))
     engine.drain(next_token)
     scheduler = engine.scheduler
     assert (len(scheduler.running), len(scheduler.waiting)) == (0, 0)
@@ -137,7 +142,7 @@ def test_decoding_reads_a_shared_prefix_once():
             engine.add((*range(20), *[ending] * 8), answer_length=5)
     engine.step(lambda: 0)
     spans = engine.scheduler.schedule().spans
-    segments = find_segments(spans, [span.start for span in spans], BLOCK, window=None)
+    segments = find_segments(spans, [span.start for span in spans], BLOCK, FULL)
     assert Counter((len(segment.rows), segment.keys) for segment in segments) == {(16, 20): 1, (8, 8): 2, (1, 1): 16}
 
 

@@ -52,8 +52,9 @@ def test_wrong_paged_attention_still_fails(load, monkeypatch, caplog, fault):
 @pytest.mark.parametrize(("window_error", "scale_error"), [(1, 1.0), (0, 1.02)])
 def test_wrong_kernel_still_fails(load, monkeypatch, window_error, scale_error):
     def wrong(*given, attend=Kernels.attend):
-        *others, window, scale, softcap = given
-        return attend(*others, window - window_error, scale * scale_error, softcap)
+        *others, options = given
+        window = options.window._replace(sliding=options.window.sliding - window_error)
+        return attend(*others, options._replace(window=window, scale=options.scale * scale_error))
 
     monkeypatch.setattr(Kernels, "attend", wrong)
     with tf32(), pytest.raises(UnsupportedError, match="its attention differs"):

@@ -7,21 +7,36 @@ from torch import nn
 
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.attention.metadata import pack
+from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 SCALE = 0.2
 SHARED = 2 * BLOCK_SIZE
+WINDOWS = [FULL, Window(sliding=1), Window(sliding=23), Window(chunk=35)]
 
 
-def textbook(query, key, value, window, softcap):
+def textbook(query, key, value, window, softcap, sinks):
     """Each is [heads, tokens, dim]."""
     key, value = (each.double().repeat_interleave(len(query) // len(key), 0) for each in (key, value))
     scores = SCALE * query.double() @ key.mT
     scores = softcap * (scores / softcap).tanh() if softcap else scores
-    distance = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
-    return scores.masked_fill((distance < 0) | (distance >= (window or 10**6)), -torch.inf).softmax(-1) @ value
+    row, column = torch.arange(query.shape[1])[:, None], torch.arange(query.shape[1])
+    is_seen = (column <= row) & (row - column < window.sliding) & (row // window.chunk == column // window.chunk)
+    weights = scores.exp() * is_seen
+    return (
+        weights
+        / (weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None]))
+        @ value
+    )
+
+
+def _sinks(shape):
+    """From one that takes nothing to one that takes nearly all."""
+    return (
+        torch.tensor([-torch.inf, *torch.linspace(0, 8, shape.heads - 1)]).to(shape.dtype) if shape.has_sinks else None
+    )
 
 
 @functools.cache
@@ -32,10 +47,12 @@ def _inputs_and_expected(shape, window, length):
     tensors = [torch.randn(2, heads, length, dim, generator=generator).to(shape.dtype) for heads, dim in sizes]
     for tensor in tensors:
         tensor[1, :, :SHARED] = tensor[0, :, :SHARED]
-    return tensors, [textbook(*(tensor[which] for tensor in tensors), window, shape.softcap) for which in range(2)]
+    return tensors, [
+        textbook(*(tensor[which] for tensor in tensors), window, shape.softcap, _sinks(shape)) for which in range(2)
+    ]
 
 
-def assert_attends(kernel, shape, window=None, length=100, device="cpu"):
+def assert_attends(kernel, shape, window=FULL, length=100, device="cpu"):
     """Two sequences with a shared prefix, on scattered pages among NaN: chunks, then a mixed step, then decoding."""
     tensors, expected = _inputs_and_expected(shape, window, length)
     generator = torch.Generator().manual_seed(0)
@@ -45,7 +62,9 @@ def assert_attends(kernel, shape, window=None, length=100, device="cpu"):
     cache = KVCache([shape], tables.numel(), torch.device(device))
     cache.allocate()
     cache.layers[0].fill_(torch.nan)
-    runner, options = Runner(cache, kernel), {"scaling": SCALE, "sliding_window": window, "softcap": shape.softcap}
+    runner, options = Runner(cache, kernel), {"scaling": SCALE, "softcap": shape.softcap}
+    options |= {"sliding_window": window.sliding, "attention_chunk_size": window.chunk}
+    options["s_aux"] = _sinks(shape).to(device) if shape.has_sinks else None
     for step in [
         [(0, 0, 1)],
         [(0, 1, 41), (1, SHARED, SHARED + 3)],

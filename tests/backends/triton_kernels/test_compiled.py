@@ -19,6 +19,7 @@ SHAPES = [
     LayerShape(16, 8, 128, 128, torch.bfloat16),
     LayerShape(9, 3, 64, 64, torch.float32),
     LayerShape(8, 4, 256, 256, torch.bfloat16, softcap=50.0),
+    LayerShape(64, 8, 64, 64, torch.bfloat16, has_sinks=True),
     LayerShape(4, 4, 192, 128, torch.float16),
 ]
 
@@ -40,16 +41,17 @@ def compiled(request, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape.key_dim}-{shape.dtype}")
 def test_prefill_and_decode(compiled, shape):
-    runner = Runner(KVCache([shape, shape], 4, torch.device("cpu")), attend)
+    runner = Runner(KVCache([shape] * 3, 4, torch.device("cpu")), attend)
     sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
+    options = {"softcap": shape.softcap, "s_aux": torch.empty(shape.heads) if shape.has_sinks else None}
     for tokens in (40, 33, 1):
         spans = [Span(Sequence([0] * tokens, 0, blocks=[0, 1, 2]), 0, tokens, 0, [])]
         attention = runner.attention(spans, pack(spans, runner.tile_tokens, runner.cache.device))
-        for window in (None, 21):
+        for window in ({}, {"sliding_window": 21}, {"attention_chunk_size": 1}):
             heads = [torch.empty(1, tokens, *size, dtype=shape.dtype).transpose(1, 2) for size in sizes]
-            attention.attend(None, *heads, {"softcap": shape.softcap, "sliding_window": window})
+            attention.attend(None, *heads, options | window)
 
-    # Neither the layer, the window nor the number of tokens costs another compilation.
+    # Neither the layer, the window, the chunk nor the number of tokens costs another compilation.
     kernels = list({kernel.hash: kernel for kernel in compiled}.values())
     assert [kernel.name for kernel in kernels] == ["store_kernel", "attend_kernel", "attend_kernel"]
     for kernel in kernels:

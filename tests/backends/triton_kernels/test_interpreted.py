@@ -11,18 +11,23 @@ from infer_engines.backends.native.cpu.recorder import CpuRecorder, launch
 from infer_engines.backends.native.cuda.attention import attend
 from infer_engines.backends.native.startup import kernel_selection
 from tests.support import graphs, models, oracle
-from tests.support.attention import assert_attends
+from tests.support.attention import WINDOWS, assert_attends
 from tests.support.engines import request, rollout
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("window", [None, 1, 23])
+@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize(
-    ("sizes", "softcap"),
-    [((6, 2, 64, 64), None), ((2, 2, 80, 80), 1.5), ((20, 1, 24, 8), None), ((2, 1, 256, 256), 50.0)],
+    ("sizes", "softcap", "has_sinks"),
+    [
+        ((6, 2, 64, 64), None, True),
+        ((2, 2, 80, 80), 1.5, True),
+        ((20, 1, 24, 8), None, False),
+        ((2, 1, 256, 256), 50.0, False),
+    ],
 )
-def test_attention(sizes, softcap, window, dtype):
-    assert_attends(attend, LayerShape(*sizes, dtype, softcap), window)
+def test_attention(sizes, softcap, has_sinks, window, dtype):
+    assert_attends(attend, LayerShape(*sizes, dtype, softcap, has_sinks), window)
 
 
 def test_engine_decodes_from_graphs_before_and_after_sleep(load, monkeypatch):

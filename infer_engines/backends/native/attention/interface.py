@@ -1,17 +1,39 @@
 """The attention function through which transformers' own model classes reach the paged KV cache."""
 
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.attention.metadata import BatchMetadata
+from infer_engines.backends.native.attention.window import UNLIMITED, Window
 from infer_engines.models.processors import has_vision
 
 IMPLEMENTATION = "swiftlite"
-_NO_WINDOW = 2**30
+
+
+class AttentionOptions(NamedTuple):
+    window: Window
+    scale: float
+    softcap: float  # 0 is none
+    sinks: Tensor | None  # [heads], in float32: the score of one more key, whose value is zero
+
+    @classmethod
+    def of(cls, query: Tensor, options: dict[str, Any]) -> "AttentionOptions":
+        """From the keyword arguments of transformers' attention functions."""
+        _, heads, _, dim = query.shape
+        if (sinks := options.get("s_aux")) is not None:
+            if sinks.shape != (heads,):
+                raise ValueError(f"attention with {heads} heads has sinks of shape {tuple(sinks.shape)}")
+            sinks = sinks.float().contiguous()  # in each pass, so that a graph follows the parameter
+        return cls(window_of(options), options.get("scaling") or dim**-0.5, options.get("softcap") or 0.0, sinks)
+
+
+def window_of(options: dict[str, Any]) -> Window:
+    sliding, chunk = options.get("sliding_window") or UNLIMITED, options.get("attention_chunk_size") or UNLIMITED
+    return Window(min(sliding, UNLIMITED), min(chunk, UNLIMITED))
 
 
 class PagedAttention(Protocol):
@@ -30,19 +52,24 @@ class AttentionKernel(Protocol):
         cache: KVCache,
         layer: int,
         batch: BatchMetadata,
-        window: int,
-        scale: float,
-        softcap: float,
+        options: AttentionOptions,
     ) -> Tensor:
-        """Stores the keys and values, then attends. Shapes are `PagedAttention`'s, and a `softcap` of 0 is none."""
+        """Stores the keys and values, then attends. Shapes are `PagedAttention`'s."""
 
 
 def attention_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     attention: PagedAttention = options.pop("paged_attention")
-    options["attention_mask"] = attention_mask
+    options["attention_mask"], options["attention_chunk_size"] = attention_mask, _chunk_size(module)
     return attention.attend(module, query, key, value, options), None
+
+
+def _chunk_size(module: Any) -> int | None:
+    """transformers tells only its masks of the chunks."""
+    size: int | None = getattr(config := getattr(module, "config", None), "attention_chunk_size", None)
+    layer_types = size and getattr(config, "layer_types", None)
+    return size if not layer_types or layer_types[module.layer_idx] == "chunked_attention" else None
 
 
 def use_paged_attention_(view: Any) -> Any:
@@ -69,10 +96,8 @@ class KernelAttention:
         if (query.shape, key.shape) != sizes or value.shape != (1, shape.kv_heads, tokens, shape.value_dim):
             raise ValueError(f"layer {layer} attends with other shapes than it did at load")
         dtype = shape.dtype
-        window = min(options.get("sliding_window") or _NO_WINDOW, _NO_WINDOW)
-        scale, softcap = options.get("scaling") or shape.key_dim**-0.5, options.get("softcap") or 0.0
         heads = _dense(query, dtype), _dense(key, dtype), _dense(value, dtype)
-        output = self._kernel(*heads, self._cache, layer, self._batch, window, scale, softcap)
+        output = self._kernel(*heads, self._cache, layer, self._batch, AttentionOptions.of(query, options))
         return output if value.dtype is dtype else output.to(value.dtype)
 
 

@@ -19,6 +19,7 @@ class LayerShape:
     value_dim: int
     dtype: torch.dtype
     softcap: float | None = None
+    has_sinks: bool = False
 
     @property
     def bytes_per_token(self) -> int:

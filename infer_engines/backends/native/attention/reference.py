@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from infer_engines import devices
+from infer_engines.backends.native.attention.interface import AttentionOptions
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.attention.metadata import BatchMetadata
+from infer_engines.backends.native.attention.window import Window
 from infer_engines.backends.native.scheduler import Span
 
 Indices = NDArray[np.int64]
@@ -47,7 +49,7 @@ class Segment:
 class LayerKind:
     heads: int
     kv_heads: int
-    window: int | None
+    window: Window
     dtype: torch.dtype
 
 
@@ -82,11 +84,11 @@ class ReferenceAttention:
         _, heads, tokens, key_dim = query.shape
         cache = next(self._layers)
         cache.index_copy_(0, self._slots, torch.cat([key[0], value[0]], -1).transpose(0, 1).to(cache.dtype))
-        plan = self._plan(LayerKind(heads, key.shape[1], options.get("sliding_window"), cache.dtype))
+        window, scale, softcap, sinks = AttentionOptions.of(query, options)
+        plan = self._plan(LayerKind(heads, key.shape[1], window, cache.dtype))
         queries = query[0].transpose(0, 1).reshape(-1, key_dim).to(cache.dtype)  # [tokens * heads, dim]
-        scale = options.get("scaling") or key_dim**-0.5
-        results = [_attend_bucket(bucket, queries, cache, scale, options.get("softcap")) for bucket in plan.buckets]
-        return _merge(plan, *zip(*results, strict=True)).view(1, tokens, heads, -1).to(value.dtype)
+        results = [_attend_bucket(bucket, queries, cache, scale, softcap) for bucket in plan.buckets]
+        return _merge(plan, sinks, *zip(*results, strict=True)).view(1, tokens, heads, -1).to(value.dtype)
 
     def _plan(self, kind: LayerKind) -> Plan:
         if kind not in self._plans:
@@ -95,9 +97,7 @@ class ReferenceAttention:
         return self._plans[kind]
 
 
-def find_segments(
-    spans: Sequence[Span], positions: Sequence[int], block_size: int, window: int | None
-) -> list[Segment]:
+def find_segments(spans: Sequence[Span], positions: Sequence[int], block_size: int, window: Window) -> list[Segment]:
     """Every key that a query may see is in exactly one of its segments."""
     segments = []
     decoding = []
@@ -115,7 +115,7 @@ def find_segments(
 
     pieces = []
     for segment in segments:
-        earliest = min(positions[row] for row in segment.rows) - window + 1 if window else 0
+        earliest = window.first_key(min(positions[row] for row in segment.rows))
         for start in range(max(segment.start, earliest), segment.end, _MAX_KEYS):
             pieces.append(Segment(segment.rows, segment.blocks, start, min(start + _MAX_KEYS, segment.end)))
     return pieces
@@ -167,12 +167,13 @@ def build_plan(segments: list[Segment], positions: Sequence[int], kind: LayerKin
     group = kind.heads // kind.kv_heads
     head_order = np.arange(kind.heads).reshape(kind.kv_heads, group).T.ravel()
     position_of = np.asarray(positions)
+    visible = np.minimum(kind.window.sliding, position_of % kind.window.chunk + 1)
     buckets, owners = [], []
     for members in bucketed(segments):
         rows, is_real = _padded([segment.rows for segment in members])
         slots, key_positions = _keys(members)
         distance = position_of[rows][:, :, None] - key_positions[:, None, :]  # [segments, rows, keys]
-        hidden = (distance < 0) | (distance >= kind.window) if kind.window else distance < 0
+        hidden = (distance < 0) | (distance >= visible[rows][:, :, None])
         queries = (rows[:, :, None] * kind.heads + head_order).ravel()
         mask = _mask(hidden, group, kind.dtype, device) if hidden.any() else None
         buckets.append(Bucket(len(members), devices.send(queries, device), devices.send(slots.ravel(), device), mask))
@@ -226,14 +227,14 @@ def has_fused_attention(device: torch.device) -> bool:
 
 
 def _attend_bucket(
-    bucket: Bucket, queries: Tensor, cache: Tensor, scale: float, softcap: float | None
+    bucket: Bucket, queries: Tensor, cache: Tensor, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor]:
     """Outputs, [len(bucket.queries), dim], and the log of each one's softmax denominator."""
     kv_heads, key_dim = cache.shape[1], queries.shape[1]
     query = queries.index_select(0, bucket.queries).view(bucket.segments, -1, kv_heads, key_dim).transpose(1, 2)
     stored = cache.index_select(0, bucket.slots).view(bucket.segments, -1, *cache.shape[1:]).transpose(1, 2)
     key, value = stored[..., :key_dim], stored[..., key_dim:]  # [segments, kv_heads, keys, dim]
-    if softcap is None and has_fused_attention(cache.device) and key.shape == value.shape:
+    if not softcap and has_fused_attention(cache.device) and key.shape == value.shape:
         output, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(  # noqa: SLF001
             query, key, value, attn_mask=bucket.mask, scale=scale
         )
@@ -243,21 +244,24 @@ def _attend_bucket(
 
 
 def _plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor]:
     scores = (query.float() * scale) @ key.float().mT
-    if softcap is not None:
+    if softcap:
         scores = (scores / softcap).tanh_() * softcap
     if mask is not None:
         scores += mask
     return scores.softmax(-1) @ value.float(), scores.logsumexp(-1)
 
 
-def _merge(plan: Plan, outputs: Sequence[Tensor], log_masses: Sequence[Tensor]) -> Tensor:
+def _merge(plan: Plan, sinks: Tensor | None, outputs: Sequence[Tensor], log_masses: Sequence[Tensor]) -> Tensor:
     """Weights each query's partial outputs by their share of its whole softmax: [tokens * heads, dim]."""
     output = torch.cat(list(outputs)) if len(outputs) > 1 else outputs[0]
     parts = output.index_select(0, plan.parts.view(-1))
-    if plan.parts.shape[1] == 1:
+    if plan.parts.shape[1] == 1 and sinks is None:
         return parts
-    shares = (torch.cat(list(log_masses)).take(plan.parts) + plan.absent).softmax(-1)
+    masses = torch.cat(list(log_masses)).take(plan.parts) + plan.absent
+    if sinks is not None:  # one more part, whose output is zero
+        masses = torch.cat([masses, sinks.repeat(len(masses) // len(sinks))[:, None]], 1)
+    shares = masses.softmax(-1)[:, : plan.parts.shape[1]]
     return (parts.view(*shares.shape, -1) * shares[..., None]).sum(1)

@@ -5,7 +5,7 @@
 #include "vectors.h"
 
 #define PAGE 16
-#define CHUNK 256  // keys whose scores are held at once
+#define RUN 256  // keys whose scores are held at once
 
 typedef struct {
     const element *data;
@@ -19,13 +19,14 @@ typedef struct {
 typedef struct {
     const element *pages;  // from one KV head's part of page 0 on
     const int32_t *table;
-    int64_t page_stride, dim, window;
+    int64_t page_stride, dim;
+    int32_t window, chunk;
     float softcap;
 } Keys;
 
 // A query's softmax so far.
 typedef struct {
-    int32_t position;
+    int32_t position, visible;  // it sees this many keys, of which its own is the last
     float most, mass;
 } Running;
 
@@ -47,7 +48,7 @@ INLINE void add_outer_products(int rows, vec sums[][TILE_COLUMNS], const float *
     }
 }
 
-INLINE void score(int rows, const Keys *keys, const float *queries, int64_t start, int64_t end, float scores[][CHUNK]) {
+INLINE void score(int rows, const Keys *keys, const float *queries, int64_t start, int64_t end, float scores[][RUN]) {
     for (int64_t first = start; first < end; first += TILE_COLUMNS * LANES) {
         const element *columns[TILE_COLUMNS];
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
@@ -71,7 +72,7 @@ static float weigh(const Keys *keys, Running *query, int64_t start, int64_t end,
     for (int i = 0; i < count; i++, distance -= LANES) {
         if (keys->softcap) scores[i] = keys->softcap * (1 - 2 / (exponential(scores[i] * (2 / keys->softcap)) + 1));
         // Chosen and not added, since a slot that is not written yet may hold NaN.
-        scores[i] = where((distance >= 0) & (distance < (int32_t)keys->window), scores[i], splat(-INFINITY));
+        scores[i] = where((distance >= 0) & (distance < query->visible), scores[i], splat(-INFINITY));
         most = where(scores[i] > most, scores[i], most);
     }
     float earlier = query->most;
@@ -82,9 +83,9 @@ static float weigh(const Keys *keys, Running *query, int64_t start, int64_t end,
     return shrink;
 }
 
-INLINE void attend_chunk(int rows, const Keys *keys, const float *queries, Running *running, float *outputs,
+INLINE void attend_run(int rows, const Keys *keys, const float *queries, Running *running, float *outputs,
                          int64_t start, int64_t end) {
-    float weights[TILE_ROWS][CHUNK] __attribute__((aligned(64))), shrink[TILE_ROWS];
+    float weights[TILE_ROWS][RUN] __attribute__((aligned(64))), shrink[TILE_ROWS];
     int64_t dim = keys->dim;
     score(rows, keys, queries, start, end, weights);
     for (int row = 0; row < rows; row++) shrink[row] = weigh(keys, &running[row], start, end, (vec *)weights[row]);
@@ -94,7 +95,7 @@ INLINE void attend_chunk(int rows, const Keys *keys, const float *queries, Runni
             const element *page = page_of(keys, position), *columns[TILE_COLUMNS];
             UNROLLED for (int column = 0; column < TILE_COLUMNS; column++)
                 columns[column] = page + PAGE * dim + MIN(first + column * LANES, dim - LANES);
-            add_outer_products(rows, sums, &weights[0][position - start], CHUNK, columns, dim, MIN(PAGE, end - position), 0);
+            add_outer_products(rows, sums, &weights[0][position - start], RUN, columns, dim, MIN(PAGE, end - position), 0);
         }
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int column = 0; column < TILE_COLUMNS; column++)
@@ -105,9 +106,10 @@ INLINE void attend_chunk(int rows, const Keys *keys, const float *queries, Runni
     }
 }
 
-// All the queries of a tile's tokens that read one KV head. out: [tokens, heads, dim], from their first head on.
+// All the queries of a tile's tokens that read one KV head.
+// out: [tokens, heads, dim]; sinks: [heads], or NULL. Both are from their first head on.
 static void attend_tile(const Keys *keys, Heads query, Tile tile, const int32_t *positions, int64_t group, float scale,
-                        element *out, int64_t out_stride) {
+                        const float *sinks, element *out, int64_t out_stride) {
     int64_t dim = keys->dim, count = tile.tokens * group;
     float queries[count * dim] __attribute__((aligned(64))), outputs[count * dim] __attribute__((aligned(64)));
     Running running[count];
@@ -115,15 +117,17 @@ static void attend_tile(const Keys *keys, Heads query, Tile tile, const int32_t 
         int64_t token = tile.first_token + row / group;
         const element *from = query.data + token * query.token_stride + row % group * query.head_stride;
         for (int64_t i = 0; i < dim; i++) queries[row * dim + i] = widen(from[i]) * scale;
-        running[row] = (Running){positions[token], -FLT_MAX, 0};
+        int32_t position = positions[token], visible = MIN(keys->window, position % keys->chunk + 1);
+        running[row] = (Running){position, visible, -FLT_MAX, 0};
+        if (sinks && sinks[row % group] != -INFINITY) running[row].most = sinks[row % group], running[row].mass = 1;
     }
     memset(outputs, 0, sizeof outputs);
-    int64_t earliest = MAX(running[0].position - keys->window + 1, 0) / PAGE * PAGE;
-    for (int64_t start = earliest; start <= running[count - 1].position; start += CHUNK)
+    int64_t earliest = (running[0].position - running[0].visible + 1) / PAGE * PAGE;
+    for (int64_t start = earliest; start <= running[count - 1].position; start += RUN)
         for (int64_t row = 0; row < count; row += TILE_ROWS) {
-            int64_t end = MIN(start + CHUNK, running[MIN(row + TILE_ROWS, count) - 1].position + 1);
+            int64_t end = MIN(start + RUN, running[MIN(row + TILE_ROWS, count) - 1].position + 1);
             if (start < end)
-                WITH_ROWS(count - row, attend_chunk, keys, queries + row * dim, running + row, outputs + row * dim, start, end)
+                WITH_ROWS(count - row, attend_run, keys, queries + row * dim, running + row, outputs + row * dim, start, end)
         }
     for (int64_t row = 0; row < count; row++) {
         element *to = out + (tile.first_token + row / group) * out_stride + row % group * dim;
@@ -136,7 +140,8 @@ void attend(const element *query, int64_t query_head_stride, int64_t query_token
             int64_t key_head_stride, int64_t key_token_stride, const element *value, int64_t value_head_stride,
             int64_t value_token_stride, element *out, element *const *layers, int64_t layer, const int32_t *slots,
             const int32_t *positions, const Tile *tiles, const int32_t *tables, int64_t tokens, int64_t tile_count,
-            int64_t heads, int64_t kv_heads, int64_t dim, int64_t window, float scale, float softcap, int64_t threads) {
+            int64_t heads, int64_t kv_heads, int64_t dim, int64_t window, int64_t chunk, float scale, float softcap,
+            const float *sinks, int64_t threads) {
     element *pages = layers[layer];
     int64_t part = 2 * PAGE * dim, group = heads / kv_heads;
 #pragma omp parallel num_threads(threads)
@@ -155,9 +160,10 @@ void attend(const element *query, int64_t query_head_stride, int64_t query_token
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (int64_t head = 0; head < kv_heads; head++)
             for (int64_t tile = 0; tile < tile_count; tile++) {
-                Keys keys = {pages + head * part, tables + tiles[tile].table, kv_heads * part, dim, window, softcap};
+                Keys keys = {pages + head * part, tables + tiles[tile].table, kv_heads * part, dim, window, chunk, softcap};
                 Heads queries = {query + head * group * query_head_stride, query_head_stride, query_token_stride};
-                attend_tile(&keys, queries, tiles[tile], positions, group, scale, out + head * group * dim, heads * dim);
+                attend_tile(&keys, queries, tiles[tile], positions, group, scale, sinks ? sinks + head * group : NULL,
+                            out + head * group * dim, heads * dim);
             }
     }
 }

@@ -18,6 +18,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from infer_engines.backends.native.attention.interface import AttentionOptions
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.cpu.recorder import launch
@@ -53,7 +54,7 @@ class Kernels:
         self.dtype = dtype
         self._library = _load_library(dtype)
         self._linear = self.function("linear", "pp iii pppp ppp i")
-        self._attend = self.function("attend", "pii pii pii ppi pppp iiiiii ff i")
+        self._attend = self.function("attend", "pii pii pii ppi pppp iiiii iiffp i")
         self._rms_norm = self.function("rms_norm", "pp ii p ff i")
         self._rotate = self.function("rotate", "pp iii pp i i")
 
@@ -151,9 +152,7 @@ class Kernels:
         cache: KVCache,
         layer: int,
         batch: BatchMetadata,
-        window: int,
-        scale: float,
-        softcap: float,
+        options: AttentionOptions,
     ) -> Tensor:
         """An `AttentionKernel`."""
         _, heads, tokens, dim = query.shape
@@ -162,8 +161,8 @@ class Kernels:
             *(query.data_ptr(), *query.stride()[1:3], key.data_ptr(), *key.stride()[1:3]),
             *(value.data_ptr(), *value.stride()[1:3], out.data_ptr(), cache.addresses.data_ptr(), layer),
             *(batch.slots.data_ptr(), batch.positions.data_ptr(), batch.tiles.data_ptr(), batch.tables.data_ptr()),
-            *(tokens, batch.tiles.shape[0] // 3, heads, key.shape[1], dim, window),
-            *(scale, softcap, torch.get_num_threads()),
+            *(tokens, batch.tiles.shape[0] // 3, heads, key.shape[1], dim),
+            *(*options.window, options.scale, options.softcap, _address(options.sinks), torch.get_num_threads()),
         )
         return out
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infer_engines.backends.native.attention.interface import AttentionOptions
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
 
@@ -18,9 +19,7 @@ def attend(
     cache: KVCache,
     layer: int,
     batch: BatchMetadata,
-    window: int,
-    scale: float,
-    softcap: float,
+    options: AttentionOptions,
 ) -> Tensor:
     """An `AttentionKernel`."""
     shape, tokens = cache.shapes[layer], query.shape[2]
@@ -31,10 +30,10 @@ def attend(
     )
     attend_kernel[len(batch.tiles) // 3, shape.kv_heads](
         *(query, *query.stride()[1:3], out, cache.addresses, layer, batch.positions, batch.tiles, batch.tables),
-        *(window, float(scale), float(softcap)),
+        *(*options.window, float(options.scale), float(options.softcap), options.sinks),
         **_widths(shape),
         **_tiling(shape, batch.tile_tokens),
-        CAPS=bool(softcap),
+        CAPS=bool(options.softcap),
         num_stages=_STAGES,
     )
     return out
@@ -72,9 +71,10 @@ def store_kernel(
     tl.store(entry + KEY_DIM + value_at, values, value_at < VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=["layer", "window"])
+@triton.jit(do_not_specialize=["layer", "window", "chunk"])
 def attend_kernel(
-    query, head_stride, token_stride, out, addresses, layer, positions, tiles, tables, window, scale, softcap,
+    query, head_stride, token_stride, out, addresses, layer, positions, tiles, tables,
+    window, chunk, scale, softcap, sinks,
     KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CAPS: tl.constexpr,
@@ -92,10 +92,15 @@ def attend_kernel(
     end = first_position + tokens
     queries = tl.load(query + (token * token_stride + head * head_stride)[:, None] + key_at, key_at < KEY_DIM, 0.0)
 
-    most = tl.full((ROWS,), -1e30, tl.float32)  # finite, because a window can hide a whole chunk from a row
+    most = tl.full((ROWS,), -1e30, tl.float32)  # finite, because a window can hide all of `KEYS` from a row
     mass = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + head)
+        most = tl.maximum(most, sink)
+        mass = tl.exp(sink - most)
     weighted = tl.zeros((ROWS, VALUE_WIDTH), tl.float32)
-    for start in range(tl.maximum(first_position - window + 1, 0), end, KEYS):
+    visible = tl.minimum(window, (first_position + offset) % chunk + 1)  # keys, of which a row's own is the last
+    for start in range(first_position - tl.minimum(window - 1, first_position % chunk), end, KEYS):
         position = tl.minimum(start + tl.arange(0, KEYS), end - 1)  # a slot that is not written yet may hold NaN
         slot = tl.load(table + position // PAGE).to(tl.int64) * PAGE + position % PAGE
         entry = cache + ((slot * KV_HEADS + kv_head) * (KEY_DIM + VALUE_DIM))[:, None]
@@ -104,7 +109,7 @@ def attend_kernel(
         if CAPS:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         distance = (first_position + offset)[:, None] - (start + tl.arange(0, KEYS))[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        scores = tl.where((distance >= 0) & (distance < visible[:, None]), scores, float("-inf"))
 
         new_most = tl.maximum(most, tl.max(scores, 1))
         shrink, weights = tl.exp(most - new_most), tl.exp(scores - new_most[:, None])

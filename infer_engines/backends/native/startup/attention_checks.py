@@ -16,7 +16,7 @@ from infer_engines.backends.native.startup.verdicts import MismatchError, NotNat
 
 _BLOCKS = 10
 _TOLERANCES = {"float32": 1e-4, "tf32": 0.0125, "16 bits": 0.05}  # of the spread of the values
-_KNOWN_TENSORS = {"position_ids", "cache_position", "logits_to_keep"}
+_KNOWN_TENSORS = {"position_ids", "cache_position", "logits_to_keep", "s_aux"}
 
 
 class ShapeProbe:
@@ -32,16 +32,22 @@ class ShapeProbe:
         if options.get("is_causal") is False or not getattr(module, "is_causal", True):
             raise NotNativeError("has attention that is not causal")
         # The short self-test would never reach the edge of a window that only the model's mask knows of.
-        if "sliding_window" not in options and self._config_has_window(getattr(module, "layer_idx", 0)):
+        layer_type = self._layer_type(getattr(module, "layer_idx", 0))
+        if layer_type == "sliding_attention" and "sliding_window" not in options:
             raise NotNativeError("does not tell its attention function of its sliding window")
+        if layer_type == "chunked_attention" and not options["attention_chunk_size"]:
+            raise NotNativeError("does not tell its attention function of its chunks")
+        # Nor would it reach the length at which this scale, which goes by the index in the row, leaves 1.
+        if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", False):
+            raise NotNativeError("scales its queries by the length of its cache (attn_temperature_tuning)")
         sizes = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
-        self.shapes.append(LayerShape(*sizes, value.dtype, options.get("softcap")))
+        self.shapes.append(LayerShape(*sizes, value.dtype, options.get("softcap"), options.get("s_aux") is not None))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
 
-    def _config_has_window(self, layer: int) -> bool:
+    def _layer_type(self, layer: int) -> str:
         if layer_types := getattr(self._config, "layer_types", None):
-            return bool(layer_types[layer] == "sliding_attention")
-        return bool(getattr(self._config, "sliding_window", None))
+            return str(layer_types[layer])
+        return "sliding_attention" if getattr(self._config, "sliding_window", None) else "full_attention"
 
 
 def _small_cache(shapes: Sequence[LayerShape], device: torch.device) -> KVCache:
@@ -51,7 +57,7 @@ def _small_cache(shapes: Sequence[LayerShape], device: torch.device) -> KVCache:
 
 
 def compare_attention(kernel: AttentionKernel, shape: LayerShape, device: torch.device) -> None:
-    """On random numbers, which reach what a short sequence does not: many pages, a window's edge and the cap."""
+    """On random numbers, which reach what a short sequence does not: many pages, windows, chunks, the cap and sinks."""
     outputs = [
         torch.cat([*_attend_to_random(Runner(_small_cache([shape], device), each), shape)], 1).float()
         for each in (kernel, None)
@@ -66,10 +72,13 @@ def _attend_to_random(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
     sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
     parent = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 5, 1, 9, 2])
     fork = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 4])  # on the parent's first two blocks
+    # As large as the scores' whole mass, so that a sink which is left out or another head's shows.
+    sinks = (3 + torch.randn(shape.heads, generator=generator, device="cpu")).to(device) if shape.has_sinks else None
     for window, pieces in [
-        (None, [(parent, 0, 70), (fork, 32, 37)]),
-        (21, [(fork, 37, 38), (parent, 70, 89)]),
-        (None, [(parent, 89, 90), (fork, 38, 39)]),
+        ({}, [(parent, 0, 50), (fork, 32, 37)]),
+        ({"sliding_window": 21}, [(fork, 37, 38), (parent, 50, 69)]),
+        ({"attention_chunk_size": 37}, [(fork, 38, 39), (parent, 69, 89)]),
+        ({}, [(parent, 89, 90), (fork, 39, 40)]),
     ]:
         spans = [Span(sequence, start, end, end, []) for sequence, start, end in pieces]
         batch = pack(spans, runner.tile_tokens, device)
@@ -79,5 +88,5 @@ def _attend_to_random(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
             .transpose(1, 2)
             for size in sizes
         )
-        options = {"sliding_window": window, "softcap": shape.softcap and 2.0}
+        options = window | {"softcap": shape.softcap and 2.0, "s_aux": sinks}
         yield runner.attention(spans, batch).attend(nn.Identity(), query, key, value, options)

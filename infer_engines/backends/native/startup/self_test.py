@@ -26,7 +26,7 @@ _BLOCKS = 10
 _DECODED = 4
 # Of the spread of the values. Rounding stays far below these; a wrong position or a leak between sequences does not.
 _LOGIT_TOLERANCES = {"float32": 1e-3, "tf32": 0.04, "16 bits": 0.15}
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def inspect_model(model: LocalModel, info: ModelInfo) -> list[LayerShape]:
