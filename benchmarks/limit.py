@@ -55,6 +55,10 @@ def least_seconds(machine: Machine, model: str, dtype: str, workload: Workload) 
         module = transformers.AutoModelForCausalLM.from_config(config)
     head = module.get_output_embeddings().weight.numel()
     body = module.num_parameters(exclude_embeddings=True) - (0 if config.tie_word_embeddings else head)
+    if top_k := getattr(config, "num_experts_per_tok", 0):  # a token reads only those that it chooses
+        experts = [weight for name, weight in module.named_parameters() if ".experts." in name and weight.ndim == 3]
+        body -= sum(weight[top_k:].numel() for weight in experts)
+    attending = config.num_hidden_layers - (getattr(config, "layer_types", None) or []).count("linear_attention")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
     # The number of keys that each computed token reads. A prefix that prompts share counts once.
@@ -62,7 +66,7 @@ def least_seconds(machine: Machine, model: str, dtype: str, workload: Workload) 
     pairs = zip(workload.prompts, workload.lengths, strict=True)
     decoded = [len(prompt) + step for prompt, length in pairs for step in range(1, length)] * workload.samples
     contexts = [*map(len, prefixes), *decoded]
-    attention = 2 * config.num_hidden_layers * config.num_attention_heads * head_dim * sum(contexts)
+    attention = 2 * attending * config.num_attention_heads * head_dim * sum(contexts)
     flops = 2 * (body * len(contexts) + head * (len(decoded) + len(workload.prompts)) + attention)
     weight_bytes = (body + head) * getattr(torch, dtype).itemsize
     return max(flops / machine.flops, max(workload.lengths) * weight_bytes / machine.bytes)

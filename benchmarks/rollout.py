@@ -71,21 +71,11 @@ def compare(case: str, workload: Workload, arguments: argparse.Namespace) -> Non
             print(f"With a LoRA, {plain!r} keeps {rate / rates[plain]:.0%} of its rate")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=workloads.MODEL, help=f"{workloads.RANDOM_MODEL} needs no download")
-    parser.add_argument("--dataset", type=Path, default=workloads.PROBLEMS, help="JSONL like GSM8K's")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--rounds", type=int, default=1, help="the median counts")
-    parser.add_argument("--cases", metavar="REGEX", default="", help="rollout, one stream, unrelated prompts")
-    parser.add_argument("--skip", metavar="REGEX", help="leave out the contenders whose names match")
-    arguments = parser.parse_args()
-
+def compare_on_model(arguments: argparse.Namespace) -> None:
     print(f"{arguments.model} in {arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.model == workloads.RANDOM_MODEL:
-            apart(workloads.save_random_model, folder)
+        if arguments.model in workloads.RANDOM_MODELS:
+            apart(workloads.save_random_model, folder, arguments.model)
             arguments.model = folder
         cases = {
             "rollout": workloads.rollout(arguments.model, arguments.dataset),
@@ -95,6 +85,21 @@ def main() -> None:
         for case, workload in cases.items():
             if re.search(arguments.cases, case):
                 compare(case, workload, arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    random_models = ", ".join(workloads.RANDOM_MODELS)
+    parser.add_argument("--model", nargs="+", default=[workloads.MODEL], help=f"{random_models} need no download")
+    parser.add_argument("--dataset", type=Path, default=workloads.PROBLEMS, help="JSONL like GSM8K's")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--rounds", type=int, default=1, help="the median counts")
+    parser.add_argument("--cases", metavar="REGEX", default="", help="rollout, one stream, unrelated prompts")
+    parser.add_argument("--skip", metavar="REGEX", help="leave out the contenders whose names match")
+    arguments = parser.parse_args()
+    for model in arguments.model:
+        compare_on_model(argparse.Namespace(**vars(arguments) | {"model": model}))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,26 @@ LENGTHS = [32, 48, 64, 64, 80, 96, 128, 192]
 SHOTS = 2
 PROBLEMS = Path(__file__).with_name("problems.jsonl")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANDOM_MODEL = "random-qwen3-0.6b"
+
+# The last two are real models with every width and the vocabulary divided, and as many layers as make 150M parameters.
+# Their heads keep their sizes, and their experts their number.
+RANDOM_MODELS = {
+    "random-qwen3-0.6b": {
+        **{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072},
+        **{"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128},
+    },
+    "random-qwen3.5-150m": {  # Qwen3.5-0.8B, by 2
+        **{"model_type": "qwen3_5_text", "vocab_size": 124160, "hidden_size": 512, "intermediate_size": 1792},
+        **{"num_hidden_layers": 16, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
+        **{"linear_num_key_heads": 8, "linear_num_value_heads": 8},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    },
+    "random-qwen3-moe-150m": {  # Qwen3-30B-A3B, by 8
+        **{"model_type": "qwen3_moe", "vocab_size": 18992, "hidden_size": 256, "moe_intermediate_size": 96},
+        **{"num_hidden_layers": 14, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128},
+        **{"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "tie_word_embeddings": False},
+    },
+}
 
 Prompts = list[list[int]]
 
@@ -78,13 +97,12 @@ def with_lora(model: torch.nn.Module) -> torch.nn.Module:
     return tuned.eval()
 
 
-def save_random_model(folder: str, **sizes: int) -> None:
-    """Of Qwen3-0.6B's shape but for `sizes`, with a tokenizer of numbers, so that nothing is downloaded."""
+def save_random_model(folder: str, name: str = "random-qwen3-0.6b", **sizes: int) -> None:
+    """One of `RANDOM_MODELS` but for `sizes`, with a tokenizer of numbers, so that nothing is downloaded."""
     import tokenizers
 
-    shape = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
-    shape |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
-    config = transformers.Qwen3Config(**shape | sizes, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0)
+    common = {"max_position_embeddings": 40960, "tie_word_embeddings": True, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(**common | RANDOM_MODELS[name] | sizes)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = tokenizers.models.WordLevel({str(number): number for number in range(config.vocab_size)}, unk_token="1")
