@@ -119,7 +119,7 @@ def test_hook_is_not_skipped(start, caplog):
 
 
 def test_model_that_reads_its_tensors_gets_no_graphs(load, captured, caplog):
-    model = models.small("qwen3_moe")
+    model = models.small("qwen3_moe", hidden_act="gelu")  # for which there is no kernel
     model.set_experts_implementation("eager")
     oracle.assert_matches(model, probe(load(model)))
     assert ("graphs=False" in caplog.text, "on the host" in caplog.text, captured) == (True, True, [])

@@ -18,10 +18,11 @@ from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
+from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
 from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 from swiftlite import UnsupportedError
-from tests.support import models, oracle
+from tests.support import models, oracle, recurrent
 from tests.support.attention import WINDOWS, assert_attends
 from tests.support.engines import probe
 
@@ -99,6 +100,61 @@ def test_gate_over_the_whole_range(kernels):
     gate, weight = torch.eye(2, 32, dtype=kernels.dtype).split(1)
     found = kernels.linear(x, weight, None, gate)[:, 0].double()
     torch.testing.assert_close(found, functional.silu(x[:, 0].double()), equal_nan=True, **CLOSE[kernels.dtype])
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_rms_norm(kernels, is_gated):
+    (x, gate), weight = noise(kernels, 2, 200, 96), noise(kernels, 96)
+    expected = functional.rms_norm(x.double(), [96], weight.double() + 1, 0.1)
+    found = kernels.rms_norm(x, weight, 1.0, 0.1, gate if is_gated else None)
+    assert_close(found, expected * functional.silu(gate.double()) if is_gated else expected)
+
+
+def test_experts(kernels):
+    """The first expert has more tokens than fit in a panel, and the last has none."""
+    gate_up, down = noise(kernels, 6, 2 * 32, 96) / 10, noise(kernels, 6, 96, 32) / 6
+    x, shares = noise(kernels, 150, 96), noise(kernels, 150, 3)
+    chosen = functional.pad(1 + noise(kernels, 150, 4).topk(2).indices, (1, 0))
+    gate, up = torch.einsum("tkiw,tw->tki", gate_up.double()[chosen], x.double()).chunk(2, -1)
+    expected = torch.einsum("tkwi,tki,tk->tw", down.double()[chosen], functional.silu(gate) * up, shares.double())
+    whole = kernels.experts(x, chosen, shares, gate_up, down)
+    # Like transformers, it rounds each expert's activations and result.
+    assert ((whole - expected).norm(dim=1) < 4 * torch.finfo(kernels.dtype).eps * expected.norm(dim=1)).all()
+    for rows in (1, 2, 7):
+        alone = kernels.experts(x[-rows:], chosen[-rows:].int(), shares[-rows:], gate_up, down)
+        assert torch.equal(alone, whole[-rows:]), "the batch changes a row"
+
+    chosen[0, 1], chosen[1, 2] = 6, -1
+    with_strays = kernels.experts(x, chosen, shares, gate_up, down)
+    assert with_strays[:2].isnan().all()
+    assert torch.equal(with_strays[2:], whole[2:])
+    with pytest.raises(ValueError, match="cannot send"):
+        kernels.experts(x[1:], chosen, shares, gate_up, down)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize("sizes", recurrent.SIZES, ids=str)
+def test_delta_rule(kernels, sizes, by_channel):
+    recurrent.assert_follows_delta_rule(RecurrentKernels(kernels).delta_rule_, sizes, kernels.dtype, by_channel)
+
+
+def test_state_space_step(kernels):
+    state, x, (b, c) = noise(kernels, 3, 6, 21, 48).float(), noise(kernels, 3, 6, 21), noise(kernels, 2, 3, 2, 48)
+    decay, (b_by_head, c_by_head) = noise(kernels, 3, 6).sigmoid(), torch.stack([b, c]).double().repeat_interleave(3, 2)
+    expected = state.double() * decay[..., None, None] + x[..., None] * b_by_head[:, :, None]
+    found = RecurrentKernels(kernels).state_space_step_(state, x, decay, b, c)
+    assert_close(state, expected)
+    assert_close(found, (expected * c_by_head[:, :, None]).sum(-1))
+
+
+@pytest.mark.parametrize(("taps", "is_plain"), [(4, False), (3, True), (1, False)])
+def test_convolution_step(kernels, taps, is_plain):
+    tokens, weight = noise(kernels, 90, 48, taps + 1), noise(kernels, 48, taps)
+    window, bias = tokens[..., :-1].clone(), None if is_plain else noise(kernels, 48)
+    found = RecurrentKernels(kernels).convolve_token_(window, tokens[..., -1:], weight, bias, not is_plain)
+    expected = (tokens[..., 1:].double() * weight).sum(-1, keepdim=True)
+    assert_close(found, expected if is_plain else functional.silu(expected + bias[:, None]))
+    assert torch.equal(window, tokens[..., 1:])
 
 
 @pytest.mark.parametrize("window", [FULL, Window(sliding=1), Window(sliding=270), Window(chunk=275)])

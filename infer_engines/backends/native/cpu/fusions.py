@@ -1,4 +1,4 @@
-"""Puts a kernel in the place of each RMS norm, gated MLP and rotary embedding.
+"""Puts a kernel in the place of each RMS norm, gated MLP, set of experts and rotary embedding.
 
 No architecture is named. Each kind of module is tested on random numbers, and replaced only if it computes what the
 kernel does.
@@ -7,6 +7,7 @@ kernel does.
 import copy
 import inspect
 import itertools
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
@@ -35,30 +36,37 @@ class Fusions:
         """After the linear layers have theirs."""
         for module in view.modules():
             if "forward" not in vars(module) and (
-                fused := self._norm(module) or self._mlp(module) or self._rotary(module)
+                fused := self._norm(module) or self._mlp(module) or self._experts(module) or self._rotary(module)
             ):
                 vars(module)["forward"] = fused
 
-    def _norm(self, module: Any) -> Callable[[Tensor], Tensor] | None:
+    def _norm(self, module: Any) -> Callable[..., Tensor] | None:
         weight = module._parameters.get("weight")
         if weight is None or weight.ndim != 1 or module._modules or module._buffers or not self._kernels.takes(weight):
             return None
-        if not (found := self._match(_as_rms_norm, module)):
+        if not (found := self._match(_as_rms_norm, module, inputs=(1, 2))):
             return None
-        rms_norm, own, (offset, epsilon) = self._kernels.rms_norm, _shallow_copy(module).forward, found
+        rms_norm, own, (offset, epsilon, is_gated) = self._kernels.rms_norm, _shallow_copy(module).forward, found
         width, dtype = len(weight), weight.dtype
 
         def norm(x: Tensor) -> Tensor:
             fits = x.dtype is weight.dtype is dtype and x.shape[-1] == width
             return rms_norm(x, weight, offset, epsilon) if fits else own(x)
 
-        return norm
+        def gated_norm(*inputs: Any, **options: Any) -> Any:
+            if len(inputs) == 2 and not options and type(inputs[1]) is Tensor:
+                x, gate = inputs
+                if x.dtype is gate.dtype is weight.dtype is dtype and x.shape == gate.shape and x.shape[-1] == width:
+                    return rms_norm(x, weight, offset, epsilon, gate)
+            return own(*inputs, **options)
+
+        return gated_norm if is_gated else norm
 
     def _mlp(self, module: Any) -> Callable[[Tensor], Tensor] | None:
         children = list(module._modules.values())
         if len(children) != 4 or any(child is None or hooks_of(child) for child in children):
             return None
-        if not (names := self._match(_as_gated_mlp, module)):
+        if not (names := self._match(_as_gated_mlp, module, inputs=(1,))):
             return None
         gate, up, down = (module._modules[name] for name in names)
         (gate_base, gate_lora), (up_base, up_lora) = _base_and_lora(gate), _base_and_lora(up)
@@ -72,6 +80,27 @@ class Fusions:
         operands = up.weight, up.bias, gate.weight, gate.bias, up_lora, gate_lora
         return lambda x: down.forward(linear(x, *operands)) if fuses[size_class(x)] else own(x)
 
+    def _experts(self, module: Any) -> Callable[..., Any] | None:
+        weights = {name: weight for name, weight in module._parameters.items() if weight is not None}
+        if len(weights) != 2 or any(weight.ndim != 3 for weight in weights.values()):
+            return None
+        if any(child is not None and hooks_of(child) for child in module._modules.values()):
+            return None
+        if not (names := self._match(_as_gated_experts, module, inputs=(3,))):
+            return None
+        kernels, reference = self._kernels, weakref.ref(module)
+
+        def experts(*inputs: Any, **options: Any) -> Any:
+            live: Any = reference()
+            gate_up, down = (getattr(live, name) for name in names)  # PEFT swaps them for the length of a call
+            if len(inputs) == 3 and not options and kernels.takes_experts(gate_up, down):
+                x, chosen, shares = inputs
+                if x.ndim == chosen.ndim == 2 and x.dtype is kernels.dtype:
+                    return kernels.experts(x, chosen, shares, gate_up, down)
+            return type(live).forward(live, *inputs, **options)
+
+        return experts
+
     def _rotary(self, module: Any) -> Callable[..., Any] | None:
         forward = type(module).forward
         while hasattr(forward, "__wrapped__") and home_of(forward).startswith(_HARMLESS_DECORATORS):
@@ -84,12 +113,16 @@ class Fusions:
             self._matches[forward, own] = _with_rotary_kernel(forward, own, self._kernels)
         return MethodType(self._matches[forward, own], _shallow_copy(module))
 
-    def _match(self, test: Callable[[Any], Any], module: Any) -> Any:
+    def _match(self, test: Callable[[Any], Any], module: Any, inputs: tuple[int, ...]) -> Any:
+        """What `test` finds out about a module whose `forward` has one of these numbers of parameters."""
         shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
-        if (key := (*map(signature_of, module.modules()), *shapes)) not in self._matches:
-            takes_one = len(inspect.signature(module.forward).parameters) == 1
-            self._matches[key] = test(module) if takes_one else None
+        if (key := (test, *map(signature_of, module.modules()), *shapes)) not in self._matches:
+            self._matches[key] = test(module) if _inputs_of(module) in inputs else None
         return self._matches[key]
+
+
+def _inputs_of(module: Any) -> int:
+    return len(inspect.signature(module.forward).parameters)
 
 
 def _base_and_lora(layer: Any) -> tuple[object, KernelLora | None]:
@@ -102,17 +135,18 @@ def _shallow_copy(module: Any) -> Any:
     return copy.copy(module)
 
 
-def _as_rms_norm(module: Any) -> tuple[float, float] | None:
-    """What it adds to its weight, and to the mean square."""
+def _as_rms_norm(module: Any) -> tuple[float, float, bool] | None:
+    """What it adds to its weight and to the mean square, and whether the SiLU of a second input gates its result."""
     if any(parameter is not None for name, parameter in module._parameters.items() if name != "weight"):
         return None
     clone, x = copy.copy(module), _spread(len(module.weight))
     clone._parameters = module._parameters | {"weight": (weight := _random(len(module.weight)))}
+    gates = [x.flip(-1, -2)] * (_inputs_of(module) - 1)
+    factor = functional.silu(gates[0]) if gates else 1
     for offset, epsilon in itertools.product((0.0, 1.0), (v for v in vars(module).values() if type(v) is float)):
-        if _computes(
-            partial(clone.forward, x), x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight + offset)
-        ):
-            return offset, epsilon
+        normed = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight + offset)
+        if _computes(partial(clone.forward, x, *gates), normed * factor):
+            return offset, epsilon, bool(gates)
     return None
 
 
@@ -131,6 +165,24 @@ def _as_gated_mlp(module: Any) -> tuple[str, ...] | None:
     for gate, up, down in itertools.permutations(names):
         if _computes(partial(clone.forward, x), layers[down](functional.silu(layers[gate](x)) * layers[up](x))):
             return gate, up, down
+    return None
+
+
+def _as_gated_experts(module: Any) -> tuple[str, ...] | None:
+    """The names of the weights that `Kernels.experts` takes."""
+    if len(names := [name for name, _ in module.named_parameters()]) != 2 or list(module.buffers()):
+        return None
+    count, width, inner = len(module.get_parameter(names[0])), 24, 8
+    x = _spread(width).flatten(0, 2).repeat(count // 30 + 1, 1)  # enough tokens to reach every expert
+    chosen = (torch.arange(len(x), device="cpu")[:, None] + torch.arange(2, device="cpu")) % count
+    shares, gate_up, down = _random(len(x), 2), _random(count, 2 * inner, width), _random(count, width, inner)
+    gate, up = (gate_up[chosen] @ x[:, None, :, None]).chunk(2, 2)
+    expected = ((down[chosen] @ (functional.silu(gate) * up))[..., 0] * shares[..., None]).sum(1)
+    clone = copy.copy(module)
+    for order in itertools.permutations(names):
+        clone._parameters = module._parameters | dict(zip(order, (gate_up, down), strict=True))
+        if _computes(partial(clone.forward, x, chosen, shares), expected):
+            return order
     return None
 
 

@@ -29,7 +29,7 @@ _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
 _ELEMENTS = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 _TIMEOUT_SECONDS = 120
 _LANES = 16  # of the widest vector
-_PANEL = 16  # as in matmul.c
+_PANEL = 16  # as in panels.h
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 
 
@@ -38,7 +38,7 @@ class KernelUnavailableError(Exception):
 
 
 class KernelLora(ctypes.Structure):
-    """The `Lora` of matmul.c, for a LoRA that `Kernels.takes_lora`."""
+    """The `Lora` of panels.h, for a LoRA that `Kernels.takes_lora`."""
 
     _fields_ = (("down", ctypes.c_void_p), ("up", ctypes.c_void_p), ("rank", ctypes.c_int64), ("scale", ctypes.c_float))
 
@@ -55,7 +55,8 @@ class Kernels:
         self._library = _load_library(dtype)
         self._linear = self.function("linear", "pp iii pppp ppp i")
         self._attend = self.function("attend", "pii pii pii ppi pppp iiiii iiffp i")
-        self._rms_norm = self.function("rms_norm", "pp ii p ff i")
+        self._rms_norm = self.function("rms_norm", "ppp ii p ff i")
+        self._experts = self.function("experts", "pppp ii pp iii pp i")
         self._rotate = self.function("rotate", "pp iii pp i i")
 
     def function(self, name: str, arguments: str) -> Any:
@@ -124,13 +125,33 @@ class Kernels:
         )
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
-        """x: [..., len(weight)], of the kernels' dtype."""
-        x, width = x.contiguous(), x.shape[-1]
+    def rms_norm(self, x: Tensor, weight: Tensor, offset: float, epsilon: float, gate: Tensor | None = None) -> Tensor:
+        """x: [..., len(weight)], of the kernels' dtype. With a `gate` like it, the result is times silu(gate)."""
+        x, gate, width = x.contiguous(), None if gate is None else gate.contiguous(), x.shape[-1]
         out = torch.empty_like(x)
-        sizes = x.numel() // width, width
         self._rms_norm(
-            x.data_ptr(), out.data_ptr(), *sizes, weight.data_ptr(), offset, epsilon, torch.get_num_threads()
+            *(x.data_ptr(), _address(gate), out.data_ptr(), x.numel() // width, width),
+            *(weight.data_ptr(), offset, epsilon, torch.get_num_threads()),
+        )
+        return out
+
+    def takes_experts(self, gate_up: Tensor, down: Tensor) -> bool:
+        """gate_up: [experts, 2 * inner, width], with the gate's rows first; down: [experts, width, inner]"""
+        is_pair = down.ndim == 3 and gate_up.shape == (len(down), 2 * down.shape[2], down.shape[1])
+        return is_pair and self.takes(gate_up) and self.takes(down)
+
+    def experts(self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        """The sum of each token's SiLU-gated experts. x: [tokens, width]; chosen, shares: [tokens, top_k]"""
+        (count, width, inner), (tokens, top_k) = down.shape, chosen.shape
+        if x.shape != (tokens, width) or shares.shape != chosen.shape or x.dtype is not self.dtype:
+            raise ValueError(f"cannot send {x.dtype} of shape {tuple(x.shape)} to experts of width {width}")
+        x, chosen, shares = x.contiguous(), chosen.long().contiguous(), shares.float().contiguous()
+        out, scratch = torch.empty_like(x), x.new_empty(tokens * top_k * (width + inner))
+        indices = chosen.new_empty(4 * tokens * top_k)
+        self._experts(
+            *(x.data_ptr(), chosen.data_ptr(), shares.data_ptr(), out.data_ptr(), tokens, top_k),
+            *(gate_up.data_ptr(), down.data_ptr(), count, width, inner),
+            *(scratch.data_ptr(), indices.data_ptr(), torch.get_num_threads()),
         )
         return out
 

@@ -1,86 +1,7 @@
 // x @ weight.T on the weight as torch stores it, so there is no packed copy to keep or to refresh.
-// Each output is summed in one fixed order, whatever the number of rows or threads.
-#include "vectors.h"
+#include "panels.h"
 
-#define STEP (int)(sizeof(vec) / sizeof(element))
-#define WEIGHT_BYTES(wide) (int64_t)((wide) ? sizeof(float) : sizeof(element))
-#define PANEL 16                       // columns that are finished together
-#define MOST_ROWS 128                  // of x at a time,
-#define MOST_ROW_BYTES (400 * 1024)    // and so few that they stay in the second cache
-#define SHRUNK_ROWS 16                 // of x that one thread multiplies by a LoRA's `down` at a time
-
-// Adds scale * x @ down.T @ up.T, in float32 whatever the elements are.
-typedef struct {
-    const float *down, *up;  // [rank, depth], [columns, rank]
-    int64_t rank;
-    float scale;
-} Lora;
-
-typedef struct {
-    const element *weight, *bias;  // [columns, depth], and [columns] or null
-    int64_t columns;
-    const Lora *lora;  // or null
-    float *low_rank;   // x @ lora->down.T: [rows, padded_rank(lora)]
-} Linear;
-
-INLINE int64_t padded_rank(const Lora *lora) { return lora ? (lora->rank + PANEL - 1) / PANEL * PANEL : 0; }
-
-// Adds the products of STEP pairs of elements to the lanes of `sum`.
-INLINE vec add_products(vec sum, vec a, vec b) {
-#if !defined(BFLOAT16)
-    return sum + a * b;
-#elif defined(__AVX512BF16__)
-    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-#else
-    return sum + (vec)((uvec)a << 16) * (vec)((uvec)b << 16) + (vec)((uvec)a & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
-#endif
-}
-
-// The weights are elements, or floats if `wide`. Meanwhile it prefetches from `ahead`, `pace` bytes for each vector of
-// weights that it reads.
-INLINE void multiply_tile(int rows, const element *x, const char *const *weights, int wide, int64_t depth, float *out,
-                          int64_t out_width, const char *ahead, int64_t pace) {
-    vec sums[16] = {0};  // [rows][TILE_COLUMNS]
-    for (int64_t k = 0; k < depth; k += wide ? LANES : STEP) {
-        vec inputs[TILE_ROWS];
-        UNROLLED for (int row = 0; row < rows; row++)
-            if (wide) inputs[row] = in_register(load(x + row * depth + k));
-            else inputs[row] = in_register(*(const vec *)(x + row * depth + k));
-        UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
-            vec weight = in_register(*(const vec *)(weights[column] + k * WEIGHT_BYTES(wide)));
-            __builtin_prefetch(ahead, 0, 2);
-            ahead += pace;
-            UNROLLED for (int row = 0; row < rows; row++) {
-                vec *sum = &sums[row * TILE_COLUMNS + column];
-                if (wide) *sum += inputs[row] * weight;
-                else *sum = add_products(*sum, inputs[row], weight);
-            }
-        }
-    }
-    // Folding pairs until each vector is one lane leaves the totals side by side.
-    UNROLLED for (int count = 8; count >= 16 / LANES; count /= 2)
-        UNROLLED for (int i = 0; i < count; i++) sums[i] = fold(sums[2 * i], sums[2 * i + 1]);
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
-            int at = row * TILE_COLUMNS + column;
-            out[row * out_width + column] = sums[at / LANES][at % LANES];
-        }
-}
-
-// TILE_COLUMNS columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
-INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, int wide,
-                             int64_t columns, int64_t first, float *out, int64_t out_width) {
-    int64_t bytes = depth * WEIGHT_BYTES(wide);
-    const char *weights[TILE_COLUMNS];
-    for (int column = 0; column < TILE_COLUMNS; column++)
-        weights[column] = (const char *)weight + MIN(first + column, columns - 1) * bytes;
-    // The weights of the tile after next arrive evenly while all rows pass over this one's.
-    int64_t pace = (sizeof(vec) * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
-    const char *ahead = weights[0] + 2 * TILE_COLUMNS * bytes;
-    for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * TILE_COLUMNS * (bytes / sizeof(vec)))
-        WITH_ROWS(rows - row, multiply_tile, x + row * depth, weights, wide, depth, out + row * out_width, out_width,
-                  ahead, pace)
-}
+#define SHRUNK_ROWS 16  // of x that one thread multiplies by a LoRA's `down` at a time
 
 // Fills `layer.low_rank`. All threads call it, and it does not wait for them.
 static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) {
@@ -92,64 +13,6 @@ static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) 
                              layer.lora->rank, first, layer.low_rank + row * width + first, width);
 }
 
-// LANES floats from `at` on, with zeros past the `count` that there are.
-INLINE vec load_within(const float *from, int64_t at, int64_t count) {
-    if (at + LANES <= count) return *(const vec *)(from + at);
-    float rest[LANES] = {0};
-    if (at < count) memcpy(rest, from + at, (count - at) * sizeof(float));
-    return *(vec *)rest;
-}
-
-// Adds scale * low_rank @ up.T to a panel.
-static void expand(const float *low_rank, int64_t rows, Lora lora, int64_t columns, int64_t first, float *panel) {
-    int64_t width = padded_rank(&lora);
-    for (int64_t start = 0; start < lora.rank; start += LANES)
-        for (int column = 0; column < PANEL; column += LANES) {
-            vec up[LANES];  // [columns, ranks], and then [ranks, columns]
-            UNROLLED for (int i = 0; i < LANES; i++)
-                up[i] = load_within(lora.up, (first + column + i) * lora.rank + start, columns * lora.rank);
-            transpose(up);
-            UNROLLED for (int i = 0; i < LANES; i++)
-                if (start + i >= lora.rank) up[i] = splat(0);  // it was read from the next column
-            for (int64_t row = 0; row < rows; row++) {
-                vec sums[2] = {0};  // one alone would wait for itself
-                UNROLLED for (int i = 0; i < LANES; i++) sums[i % 2] += low_rank[row * width + start + i] * up[i];
-                *(vec *)(panel + row * PANEL + column) += (sums[0] + sums[1]) * lora.scale;
-            }
-        }
-}
-
-// panel: [rows, PANEL] of layer(x), from `row` and the column `first` on. Without a weight, the LoRA is added to it.
-static void multiply_panel(const element *x, int64_t row, int64_t rows, int64_t depth, Linear layer, int64_t first,
-                           float *panel) {
-    for (int64_t i = 0; layer.lora && i < PANEL * layer.lora->rank; i += LANES)
-        __builtin_prefetch(layer.lora->up + first * layer.lora->rank + i, 0, 2);
-    for (int start = 0; layer.weight && start < PANEL; start += TILE_COLUMNS)
-        multiply_columns(x + row * depth, rows, depth, layer.weight, 0, layer.columns, first + start, panel + start,
-                         PANEL);
-    for (int column = 0; layer.bias && column < MIN(PANEL, layer.columns - first); column++)
-        for (int64_t i = 0; i < rows; i++) panel[i * PANEL + column] += widen(layer.bias[first + column]);
-    if (layer.lora)
-        expand(layer.low_rank + row * padded_rank(layer.lora), rows, *layer.lora, layer.columns, first, panel);
-}
-
-INLINE void load_panel(float *panel, int64_t rows, int64_t columns, int64_t first, const element *out) {
-    for (int64_t row = 0; row < rows; row++, out += columns, panel += PANEL)
-        if (first + PANEL <= columns)
-            for (int column = 0; column < PANEL; column += LANES) *(vec *)(panel + column) = load(out + first + column);
-        else
-            for (int column = 0; column < PANEL; column++) panel[column] = widen(out[MIN(first + column, columns - 1)]);
-}
-
-INLINE void store_panel(const float *panel, int64_t rows, int64_t columns, int64_t first, element *out) {
-    for (int64_t row = 0; row < rows; row++, out += columns, panel += PANEL)
-        if (first + PANEL <= columns)
-            for (int column = 0; column < PANEL; column += LANES)
-                store(out + first + column, *(const vec *)(panel + column));
-        else
-            for (int column = 0; column < columns - first; column++) out[first + column] = narrow(panel[column]);
-}
-
 // out = layer(x), or with a gate's weight, silu(gate(x)) * layer(x). Without a weight, the LoRA is added to `out`.
 // x: [rows, depth]. `low_rank` has room for that of both layers.
 void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t columns, const element *weight,
@@ -157,7 +20,7 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
             const Lora *gate_lora, float *low_rank, int64_t threads) {
     Linear layer = {weight, bias, columns, lora, low_rank};
     Linear gate = {gate_weight, gate_bias, columns, gate_lora, lora ? low_rank + rows * padded_rank(lora) : low_rank};
-    int64_t most = MAX(MIN(MOST_ROWS, MOST_ROW_BYTES / (depth * (int64_t)sizeof(element))) / TILE_ROWS, 1) * TILE_ROWS;
+    int64_t most = most_rows(depth);
 #pragma omp parallel num_threads(threads) if (rows * depth * columns > 1 << 15)
     {
         if (lora) shrink(x, rows, depth, layer);
@@ -166,18 +29,9 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
 #pragma omp barrier
         }
         for (int64_t row = 0; row < rows; row += most) {
-            int64_t count = MIN(most, rows - row);
 #pragma omp for schedule(static) nowait
-            for (int64_t first = 0; first < columns; first += PANEL) {
-                vec values[MOST_ROWS * PANEL / LANES], gates[MOST_ROWS * PANEL / LANES];
-                if (!weight) load_panel((float *)values, count, columns, first, out + row * columns);
-                multiply_panel(x, row, count, depth, layer, first, (float *)values);
-                if (gate.weight) {
-                    multiply_panel(x, row, count, depth, gate, first, (float *)gates);
-                    for (int i = 0; i < count * PANEL / LANES; i++) values[i] *= gates[i] / (1 + exponential(-gates[i]));
-                }
-                store_panel((float *)values, count, columns, first, out + row * columns);
-            }
+            for (int64_t first = 0; first < columns; first += PANEL)
+                write_panel(x, out, row, MIN(most, rows - row), depth, &layer, &gate, first);
         }
     }
 }

@@ -1,18 +1,20 @@
 // Each does in one pass what takes torch several operators.
 #include "vectors.h"
 
-#define WORTH_THREADS (1 << 14)  // elements
-
-// out = x / sqrt(mean(x^2) + epsilon) * (weight + offset). x: [rows, width]
-void rms_norm(const element *x, element *out, int64_t rows, int64_t width, const element *weight, float offset,
-              float epsilon, int64_t threads) {
+// out = x / sqrt(mean(x^2) + epsilon) * (weight + offset), times silu(gate) if there is one. x, gate: [rows, width]
+void rms_norm(const element *x, const element *gate, element *out, int64_t rows, int64_t width, const element *weight,
+              float offset, float epsilon, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
     for (int64_t row = 0; row < rows; row++) {
         const element *from = x + row * width;
         vec squares = {0};
         for (int64_t i = 0; i < width; i += LANES) squares += load(from + i) * load(from + i);
         float scale = 1 / sqrtf(total(squares) / width + epsilon);
-        for (int64_t i = 0; i < width; i++) out[row * width + i] = narrow(widen(from[i]) * scale * (widen(weight[i]) + offset));
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec normed = load(from + i) * scale * (load(weight + i) + offset);
+            if (gate) normed *= silu(load(gate + row * width + i));
+            store(out + row * width + i, normed);
+        }
     }
 }
 

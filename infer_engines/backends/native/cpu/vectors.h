@@ -9,6 +9,7 @@
 #define UNROLLED _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define WORTH_THREADS (1 << 14)  // elements
 
 // A tile of TILE_ROWS by TILE_COLUMNS running sums fits in the registers, beside its operands.
 #define TILE_COLUMNS 4
@@ -124,3 +125,5 @@ INLINE vec exponential(vec x) {
     UNROLLED for (int term = 0; term < 7; term++) series = series * r + factors[term];
     return where(x < -87.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
+
+INLINE vec silu(vec x) { return x / (1 + exponential(-x)); }

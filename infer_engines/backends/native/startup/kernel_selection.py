@@ -20,6 +20,7 @@ from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
+from infer_engines.backends.native.recurrent.fusions import RecurrentFusions, fusions_on_cpu, fusions_on_cuda
 from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.startup import memory, self_test
 from infer_engines.backends.native.startup.attention_checks import compare_attention
@@ -35,6 +36,7 @@ class KernelSelection:
     attention: AttentionKernel | None = None
     linears: Linears | None = None
     fusions: Fusions | None = None
+    recurrent: RecurrentFusions | None = None
     recorder: type[Recorder] | None = None
 
     def prepare_(self, view: Any) -> Any:
@@ -46,6 +48,8 @@ class KernelSelection:
             self.linears.use_in_(view)
         if self.fusions:
             self.fusions.use_in_(view)
+        if self.recurrent:
+            self.recurrent.use_in_(view)
         return view
 
     def runner(self, cache: KVCache, max_num_seqs: int, max_model_len: int) -> Runner:
@@ -95,7 +99,7 @@ def _cpu_kernels(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | 
     kernels = Kernels(model.dtype)
     _compare_lora(kernels)
     attention = kernels.attend if all(map(kernels.takes_layer, shapes)) else None
-    return KernelSelection(attention, Linears(model, kernels, packs=packs), Fusions(kernels))
+    return KernelSelection(attention, Linears(model, kernels, packs=packs), Fusions(kernels), fusions_on_cpu(kernels))
 
 
 def _compare_lora(kernels: Kernels) -> None:
@@ -114,7 +118,7 @@ def _triton_kernels() -> KernelSelection:
         raise KernelUnavailableError("Triton is not installed")
     from infer_engines.backends.native.cuda.attention import attend
 
-    return KernelSelection(attend)
+    return KernelSelection(attend, recurrent=fusions_on_cuda())
 
 
 def _with_graphs(selection: KernelSelection, model: LocalModel) -> KernelSelection:
