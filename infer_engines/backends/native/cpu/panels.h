@@ -37,6 +37,30 @@ INLINE vec add_products(vec sum, vec a, vec b) {
 #endif
 }
 
+#if LANES == 8
+// As `fold`, within each half. With AVX2, a shuffle across the halves costs several of these.
+INLINE vec fold_halves(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd); }
+#endif
+
+// sums: [rows][TILE_COLUMNS]
+INLINE void store_totals(int rows, vec *sums, float *out, int64_t out_width) {
+#if LANES == 8
+    UNROLLED for (int row = 0; row < rows; row++, sums += TILE_COLUMNS) {
+        vec both = fold_halves(fold_halves(sums[0], sums[1]), fold_halves(sums[2], sums[3]));
+        _mm_storeu_ps(out + row * out_width, _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1));
+    }
+#else
+    // Folding pairs until each vector is one lane leaves the totals side by side.
+    UNROLLED for (int count = 8; count >= 16 / LANES; count /= 2)
+        UNROLLED for (int i = 0; i < count; i++) sums[i] = fold(sums[2 * i], sums[2 * i + 1]);
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
+            int at = row * TILE_COLUMNS + column;
+            out[row * out_width + column] = sums[at / LANES][at % LANES];
+        }
+#endif
+}
+
 // The weights are elements, or floats if `wide`. Meanwhile it prefetches from `ahead`, `pace` bytes for each vector of
 // weights that it reads.
 INLINE void multiply_tile(int rows, const element *x, const char *const *weights, int wide, int64_t depth, float *out,
@@ -58,14 +82,7 @@ INLINE void multiply_tile(int rows, const element *x, const char *const *weights
             }
         }
     }
-    // Folding pairs until each vector is one lane leaves the totals side by side.
-    UNROLLED for (int count = 8; count >= 16 / LANES; count /= 2)
-        UNROLLED for (int i = 0; i < count; i++) sums[i] = fold(sums[2 * i], sums[2 * i + 1]);
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
-            int at = row * TILE_COLUMNS + column;
-            out[row * out_width + column] = sums[at / LANES][at % LANES];
-        }
+    store_totals(rows, sums, out, out_width);
 }
 
 // TILE_COLUMNS columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.

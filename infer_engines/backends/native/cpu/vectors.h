@@ -20,6 +20,7 @@
 #define EVERY_SECOND(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, \
                         i + 16, i + 18, i + 20, i + 22, i + 24, i + 26, i + 28, i + 30
 #elif defined(__AVX__)
+#include <immintrin.h>
 #define LANES 8
 #define TILE_ROWS 3
 #define EVERY_SECOND(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
