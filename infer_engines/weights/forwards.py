@@ -108,7 +108,8 @@ def run_forward(model: nn.Module, **inputs: Tensor) -> Tensor:
     while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
         model = next(model.children())
     with _evaluating(model):
-        logits: Tensor = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False).logits
+        mask = torch.ones_like(inputs["input_ids"])
+        logits: Tensor = model(**inputs, attention_mask=mask, use_cache=False, return_dict=True).logits
     reshard(model)
     return logits
 

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PretrainedConfig
 
 from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
 from infer_engines.weights.sharding import is_sharded
+from infer_engines.weights.training_settings import reset_training_settings_
 
 # They would run the trainer's tree. `forwards.py` checks that leaving a `forward` out changes nothing.
 _BOUND_TO_ORIGINAL = {
@@ -46,7 +47,9 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
             twin._modules[name] = None if child is None else copy_module(child)
         return twin
 
-    return copy_module(model)
+    mirrored = copy_module(model)
+    reset_training_settings_(configs.values())
+    return mirrored
 
 
 def with_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> Any:
