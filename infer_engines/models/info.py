@@ -90,9 +90,29 @@ def _kind_of(rope: dict[str, Any]) -> str:
     return str(rope.get("rope_type") or rope.get("type") or "default")
 
 
-def _rope_settings(config: Any) -> list[dict[str, Any]]:
+def _ropes_by_layer_type(config: Any) -> dict[str, dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    return [value for value in rope.values() if isinstance(value, dict)] or [rope]  # one for each layer type, or one
+    return {name: value for name, value in rope.items() if isinstance(value, dict)} or {"all": rope}
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    return list(_ropes_by_layer_type(config).values())
+
+
+def _stretched_length(config: Any, stated: int) -> int:
+    """What the scaling makes of the context. Layers that see only a window have no say in it."""
+    lengths = [stated]
+    for layer_type, rope in _ropes_by_layer_type(config).items():
+        kind = _kind_of(rope)
+        # Llama 3 and Gemma 3 state the scaled context, and nothing else in their configs shows that.
+        is_included = kind == "llama3" or (kind == "linear" and config.model_type.startswith(("gemma3", "t5gemma2")))
+        if kind != "default" and not is_included and layer_type != "sliding_attention":
+            lengths.append(_scaled_length(rope, stated))
+    return max(lengths)
+
+
+def _scaled_length(rope: dict[str, Any], stated: int) -> int:
+    return int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1))
 
 
 def _context_length(config: Any, tokenizer: Any, wanted: int | None) -> int:
@@ -100,11 +120,9 @@ def _context_length(config: Any, tokenizer: Any, wanted: int | None) -> int:
     if not stated or stated < 0:
         return wanted or (tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else DEFAULT_CONTEXT)
     if wanted is None:
-        return int(min(stated, fixed_rope_length(config) or stated))
-    scaled = [
-        (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
-        for rope in _rope_settings(config)
-    ]
+        fixed = fixed_rope_length(config)
+        return int(min(stated, fixed)) if fixed else _stretched_length(config, stated)
+    scaled = [_scaled_length(rope, stated) for rope in _rope_settings(config)]
     if wanted > (limit := int(max(stated, *scaled))):
         raise InvalidRequestError(f"max_model_len={wanted} is past the {limit} positions that the model has")
     return wanted
