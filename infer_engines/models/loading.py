@@ -12,6 +12,7 @@ from torch import nn
 
 from infer_engines import checks, devices
 from infer_engines.errors import InvalidRequestError, SwiftliteError, UnsupportedError, WeightSyncError
+from infer_engines.models.heads import check_head
 from infer_engines.models.info import describe
 from infer_engines.models.local import LocalModel, why_unshareable
 from infer_engines.models.processors import has_vision, load_processor
@@ -110,6 +111,7 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any,
     with reading_model(name):
         base = adapter_base(name)
         config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=request.trust_remote_code)
+        check_head(name, base, config)
         tokenizer = load_tokenizer(request, [name, base])
         processor = load_processor(request, [name, base], config)
         dtype = dtype or saved_dtype(config, device)

@@ -16,6 +16,7 @@ from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.errors import UnsupportedError
 from infer_engines.models import loading
+from infer_engines.models.heads import check_head
 from infer_engines.models.info import describe
 from infer_engines.models.processors import load_processor
 from infer_engines.weights.checkpoints import adapter_base, saved_rank
@@ -108,6 +109,7 @@ def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirec
     with loading.reading_model(name):
         base = adapter_base(name)
         config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=request.trust_remote_code)
+        check_head(name, base, config)
         if getattr(config, "is_encoder_decoder", False):
             raise UnsupportedError(f"the {backend} backend cannot run encoder-decoder models: transformers can")
         tokenizer = loading.load_tokenizer(request, [name, base])
