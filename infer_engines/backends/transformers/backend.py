@@ -14,6 +14,7 @@ from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.local import probe as probe
 from infer_engines.backends.stepper import Stepper
 from infer_engines.backends.transformers import calls
+from infer_engines.backends.transformers.batching import Batching
 from infer_engines.backends.transformers.rope import RopeLengths, reset_dynamic_rope_
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.lora import Adapter, Weight
@@ -48,6 +49,7 @@ class TransformersBackend(LocalBackend):
         super().__init__(model, info, max_num_seqs)
         self._views = Views(model, _prepare_)
         self._rope = RopeLengths(model.view().config.get_text_config(), info)
+        self._batching = Batching(lambda: _prepare_(model.view()), info)
         self._sampler = Sampler(info, model.device)
         self._stepper: Stepper | None = None
         self._jobs: dict[int, dict[int, Work]] = {}  # unfinished work, by job id and sample index
@@ -148,9 +150,7 @@ class TransformersBackend(LocalBackend):
             self._views.drop()  # they would keep the frequencies of their longest input
         model = self._views.get(_job_of(first).adapter)
         if isinstance(first, Sample):
-            fitting = (
-                work for work in self._waiting if isinstance(work, Sample) and self._can_batch(model, first, work)
-            )
+            fitting = (work for work in self._waiting if isinstance(work, Sample) and self._can_batch(first, work))
             batch = [first, *itertools.islice(fitting, self.max_num_seqs - 1)]
             self._start(batch[1:])
             wanted = max(sample.job.max_tokens - sample.generated for sample in batch)
@@ -162,7 +162,8 @@ class TransformersBackend(LocalBackend):
             work = partial(calls.score_sequence, model, self.info, first)
         else:
             assert isinstance(first, GenerateJob)
-            work = partial(calls.search_beams, model, self._sampler, self.info, self._rope, first)
+            use_cache = self._batching.can_cache_beams
+            work = partial(calls.search_beams, model, self._sampler, self.info, self._rope, first, use_cache)
         self._stepper = Stepper(work, self._model.device)
         return self._stepper
 
@@ -170,14 +171,15 @@ class TransformersBackend(LocalBackend):
         for work in batch:
             self._running[work] = self._waiting.pop(work)
 
-    def _can_batch(self, model: Any, first: Sample, other: Sample) -> bool:
-        """Padding is only safe where a mask hides it: not from a recurrent state, nor from length-dependent RoPE."""
+    def _can_batch(self, first: Sample, other: Sample) -> bool:
         ours, theirs = len(first.token_ids), len(other.token_ids)
-        if first.job.adapter is not other.job.adapter or self._rope.is_dynamic(ours):
+        if first.job.adapter is not other.job.adapter or self._rope.is_dynamic(ours) or not self._batching.can_batch:
             return False
         if self.info.is_encoder_decoder:
-            return ours == theirs and self._rope.are_alike(len(first.job.token_ids), len(other.job.token_ids))
-        return ours == theirs or (self._rope.are_alike(ours, theirs) and not getattr(model, "_is_stateful", False))
+            if ours != theirs:
+                return False
+            ours, theirs = len(first.job.token_ids), len(other.job.token_ids)
+        return ours == theirs or (self._rope.are_alike(ours, theirs) and self._batching.can_pad)
 
     def _is_sampled(self, job_id: int) -> bool:
         return any(isinstance(work, Sample) for work in self._jobs.get(job_id, {}).values())
@@ -189,9 +191,10 @@ class TransformersBackend(LocalBackend):
         return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
 
 
-def _prepare_(view: Any) -> None:
+def _prepare_(view: Any) -> Any:
     reset_dynamic_rope_(view)
     view.generation_config = transformers.GenerationConfig()  # or `generate` would refill our settings from it
+    return view
 
 
 def _job_of(work: Work) -> Job:

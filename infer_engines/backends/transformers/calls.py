@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from infer_engines.backends.base import GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.local import image_inputs
 from infer_engines.backends.stepper import Emit
+from infer_engines.backends.transformers.padding import model_inputs
 from infer_engines.backends.transformers.rope import RopeLengths
 from infer_engines.generation_config import to_generation_config
 from infer_engines.sampling.sampler import Sample, Sampler, not_finite, report, score
@@ -43,12 +44,9 @@ def sample_batch(
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 
     pad_id = samples[0].job.decoding.pad_token_id
-    decoded = _padded([sample.token_ids for sample in samples], pad_id, model.device, left=True)
-    if model.config.is_encoder_decoder:
-        inputs = _padded([sample.job.token_ids for sample in samples], pad_id, model.device, left=False)
-        inputs["decoder_input_ids"] = decoded["input_ids"]
-    else:
-        inputs = decoded | image_inputs(model, info, decoded["input_ids"], [sample.job.images for sample in samples])
+    prompts, decoded = [sample.job.token_ids for sample in samples], [sample.token_ids for sample in samples]
+    inputs = model_inputs(model, prompts, decoded, pad_id)
+    inputs |= image_inputs(model, info, inputs["input_ids"], [sample.job.images for sample in samples])
     config = GenerationConfig(
         max_new_tokens=steps,
         do_sample=False,
@@ -61,7 +59,7 @@ def sample_batch(
 
 
 def search_beams(
-    model: Any, sampler: Sampler, info: ModelInfo, rope: RopeLengths, job: GenerateJob, emit: Emit
+    model: Any, sampler: Sampler, info: ModelInfo, rope: RopeLengths, job: GenerateJob, use_cache: bool, emit: Emit
 ) -> list[Output]:
     """No token is final until the search ends, so all come at once."""
     start = 1 if info.is_encoder_decoder else len(job.token_ids)
@@ -87,12 +85,13 @@ def search_beams(
     lengths = {"max_tokens": job.max_tokens, "min_tokens": job.min_tokens, "min_length": 0}
     decoding = replace(job.decoding, stop=(), logprobs_mode=None, **lengths)  # type: ignore[arg-type]
     config = to_generation_config(decoding, info.generation_config, info.max_model_len)
-    config.update(use_cache=True, return_dict_in_generate=True, eos_token_id=config.eos_token_id or None)
-    inputs = _padded([job.token_ids], decoding.pad_token_id, model.device, left=True)
+    config.update(use_cache=use_cache, return_dict_in_generate=True, eos_token_id=config.eos_token_id or None)
+    input_ids = torch.tensor([job.token_ids], device=model.device)
     search = partial(
         model.generate,
-        **inputs,
-        **image_inputs(model, info, inputs["input_ids"], [job.images]),
+        input_ids=input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        **image_inputs(model, info, input_ids, [job.images]),
         generation_config=config,
         logits_processor=LogitsProcessorList([between_steps]),
         stopping_criteria=StoppingCriteriaList([has_stop_string] if job.decoding.stop else []),
@@ -143,16 +142,3 @@ def _logits(model: Any, info: ModelInfo, job: Job, input_ids: Tensor) -> Tensor:
         inputs = {"input_ids": input_ids.new_tensor([job.token_ids]), "decoder_input_ids": input_ids}
     logits: Tensor = model(**inputs, **image_inputs(model, info, input_ids, [job.images]), use_cache=False).logits[0]
     return logits
-
-
-def _padded(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:
-    width = max(map(len, rows))
-
-    def pad(row: Sequence[int], filler: int) -> list[int]:
-        padding = [filler] * (width - len(row))
-        return [*padding, *row] if left else [*row, *padding]
-
-    return {
-        "input_ids": torch.tensor([pad(row, pad_id) for row in rows], device=device),
-        "attention_mask": torch.tensor([pad([1] * len(row), 0) for row in rows], device=device),
-    }
