@@ -9,9 +9,8 @@ from infer_engines import devices
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
-from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.runner import inference_on
-from infer_engines.backends.native.scheduler import Scheduler, Sequence, Span
+from infer_engines.backends.native.runner import inference_on, scheduler_for
+from infer_engines.backends.native.scheduler import Sequence, Span
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.memory import CacheBudget
 from infer_engines.backends.native.vision.encoder import ImageEncoder
@@ -44,8 +43,8 @@ class NativeBackend(LocalBackend):
         max_batch_tokens: int,
     ) -> None:
         super().__init__(model, info, max_num_seqs)
-        self.scheduler = Scheduler(BlockAllocator(cache.num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens)
         self.worker = ModelWorker(model, cache, budget, kernels)
+        self.scheduler = scheduler_for(cache, max_num_seqs, max_batch_tokens)
         self._sampler = Sampler(info, model.device)
         self._encoder = ImageEncoder(model, info, kernels.use_kernels_)
         self._sequences: dict[int, list[Sequence]] = {}  # by job id, in the order of the samples

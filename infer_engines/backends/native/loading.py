@@ -12,6 +12,7 @@ from infer_engines.backends.native.startup.kernel_selection import describe_kern
 from infer_engines.backends.native.startup.memory import size_cache
 from infer_engines.backends.native.startup.self_test import inspect_model
 from infer_engines.backends.native.startup.verdicts import NotNativeError
+from infer_engines.backends.native.state.cache import StateCache
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
 from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger
@@ -41,7 +42,7 @@ def load(
             checks.flag(name, value)
     model, info = load_model(request)
     try:
-        shapes = inspect_model(model, info)
+        shapes, layout = inspect_model(model, info)
     except NotNativeError as reason:
         for name, value in (native_only | switches).items():
             if value:
@@ -51,9 +52,10 @@ def load(
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
     max_batch_tokens = max_batch_tokens or max(DEFAULT_BATCH_TOKENS, max_num_seqs)  # each sequence decodes one
-    selection = select_kernels(model, info, shapes, switches)
-    budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes)
-    info, cache = replace(info, max_model_len=budget.max_model_len), KVCache(shapes, blocks, model.device)
+    selection = select_kernels(model, info, shapes, layout, switches)
+    budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes, layout)
+    states = layout and StateCache(layout, model.device, budget.states_for)
+    info, cache = replace(info, max_model_len=budget.max_model_len), KVCache(shapes, blocks, model.device, states)
     native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens)
     return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))
 

@@ -1,18 +1,27 @@
 """Runs the spans of a step through the model."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.backends.native.attention.interface import AttentionKernel, KernelAttention, PagedAttention
-from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.interface import (
+    AttentionKernel,
+    KernelAttention,
+    PagedAttention,
+    use_paged_attention_,
+)
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.attention.metadata import BatchMetadata, pack
 from infer_engines.backends.native.attention.reference import ReferenceAttention
-from infer_engines.backends.native.scheduler import Span
+from infer_engines.backends.native.blocks import BlockAllocator
+from infer_engines.backends.native.scheduler import Scheduler, Span
+from infer_engines.backends.native.state import mixers
+from infer_engines.backends.native.state.layout import StateLayout
+from infer_engines.backends.native.state.scheduler import StatefulScheduler
 
 _TILE_QUERIES = 64
 
@@ -23,11 +32,14 @@ class Runner:
     def __init__(self, cache: KVCache, kernel: AttentionKernel | None = None) -> None:
         self.cache = cache
         self.kernel = kernel
-        self.tile_tokens = max(_TILE_QUERIES // max(shape.heads // shape.kv_heads for shape in cache.shapes), 1)
+        self.tile_tokens = max(
+            _TILE_QUERIES // max((shape.heads // shape.kv_heads for shape in cache.shapes), default=1), 1
+        )
 
     def run(self, view: Any, spans: Sequence[Span]) -> Tensor:
         """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them."""
-        return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device))
+        with self.advancing_states(spans):
+            return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device))
 
     def run_with_images(self, view: Any, spans: Sequence[Span]) -> Tensor:
         """As `run`, for spans of which some reach into their prompts' images."""
@@ -42,7 +54,21 @@ class Runner:
                 each.write_(embeddings[row:], positions[:, row:], span.start, span.end)
             row += span.end - span.start
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[:, None] if axes > 1 else positions}
-        return _logits(view, self.attention(spans, batch), inputs, batch.logit_rows)
+        with self.advancing_states(spans):
+            return _logits(view, self.attention(spans, batch), inputs, batch.logit_rows)
+
+    @contextlib.contextmanager
+    def advancing_states(self, spans: Sequence[Span]) -> Iterator[None]:
+        """Around one forward pass."""
+        if (states := self.cache.states) is None:
+            yield
+            return
+        states.begin(spans)
+        decoding = [span.state for span in spans if mixers.decodes(span)]
+        states.move_to_front(decoding, len(decoding))
+        with mixers.StateBatch(states, spans, len(decoding)).current():
+            yield
+        states.end(spans)
 
     def forward(self, view: Any, spans: Sequence[Span], batch: BatchMetadata) -> Tensor:
         attention = self.attention(spans, batch)
@@ -55,6 +81,24 @@ class Runner:
 
     def release_weights(self) -> None:
         """Let go of all that refers to the weights, which are about to move or be freed."""
+
+
+def prepare_for_batches_(view: Any, states: StateLayout | None, use_kernels_: Callable[[Any], object]) -> Any:
+    """Makes a view take a packed row. A kernel binds a module as it is, so the order of these steps matters."""
+    use_paged_attention_(view)
+    if states:
+        mixers.keep_own_attention_(view, states)
+    use_kernels_(view)
+    if states:
+        mixers.split_at_mixers_(view, states)
+    return view
+
+
+def scheduler_for(cache: KVCache, max_num_seqs: int, max_batch_tokens: int) -> Scheduler:
+    limits = BlockAllocator(cache.num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens
+    if cache.states is None:
+        return Scheduler(*limits)
+    return StatefulScheduler(*limits, cache.states.rows_for, grows=bool(cache.states.layout.unpaged))
 
 
 @contextlib.contextmanager
@@ -74,7 +118,7 @@ def forward(view: Any, attention: PagedAttention, token_ids: Tensor, positions: 
 
 def _logits(view: Any, attention: PagedAttention, inputs: dict[str, Tensor], logit_rows: Tensor) -> Tensor:
     output = view(
-        **inputs,
+        **inputs | mixers.mask_arguments(),
         use_cache=False,
         return_dict=True,
         logits_to_keep=logit_rows.long() if len(logit_rows) else 1,

@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from infer_engines.backends.base import Job
 from infer_engines.backends.native.blocks import BlockAllocator, hash_block
@@ -17,6 +17,19 @@ if TYPE_CHECKING:
     from infer_engines.sampling.sampler import Sample
 
 _NO_JOB = Job(())  # for the sequences of the self-test and of graph capture
+
+
+@dataclass(eq=False, slots=True)
+class State:
+    """Stands for what a sequence or a snapshot keeps beside its blocks. `StateCache` holds the values."""
+
+    snapshot: State | None = None  # to start from
+    row: int | None = None
+    cache: Any = None  # transformers' own, for the layers that are not paged
+    is_released: bool = False
+
+    def release(self) -> None:
+        self.is_released, self.cache = True, None
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +47,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in `blocks`, or will be by the end of the step
     cached_tokens: int | None = None  # of the prompt, when it first started
     stale: bool = False  # its blocks predate a flush, so nobody else may reuse them
+    state: State | None = None  # while it runs, on a model that has any
 
     @property
     def fork_key(self) -> Hashable:
@@ -41,13 +55,24 @@ class Sequence:
 
     def hashes(self, count: int, block_size: int) -> list[bytes]:
         """Of its first `count` blocks. They cover the adapter and the images, which also decide what a block holds."""
-        hashes, adapter_id = self.block_hashes, self.job.adapter.id if self.job.adapter else 0
+        self.hash_of(count * block_size, block_size)
+        return self.block_hashes[:count]
+
+    def hash_of(self, length: int, block_size: int) -> bytes:
+        """Of its first `length` tokens."""
+        hashes, (count, rest) = self.block_hashes, divmod(length, block_size)
         for index in range(len(hashes), count):
-            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
-            if self.images:
-                tokens += [number for key in self.images.keys if key[0] // block_size == index for number in key]
-            hashes.append(hash_block(hashes[-1] if hashes else adapter_id.to_bytes(16), tokens))
-        return hashes[:count]
+            hashes.append(hash_block(self._hash_before(index), self._content(index, block_size, block_size)))
+        before = self._hash_before(count)
+        return hash_block(before, self._content(count, rest, block_size)) if rest else before
+
+    def _hash_before(self, index: int) -> bytes:
+        return self.block_hashes[index - 1] if index else (self.job.adapter.id if self.job.adapter else 0).to_bytes(16)
+
+    def _content(self, index: int, count: int, block_size: int) -> list[int]:
+        tokens = self.token_ids[index * block_size : index * block_size + count]
+        keys = self.images.keys if self.images else ()
+        return [count, *tokens, *(number for key in keys if key[0] // block_size == index for number in key)]
 
 
 @dataclass(slots=True)
@@ -59,6 +84,12 @@ class Span:
     end: int
     logits_from: int
     forks: list[Sequence]
+    snapshot: State | None = None  # which takes a copy of its state at `end`
+
+    @property
+    def state(self) -> State:
+        assert self.sequence.state is not None
+        return self.sequence.state
 
 
 @dataclass(slots=True)
@@ -95,9 +126,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """It may have been removed already."""
         self._stop_waiting(sequence)
-        self.running.pop(sequence, None)
-        self.allocator.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.stale = [], 0, False
+        self._release(sequence)
 
     def flush(self) -> None:
         self.allocator.forget_prefixes()
@@ -123,22 +152,31 @@ class Scheduler:
             if step.tokens < self._max_batch_tokens and sequence in self.running and self._make_room(sequence, step):
                 self._extend(sequence, step)
         while self.waiting and self.preemptions == preemptions and step.tokens < self._max_batch_tokens:
-            sequence = next(iter(self.waiting))
-            if not self._admit(sequence):
+            if (admitted := self._admit_next(step)) is None:
                 break
-            self._extend(sequence, step)
+            self._extend(admitted, step)
         return step
 
-    def _admit(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.max_num_seqs:
-            return False
-        reused = self.allocator.lookup(sequence.hashes(sequence.logits_from // self._block_size, self._block_size))
+    def _admit_next(self, step: Step) -> Sequence | None:
+        if not self._vacancies(sequence := next(iter(self.waiting))):
+            return None
+        reused = self._cached_blocks(sequence)
+        return sequence if self._admit(sequence, reused, len(reused) * self._block_size) else None
+
+    def _vacancies(self, sequence: Sequence) -> int:
+        """How many more like it may run."""
+        return self.max_num_seqs - len(self.running)
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        return self.allocator.lookup(sequence.hashes(sequence.logits_from // self._block_size, self._block_size))
+
+    def _admit(self, sequence: Sequence, reused: list[int], computed: int) -> bool:
         fresh = -(-len(sequence.token_ids) // self._block_size) - len(reused)
         revived = sum(self.allocator.references(block) == 0 for block in reused)
         # A spare block for each running sequence keeps a newcomer from being preempted straight away.
         if fresh + revived + len(self.running) > self.allocator.available:
             return False
-        self._start(sequence, reused, computed=len(reused) * self._block_size)
+        self._start(sequence, reused, computed)
         sequence.blocks += [self.allocator.allocate() for _ in range(fresh)]
         return True
 
@@ -165,17 +203,22 @@ class Scheduler:
                 self.allocator.release([shared])
         return True
 
+    def _release(self, sequence: Sequence) -> None:
+        self.running.pop(sequence, None)
+        self.allocator.release(sequence.blocks)
+        sequence.blocks, sequence.computed, sequence.stale = [], 0, False
+
     def _preempt_newest(self) -> Sequence:
         victim = next(reversed(self.running))
-        self.remove(victim)
+        self._release(victim)
         self.add(victim)
         self.waiting.move_to_end(victim, last=False)
         self.preemptions += 1
         return victim
 
-    def _extend(self, sequence: Sequence, step: Step) -> None:
+    def _extend(self, sequence: Sequence, step: Step, limit: int | None = None) -> None:
         start = sequence.computed
-        end = min(len(sequence.token_ids), start + self._max_batch_tokens - step.tokens)
+        end = min(limit or len(sequence.token_ids), start + self._max_batch_tokens - step.tokens)
         forks = self._fork(sequence) if end == len(sequence.token_ids) else []
         step.spans.append(Span(sequence, start, end, min(max(start, sequence.logits_from), end), forks))
         step.tokens += end - start
@@ -194,7 +237,7 @@ class Scheduler:
             return []
         waiting = () if parent.stale else self._waiting_by_prompt.get(parent.fork_key, ())
         parent.prompt = None
-        forks = [*waiting][: self.max_num_seqs - len(self.running)]
+        forks = [*waiting][: self._vacancies(parent)]
         for fork in forks:
             self._start(fork, parent.blocks, computed=len(prompt))
             fork.prompt, fork.block_hashes = None, [*parent.block_hashes]
@@ -208,3 +251,9 @@ class Scheduler:
                 del group[sequence]
                 if not group:
                     del self._waiting_by_prompt[sequence.fork_key]
+
+
+def bucket_of(sequences: int) -> int:
+    """The batch size that a graph pads to: 1, 2, 4, 8, then two sizes to a doubling."""
+    power = 1 << (sequences - 1).bit_length()
+    return power * 3 // 4 if 8 < sequences <= power * 3 // 4 else power

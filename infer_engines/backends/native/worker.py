@@ -41,7 +41,7 @@ class ModelWorker:
 
     def execute(self, adapter: Adapter | None, spans: list[Span], copies: list[tuple[int, int]]) -> Tensor:
         """The logits of one forward pass. It first copies the blocks in `copies`, and empties that list."""
-        assert self.cache.layers, "a kernel would write to the freed cache"
+        assert self.cache.is_allocated, "a kernel would write to the freed cache"
         if copies:
             self.cache.copy_blocks(copies)
             copies.clear()
@@ -72,7 +72,7 @@ class ModelWorker:
                         runner.capture_all(view)
 
     def sleep(self, *, discard: bool) -> None:
-        self.cache.free()
+        self._free_cache()
         self.refresh(None)
         if not self._model.shared:
             self._release_weights()
@@ -98,7 +98,7 @@ class ModelWorker:
 
     def shrink_cache(self) -> None:
         """To the size that leaves a trainer its room. What the cache held is lost."""
-        self.cache.free()
+        self._free_cache()
         devices.empty_cache(self._model.device)
         self.cache.allocate_up_to(min(max(self.budget.blocks_beside_trainer(), 1), self.cache.num_blocks), 1)
 
@@ -118,7 +118,7 @@ class ModelWorker:
 
     @property
     def _awake(self) -> bool:
-        return bool(self.cache.layers) and self._model.is_on_device
+        return self.cache.is_allocated and self._model.is_on_device
 
     @property
     def _has_graphs(self) -> bool:
@@ -135,6 +135,11 @@ class ModelWorker:
         if slot := self._slots.get(adapter):
             return self._views.get(slot.copy_of(adapter)), slot.runner
         return self._views.get(adapter), self._eager
+
+    def _free_cache(self) -> None:
+        self.cache.free()
+        if self.cache.states is not None:  # the graphs read its pool
+            self._release_weights()
 
     def _release_weights(self) -> None:
         self.runner.release_weights()

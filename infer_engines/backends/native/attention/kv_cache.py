@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from infer_engines import devices
+from infer_engines.backends.native.state.cache import StateCache
 
 BLOCK_SIZE = 16
 
@@ -32,8 +33,12 @@ class KVCache:
     A kernel may order the inside of a block as it likes, so one cache serves one kind of attention.
     """
 
-    def __init__(self, shapes: Sequence[LayerShape], num_blocks: int, device: torch.device) -> None:
+    def __init__(
+        self, shapes: Sequence[LayerShape], num_blocks: int, device: torch.device, states: StateCache | None = None
+    ) -> None:
         self.shapes = shapes
+        self.states = states  # allocated and freed with it
+        self.is_allocated = False
         self.num_blocks = num_blocks
         self.device = device
         self.layers: list[Tensor] = []
@@ -48,6 +53,9 @@ class KVCache:
         ]
         with torch.inference_mode():
             self.addresses.copy_(torch.tensor([layer.data_ptr() for layer in self.layers]))
+        if self.states is not None:
+            self.states.allocate(self.num_blocks)
+        self.is_allocated = True
 
     def allocate_up_to(self, most: int, least: int) -> None:
         """Fewer than `most` blocks if the free memory turns out to be fragmented, or capped for this process."""
@@ -56,12 +64,15 @@ class KVCache:
             try:
                 return self.allocate()
             except torch.OutOfMemoryError:
+                self.free()
                 if self.num_blocks <= least:
                     raise
                 self.num_blocks = max(self.num_blocks * 3 // 4, least)
 
     def free(self) -> None:
-        self.layers = []
+        self.layers, self.is_allocated = [], False
+        if self.states is not None:
+            self.states.free()
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         sources, targets = devices.send(copies, self.device).T

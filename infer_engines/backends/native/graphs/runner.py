@@ -2,8 +2,10 @@
 
 A graph reads fixed addresses: the step's integers from one buffer, the cache through `KVCache.addresses`, and the
 weights where they lie. So it outlives updates in place and a freed cache, and is captured again if a weight moves.
+It also reads the pool of states, and must be dropped with that.
 """
 
+import contextlib
 import logging
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,7 +22,8 @@ from infer_engines.backends.native.attention.metadata import BatchMetadata, buff
 from infer_engines.backends.native.graphs.host_reads import host_reads_refused
 from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
 from infer_engines.backends.native.runner import Runner
-from infer_engines.backends.native.scheduler import Span
+from infer_engines.backends.native.scheduler import Span, bucket_of
+from infer_engines.backends.native.state import mixers
 from infer_engines.logs import logger
 from infer_engines.models.lora_forward import lora_forward_of
 
@@ -59,20 +62,30 @@ class GraphRunner(Runner):
 
     def run(self, view: Any, spans: Sequence[Span]) -> Tensor:
         decodes = all(span.logits_from == span.start == span.end - 1 for span in spans)
-        if decodes and len(spans) <= self._largest:
+        states = self.cache.states
+        if decodes and len(spans) <= self._largest and (states is None or all(map(mixers.decodes, spans))):
             self._check_view(view)
-            if (logits := self._replay(spans)) is not None:
-                return logits
+            size = bucket_of(len(spans))
+            if states is not None:
+                states.begin(spans)
+            if states is None or states.move_to_front([span.state for span in spans], size):
+                # A spare row stores the same keys in the same slot again.
+                logits = self._replay([*spans, *[spans[0]] * (size - len(spans))])
+                if logits is not None:
+                    if states is not None:
+                        states.end(spans)
+                    return logits[: len(spans)]
         return super().run(view, spans)
 
     def capture_all(self, view: Any) -> None:
         self._check_view(view)
         kept = [layer[:BLOCK_SIZE].clone() for layer in self.cache.layers]  # the block that the captures write to
-        span = Span(scheduler.Sequence([0], 0, blocks=[0]), 0, 1, 0, [])
-        for size in sorted(
-            {bucket_of(count + 1) for count in range(self._largest)} - self._replays.keys(), reverse=True
-        ):
-            self._replay([span] * size)
+        start = int(self.cache.states is not None)  # a state decodes only after its first token
+        sequence = scheduler.Sequence([0, 0], 0, blocks=[0], state=scheduler.State(row=0))
+        sizes = {bucket_of(count + 1) for count in range(self._largest)} - self._replays.keys()
+        for size in sorted(sizes, reverse=True):
+            if self.cache.states is None or size <= self.cache.states.rows:
+                self._graph_for([Span(sequence, start, start + 1, start, [])] * size)
         for layer, block in zip(self.cache.layers, kept, strict=True):
             layer[:BLOCK_SIZE] = block
 
@@ -87,26 +100,34 @@ class GraphRunner(Runner):
             self._latest = weakref.ref(view)
 
     def _replay(self, spans: Sequence[Span]) -> Tensor | None:
+        if (replay := self._graph_for(spans)) is None:
+            return None
+        replay()
+        return self._logits
+
+    def _graph_for(self, spans: Sequence[Span]) -> Replay | None:
+        """Of a whole bucket, with its inputs in place."""
         if self.disabled_reason is not None:
             return None
         if self._buffer is None:
             self._buffer = buffer_for_decoding(self._largest, self._blocks_each, self.cache.device)
-        size = bucket_of(len(spans))
-        padded = [*spans, *[spans[0]] * (size - len(spans))]  # a spare row stores the same keys in the same slot again
-        batch = pack(padded, self.tile_tokens, self.cache.device, self._buffer)
+        size, states = len(spans), self.cache.states
+        batch = pack(spans, self.tile_tokens, self.cache.device, self._buffer)
+        state_batch = states and mixers.StateBatch(states, spans, size, for_graph=True)
         if size not in self._replays:
             try:
-                self._replays[size] = self._capture(batch)
+                with contextlib.ExitStack() as stack:
+                    if states and state_batch:
+                        stack.enter_context(states.kept(size))  # each pass of a capture advances them
+                        stack.enter_context(state_batch.current())
+                    self._replays[size] = self._capture(batch)
             except RuntimeError as error:
                 self.disabled_reason = str(error)
                 level = logging.WARNING if devices.is_cuda(self.cache.device) else logging.INFO  # a CPU loses little
                 logger.log(
                     level, "The native engine decodes without graphs, which is slower: %s.", self.disabled_reason
                 )
-                return None
-        self._replays[size]()
-        assert self._logits is not None
-        return self._logits[: len(spans)]
+        return self._replays.get(size)
 
     def _capture(self, batch: BatchMetadata) -> Replay:
         view = self._view
@@ -123,12 +144,6 @@ class GraphRunner(Runner):
 
         self._recorder = self._recorder or self._new_recorder()
         return self._recorder.capture(step)
-
-
-def bucket_of(sequences: int) -> int:
-    """1, 2, 4, 8, then two sizes to a doubling."""
-    power = 1 << (sequences - 1).bit_length()
-    return power * 3 // 4 if 8 < sequences <= power * 3 // 4 else power
 
 
 def _hooks(view: Any) -> list[Any]:

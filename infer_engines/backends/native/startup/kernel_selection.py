@@ -11,7 +11,7 @@ import torch
 
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo
-from infer_engines.backends.native.attention.interface import AttentionKernel, use_paged_attention_
+from infer_engines.backends.native.attention.interface import AttentionKernel
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels, KernelUnavailableError
@@ -21,10 +21,11 @@ from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
 from infer_engines.backends.native.recurrent.fusions import RecurrentFusions, fusions_on_cpu, fusions_on_cuda
-from infer_engines.backends.native.runner import Runner, inference_on
+from infer_engines.backends.native.runner import Runner, inference_on, prepare_for_batches_
 from infer_engines.backends.native.startup import memory, self_test
 from infer_engines.backends.native.startup.attention_checks import compare_attention
 from infer_engines.backends.native.startup.verdicts import MismatchError
+from infer_engines.backends.native.state.layout import StateLayout
 from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.lora import Lora
@@ -38,9 +39,10 @@ class KernelSelection:
     fusions: Fusions | None = None
     recurrent: RecurrentFusions | None = None
     recorder: type[Recorder] | None = None
+    states: StateLayout | None = None
 
     def prepare_(self, view: Any) -> Any:
-        return use_paged_attention_(self.use_kernels_(view))
+        return prepare_for_batches_(view, self.states, self.use_kernels_)
 
     def use_kernels_(self, view: Any) -> Any:
         replace_peft_layers_(view)
@@ -59,7 +61,11 @@ class KernelSelection:
 
 
 def select_kernels(
-    model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], switches: Mapping[str, bool | None]
+    model: LocalModel,
+    info: ModelInfo,
+    shapes: Sequence[LayerShape],
+    states: StateLayout | None,
+    switches: Mapping[str, bool | None],
 ) -> KernelSelection:
     """A switch is True for a feature that must be used, False for one that must not, and None where it helps."""
 
@@ -67,7 +73,7 @@ def select_kernels(
         if (wanted := switches[option]) is False:
             return None
         try:
-            return _self_tested(make(), model, info, shapes)
+            return _self_tested(replace(make(), states=states), model, info, shapes)
         except Exception as error:  # a compiler and a driver each have errors of their own
             reason = str(error).strip() or type(error).__name__
             if wanted:
@@ -80,7 +86,9 @@ def select_kernels(
     make = _triton_kernels if devices.is_cuda(model.device) else partial(_cpu_kernels, model, shapes, packs)
     selection = attempt("kernels", make)
     if selection is None:
-        selection = KernelSelection(linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None)
+        selection = KernelSelection(
+            linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None, states=states
+        )
     return attempt("graphs", partial(_with_graphs, selection, model)) or selection
 
 
@@ -124,6 +132,8 @@ def _triton_kernels() -> KernelSelection:
 def _with_graphs(selection: KernelSelection, model: LocalModel) -> KernelSelection:
     if selection.attention is None:
         raise KernelUnavailableError("they need the attention kernel")
+    if selection.states and selection.states.unpaged:
+        raise KernelUnavailableError("some layers run for each sequence alone")
     if devices.is_cuda(model.device):
         return replace(selection, recorder=CudaRecorder)
     if model.quantised:
@@ -138,8 +148,8 @@ def _self_tested(
         if selection.attention and not selection.recorder:
             for shape in set(shapes):
                 compare_attention(selection.attention, shape, model.device)
-        cache = self_test.small_cache(shapes, model.device)
-        runner = selection.runner(cache, max_num_seqs=2, max_model_len=self_test.LENGTH)
+        cache = self_test.small_cache(shapes, selection.states, model.device)
+        runner = selection.runner(cache, max_num_seqs=4, max_model_len=self_test.LENGTH)
         self_test.compare_logits(runner, selection.prepare_(model.view()), model, info)
     if isinstance(runner, GraphRunner) and runner.disabled_reason:
         raise KernelUnavailableError(runner.disabled_reason)  # of which the runner has already warned

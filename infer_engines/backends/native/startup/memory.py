@@ -10,11 +10,15 @@ from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, LayerShape
 from infer_engines.backends.native.cpu import matmuls
+from infer_engines.backends.native.scheduler import bucket_of
+from infer_engines.backends.native.state.layout import StateLayout
 from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.models.local import LocalModel
 
 _CPU_CACHE_BYTES = 1 << 30
+_LEAST_SNAPSHOTS = 8
+_BLOCKS_PER_STATE = 1024
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,16 @@ class CacheBudget:
     training_bytes: int  # 0 if there is no trainer on the device, as far as the engine can see
     working_bytes: int
     memory_share: float | None  # of the device, for a replica
+    state_bytes: int  # of each sequence and each snapshot
+
+    @property
+    def most_states(self) -> int:
+        return bucket_of(self.max_num_seqs) + max(self.max_num_seqs // 4, _LEAST_SNAPSHOTS)
+
+    def states_for(self, blocks: int) -> int:
+        """They take as many bytes as the blocks, until there are enough."""
+        fitting = blocks * self.block_bytes // self.state_bytes if self.state_bytes else self.most_states
+        return min(max(fitting, 2), self.most_states)
 
     @property
     def free_bytes(self) -> int:
@@ -65,17 +79,19 @@ class CacheBudget:
         return self._blocks(max(free * 9 // 10 - self.working_bytes, free // 2, 0))
 
     def _share_of(self, free: int) -> int:
-        context_bytes = self.context_blocks * self.block_bytes
+        context_bytes, all_states = self.context_blocks * self.block_bytes, self.most_states * self.state_bytes
         if not devices.is_accelerator(self.device):
             # The prefix cache fills whatever it is given, and a CPU cannot decode enough sequences to use more.
-            return min(free // 4, max(_CPU_CACHE_BYTES, context_bytes))
+            return min(free // 4, max(_CPU_CACHE_BYTES, context_bytes) + all_states)
         if not self.training_bytes:
             return free // 2
         # Most of the rest goes to the trainer's activations. The floor is for an optimiser that already has its state.
         return max((free - self.training_bytes) // 4, min(context_bytes, free // 4))
 
     def _blocks(self, size: int) -> int:
-        return min(size // self.block_bytes, self.max_num_seqs * self.context_blocks)
+        all_states = self.most_states * self.state_bytes
+        useful = max(self.max_num_seqs * self.context_blocks, -(-all_states // self.block_bytes))
+        return min(max(size // 2, size - all_states) // self.block_bytes, useful)
 
 
 def size_cache(
@@ -86,9 +102,12 @@ def size_cache(
     max_num_seqs: int,
     max_batch_tokens: int,
     fixed_bytes: int | None,
+    states: StateLayout | None = None,
 ) -> tuple[CacheBudget, int]:
     """The budget, with a context that the cache can hold, and the number of blocks to start with."""
-    block_bytes = BLOCK_SIZE * sum(shape.bytes_per_token for shape in shapes)
+    state_bytes, unpaged_bytes = (states.bytes_per_sequence, states.bytes_per_token) if states else (0, 0)
+    block_bytes = BLOCK_SIZE * (sum(shape.bytes_per_token for shape in shapes) + unpaged_bytes)
+    block_bytes = block_bytes or -(-state_bytes // _BLOCKS_PER_STATE)  # with no attention, they only find prefixes
     shards = _shards_on(model.device, request.model)
     # Gradients, and Adam's two moments in float32.
     training = sum(shard.numel() * (shard.itemsize + 8) for shard, is_trained in shards if is_trained)
@@ -102,11 +121,13 @@ def size_cache(
         training,
         working,
         request.memory_share,
+        state_bytes,
     )
     blocks = budget.blocks_beside_trainer()
-    if blocks < min(2, budget.context_blocks):
+    if blocks < min(2, budget.context_blocks) or (blocks + 1) * block_bytes <= 2 * state_bytes:
         what = f"kv_cache_bytes={fixed_bytes}" if fixed_bytes else f"the free memory on {model.device}"
-        raise InvalidRequestError(f"{what} is too small: this model needs {block_bytes} bytes a block")
+        for_states = f", and {4 * state_bytes} in all for its recurrent state" if state_bytes else ""
+        raise InvalidRequestError(f"{what} is too small: this model needs {block_bytes} bytes a block{for_states}")
     if blocks >= budget.context_blocks:
         return budget, blocks
     if training and not fixed_bytes:
@@ -145,7 +166,10 @@ def _working_bytes(
     # For each logit, scoring holds four float32 copies. Sampling holds more, a sort's indices, and the graphs' logits.
     logits = info.vocab_size * max(16 * max_batch_tokens, 64 * max_num_seqs)
     # Some 32 tensors as wide as the queries, once in an eager step and once in the graphs' pool.
-    activations = 64 * max_batch_tokens * max(shape.heads * shape.key_dim for shape in shapes) * model.dtype.itemsize
+    width = max(
+        (shape.heads * shape.key_dim for shape in shapes), default=model.view().get_input_embeddings().weight.shape[1]
+    )
+    activations = 64 * max_batch_tokens * width * model.dtype.itemsize
     # The largest tensor in float32: gathered, merged with its LoRA, and checked.
     update = 3 * 4 * max(parameter.numel() for parameter in model.view().parameters())
     return max(logits + activations, update)
