@@ -31,7 +31,7 @@ def encodings(monkeypatch):
     return digests
 
 
-@pytest.mark.parametrize("kind", vision.KINDS)
+@pytest.mark.parametrize("kind", [*vision.KINDS, "qwen3_5"])
 @pytest.mark.parametrize("options", [{"max_batch_tokens": 7}, {"kernels": False}], ids=["chunked", "plain"])
 def test_each_image_is_encoded_once(load, encodings, caplog, kind, options):
     model, processor = vision.tiny_vlm(kind)

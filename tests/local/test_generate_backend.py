@@ -92,7 +92,6 @@ def test_encoder_decoder(load, caplog):
 HYBRIDS = {
     "mamba": {"state_size": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
 

@@ -15,7 +15,7 @@ _SIZES = {
     4: "num_attention_heads linear_num_value_heads linear_num_heads",
     8: "num_experts num_local_experts n_routed_experts mamba_n_heads mamba_num_heads laurel_rank",
     16: "hidden_size_per_layer_input qk_rope_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim "
-    "linear_head_dim mamba_d_head mamba_head_dim mamba_d_state ssm_state_size mamba_chunk_size chunk_size",
+    "linear_head_dim mamba_d_head mamba_head_dim mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size",
     WINDOW: "sliding_window attention_chunk_size index_topk indexer_budget",
     32: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank o_lora_rank moe_intermediate_size "
     "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size "
@@ -26,11 +26,12 @@ _SIZES = {
     1024: "vocab_size vocab_size_per_layer_input",
     2048: "max_position_embeddings",
 }
-# Their defaults would give four layers of one kind.
-_MIXED_LAYERS = {
+# Most would otherwise have four layers of one kind.
+_BY_TYPE = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "mamba2": {"num_heads": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
 }
@@ -49,7 +50,7 @@ def tiny_config(model_type, **changes):
         settings.pop("head_dim", None)
     if "num_kv_shared_layers" in fields:
         settings["num_kv_shared_layers"] = 2
-    return type(default)(**settings | {"num_hidden_layers": LAYERS} | _MIXED_LAYERS.get(model_type, {}) | changes)
+    return type(default)(**settings | {"num_hidden_layers": LAYERS} | _BY_TYPE.get(model_type, {}) | changes)
 
 
 def tiny_of(model_type, seed=0, **changes):

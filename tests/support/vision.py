@@ -113,6 +113,28 @@ def _qwen2_vl(model_type="qwen2_vl"):
     return config, processor
 
 
+def _qwen3_5():
+    """A gated delta net and an attention layer."""
+    images = _image_processor("Qwen2VLImageProcessor", min_pixels=28 * 28, max_pixels=28 * 28 * 30)
+    template, kind = _template("", "<|vision_start|><|image_pad|><|vision_end|>"), transformers.Qwen3VLProcessor
+    if transformers.utils.is_torchvision_available():
+        processor = kind(images, _tokenizer(), transformers.Qwen3VLVideoProcessor(), chat_template=template)
+    else:
+        processor = without_video(kind)(images, _tokenizer(), chat_template=template)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
+    text = _TEXT | {"rope_parameters": rope, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    text |= {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    }
+    vision = {"depth": 2, "hidden_size": 64, "out_hidden_size": 128, "num_heads": 2, "intermediate_size": 64}
+    vision |= {"patch_size": 14, "num_position_embeddings": 64}
+    ids = {"vision_start_token_id": 4, "vision_end_token_id": 5, "image_token_id": 6, "video_token_id": 7}
+    return AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision, **ids), processor
+
+
 def _gemma3():
     """Its image tokens attend to each other in both directions."""
     tokenizer = _tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
@@ -124,8 +146,8 @@ def _gemma3():
 
 @cache
 def _parts(kind):
-    makers = {"smolvlm": _smolvlm, "llava": _llava, "gemma3": _gemma3}
-    return _qwen2_vl(kind) if kind.startswith("qwen") else makers[kind]()
+    makers = {"smolvlm": _smolvlm, "llava": _llava, "gemma3": _gemma3, "qwen3_5": _qwen3_5}
+    return _qwen2_vl(kind) if kind.startswith("qwen2") else makers[kind]()
 
 
 def tiny_vlm(kind, seed=0):

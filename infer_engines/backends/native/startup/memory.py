@@ -124,9 +124,9 @@ def size_cache(
         state_bytes,
     )
     blocks = budget.blocks_beside_trainer()
-    if blocks < min(2, budget.context_blocks) or (blocks + 1) * block_bytes <= 2 * state_bytes:
+    if blocks < min(2, budget.context_blocks) or blocks * block_bytes < 2 * state_bytes:
         what = f"kv_cache_bytes={fixed_bytes}" if fixed_bytes else f"the free memory on {model.device}"
-        for_states = f", and {4 * state_bytes} in all for its recurrent state" if state_bytes else ""
+        for_states = f", and room for two recurrent states of {state_bytes} in one half" if state_bytes else ""
         raise InvalidRequestError(f"{what} is too small: this model needs {block_bytes} bytes a block{for_states}")
     if blocks >= budget.context_blocks:
         return budget, blocks

@@ -28,7 +28,14 @@ _STATES = 8
 _DECODED = 5
 # Of the spread of the values. Rounding stays far below these; a wrong position or a leak between sequences does not.
 _LOGIT_TOLERANCES = {"float32": 1e-3, "tf32": 0.04, "16 bits": 0.15}
-_PAGED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid", "hybrid_sliding"}
+_PAGED_LAYER_TYPES = {
+    "full_attention",
+    "sliding_attention",
+    "chunked_attention",
+    "attention",
+    "hybrid",
+    "hybrid_sliding",
+}
 
 
 def inspect_model(model: LocalModel, info: ModelInfo) -> tuple[list[LayerShape], StateLayout | None]:
