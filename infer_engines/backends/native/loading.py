@@ -54,7 +54,7 @@ def load(
     max_batch_tokens = max_batch_tokens or max(DEFAULT_BATCH_TOKENS, max_num_seqs)  # each sequence decodes one
     selection = select_kernels(model, info, shapes, layout, switches)
     budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes, layout)
-    states = layout and StateCache(layout, model.device, budget.states_for)
+    states = StateCache(layout, model.device, budget.states_for) if layout else None
     info, cache = replace(info, max_model_len=budget.max_model_len), KVCache(shapes, blocks, model.device, states)
     native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens)
     return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))

@@ -86,7 +86,7 @@ def _check_layers(view: Any, states: StateLayout | None) -> None:
 
 
 def small_cache(shapes: Sequence[LayerShape], states: StateLayout | None, device: torch.device) -> KVCache:
-    cache = KVCache(shapes, _BLOCKS, device, states and StateCache(states, device, lambda blocks: _STATES))
+    cache = KVCache(shapes, _BLOCKS, device, StateCache(states, device, lambda blocks: _STATES) if states else None)
     cache.allocate()
     return cache
 

@@ -22,7 +22,8 @@ class StateCache:
         self.layout = layout
         self.device = device
         self.rows_for = rows_for
-        self.free()
+        self.pool: dict[tuple[int, Place], Tensor] = {}
+        self._owners: list[State | None] = []  # of each row
 
     def allocate(self, num_blocks: int) -> None:
         rows = self.rows_for(num_blocks)
@@ -36,8 +37,7 @@ class StateCache:
         self._owners = [None] * rows
 
     def free(self) -> None:
-        self.pool: dict[tuple[int, Place], Tensor] = {}
-        self._owners: list[State | None] = []
+        self.pool, self._owners = {}, []
 
     @property
     def rows(self) -> int:

@@ -126,7 +126,7 @@ class _Watch:
                 self._entered.append((module, Mixer(path, argument), set(dict(self._tensors()))))
                 return
 
-    def leave(self, module: nn.Module, *_: object) -> None:
+    def leave(self, module: nn.Module, inputs: object, output: object) -> None:
         if self._entered and self._entered[-1][0] is module:
             _, mixer, before = self._entered.pop()
             mixer.tensors = {key: tensor for key, tensor in self._tensors() if key not in before}
