@@ -99,6 +99,7 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
         logprobs_mode=config.logprobs_mode if config.logprobs else None,
         top_logprobs=config.top_logprobs or 0,
         return_sampling_mask=config.return_sampling_mask,
+        return_routed_experts=config.return_routed_experts,
         num_beams=num_beams,
         length_penalty=1.0 if merged.length_penalty is None or num_beams == 1 else merged.length_penalty,
         pad_token_id=next(token_id for token_id in pad_ids if token_id >= 0),
@@ -194,7 +195,7 @@ def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None
     """`generate` refills every `None` from the model's own config, so what is off must be set off."""
     from transformers import GenerationConfig
 
-    for name in ("presence_penalty", "frequency_penalty", "return_sampling_mask"):
+    for name in ("presence_penalty", "frequency_penalty", "return_sampling_mask", "return_routed_experts"):
         if getattr(decoding, name):
             raise UnsupportedError(f"transformers' GenerationConfig has no {name}")
     saved = _saved_fields(checkpoint)

@@ -130,6 +130,7 @@ class RequestConfig(_KnownFields):
     top_logprobs: int | None = None
     logprobs_mode: LogprobsMode = "raw"
     return_sampling_mask: bool = False
+    return_routed_experts: bool = False
     num_beams: int | None = None
     length_penalty: float | None = None
     # Off for rollouts: the checkpoint's filters that have no field here, such as `no_repeat_ngram_size`.
@@ -217,6 +218,7 @@ _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "top_logprobs": partial(checks.integer, low=0, high=MAX_TOP_LOGPROBS),
     "logprobs_mode": partial(checks.one_of, choices=get_args(LogprobsMode)),
     "return_sampling_mask": checks.flag,
+    "return_routed_experts": checks.flag,
     "num_beams": partial(checks.integer, low=1, high=MAX_BEAMS),
     "length_penalty": partial(checks.number, low=-32, high=32),
     "_checkpoint_filters": checks.flag,

@@ -1,5 +1,6 @@
 """What a caller gets back: OpenAI's shapes, plus the exact ids. `dataclasses.asdict` gives their JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,6 +41,39 @@ class Logprobs:
     mode: str  # the request's `logprobs_mode`
 
 
+class RoutedExperts(Sequence[list[list[int]]]):
+    """Reads as nested lists, [tokens][layers][top_k], but holds int16. Real lists would take 6 KB for each token."""
+
+    __slots__ = ("data", "layers", "top_k")
+
+    def __init__(self, data: bytes = b"", layers: int = 1, top_k: int = 1) -> None:
+        self.data, self.layers, self.top_k = data, layers, top_k
+
+    def __len__(self) -> int:
+        return len(self.data) // (2 * self.layers * self.top_k)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__array__(copy=False)[index].tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        import numpy as np
+
+        table = np.frombuffer(self.data, np.int16).reshape(-1, self.layers, self.top_k)
+        return table.astype(dtype or np.int16, copy=copy is not False)  # torch warns of an array that is read-only
+
+    def tolist(self) -> list[list[list[int]]]:
+        return list(self[:])
+
+    def __deepcopy__(self, memo: object) -> list[list[list[int]]]:
+        return self.tolist()  # which is how `dataclasses.asdict` gives JSON
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RoutedExperts | list) and self.tolist() == list(other[:])
+
+    def __repr__(self) -> str:
+        return f"RoutedExperts(tokens={len(self)}, layers={self.layers}, top_k={self.top_k})"
+
+
 @dataclass(frozen=True, slots=True)
 class Choice:
     index: int
@@ -51,6 +85,7 @@ class Choice:
     logprobs: Logprobs | None
     text: str  # as the model wrote it. `message.content` is this without the tool calls
     sampling_mask: list[list[int]] | None = None  # for each token, the ids that it was drawn from
+    routed_experts: RoutedExperts | None = None  # of the prompt's tokens, and of the answer's but the last
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +108,7 @@ class ChunkChoice:
     logprobs: Logprobs | None
     text: str
     sampling_mask: list[list[int]] | None = None
+    routed_experts: RoutedExperts | None = None  # a sample's first chunk has the prompt's
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,8 @@ class LocalBackend(Backend):
     def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
         self.info = info
         self.max_num_seqs = max_num_seqs
-        self.capabilities = _capabilities(model, info)
+        self.lacking = {Capability.ROUTED_EXPERTS: "only the native backend records them"}
+        self.capabilities = _capabilities(model, info).difference(self.lacking)
         self._model = model
 
     @property

@@ -284,6 +284,8 @@ class InputProcessor:
             self.require(Capability.LOGIT_BIAS, "logit_bias")
         if decoding.return_sampling_mask:
             self.require(Capability.SAMPLING_MASK, "return_sampling_mask")
+        if decoding.return_routed_experts:
+            self.require(Capability.ROUTED_EXPERTS, "return_routed_experts")
         if mode := decoding.logprobs_mode:
             self.require(Capability(f"logprobs_{mode}"), f"logprobs_mode={mode!r}")
         stop_ids = list(decoding.stop_token_ids)

@@ -15,6 +15,7 @@ from infer_engines.responses import (
     InferResponse,
     Logprobs,
     Message,
+    RoutedExperts,
     TokenLogprob,
     TopLogprob,
     Usage,
@@ -199,10 +200,18 @@ class GenerateState(RequestState):
             "weight_versions": answer.weight_versions[start:],
             "logprobs": Logprobs([self._describe(token) for token in tokens], mode) if mode else None,
             "sampling_mask": [token.sampling_mask for token in tokens] if self._decoding.return_sampling_mask else None,
+            "routed_experts": _routed_experts(tokens) if self._decoding.return_routed_experts else None,
         }
 
     def _describe(self, token: Token) -> TokenLogprob:
         return _entry(self._vocabulary, token.token_id, token.logprob, token.top_logprobs)
+
+
+def _routed_experts(tokens: list[Token]) -> RoutedExperts:
+    parts = [token.routing for token in tokens if token.routing]
+    if not parts:
+        return RoutedExperts()
+    return RoutedExperts(b"".join(part.data for part in parts), parts[0].layers, parts[0].top_k)
 
 
 def _entry(vocabulary: Vocabulary, token_id: int, logprob: Any, top: list[tuple[int, float]]) -> TokenLogprob:

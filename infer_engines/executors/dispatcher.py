@@ -134,6 +134,8 @@ class Dispatcher:
             return None if answer[position] == token.token_id else self._continue(run, own)
         answer.append(token.token_id)
         token.index = run.samples[own]
+        if token.routing and position:  # a run that continues an answer reports its whole prompt again
+            token.routing = token.routing.of_last_token()
         token.cached_tokens = min(token.cached_tokens, len(run.progress.job.token_ids))
         if token.finish_reason:
             self._drop(run, own, tell=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infer_engines.responses import FinishReason  # at run time too, where the wire form of `Token` is derived
 
@@ -39,6 +39,7 @@ class Decoding:
     logprobs_mode: LogprobsMode | None  # None when no logprobs are wanted
     top_logprobs: int
     return_sampling_mask: bool
+    return_routed_experts: bool
     num_beams: int
     length_penalty: float
     pad_token_id: int
@@ -56,6 +57,10 @@ class Job:
     images: tuple[PreparedImage, ...] = field(default=(), kw_only=True)  # `token_ids` has the ids of each, in order
     id: int = field(default_factory=itertools.count().__next__, init=False)
 
+    @property
+    def wants_routing(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class GenerateJob(Job):
@@ -66,6 +71,10 @@ class GenerateJob(Job):
     min_tokens: int
     seed: int
 
+    @property
+    def wants_routing(self) -> bool:
+        return self.decoding.return_routed_experts
+
 
 @dataclass(frozen=True, eq=False)
 class ScoreJob(Job):
@@ -74,6 +83,17 @@ class ScoreJob(Job):
     start: int
     temperature: float
     top_logprobs: int = 0
+
+
+class Routing(NamedTuple):
+    """The experts that some tokens were sent to."""
+
+    data: bytes  # int16, [tokens, layers, top_k]
+    layers: int
+    top_k: int
+
+    def of_last_token(self) -> Routing:
+        return self._replace(data=self.data[-2 * self.layers * self.top_k :])
 
 
 @dataclass(slots=True)
@@ -89,6 +109,7 @@ class Token:
     cached_tokens: int = 0
     weight_version: int | None = None  # from a backend whose weights others can update
     sampling_mask: list[int] | None = None
+    routing: Routing | None = None  # of the token before it. A sample's first has that of the whole prompt
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from infer_engines.registry import find_backend, load_engine
 from swiftlite.integrations.attachment import Attachment
 from swiftlite.integrations.generate.attach import attach_model, attach_trainer
 from swiftlite.integrations.trl.attach import attach_trl, detach_earlier
-from swiftlite.integrations.trl.trainers import check_generates_in_process, seam_of
+from swiftlite.integrations.trl.trainers import check_generates_in_process, is_grpo, seam_of
 
 
 def attach(
@@ -23,7 +23,7 @@ def attach(
     """From now on, a TRL trainer, a transformers `Trainer` or a model generates on an engine.
 
     With no engine it starts one on the target's model, with `engine_options` as `load_engine` takes them. It takes
-    the place of an earlier `attach`.
+    the place of an earlier `attach`. With `replay_routing`, GRPO trains an MoE on the experts that the engine chose.
     """
     if not isinstance(target, Trainer | nn.Module):
         raise checks.refusal("attach's target", "a TRL trainer, a transformers Trainer or a model", target)
@@ -36,14 +36,17 @@ def attach(
             f"attach takes an engine or options for a new one, not both: give {min(engine_options)}= to load_engine"
         )
     _check_names(engine_options)
-    if checks.flag("replay_routing", replay_routing):
-        raise UnsupportedError("replay_routing=True is not supported: leave it out")
+    if checks.flag("replay_routing", replay_routing) and not is_grpo(target):
+        raise UnsupportedError(
+            f"replay_routing=True is for TRL's GRPOTrainer, not for {type(target).__name__}: in a loop of your own, "
+            "use rollout.replay_routing"
+        )
     if isinstance(target, nn.Module):
         return attach_model(target, engine, engine_options)
     detach_earlier(target)
     check_generates_in_process(target)
     if seam := seam_of(target):
-        return attach_trl(target, seam, engine, engine_options)
+        return attach_trl(target, seam, engine, engine_options, replay_routing=replay_routing)
     return attach_trainer(target, engine, engine_options)
 
 

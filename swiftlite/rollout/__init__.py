@@ -2,6 +2,7 @@
 
 from swiftlite.rollout.batches import RolloutBatch, generate
 from swiftlite.rollout.episodes import run_episodes
+from swiftlite.rollout.routing import replay_routing
 from swiftlite.rollout.trl import trl_rollout
 
-__all__ = ["RolloutBatch", "generate", "run_episodes", "trl_rollout"]
+__all__ = ["RolloutBatch", "generate", "replay_routing", "run_episodes", "trl_rollout"]

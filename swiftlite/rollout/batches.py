@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest, LogprobsMode, RequestConfig, RequestLike
 from infer_engines.responses import Choice, FinishReason, TopLogprob
+from infer_engines.routing.records import NO_EXPERT
 from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN
 from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, vision_of, with_images_read
 
@@ -40,6 +42,7 @@ class RolloutBatch:
     sampling_mask: Tensor | None = None  # [rows, completion, ids], padded with -1. A token not sampled has just itself
     top_token_ids: Tensor | None = None  # [rows, completion, top_logprobs], likeliest first and padded with -1
     top_logprobs: Tensor | None = None  # of those ids, padded with -inf
+    routed_experts: Tensor | None = None  # int16, [rows, prompt + completion, layers, top_k], padded with -1
 
     def to(self, device: str | torch.device) -> Self:
         moved: dict[str, Any] = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}
@@ -58,6 +61,7 @@ class Row:
     # These two have a list for each completion token, which is empty where there is nothing to keep.
     sampling_mask: list[Sequence[int]] = field(default_factory=list)
     top_logprobs: list[Sequence[TopLogprob]] = field(default_factory=list)
+    routed_experts: list[Tensor] = field(default_factory=list)  # each turn's new tokens, from the prompt's first on
     text: str = ""
     finish_reason: FinishReason = "stop"
 
@@ -70,6 +74,9 @@ class Row:
         nothing = [()] * len(choice.token_ids)
         self.sampling_mask += choice.sampling_mask or nothing
         self.top_logprobs += [entry.top_logprobs for entry in choice.logprobs.content] if choice.logprobs else nothing
+        if choice.routed_experts:
+            known = sum(map(len, self.routed_experts))
+            self.routed_experts.append(torch.from_numpy(np.asarray(choice.routed_experts)[known:].copy()))
         self.text, self.finish_reason = choice.text, choice.finish_reason
         return self
 
@@ -106,6 +113,7 @@ def collate(
         messages=messages,
         model_inputs=vision.model_inputs(input_ids, [row.images for row in rows]) if vision else {},
         sampling_mask=_sampling_mask(rows, completion_ids) if config.return_sampling_mask else None,
+        routed_experts=_routed_experts(rows, prompt_ids, input_ids) if config.return_routed_experts else None,
         **_top_logprobs(rows, config.top_logprobs) if config.top_logprobs else {},
     )
 
@@ -121,6 +129,18 @@ def _sampling_mask(rows: Sequence[Row], completion_ids: Tensor) -> Tensor:
         )
     table = _padded_lists([row.sampling_mask for row in rows], width, NO_ID)
     table[..., 0] = completion_ids.where(table[..., 0] == NO_ID, table[..., 0])
+    return table
+
+
+def _routed_experts(rows: Sequence[Row], prompt_ids: Tensor, input_ids: Tensor) -> Tensor:
+    """A row's last token has none, since the engine has only sampled it."""
+    sizes = next((part.shape[1:] for row in rows for part in row.routed_experts), (0, 0))
+    table = torch.full((*input_ids.shape, *sizes), NO_EXPERT, dtype=torch.int16, device="cpu")
+    for index, row in enumerate(rows):
+        start = prompt_ids.shape[1] - len(row.prompt_ids)
+        for part in row.routed_experts:
+            table[index, start : start + len(part)] = part
+            start += len(part)
     return table
 
 

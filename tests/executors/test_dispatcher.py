@@ -1,5 +1,6 @@
 """Where jobs go, and what the engine hears when a replica is lost. The tests write the replicas' outputs themselves."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from infer_engines.backends.base import GenerateJob, ScoreJob, Scores, Token
 from infer_engines.executors.dispatcher import MAX_LOSSES, Dispatcher
 from infer_engines.executors.replica_group import Replica
 from infer_engines.generation_config import resolve
+from infer_engines.sampling.jobs import Routing
 from swiftlite import EngineError
 from tests.support.engines import rollout
 from tests.support.models import smol_tokenizer
@@ -90,6 +92,16 @@ def test_second_run_that_differs_continues_from_the_tokens_that_the_engine_has()
     assert rest.seed != job.seed
     assert next_message(other)[1] == [(job.id, 1)]
     assert dispatcher.accept(other, token(rest, 9)) == token(job, 9, index=1)
+
+
+def test_run_that_continues_an_answer_does_not_report_the_prompts_experts_again():
+    dispatcher = dispatcher_with(job := job_of(5, 6, return_routed_experts=True))
+    [(lost, _)] = dispatcher.assign([replica()])
+    first = dispatcher.accept(lost, replace(token(job, 7), routing=Routing(b"aabb", 1, 1)))
+    dispatcher.accept(other := move(dispatcher, lost), token(job, 99))
+    [(_, rest)] = dispatcher.assign([other])
+    second = dispatcher.accept(other, replace(token(rest, 9), routing=Routing(b"aabbcc", 1, 1)))
+    assert (first.routing.data, second.routing.data) == (b"aabb", b"cc")
 
 
 def test_second_run_of_a_score_gives_each_position_once():

@@ -22,6 +22,7 @@ from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
 from tests.executors.threads import live, load_in_a_child, load_one_at_a_time
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout, wait_until
+from tests.support.routing import assert_recorded
 
 
 def replace_all(engine, executor):
@@ -291,3 +292,9 @@ def test_with_none_left_callers_get_an_error_until_one_is_back(start, executor, 
     executor.may_start.set()
     wait_until(lambda: live(engine))
     oracle.assert_matches(reference, probe(engine))
+
+
+def test_replicas_return_routed_experts(start, tmp_path):
+    model = models.small("qwen3_moe")
+    engine = start(model=models.save(model, tmp_path))
+    assert_recorded(model, engine.infer([request(seed=0), request(seed=1)], rollout(n=2, return_routed_experts=True)))

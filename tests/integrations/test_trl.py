@@ -260,7 +260,7 @@ def test_wrong_arguments(tmp_path, load):
         ([trainer, models.SMOL], {}, "InferEngine"),
         ([trainer, engine], {"dtype": "float32"}, "give dtype= to load_engine"),
         ([trainer], {"engine": engine}, "by position"),
-        ([trainer], {"replay_routing": True}, "replay_routing"),
+        ([trainer], {"replay_routing": "yes"}, "replay_routing"),
         ([trainer], {"backend": "nativ"}, "no backend 'nativ'"),
         ([trainer], {"max_num_seq": 4}, "max_num_seqs"),
     ]:

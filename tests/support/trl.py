@@ -76,10 +76,11 @@ def double(number: int) -> int:
     return 2 * number
 
 
-def tool_caller():
+def tool_caller(model_type="llama", **overrides):
     """Settings for a model whose turns are a few calls of `double`, or none. A whole call is one token."""
     tokenizer = copy.copy(_tool_tokenizer())
-    model, call = models.tiny(vocab_size=len(tokenizer)), tokenizer.convert_tokens_to_ids(CALL)
+    model = models.tiny(model_type, vocab_size=len(tokenizer), **overrides)
+    call = tokenizer.convert_tokens_to_ids(CALL)
     model.lm_head.weight.data[call] = 0  # as EOS has, so that only the biases set their odds
     return {
         "model": model,

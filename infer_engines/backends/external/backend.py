@@ -30,7 +30,8 @@ class ExternalBackend(Backend):
         self._checkpoint.scratch.cleanup()
 
     def _support_all_but(self, lacking: dict[Capability, str]) -> None:
-        self.lacking, self.capabilities = lacking, frozenset(Capability).difference(lacking)
+        self.lacking = {Capability.ROUTED_EXPERTS: "only the native backend records them"} | lacking
+        self.capabilities = frozenset(Capability).difference(self.lacking)
 
 
 def apply_patches(*names: str) -> None:

@@ -184,7 +184,7 @@ class Ending(Reply):
         return Failure(self.job_id, EngineError("the server ended the request"))
 
 
-class Outputs(Reply):
+class Outputs(Reply, ser_json_bytes="base64", val_json_bytes="base64"):
     tokens: list[Token]
     scores: list[Scores]
     endings: list[Ending]

@@ -8,16 +8,19 @@ from transformers import TrainerCallback
 from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.patching import patches
-from infer_engines.protocol import InferEngine
+from infer_engines.protocol import Capability, InferEngine
 from swiftlite.integrations.attachment import Attachment
 from swiftlite.integrations.trl.generation import EngineGeneration
+from swiftlite.integrations.trl.routing import RoutingReplay
 from swiftlite.integrations.trl.trainers import Seam
 from swiftlite.rollout.trainer_sync import TrainerSync
 
 _NEVER_SYNCED = -1
 
 
-def attach_trl(trainer: Any, seam: Seam, engine: InferEngine | None, engine_options: dict[str, Any]) -> Attachment:
+def attach_trl(
+    trainer: Any, seam: Seam, engine: InferEngine | None, engine_options: dict[str, Any], *, replay_routing: bool
+) -> Attachment:
     args, is_grpo = trainer.args, seam.trainer_name == "GRPOTrainer"
     if getattr(args, "vllm_structured_outputs_regex", None) is not None:
         raise UnsupportedError("the engine cannot apply vllm_structured_outputs_regex: leave it out")
@@ -28,11 +31,16 @@ def attach_trl(trainer: Any, seam: Seam, engine: InferEngine | None, engine_opti
         )
     corrects = is_grpo and _keeps_importance_correction(trainer)
     needs_logprobs = is_grpo or getattr(args, "distillation_objective", None) == "iw_opd"
+    if replay_routing and engine is not None and Capability.ROUTED_EXPERTS not in engine.capabilities:
+        raise UnsupportedError("replay_routing=True needs an engine that has return_routed_experts, as a native one")
+    routing = RoutingReplay(trainer) if replay_routing else None
     sync = TrainerSync(engine, **engine_options)
-    generation = EngineGeneration(trainer, sync, logprobs=0 if needs_logprobs else None, corrects=corrects)
+    logprobs = 0 if needs_logprobs else None
+    generation = EngineGeneration(trainer, sync, logprobs=logprobs, corrects=corrects, routing=routing)
     changes = {"use_vllm": True, "vllm_generation": generation, seam.step_marker: _NEVER_SYNCED}
     # Without vLLM the trainer samples from its current weights, whatever `vllm_sync_frequency` is.
     changes |= {"vllm_mode": "colocate", "vllm_sync_frequency": 1, "vllm_importance_sampling_correction": corrects}
+    changes |= routing.methods() if routing else {}
     if getattr(trainer, "tools", None) or getattr(trainer, "environment_factories", None):
         patches.apply("trl-tool-turns")
 

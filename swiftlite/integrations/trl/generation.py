@@ -13,6 +13,7 @@ from infer_engines.logs import Notices
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import MAX_BIAS, InferRequest, RequestConfig
 from infer_engines.responses import Choice, InferResponse
+from swiftlite.integrations.trl.routing import RoutingReplay
 from swiftlite.rollout.trainer_sync import TrainerSync
 from swiftlite.rollout.trl_sampling import StepSeeds, as_the_trainer_sees, request_config, sample
 
@@ -22,7 +23,9 @@ Rows = list[list[Any]]
 class EngineGeneration:
     """Its sampling settings are attributes with TRL's names, which a callback may change between calls."""
 
-    def __init__(self, trainer: Any, sync: TrainerSync, *, logprobs: int | None, corrects: bool) -> None:
+    def __init__(
+        self, trainer: Any, sync: TrainerSync, *, logprobs: int | None, corrects: bool, routing: RoutingReplay | None
+    ) -> None:
         args = trainer.args
         self.temperature, self.top_p, self.top_k = args.temperature, args.top_p, args.top_k
         self.min_p = getattr(args, "min_p", None)
@@ -32,7 +35,7 @@ class EngineGeneration:
         self.logprobs = self.generation_kwargs.pop("logprobs", logprobs)  # how many of the likeliest, as in vLLM
         self._corrects = corrects  # GRPO compares our logprobs with its own
         self.undo = contextlib.ExitStack()  # all that `attach` has done to the trainer
-        self._trainer, self._sync = trainer, sync
+        self._trainer, self._sync, self._routing = trainer, sync, routing
         self._eos_token_ids = _eos_token_ids(trainer)
         self._seeds, self._notices = StepSeeds(), Notices()
         self._rollout: contextlib.ExitStack | None = None
@@ -72,7 +75,10 @@ class EngineGeneration:
             engine = self._engine = self._engine or _enter(rollout, self._sync)
             self._model_config.max_model_len = getattr(engine, "max_model_len", None)
             config = self._config_for(engine)
-            choices = [response.choices[0] for response in self._sample(engine, requests, config)]
+            responses = self._sample(engine, requests, config)
+        if self._routing:
+            self._routing.note(responses)
+        choices = [response.choices[0] for response in responses]
         completions = [choice.token_ids for choice in choices]
         masks = [choice.sampling_mask or [] for choice in choices] if config.return_sampling_mask else None
         if self.logprobs is None:
@@ -93,6 +99,7 @@ class EngineGeneration:
 
     def _config_for(self, engine: InferEngine) -> RequestConfig:
         config = self._seeds.next(self._config(), self._trainer, engine)
+        config = replace(config, return_routed_experts=self._routing is not None)
         if self.logprobs is None:
             config = replace(config, logprobs=False, logprobs_mode="raw")
         elif self.logprobs:

@@ -54,6 +54,10 @@ def seam_of(trainer: Any) -> Seam | None:
     return seam
 
 
+def is_grpo(target: object) -> bool:
+    return any(base.__name__ == "GRPOTrainer" for base in _bases_from("trl", target))
+
+
 def _bases_from(package: str, trainer: Any) -> list[type]:
     """By name, since importing TRL's experimental trainers is slow and warns."""
     return [base for base in type(trainer).__mro__ if base.__module__.partition(".")[0] == package]

@@ -38,6 +38,7 @@ class Part:
     weight_versions: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     sampling_mask: list[list[int]] = field(default_factory=list)
+    routed_experts: list[list[list[int]]] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
@@ -52,6 +53,7 @@ class Part:
         self.token_ids += choice.token_ids
         self.weight_versions += choice.weight_versions
         self.sampling_mask += choice.sampling_mask or ()
+        self.routed_experts += choice.routed_experts.tolist() if choice.routed_experts else ()
         self.finish_reason = choice.finish_reason
         for token in choice.logprobs.content if choice.logprobs else ():
             self.logprobs.append(token)
@@ -125,6 +127,8 @@ class Reply(ABC):
         choice = {"index": index, **self.choice(part)}
         if self._request.config.return_sampling_mask:
             choice["sampling_mask"] = part.sampling_mask
+        if self._request.config.return_routed_experts:
+            choice["routed_experts"] = part.routed_experts
         if self._request.returns_ids:
             choice |= {"token_ids": part.token_ids, "weight_versions": part.weight_versions}
             if part.is_first:

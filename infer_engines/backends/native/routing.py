@@ -1,0 +1,150 @@
+"""Records the experts that an MoE chooses, for `return_routed_experts`.
+
+Every pass ends by copying its choices to one buffer on the device, so no graph depends on who asks for them. Only those
+of sequences that ask go on to the host, where they are kept by cache slot for forks and prefix-cache hits.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from infer_engines.backends.native import scheduler
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
+from infer_engines.backends.native.runner import inference_on
+from infer_engines.errors import EngineError, UnsupportedError
+from infer_engines.models.local import LocalModel
+from infer_engines.routing.layers import TOPK, MoeLayer, indices_among, moe_layers
+from infer_engines.routing.records import NO_EXPERT
+from infer_engines.sampling.jobs import Routing
+
+_PROBE_TOKENS = 3
+
+
+class RoutingRecorder:
+    def __init__(self, model: LocalModel, cache: KVCache, max_tokens: int) -> None:
+        """Raises `UnsupportedError` for a model whose choices it cannot see."""
+        self._cache = cache
+        self._reads_topk, top_k = _probe(model)
+        self._sizes = len(self._reads_topk), top_k
+        self._watch = _RouterWatch()
+        self._chosen: list[Tensor | None] = []  # by each layer so far in this pass
+        self._latest = torch.zeros(max_tokens, *self._sizes, dtype=torch.int64, device=model.device)
+        self._blocks = np.empty((0, BLOCK_SIZE, *self._sizes), np.int16)
+
+    def use_in_(self, view: Any) -> None:
+        """After the kernels, since a module with a hook is not fused."""
+        for layer, reads_topk in zip(moe_layers(view), self._reads_topk, strict=True):
+            if reads_topk:
+                self._watch.use_on_(layer.router)
+                layer.router.register_forward_hook(self._note_topk)
+            else:
+                layer.experts.register_forward_pre_hook(self._note_indices, with_kwargs=True)
+        view.register_forward_hook(self._end_pass, always_call=True)
+
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        if len(self._blocks) == self._cache.num_blocks:
+            sources, targets = np.array(copies).T
+            self._blocks[targets] = self._blocks[sources]
+
+    def store(self, spans: Sequence[scheduler.Span]) -> None:
+        """After the pass that has computed them."""
+        rows: list[int] = []
+        slots: list[int] = []
+        row = 0
+        for span in spans:
+            if span.sequence.job.wants_routing:
+                rows += range(row, row + span.end - span.start)
+                slots += _slots(span.sequence, span.start, span.end)
+            row += span.end - span.start
+        if not rows:
+            return
+        chosen = self._latest[:row].cpu().numpy()[rows]
+        if chosen.min() == NO_EXPERT:
+            raise EngineError("the model's MoE layers did not run as they did at load, so their experts are not known")
+        if len(self._blocks) != self._cache.num_blocks:  # a cache of another size is an empty one
+            self._blocks = np.empty((self._cache.num_blocks, *self._blocks.shape[1:]), np.int16)
+        self._blocks.reshape(-1, *self._sizes)[slots] = chosen
+
+    def routing_of(self, sequence: scheduler.Sequence) -> Routing:
+        """For the token that it has just sampled. So a later preemption cannot change what has been reported."""
+        end = len(sequence.token_ids) - 1
+        start = 0 if end == len(sequence.job.token_ids) else end - 1
+        return Routing(self._blocks.reshape(-1, *self._sizes)[_slots(sequence, start, end)].tobytes(), *self._sizes)
+
+    def _note_indices(self, experts: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
+        self._chosen.append(indices_among(args, kwargs))
+
+    def _note_topk(self, router: nn.Module, args: object, output: object) -> None:
+        self._chosen.append(self._watch.take())
+
+    def _end_pass(self, view: nn.Module, args: object, output: object) -> None:
+        chosen, self._chosen = [each for each in self._chosen if each is not None], []
+        if output is not None and len(chosen) == len(self._reads_topk):
+            torch.stack(chosen, 1, out=self._latest[: len(chosen[0])])
+        else:
+            self._latest.fill_(NO_EXPERT)
+
+
+class _RouterWatch(TorchFunctionMode):
+    """Sees the last `topk` in a router. It slows the router down, so it is only for those that need it."""
+
+    _indices: Tensor | None = None
+
+    def use_on_(self, router: nn.Module) -> None:
+        router.register_forward_pre_hook(self._enter)
+        router.register_forward_hook(self._leave, always_call=True)
+
+    def take(self) -> Tensor | None:
+        indices, self._indices = self._indices, None
+        return None if indices is None else indices.flatten(0, -2)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in TOPK:
+            self._indices = result.indices
+        return result
+
+    def _enter(self, router: nn.Module, args: object) -> None:
+        self.__enter__()
+
+    def _leave(self, router: nn.Module, args: object, output: object) -> None:
+        self.__exit__(None, None, None)
+
+
+def _probe(model: LocalModel) -> tuple[list[bool], int]:
+    """For each layer, whether its experts get anything else than its router's own choices. Also their number."""
+    view, watch = model.view(), _RouterWatch()
+    layers = moe_layers(view)
+    calls: list[tuple[nn.Module, Tensor | None, Tensor | None]] = []
+
+    def note(experts: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
+        calls.append((experts, watch.take(), indices_among(args, kwargs)))
+
+    for layer in layers:
+        watch.use_on_(layer.router)
+        layer.experts.register_forward_pre_hook(note, with_kwargs=True)
+    with inference_on(model.device):
+        input_ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.long, device=model.device)
+        view(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+    if [experts for experts, _, _ in calls] != [layer.experts for layer in layers]:
+        raise UnsupportedError("its MoE layers do not each run once in a forward pass, in their order")
+    found = [_choices_of(layer, *call[1:]) for layer, call in zip(layers, calls, strict=True)]
+    if len(sizes := {top_k for _, top_k in found}) > 1:
+        raise UnsupportedError("its MoE layers choose different numbers of experts")
+    return [reads_topk for reads_topk, _ in found], sizes.pop()
+
+
+def _choices_of(layer: MoeLayer, from_topk: Tensor | None, passed: Tensor | None) -> tuple[bool, int]:
+    reads_topk = from_topk is not None and (passed is None or passed.data_ptr() != from_topk.data_ptr())
+    chosen = from_topk if reads_topk else passed
+    if chosen is None or chosen.shape[:-1] != (_PROBE_TOKENS,):
+        raise UnsupportedError(f"{layer.path} does not choose experts for each token")
+    return reads_topk, chosen.shape[-1]
+
+
+def _slots(sequence: scheduler.Sequence, start: int, end: int) -> list[int]:
+    return [sequence.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, end)]
