@@ -10,17 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.routing.layers import TOPK, MoeLayer, indices_among
+from infer_engines.routing.layers import TOPK, MoeLayer, RouterMode, indices_among
 from infer_engines.routing.records import NO_EXPERT
 from infer_engines.weights.modules import peel
 
 _MASKED_FILL = (torch.masked_fill, Tensor.masked_fill)
 
 
-class ForcedRouter(TorchFunctionMode):
+class ForcedRouter(RouterMode):
     """It is active from the call of a layer's router to that of its experts, since some layers choose in between.
 
     An engine that shares the model copies its hooks, so each hook checks whose it is.
@@ -37,17 +36,13 @@ class ForcedRouter(TorchFunctionMode):
 
     def before_router(self, module: nn.Module, args: object) -> None:
         if module is self.router and self._applies():
-            self.__enter__()
+            self.enter()
 
     def before_experts(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
         if module is self._layer.experts:
             self.leave()
+            self._masking = None
             self._calls.append(indices_among(args, kwargs))
-
-    def leave(self) -> None:
-        self._masking = None
-        if _get_current_function_mode() is self:
-            self.__exit__(None, None, None)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from infer_engines.errors import UnsupportedError
 from infer_engines.weights.modules import peel
@@ -19,6 +20,17 @@ class MoeLayer(NamedTuple):
     router: nn.Module
     experts: nn.Module
     num_experts: int
+
+
+class RouterMode(TorchFunctionMode):
+    """Sees the functions that a router calls. One hook enters it and another leaves it, and either may be skipped."""
+
+    def enter(self, *hook_arguments: object) -> None:
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def leave(self, *hook_arguments: object) -> None:
+        if _get_current_function_mode() is self:
+            self.__exit__(None, None, None)
 
 
 def moe_layers(model: nn.Module) -> list[MoeLayer]:

@@ -33,7 +33,7 @@ class ForwardPass:
             _at_end_of_backward(stack.close)
 
         if tensors := [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.grad_fn]:
-            torch.autograd.graph.register_multi_grad_hook(tensors, begin, mode="any")  # type: ignore[arg-type]
+            torch.autograd.graph.register_multi_grad_hook(tensors, begin, mode="any")
 
 
 class _Backward:
@@ -58,7 +58,7 @@ def _at_end_of_backward(close: Callable[[], None]) -> None:
 
 
 def _next_node() -> int:
-    return int(torch.autograd._get_sequence_nr())  # noqa: SLF001
+    return int(torch._C._autograd._get_sequence_nr())  # noqa: SLF001
 
 
 def _current_task() -> int:

@@ -24,7 +24,8 @@ class Records:
 
     def of_inputs(self, input_ids: Tensor, attention_mask: object, position_ids: object) -> Tensor:
         """[rows, tokens, layers, top_k], with `NO_EXPERT` where the router is free to choose."""
-        input_ids, table = input_ids.cpu(), None
+        input_ids = input_ids.cpu()
+        table: Tensor | None = None
         for row, columns in _sequences(input_ids, attention_mask, position_ids):
             experts = self._find(input_ids[row, columns], row)[: len(columns)]
             if table is None:

@@ -13,12 +13,13 @@ TOKENS = random_ids(12)
 INPUT_IDS = torch.tensor([TOKENS])
 GROUPS = {"n_group": 4, "topk_group": 2}
 KINDS = {
-    **{name: {} for name in ("qwen3_moe", "qwen3_5_moe", "mixtral", "gpt_oss", "llama4_text", "granitemoe")},
+    **{name: {} for name in ("qwen3_moe", "qwen3_5_moe", "mixtral", "gpt_oss", "granitemoe")},
     **{name: {} for name in ("glm4_moe", "minimax_m2", "ernie4_5_moe", "lfm2_moe", "nemotron_h", "inkling_text")},
     "deepseek_v2": GROUPS | {"topk_method": "group_limited_greedy", "num_experts_per_tok": 2},
     "deepseek_v3": GROUPS,
     "deepseek_v4": {},
     "gemma4_text": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "llama4_text": {"attn_temperature_tuning": False},
     "zaya": {"num_experts_per_tok": 1},
 }
 

@@ -4,15 +4,17 @@ import copy
 import dataclasses
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from infer_engines.backends.native.routing import RoutingRecorder
+from infer_engines.backends.native.vision import encoder
 from swiftlite import AdapterRequest, Capability, InferRequest, UnsupportedError, load_engine, rollout
 from tests.routing.test_architectures import KINDS
-from tests.support import engines, graphs, models
+from tests.support import engines, graphs, models, vision
 from tests.support.architectures import tiny_of
 from tests.support.engines import request
 from tests.support.routing import assert_recorded, assert_same_experts, change_routers_, own_experts
@@ -29,7 +31,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def engine(model):
-    with load_engine(model, tokenizer=models.smol_tokenizer(), device="cpu", max_batch_tokens=24) as engine:
+    with load_engine(model, tokenizer=models.smol_tokenizer(), device="cpu", share_weights=False) as engine:
         yield engine
 
 
@@ -40,11 +42,23 @@ def continued(response, index=0):
 @pytest.mark.parametrize("kind", ["qwen3_5_moe", "gpt_oss", "llama4_text", "deepseek_v3", "deepseek_v4"])
 def test_record_covers_chunks_forks_and_cache_hits(load, kind):
     model = tiny_of(kind, **KINDS[kind])
-    engine = load(model, max_batch_tokens=24)
+    engine = load(model, max_batch_tokens=24, share_weights=False)
     first = engine.infer([request(40), request(7, seed=1)], replace(CONFIG, n=3, max_tokens=12))
     later = engine.infer([continued(first[0], index) for index in range(3)], CONFIG)
     assert all(response.usage.cached_tokens >= 48 for response in later)
     assert_recorded(model, first + later)
+
+
+def test_experts_that_a_layer_renumbers_are_recorded_as_its_router_chose_them(load):
+    """LongCat's last few experts only pass their input on, and its experts module is not told which."""
+    sizes = {"head_dim": 16, "num_layers": 2, "ffn_hidden_size": 32, "expert_ffn_hidden_size": 32}
+    model = tiny_of("longcat_flash", moe_topk=2, zero_expert_num=4, **sizes)
+    batch = rollout.generate(load(model), [request()], CONFIG)
+    assert batch.routed_experts.max() > model.config.n_routed_experts
+    input_ids = torch.cat([batch.prompt_ids, batch.completion_ids], 1)
+    expected = model(input_ids).logits
+    with rollout.replay_routing(model, batch):
+        torch.testing.assert_close(model(input_ids).logits, expected)
 
 
 def test_requests_that_do_not_ask_get_nothing_and_lend_no_blocks(model, engine, monkeypatch):
@@ -53,6 +67,7 @@ def test_requests_that_do_not_ask_get_nothing_and_lend_no_blocks(model, engine, 
         engine.infer([request(40, seed=2)], PLAIN)
     responses = engine.infer([request(40, seed=2)] * 3, [PLAIN, CONFIG, PLAIN])
     assert [response.choices[0].routed_experts is None for response in responses] == [True, False, True]
+    assert [response.usage.cached_tokens for response in responses[:2]] == [32, 0]
     assert_recorded(model, responses[1:2])
 
 
@@ -145,3 +160,10 @@ def test_what_cannot_be_recorded_is_refused(load, model, engine):
         assert Capability.ROUTED_EXPERTS not in other.capabilities
         with pytest.raises(UnsupportedError, match=f"return_routed_experts.*{words}"):
             other.infer([request()], CONFIG)
+
+
+def test_images_that_would_go_to_generate_are_refused(load, monkeypatch):
+    monkeypatch.setattr(encoder, "_embed", mock.Mock(side_effect=encoder.UnsupportedImagesError("is unusual")))
+    model, processor = vision.tiny_vlm("llava_moe")
+    with pytest.raises(UnsupportedError, match=r"is unusual.*return_routed_experts"):
+        load(model, tokenizer=processor).infer([InferRequest("<image>", [vision.picture()])], CONFIG)

@@ -10,8 +10,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.overrides import _get_current_function_mode
 from torch.utils.checkpoint import checkpoint
 
-from swiftlite import InvalidRequestError, UnsupportedError, load_engine, rollout
-from tests.support import engines, models, oracle
+from swiftlite import InferRequest, InvalidRequestError, UnsupportedError, load_engine, rollout
+from tests.support import engines, models, oracle, vision
 from tests.support.routing import assert_same_experts, change_routers_, own_experts, routers_of, used_by, watched
 
 PROMPTS = [engines.request(length, seed=length) for length in (5, 19)]
@@ -119,8 +119,21 @@ def test_equal_samples_each_keep_their_own_record(model, batch):
             assert uses(model, recorded[rows], **inputs_of(batch, rows))
 
 
+def test_decoder_that_gets_only_embeddings_is_replayed_with_the_images_tokens(load):
+    model, processor = vision.tiny_vlm("llava_moe")
+    prompts = [InferRequest("<image>What is this?", [vision.picture()]), "Only text"]
+    batch = rollout.generate(load(model, tokenizer=processor), prompts, replace(CONFIG, stop_token_ids=()))
+    inputs = inputs_of(batch) | batch.model_inputs
+    assert (batch.routed_experts[:, :-1, 0, 0] >= 0).equal(batch.attention_mask[:, :-1].bool())
+    assert uses(model, batch.routed_experts, **inputs)
+    change_routers_(model)
+    assert not uses(model, batch.routed_experts, **inputs)
+    with rollout.replay_routing(model, batch):
+        assert uses(model, batch.routed_experts, **inputs)
+
+
 def by_transformers(model, reentrant):
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
 
 
 def by_torch(model):

@@ -41,9 +41,9 @@ def passes_of(trainer, sampler):
 def stale_engine(load, monkeypatch):
     """For a model, an engine that never takes its weights and has other routers, and the module that it runs."""
 
-    def start(model):
+    def start(model, **options):
         change_routers_(sampler := copy.deepcopy(model))
-        engine = load(sampler)
+        engine = load(sampler, **options)
         update = Engine.update_weights
         monkeypatch.setattr(Engine, "update_weights", lambda engine, source, **options: update(engine, sampler))
         return engine, sampler
@@ -58,12 +58,16 @@ def test_old_and_current_logprobs_are_replayed_and_the_references_are_not(tmp_pa
     engine, sampler = stale_engine(model)
     settings = {"peft_config": LoraConfig(target_modules=["q_proj"])} if lora else {}
     settings |= {"beta": 0.1, "steps_per_generation": 2, "per_device_train_batch_size": 2, "pad_to_multiple_of": 4}
-    settings |= {"per_device_eval_batch_size": 8, "generation_kwargs": {"stop_token_ids": range(0, 1000)}}
+    settings |= {
+        "per_device_eval_batch_size": 8,
+        "generation_kwargs": {"logit_bias": dict.fromkeys([models.EOS, 70, 80], 30)},
+    }
     trainer = make_trainer(tmp_path, model=model, rows={"prompt": CHATS}, **settings)
     passes, before = passes_of(trainer, sampler), dict(vars(trainer))
     with attach(trainer, engine, replay_routing=True):
         trainer.train()
         assert passes == [True, False, True, True]
+        assert logged(trainer, "completions/min_length") < logged(trainer, "completions/max_length")
         trainer.evaluate(trainer.eval_dataset.select(range(2)))
         assert passes[4:] == [True, False, True]
     assert all(vars(trainer).get(name) is before.get(name) for name in ("compute_loss", "_generate"))
@@ -84,7 +88,7 @@ def test_activation_checkpointing_trains_the_routers_alike(tmp_path, stale_engin
 
 def test_every_turn_of_a_tool_loop_is_replayed(tmp_path, stale_engine):
     settings = trl.tool_caller("qwen3_moe", **EXPERTS)
-    engine, sampler = stale_engine(settings["model"])
+    engine, sampler = stale_engine(settings["model"], tokenizer=settings["processing_class"])
     trainer = make_trainer(tmp_path, tools=[trl.double], logging_steps=1, **settings)
     passes = passes_of(trainer, sampler)
     with attach(trainer, engine, replay_routing=True):

@@ -1,7 +1,7 @@
 """Tiny random vision-language models with real processors, and the oracle for prompts with images."""
 
 import io
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -77,7 +77,7 @@ def _smolvlm():
     return AutoConfig.for_model("idefics3", **parts, image_token_id=3, scale_factor=2, pad_token_id=0), processor
 
 
-def _llava():
+def _llava(**decoder):
     """As the real one's, its template takes only parts, and leaves the first token to the tokenizer."""
     processor = transformers.LlavaProcessor(
         _image_processor("CLIPImageProcessor", size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}),
@@ -88,7 +88,7 @@ def _llava():
         chat_template=_template("", "<image>", takes_strings=False),
     )
     vision = {"model_type": "clip_vision_model", **_VISION}
-    text = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **_TEXT}
+    text = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **_TEXT, **decoder}
     parts = {"text_config": text, "vision_config": vision}
     return AutoConfig.for_model("llava", **parts, image_token_index=3, image_seq_length=16), processor
 
@@ -147,6 +147,7 @@ def _gemma3():
 @cache
 def _parts(kind):
     makers = {"smolvlm": _smolvlm, "llava": _llava, "gemma3": _gemma3, "qwen3_5": _qwen3_5}
+    makers["llava_moe"] = partial(_llava, model_type="mixtral", architectures=["MixtralForCausalLM"])
     return _qwen2_vl(kind) if kind.startswith("qwen2") else makers[kind]()
 
 

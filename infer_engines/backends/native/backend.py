@@ -9,6 +9,7 @@ from infer_engines import devices
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
+from infer_engines.backends.native.routing import RoutingRecorder
 from infer_engines.backends.native.runner import inference_on, scheduler_for
 from infer_engines.backends.native.scheduler import Sequence, Span
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
@@ -16,11 +17,11 @@ from infer_engines.backends.native.startup.memory import CacheBudget
 from infer_engines.backends.native.vision.encoder import ImageEncoder
 from infer_engines.backends.native.vision.image_embeddings import PromptImages
 from infer_engines.backends.native.worker import ModelWorker
-from infer_engines.errors import EngineError, as_swiftlite_error
+from infer_engines.errors import EngineError, UnsupportedError, as_swiftlite_error
 from infer_engines.logs import logger
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
-from infer_engines.protocol import EngineStats
+from infer_engines.protocol import Capability, EngineStats
 from infer_engines.sampling.extras import check_extras
 from infer_engines.sampling.sampler import Sample, Sampler, score
 
@@ -43,7 +44,8 @@ class NativeBackend(LocalBackend):
         max_batch_tokens: int,
     ) -> None:
         super().__init__(model, info, max_num_seqs)
-        self.worker = ModelWorker(model, cache, budget, kernels)
+        self._routing = self._record_routing(cache, max(max_batch_tokens, max_num_seqs))
+        self.worker = ModelWorker(model, cache, budget, kernels, self._routing)
         self.scheduler = scheduler_for(cache, max_num_seqs, max_batch_tokens)
         self._sampler = Sampler(info, model.device)
         self._encoder = ImageEncoder(model, info, kernels.use_kernels_)
@@ -68,11 +70,15 @@ class NativeBackend(LocalBackend):
     def step(self) -> list[Output]:
         failures = [*self._encode_images(), *self._fail_too_long()]
         step = self.scheduler.schedule()
+        if self._routing:
+            self._routing.copy_blocks(step.copies)
         results: list[Result] = []
         for adapter, spans in step.by_adapter().items():  # one forward pass each
             try:
                 with inference_on(self._model.device):
                     logits = self.worker.execute(adapter, spans, step.copies)
+                    if self._routing:
+                        self._routing.store(spans)
                     results += self._sample(spans, logits)
             except BaseException as error:  # the requests that were not in this pass go on
                 results += _fail(spans, error)
@@ -132,6 +138,15 @@ class NativeBackend(LocalBackend):
 
     def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
         return self.worker.read_back(adapter)
+
+    def _record_routing(self, cache: KVCache, max_tokens: int) -> RoutingRecorder | None:
+        try:
+            recorder = RoutingRecorder(self._model, cache, max_tokens)
+        except UnsupportedError as reason:
+            self.lacking = {Capability.ROUTED_EXPERTS: str(reason)}
+            return None
+        self.lacking, self.capabilities = {}, self.capabilities | {Capability.ROUTED_EXPERTS}
+        return recorder
 
     def _drop_caches(self, adapter: Adapter | None) -> None:
         self.flush_cache()
@@ -196,6 +211,8 @@ class NativeBackend(LocalBackend):
         for sequence, output in results:
             if isinstance(output, Token):
                 output.cached_tokens = sequence.cached_tokens or 0
+                if self._routing and sequence.job.wants_routing:
+                    output.routing = self._routing.routing_of(sequence)
                 if output.finish_reason is not None:
                     self.scheduler.remove(sequence)
             elif isinstance(output, Failure):

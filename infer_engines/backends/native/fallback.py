@@ -9,6 +9,7 @@ from infer_engines.backends.base import Failure, GenerateJob, Job, Output
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.vision.encoder import UnsupportedImagesError
+from infer_engines.errors import UnsupportedError
 from infer_engines.logs import Notices
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
@@ -20,7 +21,7 @@ class FallbackBackend(LocalBackend):
 
     def __init__(self, model: LocalModel, native: NativeBackend, fallback: LocalBackend) -> None:
         super().__init__(model, native.info, native.max_num_seqs)
-        self.name = native.name
+        self.name, self.capabilities, self.lacking = native.name, native.capabilities, native.lacking
         self.native = native
         self._fallback = fallback
         self._with_images: dict[int, Job] = {}  # by job id
@@ -31,6 +32,8 @@ class FallbackBackend(LocalBackend):
         return self.native.filled_device
 
     def check(self, job: Job) -> None:
+        if _is_beam_search(job) and job.wants_routing:
+            raise UnsupportedError("the native backend does not support return_routed_experts in a beam search")
         (self._fallback if _is_beam_search(job) else self.native).check(job)
 
     def add(self, job: Job) -> None:
@@ -47,7 +50,10 @@ class FallbackBackend(LocalBackend):
             if isinstance(output, Failure) and isinstance(output.error, UnsupportedImagesError):
                 outputs.remove(output)
                 what = f"{self.info.name} {output.error}, so a request with images"
-                self._fall_back(self._with_images.pop(output.job_id), what)
+                if (job := self._with_images.pop(output.job_id)).wants_routing:
+                    outputs.append(Failure(job.id, UnsupportedError(f"{what} cannot have return_routed_experts")))
+                else:
+                    self._fall_back(job, what)
         return outputs + self._fallback.step()
 
     def cancel(self, job_id: int, index: int | None = None) -> None:

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from infer_engines.backends.native import scheduler
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.runner import inference_on
 from infer_engines.errors import EngineError, UnsupportedError
 from infer_engines.models.local import LocalModel
-from infer_engines.routing.layers import TOPK, MoeLayer, indices_among, moe_layers
+from infer_engines.routing.layers import TOPK, MoeLayer, RouterMode, indices_among, moe_layers
 from infer_engines.routing.records import NO_EXPERT
 from infer_engines.sampling.jobs import Routing
 
@@ -32,21 +31,22 @@ class RoutingRecorder:
         self._sizes = len(self._reads_topk), top_k
         self._watch = _RouterWatch()
         self._chosen: list[Tensor | None] = []  # by each layer so far in this pass
-        self._latest = torch.zeros(max_tokens, *self._sizes, dtype=torch.int64, device=model.device)
+        rows = 2 * max_tokens  # a graph pads its batch
+        self._latest = torch.zeros(rows, *self._sizes, dtype=torch.int64, device=model.device)
         self._blocks = np.empty((0, BLOCK_SIZE, *self._sizes), np.int16)
 
     def use_in_(self, view: Any) -> None:
         """After the kernels, since a module with a hook is not fused."""
         for layer, reads_topk in zip(moe_layers(view), self._reads_topk, strict=True):
             if reads_topk:
-                self._watch.use_on_(layer.router)
-                layer.router.register_forward_hook(self._note_topk)
+                layer.router.register_forward_pre_hook(self._watch.enter)
+                layer.experts.register_forward_pre_hook(self._note_topk)
             else:
                 layer.experts.register_forward_pre_hook(self._note_indices, with_kwargs=True)
         view.register_forward_hook(self._end_pass, always_call=True)
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        if len(self._blocks) == self._cache.num_blocks:
+        if copies and len(self._blocks) == self._cache.num_blocks:
             sources, targets = np.array(copies).T
             self._blocks[targets] = self._blocks[sources]
 
@@ -78,27 +78,25 @@ class RoutingRecorder:
     def _note_indices(self, experts: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
         self._chosen.append(indices_among(args, kwargs))
 
-    def _note_topk(self, router: nn.Module, args: object, output: object) -> None:
+    def _note_topk(self, experts: nn.Module, args: object) -> None:
         self._chosen.append(self._watch.take())
 
     def _end_pass(self, view: nn.Module, args: object, output: object) -> None:
+        self._watch.leave()
         chosen, self._chosen = [each for each in self._chosen if each is not None], []
-        if output is not None and len(chosen) == len(self._reads_topk):
+        if output is not None and len(chosen) == len(self._reads_topk) and len({each.shape for each in chosen}) == 1:
             torch.stack(chosen, 1, out=self._latest[: len(chosen[0])])
         else:
             self._latest.fill_(NO_EXPERT)
 
 
-class _RouterWatch(TorchFunctionMode):
-    """Sees the last `topk` in a router. It slows the router down, so it is only for those that need it."""
+class _RouterWatch(RouterMode):
+    """Sees the last `topk` before a layer's experts. It slows a router down, so it is only for those that need it."""
 
     _indices: Tensor | None = None
 
-    def use_on_(self, router: nn.Module) -> None:
-        router.register_forward_pre_hook(self._enter)
-        router.register_forward_hook(self._leave, always_call=True)
-
     def take(self) -> Tensor | None:
+        self.leave()
         indices, self._indices = self._indices, None
         return None if indices is None else indices.flatten(0, -2)
 
@@ -107,12 +105,6 @@ class _RouterWatch(TorchFunctionMode):
         if function in TOPK:
             self._indices = result.indices
         return result
-
-    def _enter(self, router: nn.Module, args: object) -> None:
-        self.__enter__()
-
-    def _leave(self, router: nn.Module, args: object, output: object) -> None:
-        self.__exit__(None, None, None)
 
 
 def _probe(model: LocalModel) -> tuple[list[bool], int]:
@@ -125,8 +117,9 @@ def _probe(model: LocalModel) -> tuple[list[bool], int]:
         calls.append((experts, watch.take(), indices_among(args, kwargs)))
 
     for layer in layers:
-        watch.use_on_(layer.router)
+        layer.router.register_forward_pre_hook(watch.enter)
         layer.experts.register_forward_pre_hook(note, with_kwargs=True)
+    view.register_forward_hook(watch.leave, always_call=True)
     with inference_on(model.device):
         input_ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.long, device=model.device)
         view(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)

@@ -51,7 +51,7 @@ class Sequence:
 
     @property
     def fork_key(self) -> Hashable:
-        return self.job.adapter, self.images and self.images.keys, self.prompt
+        return self.job.adapter, self.job.wants_routing, self.images and self.images.keys, self.prompt
 
     def hashes(self, count: int, block_size: int) -> list[bytes]:
         """Of its first `count` blocks. They cover the adapter and the images, which also decide what a block holds."""
@@ -67,7 +67,10 @@ class Sequence:
         return hash_block(before, self._content(count, rest, block_size)) if rest else before
 
     def _hash_before(self, index: int) -> bytes:
-        return self.block_hashes[index - 1] if index else (self.job.adapter.id if self.job.adapter else 0).to_bytes(16)
+        if index:
+            return self.block_hashes[index - 1]
+        # Only a sequence that wants its routing leaves a record of it beside its blocks.
+        return (self.job.adapter.id if self.job.adapter else 0).to_bytes(16) + bytes([self.job.wants_routing])
 
     def _content(self, index: int, count: int, block_size: int) -> list[int]:
         tokens = self.token_ids[index * block_size : index * block_size + count]

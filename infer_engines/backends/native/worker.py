@@ -13,6 +13,7 @@ from infer_engines.backends.native.adapter_slots import AdapterSlots
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.cpu.linears import unpacked
 from infer_engines.backends.native.graphs.runner import GraphRunner
+from infer_engines.backends.native.routing import RoutingRecorder
 from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.scheduler import Span
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
@@ -26,7 +27,14 @@ from infer_engines.models.views import Views
 class ModelWorker:
     """Holds the model, its packed weights, the KV cache and the graphs."""
 
-    def __init__(self, model: LocalModel, cache: KVCache, budget: CacheBudget, kernels: KernelSelection) -> None:
+    def __init__(
+        self,
+        model: LocalModel,
+        cache: KVCache,
+        budget: CacheBudget,
+        kernels: KernelSelection,
+        routing: RoutingRecorder | None,
+    ) -> None:
         self.cache = cache
         self.budget = budget
         new_runner = partial(kernels.runner, cache, budget.max_num_seqs, budget.max_model_len)
@@ -34,7 +42,9 @@ class ModelWorker:
         self._eager = Runner(cache, kernels.attention)
         self._slots = AdapterSlots(new_runner, budget.max_num_seqs)
         self._model = model
-        self._views = Views(model, kernels.prepare_)
+        self._views = Views(
+            model, (lambda view: routing.use_in_(kernels.prepare_(view))) if routing else kernels.prepare_
+        )
         self._linears = kernels.linears
         cache.allocate()
         self._pack_weights()

@@ -1,4 +1,7 @@
-"""What each of two ranks does. The first calls tools and the second never does, so they make different calls."""
+"""What each of two ranks does. The first calls tools and the second never does, so they make different calls.
+
+The runs without a LoRA train an MoE with routing replay.
+"""
 
 import sys
 from pathlib import Path
@@ -25,9 +28,10 @@ ZERO3 = {
 }
 
 
-def make_trainer(folder, lora, **settings):
+def make_trainer(folder, lora, replays=False, **settings):
+    caller = trl.tool_caller("mixtral") | {"activation_checkpointing": True} if replays else trl.tool_caller()
     settings |= {"peft_config": LoraConfig(target_modules="all-linear") if lora else None}
-    return trl.make_trainer(folder, tools=[trl.double], logging_steps=1, **trl.tool_caller() | settings)
+    return trl.make_trainer(folder, tools=[trl.double], logging_steps=1, **caller | settings)
 
 
 def train(trainer, handle, *, shards):
@@ -52,29 +56,29 @@ def with_ddp(folder):
             if state.is_world_process_zero:
                 oracle.assert_matches(trainer.model, probe(handle.engine))
 
-    trainer = make_trainer(folder, lora=False, callbacks=[OnFirstRank()])
-    with attach(trainer, share_weights=False) as handle:
+    trainer = make_trainer(folder, lora=False, replays=True, callbacks=[OnFirstRank()])
+    with attach(trainer, share_weights=False, replay_routing=True) as handle:
         train(trainer, handle, shards=False)
 
 
-def with_fsdp2(folder, lora):
+def with_fsdp2(folder, lora, replays):
     """accelerate will not shard on a CPU, so we do, after the engine has started on the whole model."""
-    trainer = make_trainer(folder, lora)
-    with attach(trainer) as handle:
+    trainer = make_trainer(folder, lora, replays)
+    with attach(trainer, replay_routing=replays) as handle:
         assert handle.engine.shares_weights
         fsdp2(trainer.model)
         trainer.accelerator.prepare_model = lambda model, **options: model
         train(trainer, handle, shards=True)
 
 
-def with_zero3(folder, lora):
+def with_zero3(folder, lora, replays):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # which would take a minute to compile
     # With use_cpu accelerate leaves DeepSpeed off, and without it, it looks for an accelerator's backend.
     with mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_CPU)):
-        trainer = make_trainer(folder, lora, deepspeed=dict(ZERO3), use_cpu=False)
-    with attach(trainer) as handle:
+        trainer = make_trainer(folder, lora, replays, deepspeed=dict(ZERO3), use_cpu=False)
+    with attach(trainer, replay_routing=replays) as handle:
         train(trainer, handle, shards=True)
     unset_hf_deepspeed_config()  # or the next model would be partitioned before its test weights are set
 
@@ -83,7 +87,7 @@ def main(folder):
     with_ddp(folder)
     for scenario in (with_fsdp2, with_zero3):
         for lora in (False, True):
-            scenario(folder, lora)
+            scenario(folder, lora, replays=not lora)
     distributed.destroy_process_group()
 
 
