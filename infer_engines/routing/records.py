@@ -1,6 +1,7 @@
 """Finds the recorded experts of a forward pass by its tokens, however its rows are chosen, padded or packed."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -24,21 +25,19 @@ class Records:
 
     def of_inputs(self, input_ids: Tensor, attention_mask: object, position_ids: object) -> Tensor:
         """[rows, tokens, layers, top_k], with `NO_EXPERT` where the router is free to choose."""
-        input_ids = input_ids.cpu()
-        table: Tensor | None = None
+        if not self._experts:
+            raise InvalidRequestError("routing replay has an empty batch, and so no record of this forward pass")
+        input_ids, first = input_ids.cpu(), self._experts[0]
+        table: Tensor = first.new_full((*input_ids.shape, *first.shape[1:]), NO_EXPERT)
         for row, columns in _sequences(input_ids, attention_mask, position_ids):
             experts = self._find(input_ids[row, columns], row)[: len(columns)]
-            if table is None:
-                table = experts.new_full((*input_ids.shape, *experts.shape[1:]), NO_EXPERT)
             table[row, columns[: len(experts)]] = experts
-        if table is None:
-            raise InvalidRequestError("routing replay got a forward pass that is all padding")
         return table
 
     def _find(self, token_ids: Tensor, row: int) -> Tensor:
         """Equal samples can have different records, so the search goes on from the last match."""
         key, count = _key(token_ids), len(self._keys)
-        for index in (*range(self._next, count), *range(self._next)):
+        for index in chain(range(self._next, count), range(self._next)):
             if self._keys[index].startswith(key):
                 self._next = index + 1
                 return self._experts[index]
