@@ -20,6 +20,7 @@ _NOT_FINITE = "the model gave NaN or infinite logits: its weights have diverged,
 # Top-p alone keeps most of the vocabulary where the model is unsure, and such masks would soon fill the memory.
 MASK_IDS_PER_TOKEN = 1024
 _SPARE_MASK_IDS = 1 << 21
+_CPU_LOGITS = 1 << 20  # at a time. Larger temporaries leave the cache, and cost page faults in every step
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +59,11 @@ class Sampler:
 
     def advance(self, logits: Tensor, samples: Sequence[Sample]) -> list[Token | Failure]:
         """Append a token to each sample. logits: [samples, vocab], left as they are."""
-        logits = logits.float()
+        rows = max(_CPU_LOGITS // logits.shape[1] if logits.is_cpu else len(samples), 1)
+        groups = [slice(start, start + rows) for start in range(0, len(samples), rows)]
+        return [output for group in groups for output in self._advance(logits[group].float(), samples[group])]
+
+    def _advance(self, logits: Tensor, samples: Sequence[Sample]) -> list[Token | Failure]:
         decodings = [sample.job.decoding for sample in samples]
         temperatures = [decoding.temperature or 1.0 for decoding in decodings]
         shaped = filters.scaled(self._restricted(logits, samples), temperatures)
