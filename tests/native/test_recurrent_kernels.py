@@ -10,7 +10,9 @@ from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
 from infer_engines.backends.native.recurrent import fusions
 from infer_engines.weights.trees import mirror
+from tests.support import oracle
 from tests.support.architectures import tiny_of
+from tests.support.engines import probe
 from tests.support.recurrent import assert_same_logits
 
 DELTA, CONVOLUTION, STATE_SPACE = KERNELS = "delta_rule_", "convolve_token_", "state_space_step_"
@@ -47,6 +49,14 @@ def kernels_used(model, calls):
 )
 def test_what_gets_a_kernel(calls, model_type, expected):
     assert kernels_used(tiny_of(model_type), calls) == expected
+
+
+def test_engine_runs_them_on_its_pool_of_states_and_in_graphs(start, captured, calls):
+    engine = start(model := tiny_of("qwen3_5_text"), kernels=True)
+    calls.clear()
+    oracle.assert_matches(model, probe(engine))
+    assert calls.keys() == {DELTA, CONVOLUTION}
+    assert any(graph.replays for graph in captured)
 
 
 def test_heads_that_a_kernel_cannot_take(calls):

@@ -1,7 +1,18 @@
 // x @ weight.T on the weight as torch stores it, so there is no packed copy to keep or to refresh.
+#include <sys/mman.h>
+
 #include "panels.h"
 
 #define SHRUNK_ROWS 16  // of x that one thread multiplies by a LoRA's `down` at a time
+#define HUGE_PAGE (2 << 20)
+
+// An output as large as a batch's logits is new memory in every step, and small pages take five times as long to map.
+static void prefer_huge_pages(void *memory, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    int64_t skipped = -(uintptr_t)memory % HUGE_PAGE;
+    if (bytes >= 8 * HUGE_PAGE) madvise((char *)memory + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+}
 
 // Fills `layer.low_rank`. All threads call it, and it does not wait for them.
 static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) {
@@ -21,6 +32,7 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
     Linear layer = {weight, bias, columns, lora, low_rank};
     Linear gate = {gate_weight, gate_bias, columns, gate_lora, lora ? low_rank + rows * padded_rank(lora) : low_rank};
     int64_t most = most_rows(depth);
+    prefer_huge_pages(out, rows * columns * sizeof(element));
 #pragma omp parallel num_threads(threads) if (rows * depth * columns > 1 << 15)
     {
         if (lora) shrink(x, rows, depth, layer);

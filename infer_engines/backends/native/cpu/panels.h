@@ -66,6 +66,7 @@ INLINE void store_totals(int rows, vec *sums, float *out, int64_t out_width) {
 INLINE void multiply_tile(int rows, const element *x, const char *const *weights, int wide, int64_t depth, float *out,
                           int64_t out_width, const char *ahead, int64_t pace) {
     vec sums[16] = {0};  // [rows][TILE_COLUMNS]
+#pragma GCC unroll 2  // with up to 8 rows, this measured a fifth faster on AVX2
     for (int64_t k = 0; k < depth; k += wide ? LANES : STEP) {
         vec inputs[TILE_ROWS];
         UNROLLED for (int row = 0; row < rows; row++)

@@ -19,13 +19,13 @@ INLINE void update_strip(int count, float *state, int64_t key_dim, int64_t value
     vec deltas[STRIP] = {0}, sums[STRIP] = {0};
     for (int64_t row = 0; row < key_dim; row++, ahead += count * LANES / 2) {
         float factor = key[row] * decay[row];
-        UNROLLED for (int i = 0; i < count * LANES / 2; i += 16) __builtin_prefetch(ahead + i, 1, 2);
+        UNROLLED for (int i = 0; i < count * LANES / 2; i += 16) __builtin_prefetch(ahead + i, 0, 2);
         UNROLLED for (int i = 0; i < count; i++) deltas[i] += factor * ((vec *)(state + row * value_dim))[i];
     }
     UNROLLED for (int i = 0; i < count; i++) deltas[i] = (((const vec *)value)[i] - deltas[i]) * beta;
     for (int64_t row = 0; row < key_dim; row++, ahead += count * LANES / 2) {
         vec *cells = (vec *)(state + row * value_dim), kept = splat(decay[row]), k = splat(key[row]), q = splat(query[row]);
-        UNROLLED for (int i = 0; i < count * LANES / 2; i += 16) __builtin_prefetch(ahead + i, 1, 2);
+        UNROLLED for (int i = 0; i < count * LANES / 2; i += 16) __builtin_prefetch(ahead + i, 0, 2);
         UNROLLED for (int i = 0; i < count; i++) {
             vec cell = cells[i] * kept + k * deltas[i];
             cells[i] = cell;
