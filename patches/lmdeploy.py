@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from . import turbomind_devices, turbomind_reloads
+from . import turbomind_devices, turbomind_rebuilds, turbomind_reloads
 from .patch import Function, Patch, around
 
 _ENGINE = "lmdeploy.pytorch.engine"
 _AGENT = f"{_ENGINE}.model_agent.agent:BaseModelAgent"
 _LOADER = "lmdeploy.pytorch.weight_loader.model_weight_loader"
-_VERSIONS = ">=0.14,<0.19"
+_VERSIONS = ">=0.14"  # with no upper bound, since without them a newer release could be silently wrong
 
 
 def _update_params(executor: Any, request: Any) -> None:
@@ -128,4 +128,5 @@ PATCHES = (
             f"{_ENGINE}:Engine._add_message": _generating_a_token,
         },
     ),
+    turbomind_rebuilds.PATCH,  # last, so that LMDeploy has been imported when it looks for TurboMind
 )

@@ -60,7 +60,7 @@ class LmdeployBackend(ExternalBackend):
         self._thread.call(partial(self._driver.sleep, discard=discard))
 
     def wake_up(self) -> None:
-        devices.empty_cache(self._driver.device)  # what the trainer's allocator holds
+        self._driver.empty_caches()
         self._thread.call(self._driver.wake_up)
 
     def flush_cache(self) -> None:
@@ -73,7 +73,7 @@ class LmdeployBackend(ExternalBackend):
 
     def close(self) -> None:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(devices.empty_cache, self._driver.device)
+            cleanup.callback(self._driver.empty_caches)
             cleanup.callback(gc.collect)
             cleanup.callback(super().close)
             cleanup.callback(self._thread.close)
@@ -95,17 +95,23 @@ class _Writer(GroupWriter):
             self._thread.call(self._requests.suspend)
             self._thread.call(self._driver.begin_update)
         else:
-            self._write_held(is_last=False)
+            self._thread.call(partial(self._driver.write, self._synchronized()))
         self._held = bucket
 
     def commit(self) -> int:
         self._driver.check_update(self.received)
         self.flush(unfinished_too=True)
-        self._write_held(is_last=True)
+        is_partial = any(spec.owner not in self.received for spec in self._layout.specs.values())
+        self._thread.call(partial(self._driver.finish_update, self._synchronized(), is_partial=is_partial))
         return self.bytes
 
-    def _write_held(self, *, is_last: bool) -> None:
+    def abort(self) -> None:
+        self._held = None
+        with contextlib.suppress(EngineError):  # it was closed meanwhile
+            self._thread.call(self._driver.abort_update)
+
+    def _synchronized(self) -> Tensors:
         assert self._held is not None
         for device in {tensor.device for tensor in self._held.values()}:
             devices.synchronize(device)  # they were made on the caller's stream
-        self._thread.call(partial(self._driver.write, self._held, is_last=is_last))
+        return self._held

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from infer_engines import devices
 from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external.checkpoint import Checkpoint
 from infer_engines.errors import EngineError
@@ -93,7 +94,7 @@ def _check_status(status: str) -> None:
 
 
 class Driver(ABC):
-    device: torch.device
+    devices: list[torch.device]
     max_num_seqs: int
     max_model_len: int
     lacking: dict[Capability, str]
@@ -145,10 +146,20 @@ class Driver(ABC):
     @abstractmethod
     async def begin_update(self) -> None: ...
 
-    def write(self, tensors: Tensors, *, is_last: bool) -> None:
-        from lmdeploy.serve.openai.protocol import UpdateParamsRequest
+    def write(self, tensors: Tensors) -> None:
+        self._update_params(tensors, finished=False)
 
-        self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=is_last))
+    def finish_update(self, tensors: Tensors, *, is_partial: bool) -> None:
+        """With the last group."""
+        self._update_params(tensors, finished=True)
+
+    def abort_update(self) -> None:  # noqa: B027
+        """Let go of what was written, if the engine has not taken it yet."""
+
+    def empty_caches(self) -> None:
+        """LMDeploy sizes its KV cache from the free memory, which lacks what the trainer's allocator holds."""
+        for device in self.devices:
+            devices.empty_cache(device)
 
     def flush_cache(self) -> None:  # noqa: B027
         """Called once `drain` has returned."""
@@ -165,6 +176,11 @@ class Driver(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def _update_params(self, tensors: Tensors, *, finished: bool) -> None:
+        from lmdeploy.serve.openai.protocol import UpdateParamsRequest
+
+        self._engine.update_params(UpdateParamsRequest(serialized_named_tensors=tensors, finished=finished))
 
     def _wake(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:

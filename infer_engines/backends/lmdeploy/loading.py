@@ -9,14 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from infer_engines import checks, devices
 from infer_engines.backends.base import ModelRequest, check_options
-from infer_engines.backends.external import limits
+from infer_engines.backends.external import limits, memory
 from infer_engines.backends.external.backend import apply_patches, starting
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
-from infer_engines.backends.lmdeploy import pytorch, support, turbomind
+from infer_engines.backends.lmdeploy import pytorch, support, turbomind, turbomind_updates
 from infer_engines.backends.lmdeploy.backend import LmdeployBackend
 from infer_engines.backends.lmdeploy.driver import Driver
 from infer_engines.backends.lmdeploy.support import RELEASES
@@ -34,10 +33,9 @@ _PATCHES = {
         "lmdeploy-vision-activation",
         "lmdeploy-scoring",
     ),
-    "turbomind": ("turbomind-devices-and-reload", "turbomind-repeated-reloads"),
+    "turbomind": ("turbomind-devices-and-reload", "turbomind-repeated-reloads", "turbomind-rebuilds"),
 }
 _OURS = ("engine", "devices", "max_num_seqs")
-_SHARE_BESIDE_A_TRAINER = 0.3  # of the free memory, for the KV cache
 _MAX_DEVICES = 64
 _DEVICE_TYPES = {"npu": "ascend"}
 
@@ -64,7 +62,7 @@ def load(
 ) -> LmdeployBackend:
     """`options` are `max_num_seqs` and the fields of that engine's config."""
     with open_checkpoint(request, "lmdeploy") as checkpoint:
-        if engine is None:  # the one that can reload in this release, whatever happens to be importable
+        if engine is None:  # by the release, whatever happens to be importable
             engine = "pytorch" if RELEASES.is_in(support.PYTORCH) else "turbomind"
         _import(checks.one_of("engine", engine, ENGINES))
         support.check_config(checkpoint, engine)
@@ -80,7 +78,7 @@ def load(
         lacking = turbomind.lacking_for(checkpoint, config)
         limits.check_first_update(checkpoint, "lmdeploy", lacking.get(Capability.WEIGHT_UPDATE))
         _check_remote_code(checkpoint, request)
-        make_turbomind = partial(turbomind.TurbomindDriver, checkpoint, request, config, indices)
+        make_turbomind = partial(turbomind_updates.driver_class(), checkpoint, request, config, indices)
         return _start(checkpoint, request, EventThread(device), make_turbomind)
 
 
@@ -113,7 +111,7 @@ def _import(engine: str) -> None:
     if engine == "pytorch" and not RELEASES.is_in(support.PYTORCH):
         raise BackendUnavailableError(
             f'the lmdeploy backend cannot run engine="pytorch" on lmdeploy {version}: use engine="turbomind", '
-            f"or `pip install 'lmdeploy{support.PYTORCH},<0.19'`"
+            f"or `pip install 'lmdeploy{support.PYTORCH},{RELEASES.tested}'`"
         )
     with RELEASES.importing(), _logging_kept():
         (pytorch if engine == "pytorch" else turbomind).import_engine()
@@ -226,7 +224,9 @@ def _config(
     for name in _REFUSED.keys() & options.keys():
         raise UnsupportedError(f"the lmdeploy backend does not take {name}: {_REFUSED[name]}")
     check_options("lmdeploy", options, {*_OURS, *(field.name for field in dataclasses.fields(kind))} - _REFUSED.keys())
-    fields = {"cache_max_entry_count": _SHARE_BESIDE_A_TRAINER} if isinstance(request.model, nn.Module) else {}
+    weight_bytes = sum(tensor.nbytes for tensor in checkpoint.layout.skeleton.parameters()) // fixed.get("tp", 1)
+    share = memory.share_of_free(request, checkpoint, beside_trainer=0.3, alone=0.8, weight_bytes=weight_bytes)
+    fields = {"cache_max_entry_count": share} if share else {}
     fields |= options | fixed
     if (max_num_seqs := fields.pop("max_num_seqs", None)) is not None:
         fields["max_batch_size"] = checks.integer("max_num_seqs", max_num_seqs, low=1)

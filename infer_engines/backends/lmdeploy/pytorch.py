@@ -52,7 +52,7 @@ class _PytorchSession(Session):
 
 class PytorchDriver(Driver):
     def __init__(self, checkpoint: Checkpoint, request: ModelRequest, config: Any, device: torch.device) -> None:
-        self.device = device
+        self.devices = [device]
         self._info = checkpoint.info
         self._scoring = {"max_new_tokens": 0, "output_logits": "all"}
         self._asleep: set[str] = set()
@@ -154,7 +154,7 @@ class PytorchDriver(Driver):
             save_file({}, Path(checkpoint.place, "model.safetensors"))
         thresholds = gc.get_threshold()
         try:
-            with devices.generators_kept(self.device):
+            with devices.generators_kept(self.devices[0]):
                 return import_engine()(checkpoint.place, config, trust_remote_code=request.trust_remote_code)
         finally:
             gc.set_threshold(*thresholds)

@@ -1,15 +1,11 @@
 """LMDeploy's TurboMind engine, whose native threads run in this process."""
 
-import inspect
 import itertools
 import math
-import re
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelRequest, Output
 from infer_engines.backends.external.checkpoint import Checkpoint
@@ -18,15 +14,11 @@ from infer_engines.backends.external.settings import why_modes_differ
 from infer_engines.backends.lmdeploy import support
 from infer_engines.backends.lmdeploy.driver import Driver, Session
 from infer_engines.backends.lmdeploy.support import RELEASES
-from infer_engines.errors import UnsupportedError, WeightSyncError
-from infer_engines.patching import patches
+from infer_engines.errors import UnsupportedError
 from infer_engines.protocol import Capability
 from infer_engines.sampling.sampler import Sample
 from infer_engines.sampling.seeds import hashed_seed
-from infer_engines.weights.names import abridged
-from infer_engines.weights.transfer.grouping import Tensors
 
-_LAYER = re.compile(r"\.layers\.\d+\.")
 # Past these, TurboMind cuts a setting short or ends the process.
 _MAX_TOP_K = 1024
 _MAX_TOP_LOGPROBS = 1023  # its last slot may hold the sampled token instead
@@ -43,19 +35,13 @@ def import_engine() -> Any:
 
 
 def lacking(*, has_experts: bool = False, is_quantised: bool = False) -> dict[Capability, str]:
-    if not RELEASES.is_in(support.TURBOMIND_RELOADS):
-        hint = (
-            f"TurboMind can neither reload nor sleep in lmdeploy {RELEASES.require()}. "
-            f'Use engine="pytorch", or TurboMind from lmdeploy{support.TURBOMIND_RELOADS}'
-        )
-        return dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP], hint)
     if is_quantised:
         return dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP], "the model is quantised")
     found = {}
     if has_experts and not RELEASES.is_in(support.TURBOMIND_TAKES_DEVICES):
-        found[Capability.WEIGHT_UPDATE] = "TurboMind reloads a mixture of experts only from lmdeploy 0.9 to 0.13"
-    if has_experts:
-        found[Capability.SLEEP] = "TurboMind cannot offload a mixture of experts"
+        found[Capability.WEIGHT_UPDATE] = "TurboMind reloads a mixture of experts only from lmdeploy 0.9"
+    if has_experts and not RELEASES.is_in(support.TURBOMIND_STAGES):
+        found[Capability.SLEEP] = f"TurboMind offloads a mixture of experts only in lmdeploy{support.TURBOMIND_STAGES}"
     elif not RELEASES.is_in(support.TURBOMIND_SLEEPS):
         found[Capability.SLEEP] = f"TurboMind sleeps in lmdeploy{support.TURBOMIND_SLEEPS}"
     return found
@@ -69,18 +55,24 @@ def lacking_for(checkpoint: Checkpoint, config: Any) -> dict[Capability, str]:
     )
 
 
+def from_pretrained(checkpoint: Checkpoint, request: ModelRequest, config: Any, **arguments: Any) -> Any:
+    # A release drops the arguments that it does not know. The older ones only store the tokenizer.
+    arguments |= {"tokenizer": None, "trust_remote_code": request.trust_remote_code}
+    return import_engine().from_pretrained(checkpoint.place, engine_config=config, **arguments)
+
+
 class TurbomindDriver(Driver):
+    """Its requests. turbomind_updates.py has a subclass for each way in which a release takes weights."""
+
     def __init__(self, checkpoint: Checkpoint, request: ModelRequest, config: Any, indices: list[int]) -> None:
-        self.device = torch.device("cuda", indices[0])
+        self.devices = [torch.device("cuda", index) for index in indices]
         self.lacking = lacking_for(checkpoint, config)
         self._scoring = {"max_new_tokens": 1, "output_logits": "all"}
         self._specs = checkpoint.layout.specs
-        self._has_update_params = RELEASES.is_in(support.TURBOMIND_TAKES_DEVICES)
         self._is_cumulative = not RELEASES.is_in(support.TURBOMIND_YIELDS_DELTAS)  # each output repeats the last
         self._resampler = Resampler(checkpoint.info)
         self._asleep: set[str] = set()
-        self._has_discarded = False  # it discarded its weights, and no update has been completed since
-        self._wakes_after_update = False
+        self.empty_caches()
         self._engine = self._start(checkpoint, request, config, indices)
         self.max_num_seqs = self._engine.engine_config.max_batch_size
         self.max_model_len = checkpoint.info.max_model_len
@@ -108,14 +100,6 @@ class TurbomindDriver(Driver):
             if is_asked:
                 raise UnsupportedError(f"on TurboMind the lmdeploy backend does not support {option}")
 
-    def check_update(self, names: Collection[str]) -> None:
-        sent = {self._specs[name].owner for name in names}
-        if missing := sorted({spec.owner for spec in self._specs.values()} - sent):
-            raise WeightSyncError(
-                f"on TurboMind the lmdeploy backend reloads the whole model, so partial=True cannot leave out "
-                f"{abridged(missing)}"
-            )
-
     def session(self, job: Job, emit: Callable[[Output], None]) -> Session:
         return Session(self._engine, emit)
 
@@ -128,42 +112,6 @@ class TurbomindDriver(Driver):
                 return True
         return False
 
-    def group_of(self, name: str) -> str:
-        """Its converter takes a whole decoder layer at a time, and the rest together."""
-        layer = _LAYER.search(name)
-        return layer[0] if layer else ""
-
-    async def begin_update(self) -> None:
-        self._engine.abandon_update()
-        if self._asleep and not self._has_discarded:  # offloaded weights are packed, and cannot be written
-            await self.sleep(discard=True)
-        self._wake({"weights"})
-
-    def write(self, tensors: Tensors, *, is_last: bool) -> None:
-        if not self._has_update_params:
-            self._engine.load_weights(tensors, finished=is_last)
-            return
-        super().write(tensors, is_last=is_last)
-        if is_last:
-            self._has_discarded = False
-            if self._wakes_after_update:
-                self.wake_up()
-
-    async def sleep(self, *, discard: bool) -> None:
-        self._wakes_after_update = False
-        has_no_engine = not self._engine._engine_created  # after an update that failed  # noqa: SLF001
-        if has_no_engine or self._has_discarded or ("weights" in self._asleep and not discard):
-            return
-        self.wake_up()  # the native sleep assumes a running engine
-        if inspect.isawaitable(asleep := self._engine.sleep(2 if discard else 1)):
-            await asleep
-        self._asleep, self._has_discarded = {"weights", "kv_cache"}, discard
-
-    def wake_up(self) -> None:
-        self._wakes_after_update = self._has_discarded  # its engine must be built on weights that are packed
-        if not self._has_discarded:
-            self._wake({"weights", "kv_cache"})
-
     async def close(self) -> None:
         engine, self._engine = self._engine, None
         engine.close()
@@ -171,22 +119,8 @@ class TurbomindDriver(Driver):
             executor.shutdown()
 
     def _start(self, checkpoint: Checkpoint, request: ModelRequest, config: Any, indices: list[int]) -> Any:
-        # A release drops the arguments that it does not know. The older ones only store the tokenizer.
-        arguments: dict[str, Any] = {"tokenizer": None, "trust_remote_code": request.trust_remote_code}
-        if self._has_update_params:
-            config.devices, config.empty_init = indices, not checkpoint.has_weights
-        else:
-            arguments |= {"devices": indices, "reloadable": Capability.WEIGHT_UPDATE not in self.lacking}
-            if not checkpoint.has_weights:
-                save_file({}, Path(checkpoint.place, "model.safetensors"))
-        try:
-            engine = import_engine().from_pretrained(checkpoint.place, engine_config=config, **arguments)
-        except patches.turbomind_devices.DevicesError as error:
-            raise UnsupportedError(f"the lmdeploy backend cannot use these devices: {error}") from error
-        if self._has_update_params and Capability.WEIGHT_UPDATE not in self.lacking:
-            # Each update builds the native model anew, and by then a trainer may have removed its old checkpoint.
-            engine.built_from["model_path"] = checkpoint.save_without_weights()
-        return engine
+        config.devices, config.empty_init = indices, not checkpoint.has_weights
+        return from_pretrained(checkpoint, request, config)
 
     async def _stream(self, session: Session, sample: Sample) -> bool:
         """Up to the sample's end, or to a token that we cannot take."""

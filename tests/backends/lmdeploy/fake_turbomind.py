@@ -1,4 +1,4 @@
-"""Stands in for `_turbomind`, the native module, which needs a GPU. Everything above it is LMDeploy's own Python.
+"""Stands in for `_turbomind` up to 0.13, the native module, which needs a GPU. All above it is LMDeploy's own Python.
 
 It holds the tensors that LMDeploy's converter writes, and computes a Llama from them, so a tensor that was not written
 shows in the logprobs. It keeps these habits of the C++ (src/turbomind in LMDeploy's repository), and raises `Crash`
@@ -24,12 +24,12 @@ class Crash(Exception):
     pass
 
 
-class DataType(enum.Enum):
-    TYPE_UINT32, TYPE_INT32, TYPE_FP16, TYPE_BF16, TYPE_FP32 = range(5)
+_TYPES = "INVALID UINT4 UINT8 UINT32 INT8 INT32 INT64 FP4_E2M1 FP8_E4M3 FP16 BF16 FP32 GENERIC_FLOAT"
+DataType = enum.Enum("DataType", [f"TYPE_{name}" for name in _TYPES.split()])
 
 
 class GenerationConfig:
-    min_new_tokens = output_logits = output_logprobs = 0
+    min_new_tokens = output_logits = output_logprobs = random_seed = 0
     eos_ids, stop_ids = (), None
 
 
@@ -144,7 +144,7 @@ class Model:
     def create_request(self, index=None):
         if not self.engines or (index is not None and index not in self.engines):
             raise Crash(f"there is no engine at {index}")
-        return _Request(self)
+        return Request(self)
 
     create_model_instance = create_request
 
@@ -154,7 +154,6 @@ class Model:
             raise Crash("it is asleep")
         ranks, dim = range(self.tp), self.shape["size_per_head"]
         heads, kv_heads = self.shape["head_num"] // self.tp, self.shape["kv_head_num"] // self.tp
-        angles = torch.arange(len(token_ids))[:, None] * self.rope_base ** (-torch.arange(0, dim, 2) / dim)
 
         def weight(name, rank):
             return self.ranks[rank][name.replace("#", str(rank)) + ".weight"].tensor.float()
@@ -162,17 +161,10 @@ class Model:
         def normed(hidden, name, rank):
             return functional.rms_norm(hidden, hidden.shape[-1:], weight(name, rank), self.shape["norm_eps"])
 
-        def rotated(vectors):
-            pairs = torch.view_as_complex(vectors.unflatten(-1, (-1, 2)).contiguous())
-            return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
-
         def attention(hidden, layer, rank):
             fused = normed(hidden, f"{layer}.attention_norm", rank) @ weight(f"{layer}.attention.w_qkv.#", rank)
             query, key, value = fused.unflatten(1, (-1, dim)).transpose(0, 1).split([heads, kv_heads, kv_heads])
-            mixed = functional.scaled_dot_product_attention(
-                rotated(query), rotated(key), value, is_causal=True, enable_gqa=True
-            )
-            return mixed.transpose(0, 1).flatten(1) @ weight(f"{layer}.attention.wo.#", rank)
+            return attend(query, key, value, self.rope_base) @ weight(f"{layer}.attention.wo.#", rank)
 
         def feed_forward(hidden, layer, rank):
             is_packed = f"{layer}.feed_forward.w1w3.{rank}.weight" in self.ranks[rank]
@@ -193,7 +185,22 @@ class Model:
         return normed(hidden, "norm", 0) @ torch.cat(heads_of_ranks, 1)
 
 
-class _Request:
+def attend(query, key, value, rope_base):
+    """From [heads, tokens, dim], with rotary pairs side by side, to [tokens, heads * dim]."""
+    _, tokens, dim = query.shape
+    angles = torch.arange(tokens)[:, None] * rope_base ** (-torch.arange(0, dim, 2) / dim)
+
+    def rotated(vectors):
+        pairs = torch.view_as_complex(vectors.unflatten(-1, (-1, 2)).contiguous())
+        return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
+
+    mixed = functional.scaled_dot_product_attention(
+        rotated(query), rotated(key), value, is_causal=True, enable_gqa=True
+    )
+    return mixed.transpose(0, 1).flatten(1)
+
+
+class Request:
     """Generates on a thread of its own, as the native engine does. Of the filters it has only top-k."""
 
     _RUNNING, _FAILED, _FINISHED, _CANCELLED = 0, 5, 7, 8
@@ -267,25 +274,6 @@ class _Request:
             outputs["logprob_nums"][row] = len(kept)
         outputs["output_ids"][len(token_ids)] = ids[chosen]
         return ids[chosen].item()
-
-
-class Prebuilt:
-    """From 0.14 the converter is native too, so this computes with a transformers model instead."""
-
-    def __init__(self, version, module):
-        self.release, self.vocab_size, self.requests = Version(version), module.config.vocab_size, set()
-        self.logits = lambda token_ids: module(torch.tensor([token_ids])).logits[0]
-
-    def create_request(self):
-        return _Request(self)
-
-    def process_weight(self, index):
-        pass
-
-    create_engine = process_weight
-
-    def is_dummy_node(self):
-        return False
 
 
 def module(version):

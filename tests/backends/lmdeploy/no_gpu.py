@@ -95,7 +95,7 @@ def show_devices(count, replace=setattr):
     runtime = {
         "current_device": current_index,
         "device_count": lambda: count,
-        "get_device_properties": lambda *_: types.SimpleNamespace(major=8),
+        "get_device_properties": lambda *_: types.SimpleNamespace(major=8, minor=0),
         "is_available": lambda: True,
     }
     for name, value in runtime.items():

@@ -7,6 +7,7 @@ LATEST = Environment("lmdeploy", {"TORCHDYNAMO_DISABLE": "1"})
 OLD = Environment("turbomind", {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
 COVERS = (LMDEPLOY_BACKEND,)
 _ON_TURBOMIND = ("devices_patch", "reloads_patch", "backend", "compat")
+_ON_LATEST_TURBOMIND = ("turbomind_rebuilds_patch", "turbomind_rebuilds_backend")
 
 
 def _files(*names):
@@ -22,5 +23,5 @@ SUITES = [
     Suite("lmdeploy", LATEST, _pytorch("target"), COVERS),
     Suite("lmdeploy-0.14", LATEST, _pytorch("target_oldest"), COVERS),
     Suite("turbomind", OLD, _files(*(f"turbomind_{name}" for name in _ON_TURBOMIND)), COVERS),
-    Suite("lmdeploy-releases", LATEST, _files("contracts", "latest_releases"), COVERS),
+    Suite("lmdeploy-releases", LATEST, _files("contracts", "latest_releases", *_ON_LATEST_TURBOMIND), COVERS),
 ]

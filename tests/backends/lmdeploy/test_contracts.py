@@ -1,5 +1,7 @@
 """Every symbol and signature of LMDeploy's that we use, read from the wheels at the ends of each range."""
 
+import re
+
 import pytest
 
 from infer_engines.backends.lmdeploy import support as ranges
@@ -82,7 +84,9 @@ def test_turbomind(version, source):
     source.assert_binds(f"{INSTANCE}.async_cancel", 1)
     assert source.find(f"{INSTANCE}.async_cancel").is_async
 
-    if in_range(version, ranges.TURBOMIND_RELOADS):
+    stages = in_range(version, ranges.TURBOMIND_STAGES)
+    assert source.has("lmdeploy.turbomind.checkpoint:Checkpoint") == stages
+    if not stages:
         reads_them = "rope_parameters" in source.find(f"{DEPLOY}.source_model.llama:LlamaModel").text
         assert reads_them == in_range(version, ranges.TURBOMIND_READS_ROPE_PARAMETERS)
 
@@ -91,9 +95,8 @@ def test_turbomind(version, source):
         takes_devices == source.has(f"{TURBOMIND}.update_params") == in_range(version, ranges.TURBOMIND_TAKES_DEVICES)
     )
     if takes_devices:  # from 0.14 it reads a queue that nothing makes
-        assert source.has(f"{TURBOMIND}._update_params_que") == in_range(version, ranges.TURBOMIND_RELOADS)
-    if in_range(version, ranges.TURBOMIND_RELOADS):
-        assert source.has(f"{TURBOMIND}.sleep") == in_range(version, ranges.TURBOMIND_SLEEPS)
+        assert source.has(f"{TURBOMIND}._update_params_que") != stages
+    assert source.has(f"{TURBOMIND}.sleep") == in_range(version, ranges.TURBOMIND_SLEEPS)
     if in_range(version, ranges.TURBOMIND_SLEEPS):
         source.assert_binds(f"{TURBOMIND}.sleep", 1)
         source.assert_binds(f"{TURBOMIND}.wakeup", 1)
@@ -126,6 +129,15 @@ def test_turbomind_reloads_patch(version, source):
     source.find(f"{DEPLOY}.target_model.base:BaseOutputModel.tm_params")
     source.assert_binds("lmdeploy.messages:TurbomindEngineConfig", 0, ["devices", "empty_init"])
     source.assert_binds(UPDATE, 0, ["serialized_named_tensors", "finished"])
+
+
+@each(releases.WITH_PYTORCH_ENGINE)
+def test_turbomind_rebuilds_patch(version, source):
+    checkpoint = "lmdeploy.turbomind.checkpoint"
+    interface = re.findall(r"def (\w+)", source.find(f"{checkpoint}:Checkpoint").text)
+    assert set(interface) <= vars(patches.turbomind_weights.MemoryCheckpoint).keys()
+    for kind in ("Safetensors", "Pytorch"):
+        source.find(f"{checkpoint}:{kind}Checkpoint._data")
 
 
 @each(releases.WITH_PYTORCH_ENGINE)

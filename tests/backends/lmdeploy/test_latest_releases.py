@@ -1,64 +1,17 @@
-"""LMDeploy 0.14 to 0.18 as they come: on a machine with no GPU, and with a TurboMind that cannot reload.
-
-The tests of TurboMind fake the GPUs (no_gpu.py), the native module and the native converter (fake_turbomind.py).
-"""
+"""The latest LMDeploy as it comes, on a machine with no GPU."""
 
 import subprocess
 import sys
-import types
 
 import pytest
 
+from infer_engines import patching
 from infer_engines.backends.lmdeploy import loading
-from swiftlite import BackendUnavailableError, Capability, UnsupportedError, load_engine
-from tests.backends.lmdeploy import fake_turbomind, no_gpu, releases
-from tests.backends.lmdeploy.on_turbomind import policy, turbomind
-from tests.support import models, oracle
-from tests.support.engines import ENDLESS, assert_idle, probe, request
-
-WHAT_WORKS = r'lmdeploy.*engine="pytorch".*lmdeploy<0\.14'
-
-
-@pytest.fixture(params=releases.WITH_PYTORCH_ENGINE)
-def built(request, monkeypatch):
-    """The paths from which a native model was built."""
-    paths = []
-
-    def from_hf(self, model_path, engine_config, trust_remote_code):
-        paths.append(model_path)
-        self.engine_config = engine_config
-        return fake_turbomind.Prebuilt(request.param, policy(0)), types.SimpleNamespace(model=None, export=lambda: None)
-
-    with turbomind(request.param):
-        monkeypatch.setattr(sys.modules["lmdeploy.turbomind"].TurboMind, "_from_hf", from_hf)
-        yield paths
-
-
-def test_turbomind_generates_and_refuses_an_update_before_reading_it(built, load, saved):
-    engine = load(saved, "lmdeploy", engine="turbomind", device="cuda", dtype="float16")
-    oracle.assert_matches(policy(0), probe(engine))
-    ids = models.random_ids(20)
-    expected = oracle.logprobs(policy(0), ids[:1], ids[1:]).tolist()
-    assert engine.score([ids])[0] == pytest.approx(expected, abs=oracle.TOLERANCE)
-    stream = engine.stream(request(), ENDLESS)
-    next(stream)
-    stream.close()
-    assert_idle(engine)
-
-    assert not engine.capabilities & {Capability.WEIGHT_UPDATE, Capability.SLEEP}
-    weights = iter(policy(1).state_dict().items())
-    with pytest.raises(UnsupportedError, match=WHAT_WORKS):
-        engine.update_weights(weights)
-    assert len(list(weights)) == len(policy(1).state_dict())
-    with pytest.raises(UnsupportedError, match=WHAT_WORKS):
-        engine.sleep()
-    assert loading.probe().endswith("weight updates, sleep; turbomind on cuda: streaming, abort, seeds, score")
-
-
-def test_turbomind_refuses_a_live_module_before_it_starts(built, load):
-    with pytest.raises(UnsupportedError, match=WHAT_WORKS):
-        load(policy(0), "lmdeploy", engine="turbomind", device="cuda", dtype="float16")
-    assert not built
+from infer_engines.backends.lmdeploy.support import RELEASES
+from infer_engines.logs import Notices
+from infer_engines.patching import patches
+from swiftlite import BackendUnavailableError, UnsupportedError, load_engine
+from tests.backends.lmdeploy import no_gpu, releases
 
 
 def test_turbomind_that_cannot_be_imported_is_not_replaced_by_the_other_engine(saved, monkeypatch):
@@ -74,6 +27,23 @@ def test_without_an_accelerator(saved):
         load_engine(saved, "lmdeploy", device="cpu")
     with pytest.raises(BackendUnavailableError, match="accelerator"):
         loading.probe()
+
+
+def test_newer_release_is_warned_of_once_and_keeps_its_patches(monkeypatch, caplog):
+    monkeypatch.setattr(patching, "_NOTICES", Notices())
+    needed = []
+    for version, warnings in [(releases.ALL[-1], 0), ("0.19.0", 1)]:
+        monkeypatch.setattr(patches.patch, "installed_version", lambda package, version=version: version)
+        assert RELEASES.require() == RELEASES.require() == version
+        assert caplog.text.count("tested with lmdeploy<0.19") == warnings
+        needed.append([patch for patch in patches.lmdeploy.PATCHES if patches.patch.in_range(version, patch.versions)])
+    assert needed[0] == needed[1]
+
+
+def test_other_patches_go_on_where_turbomind_cannot_be_imported():
+    with patches.applied("lmdeploy"):
+        states = {patch.name: patch.state for patch in patches.status()}
+    assert (states["lmdeploy-scoring"], states["turbomind-rebuilds"]) == ("applied", "not needed")
 
 
 def test_float32_is_refused_and_not_rounded(saved, monkeypatch):

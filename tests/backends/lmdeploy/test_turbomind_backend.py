@@ -27,7 +27,8 @@ from swiftlite import (
     load_engine,
 )
 from tests.backends.lmdeploy import releases
-from tests.backends.lmdeploy.on_turbomind import SHAPE, policy, turbomind
+from tests.backends.lmdeploy.fake_turbomind import Model
+from tests.backends.lmdeploy.on_turbomind import SHAPE, emptied_before, policy, probe, turbomind
 from tests.support import models, oracle
 from tests.support.engines import assert_idle, ids_of, request, rollout
 from tests.support.models import EOS
@@ -50,11 +51,6 @@ def release(request):
 @pytest.fixture
 def start(release, load):
     return partial(load, backend="lmdeploy", device="auto", dtype="float16")
-
-
-def probe(engine):
-    """The prompt is longer than TurboMind's cache block of 64."""
-    return engine.infer([request(70)], rollout(n=2, max_tokens=4))
 
 
 def test_this_is_the_oldest_transformers():
@@ -166,6 +162,14 @@ def test_sleep_in_every_order(start, saved, release):
             if is_asleep:  # so an update did not bring the cache back
                 assert [(0, "kv_cache") in native.asleep for native in release.native.models] == [True]
         oracle.assert_matches(policy(seed), probe(engine))
+
+
+@on(["0.13.0"])
+def test_torchs_cache_is_emptied_on_each_device_before_a_rebuild(start, saved, monkeypatch):
+    engine = start(saved, devices=[3, 1])
+    assert emptied_before(Model, "create_weights", partial(engine.update_weights, policy(1)), monkeypatch) == {1, 3}
+    engine.sleep()
+    assert emptied_before(Model, "wakeup", engine.wake_up, monkeypatch) == {1, 3}
 
 
 @on(["0.7.1", "0.13.0"])

@@ -4,7 +4,6 @@ Faked: the native module (fake_turbomind.py) and the GPUs (no_gpu.py).
 """
 
 import asyncio
-import gc
 import inspect
 
 import pytest
@@ -12,7 +11,7 @@ import pytest
 from infer_engines.patching import patches
 from tests.backends.lmdeploy import releases
 from tests.backends.lmdeploy.fake_turbomind import Crash
-from tests.backends.lmdeploy.on_turbomind import copy_without, gap_to, policy, turbomind
+from tests.backends.lmdeploy.on_turbomind import copy_without, gap_to, policy, start_alone, turbomind
 from tests.support.oracle import TOLERANCE
 
 PATCH = "turbomind-repeated-reloads"
@@ -30,16 +29,6 @@ def patched(release):
         yield
 
 
-def start(path, **fields):
-    from lmdeploy.messages import TurbomindEngineConfig
-    from lmdeploy.turbomind import TurboMind
-
-    gc.collect()
-    return TurboMind.from_pretrained(
-        path, tokenizer=None, engine_config=TurbomindEngineConfig(dtype="float16", **fields)
-    )
-
-
 def send(model, module, groups=(".layers.0.", ".layers.1.", None), finishes=True):
     from lmdeploy.serve.openai.protocol import UpdateParamsRequest
 
@@ -51,7 +40,7 @@ def send(model, module, groups=(".layers.0.", ".layers.1.", None), finishes=True
 
 
 def test_without_it_the_second_round_writes_nothing(release, saved):
-    model = start(saved, empty_init=True)
+    model = start_alone(saved, empty_init=True)
     send(model, policy(1))
     assert gap_to(policy(1), model.create_instance()) < TOLERANCE
     send(model, policy(2), finishes=False)
@@ -60,7 +49,7 @@ def test_without_it_the_second_round_writes_nothing(release, saved):
 
 def test_starting_the_converter_again_would_not_be_enough(release, saved):
     """Why the patch gets new tensors."""
-    model = start(saved)
+    model = start_alone(saved)
     if inspect.signature(model._get_model_params).parameters:
         model._get_model_params(model.model_comm, model._tm_model.tm_params)
     with pytest.raises(Crash, match="freed"):
@@ -70,7 +59,7 @@ def test_starting_the_converter_again_would_not_be_enough(release, saved):
 @pytest.mark.usefixtures("patched")
 @pytest.mark.parametrize("fields", [{"empty_init": True}, {"tp": 2, "devices": [3, 1]}], ids=["empty", "two devices"])
 def test_every_round_is_written(release, saved, fields):
-    model = start(saved, **fields)
+    model = start_alone(saved, **fields)
     instance = model.create_instance()  # a pipeline keeps its instances
     for seed in (1, 2, 3):
         send(model, policy(seed))
@@ -81,7 +70,7 @@ def test_every_round_is_written(release, saved, fields):
 
 @pytest.mark.usefixtures("patched")
 def test_round_that_leaves_a_layer_out_raises_and_the_next_recovers(saved):
-    model = start(saved)
+    model = start_alone(saved)
     with pytest.raises(RuntimeError, match=r"left out.*layers\.1"):
         send(model, policy(1), groups=(".layers.0.", None))
     send(model, policy(2))
@@ -91,13 +80,13 @@ def test_round_that_leaves_a_layer_out_raises_and_the_next_recovers(saved):
 @pytest.mark.usefixtures("patched")
 def test_checkpoint_that_leaves_a_tensor_out_raises(saved, tmp_path):
     with pytest.raises(RuntimeError, match=r"checkpoint left out.*norm"):
-        start(copy_without(saved, "model.norm.weight", tmp_path))
+        start_alone(copy_without(saved, "model.norm.weight", tmp_path))
 
 
 @pytest.mark.usefixtures("patched")
 @pytest.mark.parametrize("release", releases.WITH_UPDATE_PARAMS[1:], indirect=True)
 def test_after_a_sleep_at_level_2_the_native_model_is_kept(release, saved):
-    model = start(saved)
+    model = start_alone(saved)
     [native] = release.native.models
     for seed in (1, 2):
         if inspect.isawaitable(asleep := model.sleep(2)):
