@@ -201,7 +201,7 @@ class LocalCore(EngineCore):
             with self.loop.paused(self._in_flight(options)):
                 lacking, held, written = state.lacking, state.base_fingerprints, set[str]()
                 tracked = self._tracked(weights, frozenset(validator.layout.specs), written)
-                copied = write_all(self.backend.weight_writer(), tracked)
+                copied = self._write_all(tracked)
                 state.merged.difference_update(validator.repeated)
                 if lora and any(held.get(name) != mark for name, mark in lora.base.items() if name not in written):
                     raise WeightSyncError("the engine's weights changed while this update was read: send it again")
@@ -318,6 +318,16 @@ class LocalCore(EngineCore):
                 "buffer_dtype at float32, upgrade a DeepSpeed that casts buffers, or use the native backend"
             )
         return other
+
+    def _write_all(self, weights: Iterator[Weight]) -> int:
+        state, writer = self.weights, self.backend.weight_writer()
+        before = state.lacking, state.why_lacking, state.base_fingerprints, state.merged.copy()
+        try:
+            return write_all(writer, weights)
+        except BaseException:
+            if writer.is_staging:
+                state.lacking, state.why_lacking, state.base_fingerprints, state.merged = before
+            raise
 
     def _tracked(self, weights: Iterable[Weight], everything: frozenset[str], written: set[str]) -> Iterator[Weight]:
         """From the first tensor that the backend takes until the commit, the engine is neither old nor new."""

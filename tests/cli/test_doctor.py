@@ -117,7 +117,7 @@ def test_says_what_an_installed_engine_asks_for_and_does_not_get(tmp_path, monke
     )
 
 
-@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+@pytest.mark.parametrize("backend", ["vllm", "lmdeploy", "sglang"])
 def test_extra_offers_only_tested_releases_and_a_newer_one_is_warned_of_once(monkeypatch, caplog, backend):
     releases = inspect.getmodule(registry.find_backend(backend)).RELEASES
     project = tomllib.loads(Path(__file__).parents[2].joinpath("pyproject.toml").read_text())["project"]

@@ -89,6 +89,7 @@ class _Writer(GroupWriter):
         super().__init__(layout, driver.group_of, bucket_bytes=0)
         self._driver, self._thread, self._requests = driver, thread, requests
         self._held: Tensors | None = None
+        self.is_staging = driver.stages_updates
 
     def send(self, bucket: Tensors) -> None:
         if self._held is None:
@@ -102,6 +103,7 @@ class _Writer(GroupWriter):
         self._driver.check_update(self.received)
         self.flush(unfinished_too=True)
         is_partial = any(spec.owner not in self.received for spec in self._layout.specs.values())
+        self.is_staging = False
         self._thread.call(partial(self._driver.finish_update, self._synchronized(), is_partial=is_partial))
         return self.bytes
 

@@ -98,6 +98,7 @@ class Driver(ABC):
     max_num_seqs: int
     max_model_len: int
     lacking: dict[Capability, str]
+    stages_updates = False  # its weights change only in `finish_update`
     _engine: Any
     _asleep: set[str]  # of "weights" and "kv_cache"
     _scoring: dict[str, Any]  # the settings that return the logits of a whole prompt

@@ -32,6 +32,8 @@ def driver_class() -> type[TurbomindDriver]:
 class _StagingDriver(TurbomindDriver):
     """From 0.14. The patch stages an update on the host, and builds a new native model from it."""
 
+    stages_updates = True
+
     def __init__(self, checkpoint: Checkpoint, request: ModelRequest, config: Any, indices: list[int]) -> None:
         self._conversions = checkpoint.layout.conversions
         experts = {name for name in checkpoint.layout.specs if ".experts." in name}

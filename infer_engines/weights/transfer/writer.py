@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 class WeightWriter(ABC):
     """Called on one thread: `begin`, `write` for each tensor, and then `commit` or `abort`."""
 
+    is_staging = False  # the engine's own weights have not been touched yet
+
     def begin(self) -> None:
         """The first tensor is about to come."""
 

@@ -173,11 +173,9 @@ def test_source_that_fails_half_way_leaves_the_old_weights(start, release, saved
     with pytest.raises(WeightSyncError, match="link is down"):
         engine.update_weights(failing())
     assert [native.has_tuned for native in release.native.models] == [True]  # so it is the first
+    oracle.assert_matches(policy(0), probe(engine))
     engine.update_weights({NORM: policy(2).state_dict()[NORM]}, partial=True)
-    mixed = with_tensors_of(policy(0), policy(2), [NORM])
-    [native] = release.native.models
-    ids = models.random_ids(20)
-    assert (native.logits(ids)[-1:] - oracle.logits(mixed, ids, [0])).abs().max() < oracle.TOLERANCE
+    oracle.assert_matches(with_tensors_of(policy(0), policy(2), [NORM]), probe(engine))
 
 
 def test_build_that_fails_refuses_requests_until_one_succeeds(start, saved, monkeypatch):
