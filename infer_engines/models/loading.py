@@ -18,6 +18,7 @@ from infer_engines.models.processors import has_vision, load_processor
 from infer_engines.models.spec import ModelInfo, ModelRequest
 from infer_engines.weights.checkpoints import adapter_base, attach_adapter
 from infer_engines.weights.modules import has_peft_layers, main_dtype, slots, unwrap
+from infer_engines.weights.names import abridged
 from infer_engines.weights.sharding import why_unreadable
 from infer_engines.weights.sources import Source
 
@@ -82,7 +83,13 @@ def reading_model(name: str) -> Iterator[None]:
     except (SwiftliteError, MemoryError):
         raise
     except Exception as error:  # the hub, safetensors and transformers each have errors of their own
-        raise InvalidRequestError(f"cannot load the model {name!r}: {str(error).strip().splitlines()[0]}") from error
+        raise InvalidRequestError(f"cannot load the model {name!r}: {_gist(error)}") from error
+
+
+def _gist(error: Exception) -> str:
+    """Its first line, and the next one if that is only a heading, as torch's is over the tensors that do not fit."""
+    first, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return " ".join([first, *rest[:1]]) if first.endswith(":") else first
 
 
 def _from_module(module: Any, source: Source, request: ModelRequest) -> LocalModel:
@@ -124,9 +131,11 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any,
 
 
 def _load_weights(name: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    module, report = auto_class_for(config).from_pretrained(
-        name, trust_remote_code=trust_remote_code, output_loading_info=True, **{DTYPE_KEYWORD: dtype}
-    )
+    # transformers' own error for a wrong shape does not name the tensor.
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True, DTYPE_KEYWORD: dtype}
+    module, report = auto_class_for(config).from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+    if misfits := sorted(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]):
+        raise InvalidRequestError(f"the checkpoint {name!r} has {abridged(misfits)} in another shape than its config")
     if missing := sorted(report["missing_keys"]):
         raise InvalidRequestError(f"the checkpoint {name!r} lacks {len(missing)} tensors, such as {missing[0]}")
     return module

@@ -12,7 +12,7 @@ from infer_engines.lora import LoraUpdate, Weight
 from infer_engines.weights import forwards, rotary
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.merging import Merger, keep_apart
-from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
+from infer_engines.weights.modules import base_layer, main_dtype, peel, slots, unwrap
 from infer_engines.weights.sharding import is_sharded, why_unreadable
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.grouping import changed_blocks
@@ -171,7 +171,8 @@ class LocalModel:
         return bool(self._module.device.type == "meta")
 
     def _current_embedding_shape(self) -> torch.Size:
-        shape: torch.Size = self._module.get_input_embeddings().weight.shape
+        embedding: Any = peel(self._module.get_input_embeddings()).plain
+        shape: torch.Size = embedding.weight.shape
         return shape
 
 

@@ -23,6 +23,9 @@ class LoraForward:
     def __call__(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         layer, output = self.layer, self.base(x, *arguments, **options)
         for lora, output_scale in zip(self.loras, self.output_scales, strict=True):
+            if lora.is_bias:
+                output.add_(lora.up[:, 0], alpha=lora.scale)
+                continue
             if isinstance(layer, nn.Embedding):
                 low_rank = functional.embedding(x, lora.down.T) * getattr(layer, "embed_scale", 1)
             else:

@@ -10,6 +10,7 @@ import torch
 
 from infer_engines.weights.conversion import Conversions
 from infer_engines.weights.modules import WRAPPER_NAMES, main_dtype, slots
+from infer_engines.weights.text_only import text_paths
 
 # Older checkpoints store these, and models now compute them.
 _ONCE_STORED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
@@ -55,13 +56,31 @@ class Layout:
     def _main_dtype(self) -> torch.dtype:
         return main_dtype(self.skeleton)
 
-    def without_wrappers(self, name: str) -> str:
+    def own_name(self, name: str) -> str:
+        """A source may name a tensor with the trainer's wrappers, or as the text-only model does."""
         if name in self.specs:
             return name
         name = ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
         while name not in self.specs and name.startswith("module."):
             name = name.removeprefix("module.")
-        return name
+        path, _, leaf = name.rpartition(".")
+        return f"{self._text_paths[path]}.{leaf}" if name not in self.specs and path in self._text_paths else name
+
+    @property
+    def has_text_model(self) -> bool:
+        """Whether the model has its language model inside a multimodal one."""
+        return bool(self._text_paths)
+
+    @cached_property
+    def _text_paths(self) -> dict[str, str]:
+        return text_paths(self.skeleton)
+
+    def spec_for_lora(self, name: str) -> WeightSpec | None:
+        """That of a LoRA's target. `lora_bias` also gives a bias to a layer that has none."""
+        path, _, leaf = name.rpartition(".")
+        if name in self.specs or leaf != "bias" or (weight := self.specs.get(f"{path}.weight")) is None:
+            return self.specs.get(name)
+        return WeightSpec(weight.shape[:1], weight.dtype, name)
 
     def is_unneeded(self, name: str) -> bool:
         """Computed from the config, or one that transformers too leaves in the checkpoint."""

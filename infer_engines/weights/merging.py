@@ -46,8 +46,12 @@ def keep_apart(
 
     `check` raises `UnsupportedError` for an adapter that the backend cannot run.
     """
+    # `lora_bias` on a layer that has no bias has nothing to be merged into.
+    unmergeable = [name for name in adapter.loras if name not in layout.specs and layout.spec_for_lora(name)]
+    if unmergeable and merge_lora:
+        raise no_bias_error(unmergeable, "leave merge_lora out")
     is_rounded = any(layout.dtype_of(name).itemsize == 2 for name in adapter.loras)
-    if not adapter.loras or merge_lora or (merge_lora is None and not is_rounded):
+    if not adapter.loras or merge_lora or (merge_lora is None and not is_rounded and not unmergeable):
         return None, None
     # Tensors that are trained whole lose nothing in the weights, though the base is then gone.
     candidates = [adapter, AdapterWeights(adapter.loras, {})] if merge_lora is None and adapter.replaced else [adapter]
@@ -61,23 +65,29 @@ def keep_apart(
             why_merged = str(error).removesuffix(HOW_TO_MERGE)
         else:
             return candidate, None
+    if unmergeable:
+        raise no_bias_error(unmergeable, f"the adapter cannot be kept apart either ({why_merged})")
     return None, why_merged
 
 
+def no_bias_error(names: list[str], advice: str) -> UnsupportedError:
+    return UnsupportedError(f"lora_bias cannot be merged, since the model has no {abridged(names)}: {advice}")
+
+
 def _check_targets(adapter: AdapterWeights, layout: Layout) -> None:
-    if renamed := [name for name in (*adapter.loras, *adapter.replaced) if name not in layout.specs]:
+    if renamed := [name for name in adapter.targets if layout.spec_for_lora(name) is None]:
         raise UnsupportedError(f"the engine does not hold {abridged(renamed)} as the trainer does")
     check_layer_targets(adapter, layout)
 
 
 def check_layer_targets(adapter: AdapterWeights, layout: Layout) -> None:
-    """Raises for a target that is not the matrix of a linear layer or an embedding."""
+    """Raises for a target that is not the matrix or the bias of a linear layer or an embedding."""
 
     def is_layer(name: str) -> bool:
         path, _, leaf = name.rpartition(".")
         kinds = {kind.__name__ for kind in type(layout.skeleton.get_submodule(path)).__mro__}
-        return leaf == "weight" and not kinds.isdisjoint({"Linear", "Conv1D", "Embedding"})
+        return leaf in ("weight", "bias") and not kinds.isdisjoint({"Linear", "Conv1D", "Embedding"})
 
-    if names := [name for name in adapter.loras if not is_layer(name)]:
-        what = f"LoRA on parameters, such as fused experts ({abridged(names)})"
+    if names := [name for name in adapter.loras if layout.spec_for_lora(name) and not is_layer(name)]:
+        what = f"LoRA on convolutions or on parameters, such as fused experts ({abridged(names)})"
         raise UnsupportedError(f"an adapter cannot have {what}{HOW_TO_MERGE}")

@@ -22,7 +22,7 @@ class Layer(NamedTuple):
     """A module of the plain model, and what PEFT has put around it."""
 
     plain: nn.Module
-    lora_layers: tuple[Any, ...] = ()
+    lora_layers: tuple[Any, ...] = ()  # and the layers of trainable tokens
     is_trained_copy: bool = False
 
 
@@ -50,7 +50,9 @@ def peel(module: nn.Module, *, trained_copies: bool = True) -> Layer:
     if type(module).__module__.startswith(_PLAIN_PACKAGES):
         return Layer(module)
     layer: Any = unwrap(module)
-    if peft_layers.is_lora_layer(layer):
+    if peft_layers.is_token_wrapper(layer):
+        layer = unwrap(layer.token_adapter)
+    if peft_layers.is_lora_layer(layer) or peft_layers.is_token_layer(layer):
         inner = peel(layer.base_layer, trained_copies=trained_copies)
         return inner._replace(lora_layers=(*inner.lora_layers, layer))
     if peft_layers.has_trained_copy(layer):
@@ -82,13 +84,13 @@ def slots(module: nn.Module, *, trained_copies: bool = True, visit: Visitor | No
 
 
 def has_peft_layers(module: nn.Module) -> bool:
-    return any(peft_layers.is_lora_layer(part) or peft_layers.has_trained_copy(part) for part in module.modules())
+    return any(map(peft_layers.is_peft_layer, module.modules()))
 
 
 def main_dtype(model: Any) -> torch.dtype:
     """That of most of the layers. transformers' `dtype` is the embedding's, which a trainer may keep in float32."""
-    embedding = getattr(model.get_input_embeddings(), "weight", None)
-    head = getattr(model.get_output_embeddings(), "weight", None)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (None if end is None else getattr(peel(end).plain, "weight", None) for end in ends)
     sizes: Counter[torch.dtype] = Counter()
     for _, tensor, *_ in slots(model):
         if tensor.is_floating_point() and tensor is not embedding and tensor is not head:

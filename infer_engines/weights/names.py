@@ -38,12 +38,17 @@ def abridged(names: list[str]) -> str:
 
 
 def translate(
-    weights: Iterable[Weight], layout: Layout, faults: Faults, merge: Callable[[Weight], Weight], *, saved: bool
+    weights: Iterable[Weight],
+    layout: Layout,
+    faults: Faults,
+    merge: Callable[[Weight], Weight] = Weight.merged,
+    *,
+    saved: bool,
 ) -> Iterator[Weight]:
     """A name that the engine does not know passes unchanged. Those of a `saved` checkpoint are always converted."""
     waiting: dict[str, dict[str, Tensor]] = {}
     for weight in weights:
-        name = layout.without_wrappers(weight.name)
+        name = layout.own_name(weight.name)
         fits = not saved and name in layout.specs and layout.specs[name].shape == weight.tensor.shape
         target, piece = (name, None) if fits else layout.conversions.locate(name)
         if target is None or piece is None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from infer_engines.weights.modules import WRAPPER_NAMES, unwrap
+from infer_engines.weights.text_only import text_name
 
 Frequencies = dict[str, list[float]]  # by the name of the buffer
 
@@ -30,14 +31,14 @@ def configured_frequencies(skeleton: nn.Module) -> Frequencies:
 
 
 def differing(trainers: Frequencies, engines: Frequencies) -> Frequencies:
-    """Those of the trainer's. Devices compute them a few units in the last place apart."""
+    """Those of the trainer's, by the engine's names. Devices compute them a few units in the last place apart."""
 
     def is_close(ours: list[float], theirs: list[float]) -> bool:
         return all(math.isclose(first, second, rel_tol=1e-5) for first, second in zip(ours, theirs, strict=True))
 
-    return {
-        name: values for name, values in trainers.items() if name in engines and not is_close(values, engines[name])
-    }
+    own_names = {text_name(name): name for name in engines} | {name: name for name in engines}
+    known = {own_names[name]: values for name, values in trainers.items() if name in own_names}
+    return {name: values for name, values in known.items() if not is_close(values, engines[name])}
 
 
 def set_frequencies_(model: nn.Module, frequencies: Frequencies) -> None:

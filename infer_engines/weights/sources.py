@@ -1,8 +1,10 @@
 """Whatever a trainer hands over, as one stream of weights."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self, get_args
 
@@ -11,8 +13,10 @@ from torch import Tensor, nn
 from infer_engines import checks
 from infer_engines.errors import WeightSyncError
 from infer_engines.lora import AdapterWeights, Weight
-from infer_engines.weights import checkpoints, forwards, sharding
+from infer_engines.weights import checkpoints, forwards, resizing, sharding, text_only
 from infer_engines.weights.layout import Layout
+from infer_engines.weights.merging import no_bias_error
+from infer_engines.weights.modules import slots, unwrap
 from infer_engines.weights.names import Faults, translate
 from infer_engines.weights.reading import read_adapter, read_base, read_peft_tensors
 
@@ -35,6 +39,7 @@ class Source:
         self.part = part
         self.module = given if isinstance(given, nn.Module) else None
         self.folder = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+        self._model = given.model if isinstance(given, _Reading) else self.module
         self._pairs = given.items() if isinstance(given, Mapping) else given
         self._is_lazy = not isinstance(given, nn.Module | str | os.PathLike | Mapping | list | tuple)
         self.sharded = not self._is_lazy and self._holds_shards()
@@ -79,13 +84,14 @@ class Source:
     def as_given(self) -> Iterator[Weight]:
         """Under the source's own names. Not for a folder."""
         self._reading = self._read()
-        return self._reading
+        return _Reading(self._reading, self.module)
 
     def weights(self, layout: Layout, faults: Faults, merge: Merge = Weight.merged) -> Iterator[Weight]:
         """Under the engine's names. `merge` is for the pieces of a tensor that the engine has fused."""
         if self.folder is not None:
             return _read_folder(self.folder, self.peft_tensors(layout), layout, faults)
-        return translate(self.as_given(), layout, faults, merge, saved=False)
+        weights = translate(self.as_given(), layout, faults, merge, saved=False)
+        return weights if self._model is None else itertools.chain(weights, _beside_text(self._model, layout, faults))
 
     def peft_tensors(self, layout: Layout | None) -> AdapterWeights:
         """What a PEFT model or checkpoint adds to its base. They are read first, and `weights` puts them on it."""
@@ -95,13 +101,12 @@ class Source:
                 self._run_sharded_model()
                 self._peft_tensors = read_peft_tensors(self.module, self._ranks)
             elif self.folder is not None and layout is not None and checkpoints.adapter_base(self.folder):
-                self._peft_tensors = checkpoints.load_adapter(self.folder, layout.skeleton)
-        return self._peft_tensors
+                self._peft_tensors = checkpoints.load_adapter(self.folder, layout.skeleton, with_base=True)
+        return self._peft_tensors if layout is None else self._peft_tensors.renamed(layout.own_name)
 
     def leave_out(self, apart: AdapterWeights) -> None:
-        """From now on, the weights come without this part of `peft_tensors`."""
-        replaced = self.peft_tensors(None).without(apart.replaced).replaced
-        self._peft_tensors = AdapterWeights({}, replaced)
+        """From now on, the weights come without this part of `peft_tensors`, which is all of it or its LoRAs."""
+        self._peft_tensors = AdapterWeights({}, {} if apart.replaced else self.peft_tensors(None).replaced)
 
     def adapter(self, layout: Layout | None) -> tuple[AdapterWeights, Weight | None]:
         """All that is trained, and a tensor of the base that it was trained on if the source has one."""
@@ -112,7 +117,10 @@ class Source:
                 "bare tensors lack an adapter's scaling: pass the PEFT model itself, or its saved folder"
             )
         self._run_sharded_model()
-        return read_adapter(self.module, self._ranks)
+        adapter, base = read_adapter(self.module, self._ranks)
+        if layout is None:
+            return adapter, base
+        return adapter.renamed(layout.own_name), base and replace(base, name=layout.own_name(base.name))
 
     def check_forwards(self, engine_hooks: Collection[forwards.Hook] | None) -> None:
         """Raises if the module computes something else than the engine. `forwards.find_overrides` takes the hooks."""
@@ -172,22 +180,60 @@ def failing_on_all_ranks(model: object) -> contextlib.AbstractContextManager[obj
     return Source(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
 
 
-def _read_folder(folder: str, adapter: AdapterWeights, layout: Layout, faults: Faults) -> Iterator[Weight]:
-    base = checkpoints.adapter_base(folder)
-    stored = (Weight(*pair) for pair in checkpoints.read_tensors(base or folder))
-    weights = translate(stored, layout, faults, Weight.merged, saved=True)
-    if base is None:
-        yield from weights
+class _Reading(Iterator[Weight]):
+    """A source's weights, which remember their module for the `Source` that they are passed on to."""
+
+    def __init__(self, weights: Iterator[Weight], model: nn.Module | None) -> None:
+        self.model = model
+        self._weights = weights
+
+    def __next__(self) -> Weight:
+        return next(self._weights)
+
+
+def _beside_text(model: nn.Module, layout: Layout, faults: Faults) -> Iterator[Weight]:
+    """What a text-only model has left in the multimodal checkpoint that it was loaded from, such as the encoder."""
+    names = [slot.name for slot in slots(model)] if layout.has_text_model else []
+    if not text_only.are_text_names(names, layout.skeleton):
         return
-    # A checkpoint stores a tied tensor once, and the adapter may treat its names differently.
+    lacking = layout.specs.keys() - map(layout.own_name, names)
+    place = getattr(unwrap(model), "name_or_path", "")
+    with contextlib.suppress(WeightSyncError):  # without that checkpoint, they are reported as missing
+        stored = checkpoints.read_tensors(place, lambda name: layout.conversions.locate(name)[0] in lacking)
+        for weight in translate(itertools.starmap(Weight, stored if place else ()), layout, faults, saved=True):
+            yield replace(weight, optional=True)
+
+
+def _read_folder(folder: str, adapter: AdapterWeights, layout: Layout, faults: Faults) -> Iterator[Weight]:
+    if (base := checkpoints.adapter_base(folder)) is None:
+        return translate(itertools.starmap(Weight, checkpoints.read_tensors(folder)), layout, faults, saved=True)
+    stored = resizing.with_layers_repeated(checkpoints.read_tensors(base), checkpoints.saved_layer_order(folder))
+    weights = translate(itertools.starmap(Weight, stored), layout, faults, saved=True)
+    return map(adapter.on, _under_tied_names(_with_trained_vocabulary(weights, folder, layout), layout))
+
+
+def _with_trained_vocabulary(weights: Iterator[Weight], folder: str, layout: Layout) -> Iterator[Weight]:
+    paths, size = resizing.vocabulary_layers(layout.skeleton), resizing.vocab_size_of(layout.skeleton)
+    for weight in weights:
+        rows = len(weight.tensor) if weight.name.rpartition(".")[0] in paths else size
+        if rows != size and checkpoints.trained_vocab_size(folder, layout.skeleton, rows) == size:
+            weight = replace(weight, tensor=resizing.resized(weight.tensor, layout.specs[weight.name].shape[0]))
+        yield weight
+
+
+def _under_tied_names(weights: Iterator[Weight], layout: Layout) -> Iterator[Weight]:
+    """A checkpoint stores a tied tensor once, and an adapter may treat its names differently."""
     aliases = {name: spec.owner for name, spec in layout.specs.items() if spec.owner != name}
+    if getattr(layout.skeleton.config, "tie_word_embeddings", False):  # an earlier merge may have untied the engine's
+        embedding, *others = (f"{path}.weight" for path in resizing.vocabulary_layers(layout.skeleton))
+        aliases = dict.fromkeys(others, embedding) | aliases
     tied: dict[str, Tensor] = {}
     for weight in weights:
         aliases.pop(weight.name, None)
         if weight.name in aliases.values():
             tied[weight.name] = weight.tensor
-        yield adapter.on(weight)
-    yield from (adapter.on(Weight(name, tied[owner])) for name, owner in aliases.items() if owner in tied)
+        yield weight
+    yield from (Weight(name, tied[owner]) for name, owner in aliases.items() if owner in tied)
 
 
 class GatheredWeights(Iterator[tuple[str, Tensor]]):
@@ -208,8 +254,11 @@ def _gather(model: nn.Module, part: Part) -> Iterator[tuple[str, Tensor]]:
     with Source(model, part) as source:
         if part == "adapter":
             yield from source.adapter(None)[0].tensors()
-        else:
-            yield from ((weight.name, weight.merged().tensor) for weight in source.as_given())
+            return
+        targets = source.peft_tensors(None).loras.keys()
+        if absent := sorted(targets - {slot.name for slot in slots(model)}):
+            raise no_bias_error(absent, "pass the model itself")
+        yield from ((weight.name, weight.merged().tensor) for weight in source.as_given())
 
 
 def gather_weights(model: nn.Module, *, part: Part = "all") -> Iterator[tuple[str, Tensor]]:

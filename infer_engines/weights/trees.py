@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 
 from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
+from infer_engines.weights.peft_layers import layer_replication
 from infer_engines.weights.sharding import is_sharded
 
 # They would run the trainer's tree. `forwards.py` checks that leaving a `forward` out changes nothing.
@@ -23,6 +24,8 @@ _ROPE_STATE = ("max_seq_len_cached", "original_inv_freq")
 def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unwrap) -> Any:
     """A copy of `model` in eval mode that shares its parameters and stored buffers, and runs its forward hooks."""
     configs: dict[int, Any] = {}  # deepcopy's memo: the modules that shared a config still do
+    # PEFT gives each repeated layer a config of its own, which the engine's settings would not reach.
+    shared = getattr(model, "config", None) if layer_replication(model) else None
 
     def copy_module(wrapped: nn.Module) -> nn.Module:
         original = see_through(wrapped)
@@ -33,7 +36,7 @@ def mirror(model: nn.Module, see_through: Callable[[nn.Module], nn.Module] = unw
             if isinstance(value, dict | set):
                 own[name] = value.copy()
             elif isinstance(value, PretrainedConfig | GenerationConfig):
-                own[name] = copy.deepcopy(value, configs)
+                own[name] = copy.deepcopy(shared if type(value) is type(shared) else value, configs)
             elif name not in _BOUND_TO_ORIGINAL:
                 own[name] = value
         twin.training = repacks_in_eval_mode(original)

@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from infer_engines.errors import WeightSyncError
-from infer_engines.lora import AdapterWeights, Lora, Weight
+from infer_engines.lora import AdapterWeights, Lora, Weight, split_row
 from infer_engines.weights.layout import Layout, WeightSpec
 from infer_engines.weights.merging import Merger, check_layer_targets
 from infer_engines.weights.names import Faults
@@ -22,7 +23,7 @@ _BARE_ADAPTER = (
 )
 _CHANGES_THE_OUTPUT = re.compile(
     r"rope|rotary|window|_eps|epsilon|_act(ivation)?$|activation_f|softcap|_heads$|per_tok|norm_topk|scal(ar|ing)"
-    r"|multiplier|layer_types|^vocab_size$"
+    r"|multiplier|layer_types|^vocab_size$|^num_hidden_layers$|^n_layer$"
 )
 
 
@@ -57,6 +58,8 @@ class Validator:
         """Yields each weight with its LoRA merged in."""
         for weight in weights:
             name = weight.name
+            if weight.optional and self.partial:
+                continue
             if self.layout.is_unneeded(name):
                 self.skipped.append(name)
                 continue
@@ -116,24 +119,34 @@ def same_memory(first: Tensor | None, second: Tensor) -> bool:
 
 def checked_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
     """In host memory, where it outlasts the engine's sleep and the trainer's next step."""
+    check_layer_targets(adapter, layout)
     faults = Faults()
     for name, loras in adapter.loras.items():
         for lora in loras:
-            if fault := _lora_fault(lora, layout.specs.get(name)):
+            if fault := _lora_fault(lora, layout.spec_for_lora(name)):
                 faults.add(fault, name)
+    dtypes: dict[str, torch.dtype] = {}
     for name, tensor in adapter.replaced.items():
-        if fault := _misfit(name, tensor, layout.specs.get(name)) or _bad_value(tensor, layout.specs[name].dtype):
+        spec = _replaced_spec(name, layout)
+        dtypes[name] = spec.dtype if spec else tensor.dtype
+        if fault := _misfit(name, tensor, spec) or _bad_value(tensor, dtypes[name]):
             faults.add(fault, name)
     faults.raise_if_any("the adapter")
-    check_layer_targets(adapter, layout)
 
     def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return tensor.detach().to("cpu", dtype, copy=True)
 
     return AdapterWeights(
         {name: tuple(lora.map(copy) for lora in loras) for name, loras in adapter.loras.items()},
-        {name: copy(tensor, layout.specs[name].dtype) for name, tensor in adapter.replaced.items()},
+        {name: copy(tensor, dtypes[name]) for name, tensor in adapter.replaced.items()},
     )
+
+
+def _replaced_spec(key: str, layout: Layout) -> WeightSpec | None:
+    name, row = split_row(key)
+    if (spec := layout.specs.get(name)) is None or row is None:
+        return spec
+    return replace(spec, shape=spec.shape[1:]) if spec.shape and row < spec.shape[0] else None
 
 
 def _lora_fault(lora: Lora, spec: WeightSpec | None) -> str | None:

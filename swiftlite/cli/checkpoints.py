@@ -8,23 +8,19 @@ from typing import Any
 import xxhash
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.weights.adapter_config import ADAPTER_CONFIG, TOKENIZER_FILES, at_revision, subfolder_hint
 from swiftlite.cli.flags import ModelFlags
 from swiftlite.data.text import expanded
 from swiftlite.templates.model_settings import ModelSettings
 from swiftlite.templates.prompting import Prompting, check_together
 from swiftlite.templates.saved_arguments import SavedArguments, read_object
 
-ADAPTER_CONFIG = "adapter_config.json"
 _MERGING_BACKENDS = ("lmdeploy", "sglang", "xllm")  # which cannot keep an adapter apart
-_TOKENIZER_FILES = (
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-)
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Not the optimiser's state, nor anything else that a trainer or a user leaves in the folder.
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_*"),
-    *_TOKENIZER_FILES,
+    *TOKENIZER_FILES,
 )
 
 
@@ -86,7 +82,7 @@ class Checkpoint:
     @property
     def tokenizer(self) -> str | None:
         """The adapter's own, if it was saved with one."""
-        if self.adapter and any(any(self.adapter.folder.glob(name)) for name in _TOKENIZER_FILES):
+        if self.adapter and any(any(self.adapter.folder.glob(name)) for name in TOKENIZER_FILES):
             return str(self.adapter.folder)
         return None
 
@@ -177,17 +173,17 @@ def _checkpoint(
 def _base_of(adapter: ModelSource, saved: SavedArguments | None, flags: ModelFlags) -> ModelSource:
     name = (saved and saved.base_model()) or adapter.adapter_config.get("base_model_name_or_path")
     try:
-        return _find(str(name or ""), flags)
+        return _find(str(name or ""), flags, adapter.adapter_config.get("revision"))
     except InvalidRequestError as error:
         raise InvalidRequestError(f"name the base model of {adapter.name} with --model, since {error}") from error
 
 
-def _find(name: str, flags: ModelFlags) -> ModelSource:
+def _find(name: str, flags: ModelFlags, revision: str | None = None) -> ModelSource:
     folder = expanded(name)
     if name and folder.is_dir():
         if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             inner = sorted(path.name for path in folder.glob("checkpoint-*"))
-            hint = f": choose one of its checkpoints, such as {inner[-1]}" if inner else ""
+            hint = f": choose one of its checkpoints, such as {inner[-1]}" if inner else subfolder_hint(folder)
             raise InvalidRequestError(f"{name} has no config.json or {ADAPTER_CONFIG}{hint}")
         return ModelSource(name, folder, is_local=True)
     if not name or name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
@@ -196,20 +192,24 @@ def _find(name: str, flags: ModelFlags) -> ModelSource:
         raise UnsupportedError(
             f"--use_hf false would take {name} from ModelScope, which is not read: download it first"
         )
-    return ModelSource(name, _snapshot(name), is_local=False)
+    folder, is_pinned = _snapshot(name, revision)
+    return ModelSource(name, folder, is_local=is_pinned)
 
 
-def _snapshot(name: str) -> Path:
+def _snapshot(name: str, revision: str | None) -> tuple[Path, bool]:
+    """The folder, and whether it has the whole model, as it must for a revision that the name does not stand for."""
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
+        if (pinned := at_revision(name, revision)) != name:
+            return Path(pinned), True
         try:
-            return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+            return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent, False
         except EntryNotFoundError:
             huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
-            wanted = ["adapter_*", "args.json", *_TOKENIZER_FILES]
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+            wanted = ["adapter_*", "args.json", *TOKENIZER_FILES]
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted)), False
     except Exception as error:  # the hub and its HTTP library each have errors of their own
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         raise InvalidRequestError(f"{name!r} is not a folder, and the hub has no such model ({reason})") from error

@@ -68,10 +68,24 @@ def run(arguments: Sequence[str]) -> int:
             say(f"There is no --api_key, so anyone who can reach {flags.host} may use the model.")
         checkpoints = _named_checkpoints(flags, takes_updates=settings.admin_key is not None)
         with EngineLoader(options, list(checkpoints.values())) as loader:
+            checkpoints = _runnable(loader, checkpoints, flags.served_model_name)
             service = _service(loader, checkpoints, settings, defaults)
             ready = f"Serving {', '.join(checkpoints)} at {url_of(listener)}"
             Server(service, on_start=lambda: print(ready, file=stdout)).run([listener])
     return 0
+
+
+def _runnable(
+    loader: EngineLoader, checkpoints: dict[str, Checkpoint], served_name: str | None
+) -> dict[str, Checkpoint]:
+    """An adapter that cannot run beside its base is served alone, as one that `--merge_lora` has merged."""
+    (base_name, _), *adapters = checkpoints.items()
+    for name, checkpoint in adapters:
+        if (own := loader.runnable(checkpoint)).merges:
+            if len(adapters) > 1:
+                raise InvalidRequestError(f"{checkpoint.name} cannot run beside other adapters: give it its own server")
+            return {name if served_name is None else base_name: own}
+    return checkpoints
 
 
 def _service(

@@ -13,8 +13,9 @@ from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
+from infer_engines.weights.adapter_config import ADAPTER_CONFIG, TOKENIZER_FILES
 from swiftlite.batch.batch_runner import BatchRunner
-from swiftlite.cli.checkpoints import ADAPTER_CONFIG, Checkpoint
+from swiftlite.cli.checkpoints import Checkpoint
 from swiftlite.cli.flags import SamplingFlags
 from swiftlite.cli.output import say
 from swiftlite.templates.image_sizes import resizing_for
@@ -31,6 +32,7 @@ class EngineLoader(contextlib.ExitStack):
         self._options = dict(options)
         self._engine: InferEngine | None = None
         self._loaded: Checkpoint | None = None
+        self._needs_own_model: set[str] = set()
         self._is_remote = options["backend"] == "remote"
         self._served_version: int | None = None  # of a server's weights, as the command found them
         if "NPROC_PER_NODE" in os.environ and "replicas" not in options:
@@ -43,8 +45,8 @@ class EngineLoader(contextlib.ExitStack):
             self._options = lora_options(max(saved_rank(str(adapter.folder)) for adapter in adapters)) | options
 
     def runner(self, checkpoint: Checkpoint, config: RequestConfig) -> BatchRunner:
-        engine, adapter = self._load(checkpoint), None if checkpoint.merges else checkpoint.adapter
-        request = AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
+        checkpoint = self.runnable(checkpoint)
+        engine, request = self._load(checkpoint), _adapter_request(checkpoint)
         if checkpoint.served_adapter is not None:
             request = AdapterRequest(checkpoint.served_adapter)
         if Capability.SEED not in engine.capabilities and config.seed == SamplingFlags.seed:
@@ -53,6 +55,18 @@ class EngineLoader(contextlib.ExitStack):
         prompting = _served_prompting(engine, checkpoint) if self._is_remote else checkpoint.prompting
         prompting = prompting.with_tokenizer(engine.tokenizer, getattr(engine, "vision", None))
         return BatchRunner(engine, config, prompting, request, self._served_version)
+
+    def runnable(self, checkpoint: Checkpoint) -> Checkpoint:
+        """An adapter that cannot run beside its base becomes the engine's own model, as in `load_engine`."""
+        if (request := _adapter_request(checkpoint)) is None:
+            return checkpoint
+        if checkpoint.name not in self._needs_own_model:
+            if (reason := _why_not_beside(self._load(checkpoint), request)) is None:
+                return checkpoint
+            say(f"{checkpoint.name} is loaded as a model of its own, since {reason}.")
+            self._needs_own_model.add(checkpoint.name)
+            self._discard()
+        return replace(checkpoint, merges=True)
 
     def identity(self, checkpoint: Checkpoint, *, with_images: bool) -> dict[str, object]:
         """What tells its answers from another model's. A server's files cannot be read, so its process stands in."""
@@ -65,7 +79,7 @@ class EngineLoader(contextlib.ExitStack):
 
     def _load(self, checkpoint: Checkpoint) -> InferEngine:
         if self._engine is None or not self._reload(self._engine, checkpoint):
-            self.close()
+            self._discard()
             settings = checkpoint.settings
             options = self._options | {"tokenizer": checkpoint.tokenizer, "merge_lora": checkpoint.merge_lora}
             weights = checkpoint.base.location if settings.quantization else self._weights(checkpoint)
@@ -76,6 +90,10 @@ class EngineLoader(contextlib.ExitStack):
                 _check_served_sizes(self._engine)
         self._loaded = checkpoint
         return self._engine
+
+    def _discard(self) -> None:
+        self.close()
+        self._engine = None
 
     def _reload(self, engine: InferEngine, checkpoint: Checkpoint) -> bool:
         assert self._loaded is not None
@@ -102,9 +120,11 @@ class EngineLoader(contextlib.ExitStack):
             return checkpoint.base.location
         # An adapter's folder is merged into the base that it names, which may have moved since.
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="swiftlite-")))
-        for file in checkpoint.adapter.folder.glob("adapter_model.*"):
+        source = checkpoint.adapter.folder
+        for file in {file for pattern in ("adapter_model.*", *TOKENIZER_FILES) for file in source.glob(pattern)}:
             (folder / file.name).symlink_to(file.resolve())
         config = checkpoint.adapter.adapter_config | {"base_model_name_or_path": checkpoint.base.location}
+        config["revision"] = None  # `base` is at the revision already, or is one that the user has named
         (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
         return str(folder)
 
@@ -139,6 +159,27 @@ class EngineLoader(contextlib.ExitStack):
             "processor": isinstance(processor, transformers.ProcessorMixin)
             and (processor.to_dict(), processor.image_processor.to_dict(), processor.chat_template),
         }
+
+
+def _adapter_request(checkpoint: Checkpoint) -> AdapterRequest | None:
+    adapter = None if checkpoint.merges else checkpoint.adapter
+    return AdapterRequest(adapter.name, adapter.folder.resolve()) if adapter else None
+
+
+def _why_not_beside(engine: Any, request: AdapterRequest) -> str | None:
+    """The engine keeps what it reads here for the requests."""
+    from infer_engines.weights.checkpoints import size_for_tokenizer
+    from infer_engines.weights.merging import HOW_TO_MERGE
+    from infer_engines.weights.resizing import OtherShapeError
+
+    size = engine.core.backend.info.vocab_size
+    try:
+        engine.core.find_adapter(request)
+    except UnsupportedError as error:
+        return str(error).removesuffix(HOW_TO_MERGE)
+    except OtherShapeError:
+        return "its model has another shape than its base"
+    return None if size_for_tokenizer(str(request.path), size) == size else "it has tokens that its base lacks"
 
 
 def _served_prompting(engine: Any, checkpoint: Checkpoint) -> Prompting:

@@ -136,21 +136,11 @@ def test_merged_lora_is_not_added_twice(load):
         list(gather_weights(policy, part="base"))
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        (IA3Config, "ia3"),
-        (partial(LoraConfig, target_modules=["q_proj"], lora_bias=True), "lora_bias"),
-        (partial(LoraConfig, target_modules=["q_proj"], trainable_token_indices=[3]), "TrainableTokens"),
-    ],
-    ids=["ia3", "lora_bias", "tokens"],
-)
-def test_adapter_that_we_cannot_reproduce_is_refused(load, config, cause):
-    base = models.small(attention_bias=True)
-    engine = load(base, share_weights=False)
+def test_other_method_of_peft_is_refused(load):
+    engine = load(base := models.small(), share_weights=False)
     for adapter in (None, "a"):
-        with pytest.raises(WeightSyncError, match=cause):
-            engine.update_weights(get_peft_model(models.small(attention_bias=True), config()), adapter=adapter)
+        with pytest.raises(WeightSyncError, match="ia3"):
+            engine.update_weights(get_peft_model(models.small(), IA3Config()), adapter=adapter)
     oracle.assert_matches(base, probe(engine))
 
 

@@ -18,10 +18,11 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.models import loading
 from infer_engines.models.info import describe
 from infer_engines.models.processors import load_processor
-from infer_engines.weights.checkpoints import adapter_base, saved_rank
+from infer_engines.weights.adapter_config import TOKENIZER_FILES
+from infer_engines.weights.checkpoints import adapter_base, saved_rank, trained_config
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.modules import main_dtype
-from infer_engines.weights.peft_layers import active_rank
+from infer_engines.weights.peft_layers import active_rank, layer_replication
 from infer_engines.weights.sources import Source
 from infer_engines.weights.trees import skeleton_of
 
@@ -29,7 +30,7 @@ from infer_engines.weights.trees import skeleton_of
 @dataclass
 class Checkpoint:
     place: str  # a hub id or a folder
-    has_weights: bool  # for a live module the folder has only the config and the tokenizer
+    has_weights: bool  # if not, as for a live module, the folder has only the config and the tokenizer
     first_update: nn.Module | str | None  # what the engine must be sent before it has the model that was asked for
     device: torch.device
     dtype: torch.dtype
@@ -95,6 +96,9 @@ def _of_module(live: nn.Module, request: ModelRequest, scratch: tempfile.Tempora
     device = devices.resolve_device(module.device if request.device == "auto" else request.device)
     dtype = devices.parse_dtype(request.dtype) or main_dtype(module)
     skeleton = skeleton_of(live, dtype)
+    if layer_replication(module):  # its layers share their tensors, which no other library's do
+        skeleton = loading.empty_model(skeleton.config, dtype, request.trust_remote_code)
+        skeleton.generation_config = copy.deepcopy(module.generation_config)
     processor = load_processor(request, [module.name_or_path], module.config)
     info = describe(module.name_or_path or type(module).__name__, skeleton, tokenizer, request.max_model_len, processor)
     is_asked = request.max_model_len is not None
@@ -114,12 +118,17 @@ def _of_saved(name: str, request: ModelRequest, scratch: tempfile.TemporaryDirec
         processor = load_processor(request, [name, base], config)
         dtype = dtype or loading.saved_dtype(config, device)
         skeleton = loading.empty_model(config, dtype, request.trust_remote_code)
+        adapter = local_folder(name, ["adapter_*", *TOKENIZER_FILES]) if base else None
+        if reshaped := adapter and trained_config(adapter, skeleton):  # so the library cannot start from the base
+            skeleton = loading.empty_model(reshaped, dtype, request.trust_remote_code)
         with contextlib.suppress(OSError):  # it has none
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(base or name)
-        adapter = local_folder(name, ["adapter_*"]) if base else None
     info = describe(name, skeleton, tokenizer, request.max_model_len, processor)
     is_asked = request.max_model_len is not None
-    return Checkpoint(base or name, True, adapter, device, dtype, info, is_asked, Layout(skeleton), scratch)
+    checkpoint = Checkpoint(base or name, True, adapter, device, dtype, info, is_asked, Layout(skeleton), scratch)
+    if reshaped:
+        checkpoint.place, checkpoint.has_weights = checkpoint.save_without_weights(), False
+    return checkpoint
 
 
 def local_folder(place: str, patterns: list[str]) -> str:

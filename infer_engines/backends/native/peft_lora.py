@@ -32,7 +32,11 @@ def _is_plain_lora(layer: nn.Module) -> bool:
     kind = type(layer)
     if (kind.__module__, kind.__name__, home_of(kind.forward)) != (_HOME, "Linear", _HOME):
         return False
-    return peft_layers.is_lora_layer(layer) and all(
-        (part is layer or type(part) in _PLAIN_PARTS) and "forward" not in vars(part) and not hooks_of(part)
-        for part in layer.modules()
+    return (
+        peft_layers.is_lora_layer(layer)
+        and peft_layers.has_only_factors(layer)
+        and all(
+            (part is layer or type(part) in _PLAIN_PARTS) and "forward" not in vars(part) and not hooks_of(part)
+            for part in layer.modules()
+        )
     )

@@ -44,6 +44,18 @@ def test_merged_adapter_is_the_only_model(run, adapter):
     oracle.assert_matches(models.with_lora(models.tiny()), responses)
 
 
+def test_adapter_that_cannot_run_beside_its_base_is_the_only_model(run, adapter, tmp_path):
+    def look(service):
+        return [*service.models.all()], service.engine.infer([request()], rollout())
+
+    (policy := models.with_lora(models.tiny(), layer_replication=[[0, 2], [1, 2]])).save_pretrained(tmp_path)
+    names, responses = run("--adapters", f"deeper={tmp_path}", look=look)
+    assert names == ["deeper"]
+    oracle.assert_matches(policy, responses)
+    with pytest.raises(InvalidRequestError, match="its own server"):
+        run("--adapters", adapter, tmp_path)
+
+
 def test_adapters_bring_one_tokenizer_or_are_refused(run, adapter, tmp_path):
     tokenizer = copy.deepcopy(models.smol_tokenizer())
     tokenizer.chat_template = "{{ messages[0].content }}:"
