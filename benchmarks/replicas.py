@@ -1,6 +1,6 @@
-"""What replicas gain, and what a weight update costs in each set-up. Every engine here has one thread.
+"""What replicas gain, and what a weight update costs in each set-up. Each server and replica has one thread.
 
-The two sides of each comparison are loaded together, and take turns.
+The sides of each comparison are loaded together, and take turns. With `--rounds 0` only updates are measured.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
 import workloads
 from contenders import run_on
 from peft import LoraConfig, get_peft_model
@@ -21,9 +22,11 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 from workloads import Workload
 
+from infer_engines import devices
 from swiftlite import InferEngine, load_engine
 
 SYNC_ROUNDS = 7
+COLOCATED = "colocated, a private copy"
 
 
 def on_ray(arguments: argparse.Namespace, replicas: int) -> InferEngine:
@@ -55,7 +58,8 @@ def compare_rates(
 
 
 @contextlib.contextmanager
-def server(model: str) -> Iterator[Callable[..., InferEngine]]:
+def server(model: str) -> Iterator[tuple[Callable[..., InferEngine], int]]:
+    """Yields what loads a client of it, and its process id."""
     key = secrets.token_hex(16)
     command = [Path(sys.executable).with_name("swift"), "deploy", "--model", model, "--port", "0"]
     with subprocess.Popen(
@@ -66,31 +70,57 @@ def server(model: str) -> Iterator[Callable[..., InferEngine]]:
     ) as process:
         try:
             url = process.stdout.readline().split()[-1]
-            yield lambda **options: load_engine(url, "remote", admin_key=key, **options)
+            yield lambda **options: load_engine(url, "remote", admin_key=key, **options), process.pid
         finally:
             process.terminate()
+
+
+def peak_mb(pid: int) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def peak_growth(engine: InferEngine, model: torch.nn.Module, pids: list[int]) -> list[float]:
+    """In MB, for each process, over the engine's first two updates. Memory that two share counts for both."""
+    devices.empty_cache(torch.device("cpu"))
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # the peak starts again from what it holds now
+    before = [*map(peak_mb, pids)]
+    for _ in range(2):
+        engine.update_weights(model)
+    return [peak_mb(pid) - held for pid, held in zip(pids, before, strict=True)]
 
 
 def compare_syncs(replicated: dict[str, InferEngine], arguments: argparse.Namespace) -> None:
     model, base = (AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32") for _ in range(2))
     policy = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
     with contextlib.ExitStack() as exits:
-        connect = exits.enter_context(server(arguments.model))
-        engines = {
-            "colocated, a private copy": load_engine(model, share_weights=False, kv_cache_bytes=1 << 29),
-            "server, http": connect(),
-            "server, gloo": connect(transport="gloo"),
+        connect, server_pid = exits.enter_context(server(arguments.model))
+        clients = {
+            "server": connect(),
+            "server, as if afar, by http": connect(shared_memory=False),
+            "server, as if afar, by gloo": connect(shared_memory=False, transport="gloo"),
         }
+        engines = {COLOCATED: load_engine(model, share_weights=False, kv_cache_bytes=1 << 29)} | clients
         engines = {name: exits.enter_context(engine) for name, engine in engines.items()} | replicated
+        pids = {COLOCATED: []} | {name: [server_pid] for name in clients}
+        for name, engine in replicated.items():
+            pids[name] = engine.core.backend._group.on_all(lambda _: os.getpid())
+        growth = {name: peak_growth(engine, model, [os.getpid(), *pids[name]]) for name, engine in engines.items()}
         reports = {name: ([], []) for name in engines}
         for _ in range(SYNC_ROUNDS):
             for name, engine in engines.items():
                 reports[name][0].append(engine.update_weights(model))
                 reports[name][1].append(engine.update_weights(policy, adapter="policy"))
-    print(f"{'':28}{'whole model':>20}{'LoRA adapter':>20}")
-    for name, kinds in reports.items():
-        cells = [(kind[0].bytes / 1e6, 1000 * statistics.median(each.seconds for each in kind)) for kind in kinds]
-        print(f"{name:28}" + "".join(f"{size:8.1f} MB{ms:6.0f} ms" for size, ms in cells))
+
+    whole, adapter = (kind[0].bytes / 1e6 for kind in reports[COLOCATED])
+    print(f"The model has {whole:.0f} MB, and the LoRA adapter {adapter:.1f} MB.")
+    print("With replicas, the trainer's growth includes the copy of the model that restores a dead one.\n")
+    print(f"{'':30}{'model, ms':>10}{'vs colocated':>14}{'adapter, ms':>13}   peak growth, MB: trainer, each engine")
+    ms = {name: [1000 * statistics.median(each.seconds for each in kind) for kind in reports[name]] for name in engines}
+    for name, (model_ms, adapter_ms) in ms.items():
+        times = f"{model_ms:10.0f}{model_ms / ms[COLOCATED][0]:13.2f}x{adapter_ms:13.0f}"
+        print(f"{name:30}{times}   " + "".join(f"{each:8.0f}" for each in growth[name]))
 
 
 def main() -> None:

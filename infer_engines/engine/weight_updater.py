@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -20,6 +20,7 @@ from infer_engines.weights.names import Faults
 from infer_engines.weights.rotary import configured_frequencies, frequencies_of
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.grouping import changed_blocks
+from infer_engines.weights.transfer.receiver import Destination
 from infer_engines.weights.validation import Validator, check_same_settings
 
 
@@ -60,10 +61,10 @@ class WeightUpdater:
             names = tuple(validator.skipped), tuple(validator.missing)
             return SyncReport(version, len(validator.accepted), copied, time.perf_counter() - started, *names)
 
-    def receive(self, weights: Iterator[Weight], options: UpdateOptions) -> tuple[int, int]:
+    def receive(self, read: Callable[[Destination], Iterator[Weight]], options: UpdateOptions) -> tuple[int, int]:
         """What a remote client's `update` sends. Returns the new version and the bytes copied."""
         core = self._core
-        with Source(weights) as source, core.weights_lock, _as_sync_error():
+        with Source(read(lambda blank: None)) as source, core.weights_lock, _as_sync_error():
             core.backend.check_update(None)
             unchanged = options.lora.base if options.lora else ()
             validator = Validator(core.backend.layout(), partial=options.partial, is_lazy=True, unchanged=unchanged)

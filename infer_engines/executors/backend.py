@@ -16,7 +16,9 @@ from infer_engines.backends.base import Backend, Job, ModelRequest, Output, Toke
 from infer_engines.errors import SwiftliteError
 from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.executors.dispatcher import Dispatcher
-from infer_engines.executors.replica_group import Executor, Replica, ReplicaGroup, ReplicaWriter, WorkerLostError
+from infer_engines.executors.executor import Executor
+from infer_engines.executors.replica import Replica, WorkerLostError
+from infer_engines.executors.replica_group import ReplicaGroup, ReplicaWriter
 from infer_engines.executors.worker import Worker
 from infer_engines.lora import Adapter, AdapterWeights, LoraUpdate
 from infer_engines.models.serialization import model_from

@@ -26,7 +26,7 @@ from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
 from infer_engines.executors.environment import is_of_torchrun
-from infer_engines.executors.replica_group import Executor
+from infer_engines.executors.executor import Executor
 from infer_engines.executors.worker import Args, Method, Reply, Worker
 from infer_engines.models.loading import language_model
 from infer_engines.weights.sources import failing_on_all_ranks

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from infer_engines.backends.base import Failure, GenerateJob, Job, Output, Scores, Token
 from infer_engines.errors import EngineError, SwiftliteError
-from infer_engines.executors.replica_group import Replica
+from infer_engines.executors.replica import Replica
 from infer_engines.sampling.seeds import hashed_seed
 
 MAX_LOSSES = 3  # or a request that kills its replica would go on to kill them all

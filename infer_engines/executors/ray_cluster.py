@@ -21,16 +21,20 @@ from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import BackendSpec, spec_for
+from infer_engines.executors.executor import Executor
 from infer_engines.executors.placement import MemoryShares, devices_each, trainer_devices
 from infer_engines.executors.ray_actor import Actor
-from infer_engines.executors.replica_group import Executor, WorkerHandle
+from infer_engines.executors.replica import WorkerHandle
 from infer_engines.executors.worker import Args, Method, Reply, Worker
 from infer_engines.patching import warn_if_untested
 from infer_engines.weights.sources import failing_on_all_ranks
+from infer_engines.weights.transfer import broadcast
+from infer_engines.weights.transfer.sender import BroadcastOptions
 
 MAX_REPLICAS = 1024
 PLACEMENT_SECONDS = 120.0
 GRACE_SECONDS = 10.0
+BROADCAST_SECONDS = 60.0
 
 _TESTED = "==2.61.*"
 _RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}
@@ -82,6 +86,17 @@ def _import_ray() -> Any:
     return ray
 
 
+def _broadcast_options() -> BroadcastOptions | None:
+    """Like the network that it is for, the choice belongs to the cluster and not to the program."""
+    name, is_encrypted = "SWIFTLITE_REPLICA_TRANSPORT", os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+    chosen = os.environ.get(name) or ("ray" if is_encrypted else "auto")
+    checks.one_of(name, chosen, ["auto", "ray", *broadcast.DEVICE_KINDS])
+    if chosen in broadcast.DEVICE_KINDS:
+        broadcast.device_for(chosen, "auto", "trainer")
+        return BroadcastOptions(chosen, BROADCAST_SECONDS)
+    return BroadcastOptions(None, BROADCAST_SECONDS) if chosen == "auto" else None
+
+
 class RayExecutor(Executor):
     restarts = True
 
@@ -90,6 +105,7 @@ class RayExecutor(Executor):
 
     def __init__(self) -> None:
         self._ray = ray = _import_ray()
+        self.broadcast = _broadcast_options()
         self._is_closed = False
         self._memory: MemoryShares | None = None
         with RayExecutor._lock:
@@ -154,6 +170,11 @@ class RayExecutor(Executor):
         assert isinstance(handle, _ActorHandle)
         with self._memory.loading_on(handle.devices) if self._memory else contextlib.nullcontext() as share:
             yield replace(spec, request=replace(spec.request, memory_share=share))
+
+    @staticmethod
+    def find_address() -> str:
+        ray = _import_ray()
+        return str(ray.util.get_node_ip_address()) if ray.is_initialized() else ""
 
     def share(self, data: bytes) -> Any:
         with RayExecutor._lock:

@@ -1,126 +1,30 @@
 """Keeps a set of replicas alike: it sends each change to all, and brings a new one up to date before it joins."""
 
 import contextlib
-import itertools
 import threading
-from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import torch
 
-from infer_engines.backends.base import Job, Output, with_adapter
 from infer_engines.engine.commands import result_of
 from infer_engines.errors import EngineError, SwiftliteError
 from infer_engines.executors.backend_spec import BackendSpec
-from infer_engines.executors.worker import Args, BackendInfo, Cancel, Method, Reply, Worker
+from infer_engines.executors.executor import Executor
+from infer_engines.executors.replica import Replica, WorkerLostError
+from infer_engines.executors.worker import Args, BackendInfo, Method, Reply, Worker
+from infer_engines.executors.worker_writer import Replies, WorkerWriter
 from infer_engines.logs import logger
-from infer_engines.lora import Adapter, AdapterWeights, Weight
-from infer_engines.weights.layout import Layout
+from infer_engines.lora import Weight
+from infer_engines.weights.layout import Layout, WeightSpec
 from infer_engines.weights.rotary import Frequencies
-from infer_engines.weights.transfer import serialization
-from infer_engines.weights.transfer.buckets import BucketWriter
+from infer_engines.weights.transfer.buckets import BUCKET_BYTES
+from infer_engines.weights.transfer.sender import Sender
+from infer_engines.weights.transfer.writer import WeightWriter, write_all
 
-BUCKET_BYTES = 64 << 20
 WATCH_SECONDS = 1.0
 
 _RETRY_SECONDS = (0, 5, 30, 120)  # the last goes on
-
-
-class WorkerLostError(EngineError):
-    """A worker's process is gone."""
-
-
-class WorkerHandle(Protocol):
-    def send(self, method: Method[*Args, Reply], *args: *Args) -> Future[Reply | SwiftliteError]:
-        """Does not wait. The future fails only if the worker is lost."""
-
-    def close(self) -> None:
-        """Ends the worker, whatever it is doing, and fails what it has not answered."""
-
-
-class Executor(ABC):
-    """Starts the processes in which workers run."""
-
-    restarts = False  # whether a lost worker is replaced
-
-    @abstractmethod
-    def start(self, given_up: threading.Event) -> WorkerHandle:
-        """It may wait for room, until the event is set."""
-
-    def loading(self, handle: WorkerHandle, spec: BackendSpec) -> contextlib.AbstractContextManager[BackendSpec]:
-        """Surrounds a worker's load, and gives the spec as it is for that worker."""
-        return contextlib.nullcontext(spec)
-
-    def share(self, data: bytes) -> Any:
-        """What to put in a message for a worker to get `data`, sent once for any number of them."""
-        return data
-
-    def close(self) -> None:  # noqa: B027
-        """Called once every worker has ended. An update on another thread may still call `share`."""
-
-
-class Replica:
-    """The engine's end of one worker. It holds jobs and cancels back, to send them with the next step."""
-
-    def __init__(self, handle: WorkerHandle, name: str) -> None:
-        self.handle, self.name = handle, name
-        self.steps: deque[tuple[Future[list[Output] | SwiftliteError], int]] = deque()  # unread, with weight versions
-        self.adapters: WeakKeyDictionary[Adapter, AdapterWeights] = WeakKeyDictionary()  # as the worker has them
-        self._ping: Future[SwiftliteError | None] | None = None
-        self._jobs: list[Job] = []
-        self._cancels: list[Cancel] = []
-        self._lock = threading.RLock()
-
-    def add(self, job: Job) -> None:
-        self._jobs.append(job)
-
-    def cancel(self, job_id: int, index: int | None) -> None:
-        with self._lock:
-            if index is None and any(job.id == job_id for job in self._jobs):  # it has not been sent yet
-                self._jobs = [job for job in self._jobs if job.id != job_id]
-            self._cancels.append((job_id, index))
-
-    def send_step(self, version: int) -> None:
-        with self._lock:
-            jobs = [(with_adapter(job, None), job.adapter.id if job.adapter else None) for job in self._jobs]
-            adapters = {adapter.id for adapter in self.adapters}
-            self.steps.append((self.handle.send(Worker.step, jobs, self._cancels, adapters), version))
-            self._jobs, self._cancels = [], []
-
-    def send_cancels(self) -> None:
-        with self._lock:
-            if self._cancels and not self._jobs:
-                self.handle.send(Worker.cancel, self._cancels)
-                self._cancels = []
-
-    def check_alive(self) -> None:
-        """Reads the reply to the previous ping, and so never waits."""
-        if self._ping is not None:
-            if not self._ping.done():
-                return
-            self.reply(self._ping)
-        self._ping = self.handle.send(Worker.check_alive)
-
-    def send(self, method: Method[*Args, Reply], *args: *Args) -> Future[Reply | SwiftliteError]:
-        with self._lock:
-            self.send_cancels()
-            return self.handle.send(method, *args)
-
-    def reply(self, sent: Future[Reply | SwiftliteError]) -> Reply:
-        try:
-            reply = result_of(sent)
-        except Exception as error:
-            raise WorkerLostError(f"{self.name} has ended: {str(error).strip().splitlines()[0]}") from None
-        if isinstance(reply, SwiftliteError):
-            raise reply
-        return reply
-
-    def call(self, method: Method[*Args, Reply], *args: *Args) -> Reply:
-        return self.reply(self.send(method, *args))
 
 
 class ReplicaGroup:
@@ -129,7 +33,8 @@ class ReplicaGroup:
         self.live: tuple[Replica, ...] = ()
         self.lost: list[tuple[Replica, SwiftliteError]] = []  # whose jobs the engine's thread has yet to take back
         self.changing = threading.Lock()  # no replica joins while the others change
-        self.written: dict[str, Any] = {}  # each updated tensor's latest shared bucket, for a replica that joins
+        self.sender = Sender(BUCKET_BYTES, executor.broadcast)
+        self.written: dict[str, Weight] = {}  # a copy of each updated tensor, oldest first, for a replica that joins
         self.checksum: str | None = None  # of the checkpoint, while any of its weights is in use
         self._frequencies: Frequencies = {}  # a trainer's, where they are not the config's
         self._lock = threading.RLock()
@@ -203,6 +108,17 @@ class ReplicaGroup:
         self.check_live()
         return replies
 
+    def live_replies(self, pending: dict[Replica, Future[Reply | SwiftliteError]]) -> list[Reply]:
+        """For messages that were sent a while ago, perhaps to a replica that has been lost since."""
+        return self.replies({replica: future for replica, future in pending.items() if replica in self.live})
+
+    def send_copy(self, replicas: Sequence[Replica], names: Iterable[str], replies: Replies) -> int:
+        """Writes these of the tensors in `written` as one update, and returns the bytes copied."""
+        weights = [self.written[name] for name in names]
+        specs = {each.name: WeightSpec(tuple(each.tensor.shape), each.tensor.dtype, each.name) for each in weights}
+        with contextlib.closing(Sender(BUCKET_BYTES, None)) as sender:
+            return write_all(WorkerWriter(self.executor, sender, specs, replicas, replies), weights)
+
     def set_frequencies(self, frequencies: Frequencies) -> None:
         with self.changing:
             self._frequencies |= frequencies
@@ -225,6 +141,7 @@ class ReplicaGroup:
         for thread in self._threads:
             thread.join()
         self.written = {}
+        self.sender.close()
         self.executor.close()
 
     def _end_all(self) -> None:
@@ -285,11 +202,7 @@ class ReplicaGroup:
             try:
                 if self.checksum not in (None, info.checksum):
                     raise EngineError(f"{self._spec.request.model} no longer has the weights that the others run")
-                if self.written:
-                    replica.call(Worker.begin_write)
-                    for bucket, names in itertools.groupby(self.written, self.written.__getitem__):
-                        replica.call(Worker.write, bucket, set(names))
-                    replica.call(Worker.commit_write)
+                self.send_copy([replica], self.written, lambda pending: [replica.reply(pending[replica])])
                 if self._frequencies:
                     replica.call(Worker.set_frequencies, self._frequencies)
                 replica.call(Worker.refresh)
@@ -303,47 +216,54 @@ class ReplicaGroup:
                 raise
 
 
-class ReplicaWriter(BucketWriter):
-    """Each bucket is packed while the replicas write the one before."""
+class ReplicaWriter(WeightWriter):
+    """Writes to every live replica. Where replicas are replaced, it also keeps the group's copy of each tensor."""
 
     def __init__(self, group: ReplicaGroup, layout: Layout, on_end: Callable[[], None]) -> None:
-        super().__init__(layout, BUCKET_BYTES, torch.device("cpu"))
-        self._group = group
-        self._names: set[str] = set()
-        self._pending: dict[Replica, Future[SwiftliteError | None]] = {}
+        self._group, self._layout = group, layout
+        self._workers: WorkerWriter | None = None
+        self._names: list[str] = []
+        self._earlier: dict[str, list[str]] = {}  # the names in the group's copy, by the name that owns each tensor
         self._exits = contextlib.ExitStack()
         self._exits.callback(on_end)
 
     def begin(self) -> None:
-        self._exits.enter_context(self._group.changing)
-        self._group.on_all(Worker.begin_write)
+        group = self._group
+        self._exits.enter_context(group.changing)
+        for name in group.written:
+            self._earlier.setdefault(self._layout.specs[name].owner, []).append(name)
+        self._workers = WorkerWriter(group.executor, group.sender, self._layout.specs, group.live, group.live_replies)
+        self._workers.begin()
 
-    def send(self, bucket: list[Weight]) -> None:
-        group, names = self._group, {weight.name for weight in bucket}
-        shared = group.executor.share(serialization.pack_bucket(bucket))
-        group.replies(self._pending)
-        if group.executor.restarts:
-            owners = self._owners(names)  # an earlier update may have written the same tensor under a tied name
-            for name in group.written.keys() - self._names:
-                if self._layout.specs[name].owner in owners:
-                    del group.written[name]
-            group.written |= dict.fromkeys(names, shared)
-        self._names |= names
-        self._pending = {replica: replica.send(Worker.write, shared, names) for replica in group.live}
+    def write(self, weight: Weight) -> None:
+        assert self._workers is not None
+        self._workers.write(weight)
+        if self._group.executor.restarts:
+            self._keep(weight)
 
     def commit(self) -> int:
-        self.flush()
-        self._group.replies(self._pending)
-        copied = max(self._group.on_all(Worker.commit_write))
-        if self._owners(self._group.written) >= self._owners(self._layout.specs):
-            self._group.checksum = None
+        assert self._workers is not None
+        group, copied = self._group, self._workers.commit()
+        if behind := [replica for replica in self._workers.behind if replica in group.live]:
+            copied = group.send_copy(behind, self._names, group.live_replies)
+        if self._owners(group.written) >= self._owners(self._layout.specs):
+            group.checksum = None
         self._exits.close()
         return copied
 
     def abort(self) -> None:
         with self._exits:
-            for replica in self._group.live:
-                replica.send(Worker.abort_write)
+            if self._workers is not None:
+                self._workers.abort()
+
+    def _keep(self, weight: Weight) -> None:
+        """In the memory of the copy that it replaces, which an earlier update may have written under a tied name."""
+        spec, written = self._layout.specs[weight.name], self._group.written
+        earlier = [written.pop(name).tensor for name in self._earlier.pop(spec.owner, ())]
+        with torch.inference_mode():
+            tensor = earlier[0] if earlier else torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+            written[weight.name] = Weight(weight.name, tensor.copy_(weight.tensor), adapted=weight.adapted)
+        self._names.append(weight.name)
 
     def _owners(self, names: Iterable[str]) -> set[str]:
         return {self._layout.specs[name].owner for name in names}

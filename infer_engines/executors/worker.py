@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar, TypeVarTuple
 
@@ -24,12 +24,14 @@ from infer_engines.backends.base import (
 )
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend_spec import BackendSpec
-from infer_engines.lora import Adapter
+from infer_engines.lora import Adapter, Weight
 from infer_engines.models.serialization import ModelDescription, describe_model
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.layout import WeightSpec
 from infer_engines.weights.rotary import Frequencies
 from infer_engines.weights.transfer import serialization
+from infer_engines.weights.transfer.broadcast import BroadcastError, Group, Invitation, Progress
+from infer_engines.weights.transfer.receiver import Choice, Offer, Receiver
 from infer_engines.weights.transfer.writer import WeightWriter
 
 Args = TypeVarTuple("Args")
@@ -63,6 +65,8 @@ class Worker:
     def __init__(self) -> None:
         self._exits = contextlib.ExitStack()
         self._writer: WeightWriter | None = None
+        self._groups: dict[str, Group] = {}  # one at most
+        self._receiver = Receiver(self._groups)
         self._adapters: dict[int, Adapter] = {}  # by their ids in the engine's process
         self._unfinished: dict[int, set[int]] = {}  # of each job: its samples, or its positions to score
 
@@ -77,6 +81,7 @@ class Worker:
         with logs.held_back() as warnings:
             self._backend = backend = spec.build(folder)
         self._exits.callback(backend.close)
+        self._exits.callback(self._leave_group)
         self._exits.callback(self.abort_write)
         if backend.colocated_group is not None:
             raise UnsupportedError("a model that is split between a trainer's ranks cannot run in another process")
@@ -130,21 +135,35 @@ class Worker:
                 self._unfinished.pop(job_id) if index is None else self._unfinished[job_id].discard(index)
 
     def begin_write(self) -> None:
-        self._writer = self._backend.weight_writer()
+        self._receiver, self._writer = Receiver(self._groups), self._backend.weight_writer()
         self._writer.begin()
 
-    def write(self, bucket: bytes, names: Collection[str]) -> None:
-        assert self._writer is not None
-        for weight in serialization.unpack_bucket(bucket):
-            if weight.name in names:
-                self._writer.write(weight)
+    def attach(self, offer: Offer) -> Choice:
+        return self._receiver.attach(offer)
 
-    def commit_write(self) -> int:
-        assert self._writer is not None
+    def join(self, invitation: Invitation, find_address: Callable[[], str]) -> None:
+        self._leave_group()
+        self._groups[invitation.group] = Group(invitation, find_address())
+
+    def exchange(self, group: str, entries: dict[str, str]) -> Progress:
+        return self._groups[group].exchange(entries)
+
+    def write(self, message: bytes) -> None:
+        if self._writer is not None:
+            self._write(self._writer, self._receiver.receive(message, self._writer.destination))
+
+    def commit_write(self) -> int | None:
+        """The bytes copied, or None if a broken broadcast has made it abort the update."""
+        if self._writer is not None:
+            self._write(self._writer, self._receiver.finish(self._writer.destination))
+        if self._writer is None:
+            return None
         copied, self._writer = self._writer.commit(), None
+        self._receiver.close()
         return copied
 
     def abort_write(self) -> None:
+        self._receiver.close()
         writer, self._writer = self._writer, None
         if writer is not None:  # it may have committed, where another replica could not
             writer.abort()
@@ -195,6 +214,17 @@ class Worker:
 
     def stats(self) -> EngineStats:
         return self._backend.stats()
+
+    def _write(self, writer: WeightWriter, weights: Iterator[Weight]) -> None:
+        try:
+            for weight in weights:
+                writer.write(weight)
+        except BroadcastError:  # as when another replica dies, which is no fault of this one
+            self.abort_write()
+
+    def _leave_group(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].close()
 
     def _adapter(self, adapter_id: int | None) -> Adapter | None:
         return None if adapter_id is None else self._adapters[adapter_id]

@@ -6,7 +6,7 @@ import pytest
 
 from infer_engines.backends.base import GenerateJob, ScoreJob, Scores, Token
 from infer_engines.executors.dispatcher import MAX_LOSSES, Dispatcher
-from infer_engines.executors.replica_group import Replica
+from infer_engines.executors.replica import Replica
 from infer_engines.generation_config import resolve
 from swiftlite import EngineError
 from tests.support.engines import rollout

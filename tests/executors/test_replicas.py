@@ -12,16 +12,18 @@ from transformers import AutoModelForCausalLM
 from infer_engines.backends.base import ModelRequest
 from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
-from infer_engines.executors import replica_group
+from infer_engines.executors import replica_group, worker_writer
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
 from infer_engines.executors.worker import Worker
 from infer_engines.lora import Weight
+from infer_engines.weights.transfer.sender import BroadcastOptions
 from infer_engines.weights.transfer.writer import InPlaceWriter, write_all
 from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
 from tests.executors.threads import live, load_in_a_child, load_one_at_a_time
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout, wait_until
+from tests.support.transfers import as_if_afar
 
 
 def replace_all(engine, executor):
@@ -51,8 +53,14 @@ def test_requests_wait_for_whichever_replica_has_room_first(start, executor):
     assert sorted(len(each.prompts) for each in executor.started) == [1, 5]
 
 
-def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, executor):
+@pytest.mark.parametrize("transport", ["shared_memory", "broadcast", "messages"])
+def test_update_is_sent_once_and_survives_a_loss_in_its_midst(start, executor, monkeypatch, transport):
+    monkeypatch.setattr(worker_writer, "_SMALL_BYTES", 1000)
+    executor.broadcast = BroadcastOptions(None, PATIENCE) if transport == "broadcast" else None
+    if transport != "shared_memory":
+        as_if_afar(monkeypatch)
     engine, trained = start(3), models.tiny(seed=1)
+    sender = engine.core.backend._group.sender
 
     def is_at_its_second_bucket(thread, message):
         return thread is executor.started[1] and [method for method, *_ in thread.received].count(Worker.write) == 2
@@ -60,8 +68,27 @@ def test_update_is_shared_once_and_survives_a_loss_in_its_midst(start, executor)
     executor.dies_on = is_at_its_second_bucket
     report = engine.update_weights(trained)
     assert executor.started[1].received[-1][0] is Worker.write
-    assert report.bytes <= executor.shared < 1.01 * report.bytes
+    assert (sender.used, report.bytes) == ([transport] * 3, sum(each.nbytes for each in trained.parameters()))
+    # The replicas that a broken broadcast has left behind get the update again, and here that is in messages.
+    assert executor.shared / report.bytes == pytest.approx(int(transport != "shared_memory"), abs=0.01)
     assert (len(live(engine)), check_parity(engine, trained).weights_match) == (2, True)
+
+    executor.may_start.set()
+    wait_until(lambda: len(live(engine)) == 3)
+    executor.dies_on, executor.shared = lambda thread, message: False, 0
+    engine.update_weights(trained := models.tiny(seed=2))
+    assert executor.shared / report.bytes == pytest.approx(int(transport == "messages"), abs=0.01)
+    assert (sender.used, check_parity(engine, trained).weights_match) == ([transport] * 3, True)
+
+
+def test_copy_that_restores_a_replica_is_one_model_in_the_same_memory(start):
+    engine, places = start(1), []
+    for seed in (1, 2):
+        report = engine.update_weights(models.tiny(seed=seed))
+        copy = [weight.tensor for weight in engine.core.backend._group.written.values()]
+        places.append(copy)
+    assert sum(tensor.nbytes for tensor in copy) == report.bytes
+    assert all(first is second for first, second in zip(*places, strict=True))
 
 
 def record_writer_calls(worker):

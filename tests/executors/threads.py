@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from infer_engines.backends.native.loading import load as load_native
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
-from infer_engines.executors.replica_group import Executor
+from infer_engines.executors.executor import Executor
 from infer_engines.executors.worker import Worker
 from tests.support.engines import wait_until
 

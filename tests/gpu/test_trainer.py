@@ -6,10 +6,17 @@ import pytest
 import torch
 
 from infer_engines import devices
+from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.native.loading import load as load_native
 from infer_engines.backends.native.startup.self_test import matmul_precision
+from infer_engines.engine.core import LocalCore
+from infer_engines.engine.engine import Engine
+from infer_engines.executors import child_process, replica_group
+from swiftlite import check_parity
 from tests.gpu.monitor import DEVICE, counts, measured
 from tests.gpu.support import Oracle, cache_bytes, generate, qwen3, sized
 from tests.gpu.target import FAST
+from tests.support import models
 from tests.support.engines import PATIENCE, request, rollout, wait_until
 from tests.support.memory import stub_memory
 from tests.support.models import random_ids
@@ -79,6 +86,19 @@ def test_engine_generates_while_the_trainer_steps(load, threads):
         assert responses[0].choices[0].weight_versions == [version] * 4 * TOKENS
         oracle.assert_matches(f"logprobs of version {version} during a step", responses, unlike=newer)
         oracle = newer
+
+
+def test_engine_in_another_process_gets_its_weights_by_cuda_ipc(checkpoint, monkeypatch):
+    """The buckets are small, so that each slot is used many times, and the larger tensors are cut."""
+    monkeypatch.setattr(replica_group, "BUCKET_BYTES", 1 << 16)
+    wanted = ModelRequest(checkpoint, None, "float32", DEVICE, None, None, False)
+    options = {"kv_cache_bytes": 1 << 26, "kernels": False, "graphs": False}
+    with Engine(LocalCore(backend := child_process.in_child("native", load_native, wanted, options))) as engine:
+        for seed in (1, 2):
+            trained = models.tiny(seed=seed).to(DEVICE)
+            measured("an update of another process", update_s=engine.update_weights(trained).seconds)
+            assert backend._group.sender.used == [sized("cuda_ipc", "shared_memory")]
+            assert check_parity(engine, trained).weights_match
 
 
 def test_cache_is_sized_at_each_wake_up(load, monkeypatch):

@@ -42,6 +42,7 @@ SAMPLING = RequestConfig(
     logprobs_mode="sampled",
     return_sampling_mask=True,
 )
+INVITATION = {"group": "g", "secret": "s", "collective": "gloo", "rank": 1, "size": 2, "timeout": 1}
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,11 @@ def test_error_keeps_its_kind_whatever_its_text():
         ("/admin/abort", {"everything" * 1000: 1}, "no field 'everything.{,30}$"),
         ("/admin/update", {"timeout": 0}, "timeout: .*greater than 0"),
         ("/admin/update", {"version": -1}, "version: "),
-        ("/admin/update", {"collective": "mpi"}, "collective: .*gloo"),
+        ("/admin/attach", {"update": "u", "offer": {"slot_bytes": 2**40}}, "offer: slot_bytes"),
+        ("/admin/attach", {"update": "u", "offer": {"slot_bytes": 4096, "memory": {"pid": "../1"}}}, r"memory\.pid: "),
+        ("/admin/join", {"invitation": INVITATION | {"collective": "mpi"}}, "collective: .*gloo"),
+        ("/admin/join", {"invitation": INVITATION | {"size": 10**9}}, "rank 1 of 2"),
+        ("/admin/exchange", {"group": "g", "entries": {"address": "a"}}, r"entries\.address: "),
         ("/admin/update", {"adapter": "a", "partial": True}, "sent whole"),
         ("/admin/check_update", {"names": [""]}, r"names\.0: "),
         ("/engine/cancel", {"session": "s", "jobs": [{"job_id": 1.0}]}, r"jobs\.0\.job_id: "),

@@ -13,7 +13,7 @@ from infer_engines.backends.remote.client import Client
 from infer_engines.backends.remote.errors import TransportError
 from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.backends.remote.jobs import Batcher
-from infer_engines.backends.remote.weight_writer import BucketOptions, RemoteWriter
+from infer_engines.backends.remote.weight_writer import RemoteWriter, ServerPeer
 from infer_engines.engine.commands import result_of
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.errors import UnsupportedError, WeightSyncError
@@ -23,6 +23,7 @@ from infer_engines.protocol import Capability, EngineStats
 from infer_engines.weights.fingerprints import BaseFingerprint
 from infer_engines.weights.layout import Layout, WeightSpec
 from infer_engines.weights.sources import Source
+from infer_engines.weights.transfer.sender import Sender
 from infer_engines.weights.transfer.serialization import pack_adapter
 from infer_engines.weights.transfer.writer import write_all
 from infer_engines.weights.validation import Validator
@@ -35,7 +36,9 @@ class RemoteBackend(Backend):
 
     name = "remote"
 
-    def __init__(self, transport: HttpTransport, server: messages.Description, request: ModelRequest) -> None:
+    def __init__(
+        self, transport: HttpTransport, server: messages.Description, request: ModelRequest, sender: Sender
+    ) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="swiftlite-")
         try:
             self.info, skeleton = model_from(server.model, request, self._scratch.name)
@@ -43,6 +46,7 @@ class RemoteBackend(Backend):
             self._scratch.cleanup()
             raise
         self.transport, self.max_num_seqs, self.prompting = transport, server.max_num_seqs, server.prompting
+        self.sender = sender
         self.lacking = _lacking(server, self.info, transport)
         self.capabilities = frozenset(Capability).difference(self.lacking)
         self.config_layout = Layout(skeleton)  # the server's dtypes and ties may differ
@@ -84,6 +88,7 @@ class RemoteBackend(Backend):
 
     def close(self) -> None:
         self.client.close()
+        self.sender.close()
         self._scratch.cleanup()
 
 
@@ -101,9 +106,10 @@ def _lacking(server: messages.Description, info: ModelInfo, transport: HttpTrans
 class RemoteCore(EngineCore):
     """A change pauses our own loop too, since a request may be in flight before the server has heard of it."""
 
-    def __init__(self, backend: RemoteBackend, buckets: BucketOptions) -> None:
+    def __init__(self, backend: RemoteBackend) -> None:
         super().__init__(backend, RemoteAdapters(backend, backend.transport), polls=False)
-        self._transport, self._client, self._buckets = backend.transport, backend.client, buckets
+        self._transport, self._client, self._sender = backend.transport, backend.client, backend.sender
+        self._server = ServerPeer(backend.transport)
         self.server_id = backend.transport.server_id
         self._config_layout, loop = backend.config_layout, self.loop
         loop.thread.call(lambda: backend.client.start(loop.deliver, lambda: loop.abort(None)))
@@ -138,8 +144,8 @@ class RemoteCore(EngineCore):
         lora = options.lora
         with self._updating(options):
             weights = _up_to_the_first_gather(weights, source)
-            request = self._begin(options, team=source.team, collective=self._buckets.collective)
-            writer = RemoteWriter(self._transport, request, validator.layout, self._buckets, validator.repeated, lora)
+            request = self._begin(options, team=source.team)
+            writer = RemoteWriter(self._server, self._sender, request, validator.layout, validator.repeated, lora)
             copied = write_all(writer, until_all_ranks_have_read(weights), even_if_none=lora is not None)
         if writer.version is None:
             raise WeightSyncError("the source has no weights")
@@ -151,12 +157,13 @@ class RemoteCore(EngineCore):
 
     def install_adapter(self, name: str, weights: AdapterWeights, options: UpdateOptions, team: int | None) -> int:
         request = self._begin(options, team=team, adapter=name)
-        writer = RemoteWriter(self._transport, request, self._config_layout, self._buckets)
+        writer = RemoteWriter(self._server, self._sender, request, self._config_layout)
         with self._updating(options), contextlib.ExitStack() as exits:
             exits.callback(writer.abort)
             writer.begin()
-            writer.post(pack_adapter(weights))
+            writer.send(pack_adapter(weights))
             writer.commit()
+            exits.pop_all()
         assert writer.version is not None
         return writer.version
 

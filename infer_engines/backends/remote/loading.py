@@ -11,10 +11,11 @@ from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.core import RemoteBackend, RemoteCore
 from infer_engines.backends.remote.errors import TransportError
 from infer_engines.backends.remote.http import HttpTransport
-from infer_engines.backends.remote.weight_writer import BucketOptions
 from infer_engines.errors import BackendUnavailableError, InvalidRequestError, UnsupportedError
 from infer_engines.models.serialization import ModelDescription
 from infer_engines.weights.transfer import broadcast
+from infer_engines.weights.transfer.buckets import BUCKET_BYTES
+from infer_engines.weights.transfer.sender import BroadcastOptions, Sender
 from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, dtype_named
 
 
@@ -25,18 +26,23 @@ def load(
     admin_key: str | None = None,
     timeout: float = 120.0,
     transport: str = "http",
-    bucket_bytes: int = 16 << 20,  # from 32 MiB on, malloc maps each buffer anew
+    bucket_bytes: int = BUCKET_BYTES,
+    shared_memory: bool = True,
 ) -> RemoteCore:
     if not isinstance(request.model, str | os.PathLike):
         raise InvalidRequestError("the remote backend takes a server's URL: send it a module with update_weights")
     if request.share_weights:
         raise UnsupportedError("the remote backend keeps its own weights, so it refuses share_weights=True")
     timeout = checks.number("timeout", timeout, low=0.2, high=messages.MAX_TIMEOUT)
-    buckets = _bucket_options(transport, request.device, bucket_bytes)
+    sender = Sender(
+        checks.integer("bucket_bytes", bucket_bytes, 1, MAX_BUCKET_BYTES),
+        _broadcast_options(transport, request.device, timeout),
+        shares_memory=checks.flag("shared_memory", shared_memory),
+    )
     http = HttpTransport(os.fspath(request.model), api_key, admin_key, timeout)
     server = _handshake(http)
     server.model = _as_requested(server.model, request)
-    core = RemoteCore(RemoteBackend(http, server, request), buckets)
+    core = RemoteCore(RemoteBackend(http, server, request, sender))
     core.merge_lora = server.merge_lora if request.merge_lora is None else request.merge_lora
     return core
 
@@ -74,7 +80,7 @@ def _as_requested(model: ModelDescription, request: ModelRequest) -> ModelDescri
     return replace(model, max_model_len=request.max_model_len or context)
 
 
-def _bucket_options(transport: str, device: str | torch.device, bucket_bytes: int) -> BucketOptions:
+def _broadcast_options(transport: str, device: str | torch.device, timeout: float) -> BroadcastOptions | None:
     checks.one_of("transport", transport, ["http", *broadcast.DEVICE_KINDS])
     collective = transport if transport in broadcast.DEVICE_KINDS else None
     place = broadcast.device_for(collective, device, "trainer") if collective else torch.device("cpu")
@@ -83,4 +89,4 @@ def _bucket_options(transport: str, device: str | torch.device, bucket_bytes: in
             f"on the remote backend device={str(device)!r} is where buckets of weights lie, which for "
             f"transport={transport!r} is the CPU: the server's own is set by its --device"
         )
-    return BucketOptions(collective, place, checks.integer("bucket_bytes", bucket_bytes, 1, MAX_BUCKET_BYTES))
+    return BroadcastOptions(collective, timeout, place) if collective else None

@@ -15,10 +15,12 @@ from infer_engines.errors import EngineError, InvalidRequestError
 from infer_engines.models.serialization import ModelDescription
 from infer_engines.protocol import EngineStats, InFlight
 from infer_engines.requests import MAX_SCALE, MAX_TOP_LOGPROBS, RequestConfig
-from infer_engines.weights.transfer.broadcast import Collective
-from infer_engines.weights.transfer.serialization import dtype_name, dtype_named
+from infer_engines.weights.transfer.broadcast import Invitation, Progress
+from infer_engines.weights.transfer.buckets import PAGE_BYTES
+from infer_engines.weights.transfer.receiver import Choice, Offer
+from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, dtype_name, dtype_named
 
-FORMAT = 2  # raise it with any change that the other side's last release would refuse or misread
+FORMAT = 3  # raise it with any change that the other side's last release would refuse or misread
 MAX_TIMEOUT = 86_400
 
 T = TypeVar("T")
@@ -36,6 +38,11 @@ def _config(given: Any) -> RequestConfig:
         return given if isinstance(given, RequestConfig) else RequestConfig(**given)
     except TypeError:
         raise checks.refusal("config", "an object with RequestConfig's fields", given) from None
+
+
+def _from_object(kind: type) -> pydantic.BeforeValidator:
+    """For a dataclass, of which a strict request would take only an instance."""
+    return pydantic.BeforeValidator(pydantic.TypeAdapter(kind).validate_python)
 
 
 DType = Annotated[torch.dtype, PlainValidator(_dtype), PlainSerializer(dtype_name)]
@@ -240,7 +247,6 @@ class BeginUpdate(Request):
     adapter: Name | None = None
     has_lora: bool = False  # the first bucket is then the default adapter
     team: NonNegativeInt | None = None  # the same for the ranks that read one sharded source
-    collective: Collective | None = None
     # For each bucket. A trainer that has vanished must not keep the engine paused.
     timeout: Annotated[float, Field(gt=0, le=MAX_TIMEOUT)] = 120.0
 
@@ -250,19 +256,41 @@ class UpdateOpened(Reply):
     leads: bool
 
 
-class StoreGet(Request):
-    """A key of the store at which a broadcast's two sides meet."""
-
+class Attach(Request):
     update: str
-    key: Name
+    offer: Annotated[Offer, _from_object(Offer)]
+
+    @pydantic.field_validator("offer")
+    @classmethod
+    def _check_size(cls, offer: Offer) -> Offer:
+        if checks.integer("slot_bytes", offer.slot_bytes, PAGE_BYTES, MAX_BUCKET_BYTES) % PAGE_BYTES:
+            raise checks.refusal("slot_bytes", f"a multiple of {PAGE_BYTES}", offer.slot_bytes)
+        return offer
 
 
-class StoreSet(StoreGet):
-    base64: Annotated[str, Field(pattern="^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")]
+class Attached(Reply):
+    choice: Choice
 
 
-class StoreValue(Reply):
-    base64: str
+class Join(Request):
+    invitation: Annotated[Invitation, _from_object(Invitation)]
+
+    @pydantic.field_validator("invitation")
+    @classmethod
+    def _check_place(cls, invitation: Invitation) -> Invitation:
+        checks.number("timeout", invitation.timeout, low=0, high=MAX_TIMEOUT, open_low=True)
+        if (invitation.rank, invitation.size) != (1, 2):
+            raise ValueError("a server joins as rank 1 of 2")
+        return invitation
+
+
+class Exchange(Request):
+    group: str
+    entries: dict[Name, Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]]
+
+
+class Exchanged(Reply):
+    progress: Progress
 
 
 class Commit(Request):
@@ -305,8 +333,9 @@ CHECK_UPDATE = Operation("admin/check_update", CheckUpdate, Reply)
 CHECK_BASE = Operation("admin/check_base", CheckBase, Reply)
 # Then the leader gets a `Reply` once the server is ready for buckets, and every rank an `UpdateResult`.
 UPDATE = Operation("admin/update", BeginUpdate, UpdateOpened)
-STORE_SET = Operation("admin/store_set", StoreSet, Reply)
-STORE_GET = Operation("admin/store_get", StoreGet, StoreValue)
+ATTACH = Operation("admin/attach", Attach, Attached)
+JOIN = Operation("admin/join", Join, Reply)  # the server leaves the group when this stream ends
+EXCHANGE = Operation("admin/exchange", Exchange, Exchanged)
 COMMIT = Operation("admin/commit", Commit, Reply)
 
 

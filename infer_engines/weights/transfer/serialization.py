@@ -1,4 +1,4 @@
-"""Weights as they travel: safetensors and JSON, and never a pickle."""
+"""Adapters as they travel: safetensors and JSON, and never a pickle."""
 
 import contextlib
 import json
@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from infer_engines.errors import WeightSyncError
-from infer_engines.lora import AdapterWeights, Lora, Weight
-from infer_engines.weights.conversion import natural_order
+from infer_engines.lora import AdapterWeights, Lora
 
 MAX_BUCKET_BYTES = 1 << 30
 MAX_HEADER_BYTES = 16 << 20  # for the names and shapes of a bucket's tensors
@@ -29,18 +28,6 @@ def dtype_named(name: object) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(str(name)), torch.dtype):
         raise WeightSyncError(f"there is no dtype {name!r}")
     return dtype
-
-
-def pack_bucket(bucket: list[Weight]) -> bytes:
-    adapted = [weight.name for weight in bucket if weight.adapted]
-    return _pack({weight.name: weight.tensor for weight in bucket}, {"adapted": adapted})
-
-
-def unpack_bucket(data: bytes) -> list[Weight]:
-    with _unpacking("bucket"):
-        tensors, notes = _unpack(data)
-        adapted = set(notes.get("adapted", ()))
-        return [Weight(name, tensors[name], adapted=name in adapted) for name in sorted(tensors, key=natural_order)]
 
 
 def pack_adapter(adapter: AdapterWeights) -> bytes:
@@ -62,7 +49,7 @@ def unpack_adapter(data: bytes) -> AdapterWeights:
             raise ValueError(f"the parts of {key} do not fit together")
         return Lora(down, up, magnitude, float(scale), bool(transposed))
 
-    with _unpacking("adapter"):
+    with _unpacking():
         tensors, notes = _unpack(data)
         loras = {
             name: tuple(lora(f"{name}/{index}", *note) for index, note in enumerate(layers))
@@ -82,8 +69,8 @@ def _unpack(data: bytes) -> tuple[dict[str, Tensor], Any]:
 
 
 @contextlib.contextmanager
-def _unpacking(what: str) -> Iterator[None]:
+def _unpacking() -> Iterator[None]:
     try:
         yield
     except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise WeightSyncError(f"the {what} is not the safetensors file expected: {error}") from None
+        raise WeightSyncError(f"the adapter is not the safetensors file expected: {error}") from None

@@ -24,6 +24,10 @@ class WeightWriter(ABC):
     def write(self, weight: Weight) -> None:
         """Take one checked tensor. The source may use its memory again as soon as this returns."""
 
+    def destination(self, blank: Weight) -> Tensor | None:
+        """The engine's own contiguous tensor, for one like `blank` that arrives in pieces. `write` is then given it."""
+        return None
+
     @abstractmethod
     def commit(self) -> int:
         """Write what is left, and return the bytes copied."""

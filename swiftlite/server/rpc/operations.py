@@ -1,4 +1,4 @@
-"""What the server does for its remote clients, and what it keeps for them: sessions, updates and uploaded adapters."""
+"""What the server does for its remote clients, and what it keeps for them: sessions, updates, groups and adapters."""
 
 import math
 import secrets
@@ -17,6 +17,7 @@ from infer_engines.models.serialization import describe_model
 from infer_engines.protocol import Capability
 from infer_engines.requests import AdapterRequest
 from infer_engines.weights.fingerprints import BaseFingerprint
+from infer_engines.weights.transfer.broadcast import Group, Invitation
 from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, MAX_HEADER_BYTES
 from swiftlite.server.rpc.sessions import Session
 from swiftlite.server.rpc.streams import StreamWriter
@@ -36,6 +37,7 @@ class Operations:
         self._saved_adapters = {name: model.adapter for name, model in service.models.given.items()}
         self._sessions: dict[str, Session] = {}
         self._updates: list[Update] = []  # only the last may be running
+        self._groups: dict[str, Group] = {}  # one for each client that broadcasts
         self._uploads: OrderedDict[str, Adapter] = OrderedDict()  # least recently used first
         self._uploads_lock = threading.Lock()
 
@@ -46,7 +48,7 @@ class Operations:
 
     @cached_property
     def max_bucket_bytes(self) -> int:
-        """A tensor is never split, and an adapter may replace the two largest whole."""
+        """An adapter is never split, and may replace the two largest tensors whole."""
         sizes = sorted(4 * math.prod(spec.shape) for spec in self._core.backend.layout().specs.values())
         return MAX_BUCKET_BYTES + sum(sizes[-2:]) + MAX_HEADER_BYTES
 
@@ -95,19 +97,18 @@ class Operations:
             session.put(messages.SessionEvent(event="abort"))
         self._core.loop.abort(None)
 
-    def open_update(self, request: messages.BeginUpdate, address: str) -> StreamWriter:
-        """`address` is ours, as the client has reached it."""
+    def open_update(self, request: messages.BeginUpdate) -> StreamWriter:
         self._core.require(Capability.WEIGHT_UPDATE, "update_weights")
         if request.adapter == self._service.models.base.name:
             raise InvalidRequestError(f"{request.adapter!r} is the served model's own name: give the adapter another")
-        if request.adapter and (request.partial or request.collective or request.has_lora):
+        if request.adapter and (request.partial or request.has_lora):
             raise InvalidRequestError("an adapter is sent whole, as one bucket")
         for update in self._updates:
             if request.team is not None and update.request.team == request.team:
                 return update.follow()
         if self._updates and not self._updates[-1].outcome.done():
             raise BusyError("the server is taking another update")
-        update = Update(self._core, request, address, self.max_bucket_bytes)
+        update = Update(self._core, request, self._groups, self.max_bucket_bytes)
         self._updates = [*self._updates[-_REMEMBERED_UPDATES:], update]
         return update.leader
 
@@ -115,6 +116,23 @@ class Operations:
         if (update := next((update for update in self._updates if update.id == update_id), None)) is None:
             raise GoneError("there is no such update")
         return update
+
+    def join(self, invitation: Invitation, address: str) -> StreamWriter:
+        """`address` is ours, as the client has reached it."""
+        if invitation.group in self._groups:
+            raise InvalidRequestError("the server is in that group already")
+        self._groups[invitation.group] = Group(invitation, address)
+
+        def leave() -> None:  # it may wait for a broadcast, which the event loop must not
+            threading.Thread(target=self._groups.pop(invitation.group).close, name="swiftlite-broadcast").start()
+
+        (membership := StreamWriter(on_close=leave)).put(messages.Reply())
+        return membership
+
+    def exchange(self, request: messages.Exchange) -> messages.Exchanged:
+        if (group := self._groups.get(request.group)) is None:
+            raise GoneError("the server has left the group")
+        return messages.Exchanged(progress=group.exchange(request.entries))
 
     def check_adapter(self, packed: bytes) -> None:
         checked_adapter(self._core, packed)

@@ -58,8 +58,9 @@ class Routes:
         self._add_call(messages.CHECK_UPDATE, lambda body: engine.core.backend.check_update(body.names))
         self._add_call(messages.CHECK_BASE, operations.check_base)
         self._add(messages.UPDATE, self._update)
-        self._add_call(messages.STORE_SET, lambda body: operations.update(body.update).store_set(body), pool="bucket")
-        self._add_call(messages.STORE_GET, lambda body: operations.update(body.update).store_get(body), pool="bucket")
+        self._add_call(messages.ATTACH, lambda body: operations.update(body.update).attach(body.offer), pool="bucket")
+        self._add(messages.JOIN, self._join)
+        self._add_call(messages.EXCHANGE, operations.exchange, pool="bucket")
         self._add(messages.bucket_of("{update}"), self._bucket)
         self._add_call(messages.COMMIT, lambda body: operations.update(body.update).put(body), pool="bucket")
 
@@ -110,9 +111,13 @@ class Routes:
         return CallResponse(request, self._operations.pulse, admit)
 
     async def _update(self, request: Request) -> Response:
-        body, address = await self._body(request, messages.UPDATE), request.scope["server"][0]
-        open_update = partial(self._operations.open_update, body, address)
+        open_update = partial(self._operations.open_update, await self._body(request, messages.UPDATE))
         return StreamResponse(request, self._operations.pulse, open_update, self._service.admission.check_open)
+
+    async def _join(self, request: Request) -> Response:
+        body, address = await self._body(request, messages.JOIN), request.scope["server"][0]
+        join = partial(self._operations.join, body.invitation, address)
+        return StreamResponse(request, self._operations.pulse, join, self._service.admission.check_open)
 
     async def _bucket(self, request: Request, update: str) -> Response:
         posted = await read_bytes(request, self._operations.max_bucket_bytes)

@@ -1,38 +1,28 @@
 """An update as it arrives. To the engine it is an iterator, so one that breaks off is handled as any other is."""
 
-import base64
 import contextlib
 import queue
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from infer_engines.backends.remote.errors import ErrorInfo, ErrorReply, GoneError
-from infer_engines.backends.remote.messages import (
-    BeginUpdate,
-    Commit,
-    Reply,
-    StoreGet,
-    StoreSet,
-    StoreValue,
-    UpdateOpened,
-    UpdateResult,
-)
+from infer_engines.backends.remote.messages import Attached, BeginUpdate, Commit, Reply, UpdateOpened, UpdateResult
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.engine.weight_updater import WeightUpdater
 from infer_engines.errors import SwiftliteError, WeightSyncError
 from infer_engines.lora import AdapterWeights, LoraUpdate, Weight
 from infer_engines.protocol import Capability
-from infer_engines.weights.transfer import broadcast
-from infer_engines.weights.transfer.buckets import BucketTransport, SafetensorsTransport
+from infer_engines.weights.transfer.broadcast import Group
+from infer_engines.weights.transfer.receiver import Destination, Offer, Receiver
 from infer_engines.weights.transfer.serialization import unpack_adapter
 from swiftlite.server.rpc.streams import StreamWriter
 
-_POLL_SECONDS = 0.002
+Arrival = bytes | Offer | Commit
 
 
 def checked_adapter(core: EngineCore, packed: bytes) -> AdapterWeights:
@@ -43,16 +33,15 @@ def checked_adapter(core: EngineCore, packed: bytes) -> AdapterWeights:
 class Update:
     """Runs on a thread of its own, which holds the engine's pause from the first bucket to the commit."""
 
-    def __init__(self, core: EngineCore, request: BeginUpdate, address: str, max_bytes: int) -> None:
+    def __init__(self, core: EngineCore, request: BeginUpdate, groups: Mapping[str, Group], max_bytes: int) -> None:
         self.id = secrets.token_hex(16)
         self.request = request
         self.outcome: Future[UpdateResult | ErrorReply] = Future()
         self.writing_since: float | None = None
-        self._core, self._address, self._max_bytes = core, address, max_bytes
-        self._arrivals: queue.SimpleQueue[tuple[bytes | Commit | None, Future[None]]] = queue.SimpleQueue()
-        self._store = broadcast.c10d.HashStore()
-        self._store.set_timeout(timedelta(seconds=request.timeout))
+        self._core, self._receiver = core, Receiver(groups, max_bytes)
+        self._arrivals: queue.SimpleQueue[tuple[Arrival | None, Future[Any]]] = queue.SimpleQueue()
         self.leader = self._with_outcome(StreamWriter(on_close=lambda: self._arrivals.put((None, Future()))))
+        self.leader.put(UpdateOpened(update=self.id, leads=True))
         threading.Thread(target=self._run, name="swiftlite-update", daemon=True).start()
 
     def follow(self) -> StreamWriter:
@@ -63,22 +52,18 @@ class Update:
 
     def put(self, arrival: bytes | Commit) -> None:
         """Returns once it has been taken, so that only one bucket waits while another is written."""
-        self._arrivals.put((arrival, taken := Future[None]()))
-        either: list[Future[Any]] = [taken, self.outcome]
-        wait(either, return_when=FIRST_COMPLETED)
+        self._hand_over(arrival)
+
+    def attach(self, offer: Offer) -> Attached:
+        return Attached(choice=self._hand_over(offer))
+
+    def _hand_over(self, arrival: Arrival) -> Any:
+        self._arrivals.put((arrival, taken := Future[Any]()))
+        wait([taken, self.outcome], return_when=FIRST_COMPLETED)
         if not taken.done():
             self._arrivals = queue.SimpleQueue()  # the update is remembered, and its bucket must not be
             raise self._why_ended()
-
-    def store_set(self, entry: StoreSet) -> None:
-        self._store.set(entry.key, base64.b64decode(entry.base64))
-
-    def store_get(self, entry: StoreGet) -> StoreValue:
-        """It polls, since the store's own wait would outlast an update that has failed."""
-        while not self._store.check([entry.key]):
-            if wait([self.outcome], _POLL_SECONDS).done:
-                raise self._why_ended()
-        return StoreValue(base64=base64.b64encode(self._store.get(entry.key)).decode())
+        return taken.result()
 
     def _why_ended(self) -> SwiftliteError:
         outcome = self.outcome.result()
@@ -98,37 +83,24 @@ class Update:
         self.writing_since = None
         self.outcome.set_result(outcome)
 
-    def _open(self) -> BucketTransport:
-        collective, timeout = self.request.collective, self.request.timeout
-        if collective is None:
-            self.leader.put(UpdateOpened(update=self.id, leads=True))
-            return SafetensorsTransport()
-        device = broadcast.device_for(collective, "auto", "server")
-        self.leader.put(UpdateOpened(update=self.id, leads=True))
-        return broadcast.BroadcastTransport(
-            collective, self._store, broadcast.RECEIVER, self._address, device, timeout, self._max_bytes
-        )
-
     def _write_weights(self) -> UpdateResult:
-        with contextlib.closing(self._open()) as transport:
-            lora = LoraUpdate(self._next_adapter()) if self.request.has_lora else None
-            version, copied = WeightUpdater(self._core).receive(self._weights(transport, lora), self._options(lora))
+        lora = LoraUpdate(self._next_adapter()) if self.request.has_lora else None
+        with contextlib.closing(self._receiver):
+            version, copied = WeightUpdater(self._core).receive(partial(self._weights, lora), self._options(lora))
         return UpdateResult(version=version, bytes=copied)
 
-    def _weights(self, transport: BucketTransport, lora: LoraUpdate | None) -> Iterator[Weight]:
+    def _weights(self, lora: LoraUpdate | None, destination: Destination) -> Iterator[Weight]:
         self.leader.put(Reply())
         while not isinstance(arrival := self._next(), Commit):
-            bucket = transport.receive(arrival)
-            del arrival
-            while bucket:
+            for weight in self._receiver.receive(arrival, destination):
                 self.writing_since = time.monotonic()
-                yield bucket.pop(0)
+                yield weight
+        yield from self._receiver.finish(destination)
         self._core.weights.merged.difference_update(arrival.repeated)
         if lora is not None:
             lora.base.update(arrival.base)
 
     def _install(self, name: str) -> UpdateResult:
-        self._open()
         self.leader.put(Reply())
         weights = self._next_adapter()
         if not isinstance(self._next(), Commit):
@@ -156,6 +128,9 @@ class Update:
             raise WeightSyncError(f"the server got no bucket for timeout={self.request.timeout:g} s") from None
         if arrival is None:
             raise WeightSyncError("the connection to the sender of the update was lost")
+        if isinstance(arrival, Offer):
+            taken.set_result(self._receiver.attach(arrival))
+            return self._next()
         taken.set_result(None)
         self.writing_since = time.monotonic()
         return arrival

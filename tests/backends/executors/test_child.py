@@ -13,10 +13,11 @@ from infer_engines.backends.base import ModelRequest
 from infer_engines.backends.native.loading import load as load_native
 from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
-from infer_engines.executors import child_process
-from swiftlite import EngineError
-from tests.support import oracle
+from infer_engines.executors import child_process, replica_group
+from swiftlite import EngineError, WeightSyncError
+from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, probe, request, wait_until
+from tests.support.transfers import interrupted, shared_memories
 
 
 def load_unruly(request):
@@ -44,11 +45,16 @@ def have_ended(processes):
     return all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes)
 
 
-@pytest.mark.parametrize("ending", ["crash", "close"])
+@pytest.mark.parametrize("ending", ["crash", "crash in an update", "close"])
 def test_its_end_reaches_every_waiter_and_all_that_it_started(checkpoint, reference, monkeypatch, ending):
     monkeypatch.setattr(child_process, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(replica_group, "BUCKET_BYTES", 1 << 16)
     with start(checkpoint) as engine:
         oracle.assert_matches(reference, probe(engine))
+        engine.update_weights(trained := models.tiny(seed=1))
+        oracle.assert_matches(trained, probe(engine))
+        assert engine.core.backend._group.sender.used == ["shared_memory"]
+        assert not shared_memories(family_of(engine)[0].pid)
         family, stream = family_of(engine), engine.stream(request(), ENDLESS)
         scratch = Path(family[0].environ()["TMPDIR"])
         assert any(scratch.iterdir())
@@ -58,6 +64,11 @@ def test_its_end_reaches_every_waiter_and_all_that_it_started(checkpoint, refere
             for call in (lambda: list(stream), lambda: probe(engine)):
                 with pytest.raises(EngineError, match="unruly backend has ended: it was killed by SIGKILL"):
                     call()
+        elif ending == "crash in an update":
+            with pytest.raises(EngineError, match="killed by SIGKILL"):
+                engine.update_weights(interrupted(reference, family[0].kill), in_flight="keep")
+            with pytest.raises(WeightSyncError, match="failed part-way"):
+                list(stream)
         else:
             engine.close()
             assert [*stream][-1].choices[0].finish_reason == "abort"

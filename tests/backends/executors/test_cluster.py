@@ -15,13 +15,15 @@ import pytest
 from examples import grpo
 from infer_engines import devices
 from infer_engines.backends.base import ModelRequest
+from infer_engines.executors import replica_group
 from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.executors.ray_actor import Actor
-from infer_engines.executors.ray_cluster import RayExecutor
+from infer_engines.executors.ray_cluster import RayExecutor, _broadcast_options
 from swiftlite import (
     BackendUnavailableError,
     EngineError,
     InvalidRequestError,
+    UnsupportedError,
     check_parity,
     load_engine,
 )
@@ -31,6 +33,9 @@ from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, ids_of, probe, request, rollout, wait_until
 from tests.support.programs import SWIFT
 from tests.support.servers import COMPLETIONS, deployed
+from tests.support.transfers import as_if_afar, interrupted
+
+TRANSPORT = "SWIFTLITE_REPLICA_TRANSPORT"
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +75,7 @@ def test_replica_killed_in_mid_batch_loses_nothing_and_comes_back_current(addres
     is_main_thread = engine.core.backend._group.on_all(lambda _: threading.current_thread() is threading.main_thread())
     assert is_main_thread == [True] * 2  # a backend needs all its calls on one thread
     engine.update_weights(trained)
+    assert engine.core.backend._group.sender.used == ["shared_memory"] * 2
     victim, survivor = actors().values()
     answered = threads.submit(engine.infer, requests, config)
     # A sum, since one replica may finish before the other has begun.
@@ -90,6 +96,45 @@ def test_replica_killed_in_mid_batch_loses_nothing_and_comes_back_current(addres
     engine.close()
     assert [*stream][-1].choices[0].finish_reason == "abort"
     assert not psutil.wait_procs(processes, PATIENCE)[1]
+
+
+def test_replica_killed_in_a_broadcast_leaves_the_other_with_all_of_it(address, checkpoint, load, monkeypatch, caplog):
+    """Faked: that the nodes are other machines."""
+    monkeypatch.setattr(replica_group, "BUCKET_BYTES", 1 << 16)
+    as_if_afar(monkeypatch)
+    engine, groups = load(checkpoint, replicas=2), []
+    sender = engine.core.backend._group.sender
+
+    def update(seed, action=lambda: None):
+        def midway():
+            groups.append(sender._group.id)
+            action()
+
+        trained = models.tiny(seed=seed)
+        engine.update_weights(interrupted(trained, midway, before="model.layers.1.self_attn.q_proj.weight"))
+        assert (sender.used, check_parity(engine, trained).weights_match) == (["broadcast"] * 2, True)
+
+    update(1)
+    victim, survivor = actors().values()
+    update(2, victim.kill)
+    wait_until(lambda: "is back" in caplog.text)
+    update(3)
+    assert groups[0] == groups[1] != groups[2]
+    assert survivor in actors().values()
+
+
+@pytest.mark.parametrize(
+    ("variables", "collective"),
+    [({}, None), ({"RAY_USE_TLS": "1"}, "ray"), ({TRANSPORT: "ray"}, "ray"), ({TRANSPORT: "gloo"}, "gloo")],
+)
+def test_cluster_chooses_the_transport(monkeypatch, variables, collective):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert getattr(_broadcast_options(), "collective", "ray") == collective
+    for value, kind in (("mpi", InvalidRequestError), ("hccl", UnsupportedError)):
+        monkeypatch.setenv(TRANSPORT, value)
+        with pytest.raises(kind, match=value):
+            _broadcast_options()
 
 
 def test_replica_has_its_place_before_it_imports_torch():

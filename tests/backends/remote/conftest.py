@@ -18,6 +18,13 @@ from tests.support import models
 from tests.support.engines import PATIENCE
 from tests.support.servers import served
 
+# The options of a client that sends its weights in each way, by `Sender.used`'s name for it.
+TRANSPORTS = {
+    "shared_memory": {},
+    "broadcast": {"shared_memory": False, "transport": "gloo"},
+    "messages": {"shared_memory": False},
+}
+
 
 def word_tokenizer():
     """One word for each id of `models.small`."""

@@ -18,8 +18,8 @@ def policy(seed):
 
 def main(url):
     distributed.init_process_group("gloo")
-    for round_, transport in enumerate(["http", "gloo"]):
-        with load_engine(url, "remote", admin_key=ADMIN_KEY, transport=transport, bucket_bytes=1 << 16) as engine:
+    for round_, options in enumerate([{}, {"shared_memory": False, "transport": "gloo"}]):
+        with load_engine(url, "remote", admin_key=ADMIN_KEY, bucket_bytes=1 << 16, **options) as engine:
             sharded, twin, before = fsdp2(policy(round_ + 1)), policy(round_ + 1), 3 * round_
             assert engine.update_weights(sharded).version == before + 1
             oracle.assert_matches(twin, probe(engine))

@@ -105,6 +105,7 @@ def test_wrong_options_are_named(server, connect, old):
         "share_weights": {"share_weights": True},
         "timeout": {"timeout": 0},
         "transport": {"transport": "pickle"},
+        "shared_memory": {"shared_memory": "no"},
         "bucket_bytes": {"bucket_bytes": 2**40},
         "^api_key must be printable ASCII with no spaces, and not empty$": {"api_key": "secret\n"},
     }

@@ -1,21 +1,21 @@
 """Only the holder of the admin key takes part in a broadcast. Each port here is that of the test's own server."""
 
-import contextlib
+import threading
 from datetime import timedelta
 
 import psutil
 import pytest
 import torch
 
-from infer_engines.backends.remote import messages
-from infer_engines.backends.remote.http import HttpTransport
-from infer_engines.backends.remote.store import RemoteStore
 from infer_engines.weights.transfer import broadcast
-from swiftlite import InvalidRequestError, UnsupportedError, WeightSyncError, check_parity
-from tests.backends.remote.target import ADMIN_KEY
+from swiftlite import UnsupportedError, WeightSyncError, check_parity
+from swiftlite.server.rpc import operations
+from tests.backends.remote.conftest import TRANSPORTS
 from tests.support import oracle
-from tests.support.engines import PATIENCE, probe
+from tests.support.engines import PATIENCE, probe, wait_until
 
+GLOO = TRANSPORTS["broadcast"]
+RECEIVER = 1
 LIMIT = timedelta(seconds=PATIENCE)
 
 
@@ -30,11 +30,11 @@ class Stranger:
         self.received = []
         new_group, store = broadcast._new_group, torch.distributed.HashStore()
 
-        def group_of(transport, _, own_rank, address, timeout):
+        def group_of(transport, _, own_rank, size, address, timeout):
             if own_rank == rank:
                 return Unheard()
-            self.acted = threads.submit(lambda: self._act(new_group("gloo", store, rank, address, LIMIT)))
-            return new_group(transport, store, own_rank, address, timeout)
+            self.acted = threads.submit(lambda: self._act(new_group("gloo", store, rank, size, address, LIMIT)))
+            return new_group(transport, store, own_rank, size, address, timeout)
 
         monkeypatch.setattr(broadcast, "_new_group", group_of)
 
@@ -53,66 +53,59 @@ class Unheard:
         pass
 
 
-@pytest.mark.parametrize("place", [broadcast.SENDER, broadcast.RECEIVER], ids=["supplies", "receives"])
+@pytest.mark.parametrize("place", [broadcast.SENDER, RECEIVER], ids=["supplies", "receives"])
 def test_stranger_on_a_port_ends_the_update_before_any_weight(server, connect, old, new, monkeypatch, threads, place):
-    engine, sent = connect(server, transport="gloo"), []
+    engine, sent = connect(server, **GLOO), []
     with monkeypatch.context() as patch:
         stranger = Stranger(patch, threads, place)
-        patch.setattr(broadcast.BroadcastTransport, "send", lambda _, bucket, post: sent.append(bucket))
+        patch.setattr(broadcast.BroadcastTransport, "send", lambda _, number, size: sent.append(number))
         with pytest.raises(WeightSyncError, match=r"no weight was sent.*another program has connected"):
             engine.update_weights(new)
         stranger.acted.result(PATIENCE)
-    assert bool(stranger.received[0].any()) == (place == broadcast.RECEIVER)  # it really was the peer
+    assert bool(stranger.received[0].any()) == (place == RECEIVER)  # it really was the peer
     assert (sent, engine.weight_version) == ([], 0)
     oracle.assert_matches(old, probe(engine))
     engine.update_weights(new)
     oracle.assert_matches(new, probe(engine))
 
 
-def test_store_needs_the_admin_key(serve, exits, post):
-    server = serve(api_key="for-all")
-
-    def client(key):
-        return exits.enter_context(contextlib.closing(HttpTransport(server.url, None, key, PATIENCE)))
-
-    opened, _ = client(ADMIN_KEY).open(messages.UPDATE, messages.BeginUpdate())
-    RemoteStore(client(ADMIN_KEY), opened.update).set("address", b"\x00\xff")
-    for key in (None, "for-all"):
-        store = RemoteStore(client(key), opened.update)
-        with pytest.raises(InvalidRequestError, match="key is missing or wrong"):
-            store.set("address", b"mine")
-        with pytest.raises(InvalidRequestError, match="key is missing or wrong"):
-            store.get("address")
-    assert post(server, "/admin/store_set", {"update": opened.update, "key": "address", "base64": "a"})[0] == 400
-    assert RemoteStore(client(ADMIN_KEY), opened.update).get("address") == b"\x00\xff"
-
-
-def test_only_gloo_listens_and_only_during_the_update(server, connect, new):
+def test_only_gloo_listens_and_its_group_lasts_until_the_client_closes(server, connect, old, new):
     def listeners():
         return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
 
-    def weights():
-        yield from new.state_dict().items()
-        opened.extend(listeners() - before)
+    engine, before, opened = connect(server, **GLOO), listeners(), []
+    for model in (old, new):
+        engine.update_weights(model)
+        opened.append(listeners() - before)
+    assert opened[0] == opened[1]
+    assert [address.ip for address in opened[0]] == ["127.0.0.1"] * 2  # one for each side
+    engine.close()
+    wait_until(lambda: not listeners() - before)
 
-    engine, before, opened = connect(server, transport="gloo"), listeners(), []
-    engine.update_weights(weights())
-    assert [address.ip for address in opened] == ["127.0.0.1"] * 2  # one for each side
-    assert listeners() == before
+
+def test_group_is_formed_again_after_the_connection_was_cut(proxy, connect, old, new, monkeypatch):
+    engine, groups = connect(proxy, **GLOO), []
+    monkeypatch.setattr(operations, "Group", lambda *given: groups.append(broadcast.Group(*given)) or groups[-1])
+    engine.update_weights(old)
+    proxy.cut()
+    wait_until(lambda: not groups[0].is_usable)
+    engine.update_weights(new)
+    assert [group.is_usable for group in groups] == [False, True]
+    oracle.assert_matches(new, probe(engine))
 
 
 def test_bucket_that_was_changed_on_its_way_is_not_written(server, connect, old, new, monkeypatch):
     """Gloo stands in for NCCL and HCCL, whose buckets have the checksum."""
     monkeypatch.setattr(broadcast, "_ONE_CONNECTION", ())
-    engine, start = connect(server, transport="gloo"), broadcast.BroadcastTransport._start
+    engine, start = connect(server, **GLOO), broadcast.Group.start
 
-    def changed(self, tensor):
-        if len(tensor) > broadcast._PASSWORD_BYTES:
-            tensor[1000] ^= 1
-        return start(self, tensor)
+    def changed(self, number, tensor):
+        if threading.current_thread() is threading.main_thread():
+            tensor.numpy()[1000] ^= 1
+        return start(self, number, tensor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(broadcast.BroadcastTransport, "_start", changed)
+        patch.setattr(broadcast.Group, "start", changed)
         with pytest.raises(WeightSyncError, match="not the one that the trainer sent"):
             engine.update_weights(new)
     oracle.assert_matches(old, probe(engine))

@@ -1,17 +1,34 @@
 """With `swift deploy` itself, and with a trainer of two ranks."""
 
+import gc
 import signal
+import subprocess
+import sys
 
+import psutil
 import pytest
 
 from examples import grpo
 from swiftlite import EngineError, WeightSyncError
 from tests.backends.distributed.conftest import torchrun  # noqa: F401
 from tests.backends.remote import ranks, replicas
+from tests.backends.remote.conftest import TRANSPORTS
 from tests.backends.remote.target import ADMIN_KEY
 from tests.support import oracle
 from tests.support.engines import ENDLESS, load_of, probe, request, wait_until
 from tests.support.servers import deployed
+from tests.support.transfers import interrupted, shared_memories
+
+STALLED_TRAINER = """
+import sys
+from swiftlite import load_engine
+from tests.support import models
+from tests.support.transfers import interrupted
+
+engine = load_engine(sys.argv[1], "remote", admin_key=sys.argv[2], bucket_bytes=1 << 16, **{options})
+stall = lambda: (print(*engine.core.backend.sender.used, flush=True), input())
+engine.update_weights(interrupted(models.tiny(seed=1), stall))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +50,27 @@ def test_grpo_example_trains_against_it(process, connect, checkpoint, reference,
     assert "Traceback" not in process.log()
 
 
+@pytest.mark.parametrize("transport", ["shared_memory", "broadcast"])
+def test_trainer_killed_midway(process, connect, reference, transport):
+    def held():
+        sockets = psutil.Process(process.process.pid).net_connections()
+        return len(shared_memories(process.process.pid)) + sum(each.status == psutil.CONN_LISTEN for each in sockets)
+
+    engine, before = connect(process), held()
+    command = [sys.executable, "-c", STALLED_TRAINER.format(options=TRANSPORTS[transport]), process.url, ADMIN_KEY]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as trainer:
+        assert (trainer.stdout.readline(), held()) == (f"{transport}\n", before + 1)
+        trainer.kill()
+    with pytest.raises(WeightSyncError, match=r"failed part-way.*complete update"):
+        probe(engine)
+    wait_until(lambda: held() == before)
+    engine.update_weights(reference)
+    oracle.assert_matches(reference, probe(engine))
+
+
 def test_stopped_then_killed(process, connect, reference):
     """The last on this process."""
-    impatient, engine = connect(process, timeout=2), connect(process)
+    impatient, engine = connect(process, timeout=2), connect(process, bucket_bytes=1 << 16)
     stream = impatient.stream(request(), ENDLESS)
     next(stream)
     process.process.send_signal(signal.SIGSTOP)
@@ -50,14 +85,11 @@ def test_stopped_then_killed(process, connect, reference):
     stream = engine.stream(request(), ENDLESS)
     next(stream)
 
-    def weights():
-        for name, tensor in reference.state_dict().items():
-            if name == "model.norm.weight":
-                process.process.kill()
-            yield name, tensor
-
+    before = shared_memories()
     with pytest.raises(WeightSyncError, match=r"connection.*failed"):
-        engine.update_weights(weights(), in_flight="keep")
+        engine.update_weights(interrupted(reference, process.process.kill), in_flight="keep")
+    gc.collect()  # the error's frames
+    assert (engine.core.backend.sender.used, shared_memories() - before) == (["shared_memory"], set())
     for call in (lambda: list(stream), lambda: probe(engine), engine.stats):
         with pytest.raises(EngineError, match=r"connection.*failed"):
             call()

@@ -1,6 +1,5 @@
 """Updates over a connection that can break, from several clients, and by broadcast."""
 
-import contextlib
 import io
 import json
 import threading
@@ -13,27 +12,26 @@ import torch
 from infer_engines import devices
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.http import HttpTransport
-from infer_engines.backends.remote.store import RemoteStore
-from infer_engines.weights.transfer import broadcast
 from infer_engines.weights.transfer.writer import InPlaceWriter
 from swiftlite import AdapterRequest, EngineError, UnsupportedError, WeightSyncError, check_parity
-from tests.backends.remote.conftest import before_each_step
+from tests.backends.remote.conftest import TRANSPORTS, before_each_step
 from tests.backends.remote.target import ADMIN_KEY
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, probe, request, rollout, wait_until
+from tests.support.transfers import as_if_afar, interrupted, shared_memories
 
 BUCKET = 1 << 16
-FIRST_BUCKET = 1024 * 64 * 4  # the embedding, which goes alone
+EMBEDDING = 1024 * 64 * 4  # the first tensor
 
 
-@pytest.mark.parametrize("after", [5000, FIRST_BUCKET + 20_000, 2 * FIRST_BUCKET + 100_000])
+@pytest.mark.parametrize("after", [5000, EMBEDDING + 20_000, 2 * EMBEDDING + 100_000])
 def test_connection_cut_midway(server, proxy, connect, old, new, after):
-    engine, bystander = connect(proxy, bucket_bytes=BUCKET), connect(server)
+    engine, bystander = connect(proxy, bucket_bytes=BUCKET, shared_memory=False), connect(server)
     proxy.bytes_left = after
     with pytest.raises(WeightSyncError, match="send the update again"):
         engine.update_weights(new)
     for client in (engine, bystander):
-        if after < FIRST_BUCKET:
+        if after < BUCKET:
             oracle.assert_matches(old, probe(client))
         else:
             with pytest.raises(WeightSyncError, match=r"failed part-way.*complete update"):
@@ -135,28 +133,55 @@ def test_tied_head_that_another_client_has_untied(serve, connect):
         oracle.assert_matches(model, probe(first))
 
 
-@pytest.mark.parametrize("transport", ["http", "gloo"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_bit_arrives(serve, connect, old, dtype, transport):
-    engine = connect(serve(dtype=dtype), transport=transport, bucket_bytes=BUCKET)
+    engine = connect(serve(dtype=dtype), bucket_bytes=BUCKET, **TRANSPORTS[transport])
     for model in (models.with_lora(models.small(seed=2)), old):
         assert not check_parity(engine, model).weights_match
         engine.update_weights(model)
         assert check_parity(engine, model).weights_match
+    assert engine.core.backend.sender.used == [transport]
     assert not torch.distributed.is_initialized()
 
 
-def test_broadcast_that_breaks_off(server, proxy, connect, new):
-    engine = connect(proxy, transport="gloo", bucket_bytes=BUCKET)
+@pytest.mark.parametrize(("transport", "used"), [("http", "messages"), ("gloo", "broadcast")])
+def test_loopback_address_does_not_prove_that_the_server_is_near(server, connect, new, monkeypatch, transport, used):
+    as_if_afar(monkeypatch)
+    engine = connect(server, transport=transport)
+    engine.update_weights(new)
+    assert (engine.core.backend.sender.used, check_parity(engine, new).weights_match) == ([used], True)
 
-    def weights():
-        for name, tensor in new.state_dict().items():
-            if name == "model.norm.weight":
-                proxy.cut()
-            yield name, tensor
 
+def test_closed_client_leaves_no_shared_memory(server, connect, new):
+    engine, before = connect(server), shared_memories()
+    engine.update_weights(new)
+    assert len(shared_memories() - before) == 1
+    engine.close()
+    assert shared_memories() <= before
+
+
+def test_trainer_gathers_while_the_server_writes_and_stays_three_buckets_ahead(server, connect, new, monkeypatch):
+    """Each tensor fills a bucket. The server's first write ends only once the trainer has read on."""
+    tensors, read, ahead = [(name, tensor) for name, tensor in new.state_dict().items() if ".mlp." in name], [], []
+    [size] = {tensor.nbytes for _, tensor in tensors}
+
+    def write(weights):
+        wait_until(lambda: len(read) >= 4)
+        ahead.append(len(read) - len(ahead))
+        return 0
+
+    monkeypatch.setattr(server.service.engine.core.backend, "weight_writer", lambda: InPlaceWriter(write))
+    connect(server, bucket_bytes=size).update_weights((read.append(each) or each for each in tensors), partial=True)
+    assert len(ahead) == len(tensors) > 4
+    assert max(ahead) == 4  # one in each slot, and one that waits for a slot
+
+
+@pytest.mark.parametrize("transport", ["shared_memory", "broadcast"])
+def test_update_that_breaks_off(server, proxy, connect, new, transport):
+    engine = connect(proxy, bucket_bytes=BUCKET, **TRANSPORTS[transport])
     with pytest.raises(WeightSyncError):
-        engine.update_weights(weights())
+        engine.update_weights(interrupted(new, proxy.cut))
     with pytest.raises(WeightSyncError, match="complete update"):
         probe(engine)
     engine.update_weights(new)
@@ -166,38 +191,18 @@ def test_broadcast_that_breaks_off(server, proxy, connect, new):
     oracle.assert_matches(policy, probe(engine, "a"))
 
 
-@pytest.mark.parametrize(
-    ("header", "cause"),
-    [
-        (b"not JSON", "names and shapes"),
-        (b'[[["a", [-1], "float32", false]], null]', "names and shapes"),
-        (b'[[["a", [1099511627776], "float32", false]], null]', "over the limit"),
-    ],
-)
-def test_broadcast_with_a_bad_header_changes_nothing(server, connect, exits, old, header, cause):
-    transport = exits.enter_context(contextlib.closing(HttpTransport(server.url, None, ADMIN_KEY, PATIENCE)))
-    opened, stream = transport.open(messages.UPDATE, messages.BeginUpdate(collective="gloo"))
-    store, cpu = RemoteStore(transport, opened.update), torch.device("cpu")
-    exits.callback(broadcast.BroadcastTransport("gloo", store, broadcast.SENDER, stream.address, cpu, PATIENCE).close)
-    stream.read(messages.Reply)
-    transport.call(messages.bucket_of(opened.update), header)
-    with pytest.raises(WeightSyncError, match=cause):
-        stream.read(messages.UpdateResult)
-    oracle.assert_matches(old, probe(connect(server)))
-
-
 @pytest.mark.parametrize("transport", ["nccl", "hccl"])
 def test_collective_without_its_device_is_refused_at_load(server, connect, transport):
     with pytest.raises(UnsupportedError, match=f"{transport}.*on the trainer"):
         connect(server, transport=transport, device="cpu")
 
 
-@pytest.mark.parametrize("transport", ["http", "gloo"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_memory_is_that_of_a_few_buckets(serve, connect, transport):
     """Of the trainer and the server together, which are one process here."""
     model = models.small(hidden_size=256, intermediate_size=1024, num_hidden_layers=48)
     size = sum(parameter.nbytes for parameter in model.parameters())
-    engine, process, seen = connect(serve(model), transport=transport, bucket_bytes=1 << 20), psutil.Process(), []
+    engine, process, seen = connect(serve(model), bucket_bytes=1 << 20, **TRANSPORTS[transport]), psutil.Process(), []
 
     def weights():
         for name, tensor in model.state_dict().items():
@@ -223,7 +228,7 @@ def test_pickle_is_not_a_bucket(server, connect, post, old, new, adapter):
     status, answer = post(server, "/admin/commit", {"update": opened.update})
     stream.close()
     assert (status, answer["error"]["code"]) == (409, "weight_sync_error")
-    assert "not the safetensors file" in json.dumps(answer)
+    assert ("not the safetensors file" if adapter else "not the list of names") in json.dumps(answer)
     oracle.assert_matches(old, probe(connect(server)))
 
 
