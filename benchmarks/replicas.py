@@ -1,4 +1,4 @@
-"""What replicas gain, and what a weight update costs in each set-up. Each server and replica has one thread.
+"""What replicas gain, and what a weight update costs in each set-up. Every engine here has one thread.
 
 The sides of each comparison are loaded together, and take turns. With `--rounds 0` only updates are measured.
 """
@@ -29,9 +29,9 @@ SYNC_ROUNDS = 7
 COLOCATED = "colocated, a private copy"
 
 
-def on_ray(arguments: argparse.Namespace, replicas: int) -> InferEngine:
+def on_ray(arguments: argparse.Namespace, replicas: int, **options: object) -> InferEngine:
     """Half a core each is only Ray's bookkeeping, so that all three fit on two."""
-    options = {"max_num_seqs": arguments.max_num_seqs, "kv_cache_bytes": 1 << 30, "dtype": "float32"}
+    options |= {"max_num_seqs": arguments.max_num_seqs, "kv_cache_bytes": 1 << 30, "dtype": "float32"}
     return load_engine(arguments.model, replicas=replicas, ray_options={"num_cpus": 0.5}, **options)
 
 
@@ -63,7 +63,15 @@ def server(model: str) -> Iterator[tuple[Callable[..., InferEngine], int]]:
     key = secrets.token_hex(16)
     command = [Path(sys.executable).with_name("swift"), "deploy", "--model", model, "--port", "0"]
     with subprocess.Popen(
-        [*command, "--torch_dtype", "float32", "--native_kv_cache_bytes", str(1 << 29)],
+        [
+            *command,
+            "--torch_dtype",
+            "float32",
+            "--native_kv_cache_bytes",
+            str(1 << 29),
+            "--native_pack_weights",
+            "false",
+        ],
         env=os.environ | {"SWIFTLITE_ADMIN_KEY": key, "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         text=True,
@@ -91,7 +99,8 @@ def peak_growth(engine: InferEngine, model: torch.nn.Module, pids: list[int]) ->
     return [peak_mb(pid) - held for pid, held in zip(pids, before, strict=True)]
 
 
-def compare_syncs(replicated: dict[str, InferEngine], arguments: argparse.Namespace) -> None:
+def compare_syncs(arguments: argparse.Namespace) -> None:
+    """No engine packs its weights. Each would decide that by a timing of its own, and repack at every update."""
     model, base = (AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32") for _ in range(2))
     policy = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
     with contextlib.ExitStack() as exits:
@@ -101,8 +110,12 @@ def compare_syncs(replicated: dict[str, InferEngine], arguments: argparse.Namesp
             "server, as if afar, by http": connect(shared_memory=False),
             "server, as if afar, by gloo": connect(shared_memory=False, transport="gloo"),
         }
-        engines = {COLOCATED: load_engine(model, share_weights=False, kv_cache_bytes=1 << 29)} | clients
-        engines = {name: exits.enter_context(engine) for name, engine in engines.items()} | replicated
+        replicated = {
+            name: exits.enter_context(on_ray(arguments, count, pack_weights=False))
+            for name, count in (("Ray, one replica", 1), ("Ray, two replicas", 2))
+        }
+        engines = {COLOCATED: load_engine(model, share_weights=False, pack_weights=False, kv_cache_bytes=1 << 29)}
+        engines = {name: exits.enter_context(engine) for name, engine in (engines | clients).items()} | replicated
         pids = {COLOCATED: []} | {name: [server_pid] for name in clients}
         for name, engine in replicated.items():
             pids[name] = engine.core.backend._group.on_all(lambda _: os.getpid())
@@ -130,11 +143,12 @@ def main() -> None:
     parser.add_argument("--max_num_seqs", type=int, default=32, help="of a replica")
     arguments = parser.parse_args()
     disable_progress_bar()
-    with on_ray(arguments, 1) as one, on_ray(arguments, 2) as two:
-        if arguments.rounds:
+    torch.set_num_threads(1)
+    if arguments.rounds:
+        with on_ray(arguments, 1) as one, on_ray(arguments, 2) as two:
             compare_rates("A full queue", full_queue(), one, two, arguments)
             compare_rates("The rollout", workloads.rollout(arguments.model, workloads.PROBLEMS), one, two, arguments)
-        compare_syncs({"Ray, one replica": one, "Ray, two replicas": two}, arguments)
+    compare_syncs(arguments)
 
 
 if __name__ == "__main__":
