@@ -1,6 +1,7 @@
 """A PEFT checkpoint's adapter_config.json, read without importing torch."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ REFUSED_FIELDS = {
 # A release of peft that lacks one of these only warns, and then computes another model.
 _NEWER_FIELDS = ("trainable_token_indices", "target_parameters", "use_bdlora", "kasa_config", "ensure_weight_tying")
 
+_NUMBERS: dict[str, Any] = {"r": int, "lora_alpha": int | float, "lora_dropout": int | float}
+
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 # The others move part of the base into the adapter. These need no data or random numbers, so PEFT can do it again.
 _REPEATABLE_INITS = ("pissa", "olora", "loftq")
@@ -30,6 +33,9 @@ def read_config(file: str | Path) -> dict[str, Any]:
     config = json.loads(Path(file).read_bytes())
     if not isinstance(config, dict):
         raise WeightSyncError(f"{file} must hold a JSON object")
+    for name, kind in _NUMBERS.items():
+        if not isinstance(value := config.get(name, 0), kind) or not math.isfinite(value):
+            raise WeightSyncError(f"{name} in {file} must be a {'whole ' * (kind is int)}number, not {value!r}")
     return config
 
 

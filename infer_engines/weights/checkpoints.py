@@ -178,7 +178,8 @@ def _peft_config(place: str, *, can_repeat_init: bool) -> Any:
 
     fields = _config_of(place)
     with _reading(f"the {ADAPTER_CONFIG} of {place}"):
-        kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[fields["peft_type"]]
+        if (kind := peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(method := fields.get("peft_type"))) is None:
+            raise WeightSyncError(f"the {ADAPTER_CONFIG} of {place} has the peft_type {method!r}, and LoRA's is 'LORA'")
         adapter_config.check_fields(place, fields, [field.name for field in dataclasses.fields(kind)])
         adapter_config.check_base_is_unchanged(place, fields, can_repeat=can_repeat_init)
         fields.pop("runtime_config", None)  # as PEFT's own reader does

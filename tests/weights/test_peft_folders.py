@@ -254,6 +254,9 @@ REFUSED = {
     "alora_invocation_tokens": {"alora_invocation_tokens": [5]},
     **{init: {"init_lora_weights": init} for init in ("pissa_niter_4", "corda", "astra", "lora_ga")},
     "prompt-learning": {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 2},
+    "peft_type 'lora'": {"peft_type": "lora"},
+    "lora_alpha in .* must be a number": {"lora_alpha": "12"},
+    "r in .* must be a whole number": {"r": 4.0},
     r"size mismatch for \S+q_proj.lora_A": {"r": 5},
     r"model\.norm": {"modules_to_save": ["model.norm"]},
 }
