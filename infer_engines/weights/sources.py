@@ -16,7 +16,7 @@ from infer_engines.lora import AdapterWeights, Weight
 from infer_engines.weights import checkpoints, forwards, resizing, sharding, text_only
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.merging import no_bias_error
-from infer_engines.weights.modules import slots, unwrap
+from infer_engines.weights.modules import unwrap
 from infer_engines.weights.names import Faults, translate
 from infer_engines.weights.reading import read_adapter, read_base, read_peft_tensors
 
@@ -90,8 +90,9 @@ class Source:
         """Under the engine's names. `merge` is for the pieces of a tensor that the engine has fused."""
         if self.folder is not None:
             return _read_folder(self.folder, self.peft_tensors(layout), layout, faults)
-        weights = translate(self.as_given(), layout, faults, merge, saved=False)
-        return weights if self._model is None else itertools.chain(weights, _beside_text(self._model, layout, faults))
+        if self._model is not None and layout.has_text_model:
+            return translate(_completed(self.as_given(), self._model, layout), layout, faults, merge, saved=False)
+        return translate(self.as_given(), layout, faults, merge, saved=False)
 
     def peft_tensors(self, layout: Layout | None) -> AdapterWeights:
         """What a PEFT model or checkpoint adds to its base. They are read first, and `weights` puts them on it."""
@@ -191,17 +192,18 @@ class _Reading(Iterator[Weight]):
         return next(self._weights)
 
 
-def _beside_text(model: nn.Module, layout: Layout, faults: Faults) -> Iterator[Weight]:
-    """What a text-only model has left in the multimodal checkpoint that it was loaded from, such as the encoder."""
-    names = [slot.name for slot in slots(model)] if layout.has_text_model else []
-    if not text_only.are_text_names(names, layout.skeleton):
-        return
-    lacking = layout.specs.keys() - map(layout.own_name, names)
-    place = getattr(unwrap(model), "name_or_path", "")
-    with contextlib.suppress(WeightSyncError):  # without that checkpoint, they are reported as missing
-        stored = checkpoints.read_tensors(place, lambda name: layout.conversions.locate(name)[0] in lacking)
-        for weight in translate(itertools.starmap(Weight, stored if place else ()), layout, faults, saved=True):
-            yield replace(weight, optional=True)
+def _completed(weights: Iterator[Weight], model: nn.Module, layout: Layout) -> Iterator[Weight]:
+    """A text-only model's weights, and then what it has left in its multimodal checkpoint, such as the encoder."""
+    names = []
+    for weight in weights:
+        names.append(weight.name)
+        yield weight
+    if (place := getattr(unwrap(model), "name_or_path", "")) and text_only.are_text_names(names, layout.skeleton):
+        lacking = layout.specs.keys() - map(layout.own_name, names)
+        with contextlib.suppress(WeightSyncError):  # without that checkpoint, they are reported as missing
+            stored = checkpoints.read_tensors(place, lambda name: layout.conversions.locate(name)[0] in lacking)
+            for weight in translate(itertools.starmap(Weight, stored), layout, Faults(), saved=True):
+                yield replace(weight, optional=True)
 
 
 def _read_folder(folder: str, adapter: AdapterWeights, layout: Layout, faults: Faults) -> Iterator[Weight]:
@@ -255,10 +257,12 @@ def _gather(model: nn.Module, part: Part) -> Iterator[tuple[str, Tensor]]:
         if part == "adapter":
             yield from source.adapter(None)[0].tensors()
             return
-        targets = source.peft_tensors(None).loras.keys()
-        if absent := sorted(targets - {slot.name for slot in slots(model)}):
-            raise no_bias_error(absent, "pass the model itself")
-        yield from ((weight.name, weight.merged().tensor) for weight in source.as_given())
+        unmerged = set(source.peft_tensors(None).loras)
+        for weight in source.as_given():
+            unmerged.discard(weight.name)
+            yield weight.name, weight.merged().tensor
+        if unmerged:
+            raise no_bias_error(sorted(unmerged), "pass the model itself")
 
 
 def gather_weights(model: nn.Module, *, part: Part = "all") -> Iterator[tuple[str, Tensor]]:

@@ -27,6 +27,7 @@ from tests.conformance.test_adapters import edit_config, rename_keys
 from tests.support import models, oracle
 from tests.support.engines import probe, rollout
 from tests.support.peft_folders import CASES, VOCAB, Case, as_peft_loads, qwen3_5
+from tests.support.servers import served
 from tests.support.training import assert_unchanged, snapshot, train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -166,6 +167,16 @@ def test_16_bit_engine_keeps_the_whole_adapter_apart(load, tmp_path, name):
     assert check_parity(engine, policy).weights_match
     assert engine.score(ids, adapter_request=base_request) == untrained != engine.score(ids)
     assert engine.update_weights(policy).bytes < 100_000  # a tenth of the embedding
+
+
+def test_newer_rows_and_biases_reach_a_server(load, tmp_path):
+    policy = Case({"lora_bias": True, "trainable_token_indices": [7, 101]}).save(tmp_path)
+    with served(load(str(tmp_path / "base")), admin_key="key") as server:
+        engine = load(server.url, "remote", admin_key="key")
+        assert_matches(policy, engine, "saved", tmp_path / "adapter")
+        engine.update_weights(policy)
+        assert_matches(policy, engine)
+        assert check_parity(engine, policy).weights_match
 
 
 def test_lora_bias_without_a_bias_is_never_dropped_in_a_merge(load, monkeypatch):
