@@ -346,7 +346,7 @@ class LocalCore(EngineCore):
             return None
         specs = self.backend.layout().specs
         left = default.weights.without({name for name, spec in specs.items() if spec.owner in owners})
-        return LoraUpdate(left) if specs.keys() & {*left.loras, *left.replaced} else None
+        return LoraUpdate(left) if specs.keys() & left.targets else None
 
     def _set_default_adapter(self, lora: LoraUpdate | None) -> None:
         state = self.weights

@@ -191,6 +191,13 @@ def test_lora_bias_without_a_bias_is_never_dropped_in_a_merge(load, monkeypatch)
     oracle.assert_matches(base, probe(engine))
 
 
+def test_newer_trainable_tokens_outlast_a_partial_update_of_every_lora(load, tmp_path):
+    policy = Case({"trainable_token_indices": [7, 101], "target_modules": ["q_proj"]}).save(tmp_path)
+    engine = load(str(tmp_path / "adapter"), merge_lora=False)
+    engine.update_weights({name: tensor for name, tensor in gather_weights(policy) if "q_proj" in name}, partial=True)
+    assert_matches(policy, engine)
+
+
 def test_newer_trainable_tokens_follow_each_step_and_a_merge(load):
     policy = models.with_lora(models.small(tie_word_embeddings=True), trainable_token_indices=[7, 101])
     shared, private = load(policy, graphs=True), load(policy, share_weights=False, merge_lora=False, graphs=True)
