@@ -26,8 +26,10 @@ from infer_engines.weights import rotary
 from infer_engines.weights.fingerprints import BaseFingerprint
 from infer_engines.weights.forwards import Hook
 from infer_engines.weights.sources import Source
-from infer_engines.weights.transfer.writer import write_all
+from infer_engines.weights.transfer.writer import WeightWriter, write_all
 from infer_engines.weights.validation import Validator
+
+_FAILED_PART_WAY = "the last weight update failed part-way"
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,10 @@ class EngineCore(ABC):
         """An update from `backend.shared_module`, which copies nothing. Returns the new version."""
         raise NotImplementedError
 
+    def destination(self, blank: Weight) -> torch.Tensor | None:
+        """As `WeightWriter.destination`, for the source that `write` is reading."""
+        return None
+
     @abstractmethod
     def describe(self) -> str:
         """Where it runs, for a `repr`."""
@@ -162,6 +168,7 @@ class LocalCore(EngineCore):
         self._call = self.loop.thread.call
         self._notices = Notices()
         self._watch: ForwardWatch | None = None
+        self._writer: WeightWriter | None = None  # of the update that is being written
         if lora := backend.take_lora():
             self._call(lambda: self._set_default_adapter(lora))
         if backend.shared_module is not None:
@@ -220,6 +227,12 @@ class LocalCore(EngineCore):
                     return self._set_version(options.version)
 
                 return self._call(commit), copied
+
+    def destination(self, blank: Weight) -> torch.Tensor | None:
+        tensor = self._writer.destination(blank) if self._writer else None
+        if tensor is not None:  # its first piece is about to be written
+            self.weights.lose(frozenset(self.backend.layout().specs), _FAILED_PART_WAY)
+        return tensor
 
     def update_shared(self, options: UpdateOptions) -> int:
         def commit() -> int:
@@ -323,18 +336,21 @@ class LocalCore(EngineCore):
         state, writer = self.weights, self.backend.weight_writer()
         before = state.lacking, state.why_lacking, state.base_fingerprints, state.merged.copy()
         try:
+            self._writer = writer
             return write_all(writer, weights)
         except BaseException:
             if writer.is_staging:
                 state.lacking, state.why_lacking, state.base_fingerprints, state.merged = before
             raise
+        finally:
+            self._writer = None
 
     def _tracked(self, weights: Iterable[Weight], everything: frozenset[str], written: set[str]) -> Iterator[Weight]:
         """From the first tensor that the backend takes until the commit, the engine is neither old nor new."""
         state = self.weights
         for weight in weights:
             self.loop.thread.check_open()
-            state.lose(everything, "the last weight update failed part-way")
+            state.lose(everything, _FAILED_PART_WAY)
             yield weight
             written.add(weight.name)
             state.merged |= self.backend.take_merged()

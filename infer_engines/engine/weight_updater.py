@@ -64,7 +64,7 @@ class WeightUpdater:
     def receive(self, read: Callable[[Destination], Iterator[Weight]], options: UpdateOptions) -> tuple[int, int]:
         """What a remote client's `update` sends. Returns the new version and the bytes copied."""
         core = self._core
-        with Source(read(lambda blank: None)) as source, core.weights_lock, _as_sync_error():
+        with Source(read(core.destination)) as source, core.weights_lock, _as_sync_error():
             core.backend.check_update(None)
             unchanged = options.lora.base if options.lora else ()
             validator = Validator(core.backend.layout(), partial=options.partial, is_lazy=True, unchanged=unchanged)

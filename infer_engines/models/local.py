@@ -199,6 +199,14 @@ class LocalWriter(WeightWriter):
             target.copy_(weight.tensor)
         self._written.add(target)
 
+    def destination(self, blank: Weight) -> Tensor | None:
+        self._targets = self._targets or self._model.writable_tensors()
+        target = self._targets.get(blank.name)
+        if target is None or target in self._written:  # `write` compares a tied tensor with what it has
+            return None
+        fits = (target.shape, target.dtype) == (blank.tensor.shape, blank.tensor.dtype) and target.is_contiguous()
+        return target if fits else None
+
     def commit(self) -> int:
         devices.synchronize(self._model.device)
         return sum(target.nbytes for target in self._written)

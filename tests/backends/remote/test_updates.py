@@ -12,6 +12,7 @@ import torch
 from infer_engines import devices
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.http import HttpTransport
+from infer_engines.weights.transfer import receiver
 from infer_engines.weights.transfer.writer import InPlaceWriter
 from swiftlite import AdapterRequest, EngineError, UnsupportedError, WeightSyncError, check_parity
 from tests.backends.remote.conftest import TRANSPORTS, before_each_step
@@ -21,10 +22,10 @@ from tests.support.engines import ENDLESS, PATIENCE, probe, request, rollout, wa
 from tests.support.transfers import as_if_afar, interrupted, shared_memories
 
 BUCKET = 1 << 16
-EMBEDDING = 1024 * 64 * 4  # the first tensor
+EMBEDDING = 1024 * 64 * 4  # the first tensor, which is cut into pieces
 
 
-@pytest.mark.parametrize("after", [5000, EMBEDDING + 20_000, 2 * EMBEDDING + 100_000])
+@pytest.mark.parametrize("after", [5000, 2 * BUCKET, EMBEDDING + 20_000, 2 * EMBEDDING + 100_000])
 def test_connection_cut_midway(server, proxy, connect, old, new, after):
     engine, bystander = connect(proxy, bucket_bytes=BUCKET, shared_memory=False), connect(server)
     proxy.bytes_left = after
@@ -151,6 +152,17 @@ def test_loopback_address_does_not_prove_that_the_server_is_near(server, connect
     engine = connect(server, transport=transport)
     engine.update_weights(new)
     assert (engine.core.backend.sender.used, check_parity(engine, new).weights_match) == ([used], True)
+
+
+def test_pieces_go_straight_into_the_engines_tensor_unless_it_is_tied_to_one_that_has_come(
+    serve, connect, new, monkeypatch
+):
+    assembled, allocate = [], receiver._allocate
+    monkeypatch.setattr(receiver, "_allocate", lambda *given: assembled.append(given[0].shape) or allocate(*given))
+    engine = connect(serve(models.small(tie_word_embeddings=True)), bucket_bytes=BUCKET)
+    for _ in range(2):  # the first unties them
+        engine.update_weights(new.state_dict())
+        assert (check_parity(engine, new).weights_match, assembled) == (True, [new.lm_head.weight.shape])
 
 
 def test_closed_client_leaves_no_shared_memory(server, connect, new):
