@@ -98,12 +98,12 @@ def activate(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
-    """Whatever the block seeds or draws, torch's generators for the CPU and for `device` go on as before."""
+    """Whatever the block seeds or draws, torch's generators go on as before: the CPU's, and all of `device`'s kind."""
     with contextlib.ExitStack() as restore:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
-        if device.type != "cpu":
+        if device.type != "cpu":  # torch.manual_seed seeds every device, and not only the current one
             runtime = _runtime(device.type)
-            restore.callback(runtime.set_rng_state, runtime.get_rng_state(device), device)
+            restore.callback(runtime.set_rng_state_all, runtime.get_rng_state_all())
         yield
 
 

@@ -14,6 +14,7 @@ class Npus:
     def __init__(self):
         self.free = [TOTAL // 2] * 4
         self.asked = []
+        self.generators = [torch.Generator() for _ in self.free]
         self._thread = threading.local()
 
     def is_available(self):
@@ -47,8 +48,23 @@ class Npus:
     def stream(self, stream):
         return contextlib.nullcontext()
 
+    def _is_in_bad_fork(self):
+        return False
+
+    def manual_seed_all(self, seed):
+        """`torch.manual_seed` calls it."""
+        for generator in self.generators:
+            generator.manual_seed(seed)
+
     def get_rng_state(self, device):
-        return torch.zeros(1)
+        return self.generators[device.index].get_state()
 
     def set_rng_state(self, state, device):
-        pass
+        self.generators[device.index].set_state(state)
+
+    def get_rng_state_all(self):
+        return [generator.get_state() for generator in self.generators]
+
+    def set_rng_state_all(self, states):
+        for generator, state in zip(self.generators, states, strict=True):
+            generator.set_state(state)
