@@ -92,6 +92,16 @@ def _why_no_cuda() -> str | None:
     return None if torch.cuda.device_count() else "there is no CUDA device"  # is_available() would rule out a fork
 
 
+@around
+def _listing_packed_qkv(replace_modules: Function, model: Any, *arguments: Any, **options: Any) -> None:
+    """vLLM gives LoRA to a QKV layer only if the model lists its parts."""
+    replace_modules(model, *arguments, **options)
+    for fusers in model.fusers.values():
+        for fuser in fusers:
+            if type(fuser).__name__ == "PackedQKVFuser":
+                model.packed_modules_mapping.setdefault(fuser.qkv_name, [fuser.qkv_name])
+
+
 def _with_private_noise(forward_cpu: Function) -> Function:
     import torch
 
@@ -195,6 +205,13 @@ PATCHES = (
         unless=_why_no_cuda,
     ),
     Patch(
+        name="vllm-packed-qkv-lora",
+        package="vllm",
+        versions=">=0.35,<0.37",
+        reason="a QKV projection that the checkpoint has fused, as Phi-3's does, takes no LoRA",
+        wraps={"vllm.model_executor.models.transformers.base:Base.replace_modules": _listing_packed_qkv},
+    ),
+    Patch(
         name="vllm-cpu-private-noise",
         package="vllm",
         versions=">=0.18,<0.34",
@@ -213,7 +230,7 @@ PATCHES = (
     Patch(
         name="vllm-cpu-expert-layout",
         package="vllm",
-        versions=">=0.28,<0.36",
+        versions=">=0.28,<0.37",
         reason="on a CPU reloaded MoE experts are not packed for their kernel, which then computes nonsense",
         wraps={f"{_EXPERTS}._setup_kernel": _packing_again},
         unless=_why_not_on_cpu,

@@ -33,6 +33,7 @@ class Target:
     logprobs_precede_filters: bool = True  # otherwise raw and temperature logprobs are refused with a filter
     can_ban_ids: bool = True  # otherwise it refuses min_tokens and suppress_tokens, and fails if it picks padding
     masks_need_top_k: bool = False
+    top_k_keeps_ties: bool = True  # otherwise it keeps exactly k ids, the lowest first
     takes_negative_frequency_penalty: bool = True
     updates_vision_models: bool = True
     vision_kinds: tuple[str, ...] = ()  # the tiny vision-language models that it must run

@@ -48,15 +48,16 @@ def test_normalising_over_the_mask_gives_the_sampled_logprobs(engine, target, re
 
 
 @pytest.mark.needs(Capability.SAMPLING_MASK)
-def test_mask_has_every_id_that_ties_with_the_last_of_top_k(engine):
+def test_mask_has_every_id_that_ties_with_the_last_of_top_k(engine, target):
     model, tied = models.tiny(), range(100, 160)
     with torch.no_grad():
         best = oracle.logits(model, request().token_ids, [0])[0].argmax()
         model.lm_head.weight[tied.start : tied.stop] = 2 * model.lm_head.weight[best]
     engine.update_weights(model)
     [choice] = engine.infer([request()], rollout(max_tokens=1, top_k=2, return_sampling_mask=True))[0].choices
-    assert choice.sampling_mask == [[*tied]]
-    assert choice.token_logprobs == pytest.approx([-math.log(len(tied))], abs=oracle.TOLERANCE)
+    kept = tied if target.top_k_keeps_ties else tied[:2]
+    assert choice.sampling_mask == [[*kept]]
+    assert choice.token_logprobs == pytest.approx([-math.log(len(kept))], abs=oracle.TOLERANCE)
 
 
 @pytest.mark.engine_only

@@ -1,5 +1,6 @@
 """vLLM behind our backend interface."""
 
+import os
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -93,7 +94,8 @@ class VllmBackend(ExternalBackend):
         self._driver.reset_caches()
 
     def stats(self) -> EngineStats:
-        return self._driver.stats()
+        stats = self._driver.stats()
+        return replace(stats, waiting=stats.waiting + self._requests.held)
 
     def close(self) -> None:
         try:
@@ -113,12 +115,20 @@ class VllmBackend(ExternalBackend):
         if self._loras is None:
             lacking[Capability.ADAPTERS] = "load the engine with enable_lora=True"
         if not self._driver.config.model_config.enable_sleep_mode:
-            lacking[Capability.SLEEP] = "it needs an accelerator, enable_sleep_mode, and expandable_segments off"
+            lacking[Capability.SLEEP] = (
+                "it needs an accelerator and enable_sleep_mode, and may need expandable_segments off"
+            )
         if not self._weights.can_be_read:
             lacking[Capability.WEIGHT_READ_BACK] = ""
         if self._checkpoint.is_quantised:
             lacking[Capability.WEIGHT_UPDATE] = "the checkpoint is quantised"
-        if (self._driver.config.additional_config or {}).get("weight_nz_mode"):
+        ascend = self._driver.config.additional_config or {}
+        is_fused = ascend.get("enable_fused_mc2", os.environ.get("VLLM_ASCEND_ENABLE_FUSED_MC2", "0") != "0")
+        if is_fused and self._driver.config.model_config.is_moe:  # which keeps experts in the NZ format
+            lacking[Capability.WEIGHT_UPDATE] = (
+                "experts need enable_fused_mc2=0, and VLLM_ASCEND_ENABLE_FUSED_MC2 unset"
+            )
+        if ascend.get("weight_nz_mode"):
             lacking |= dict.fromkeys([Capability.WEIGHT_UPDATE, Capability.SLEEP], "they need weight_nz_mode=0")
         if self.colocated_group is not None:
             lacking |= dict.fromkeys([Capability.STREAMING, Capability.ABORT], "its ranks must run the same steps")

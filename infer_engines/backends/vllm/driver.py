@@ -75,7 +75,13 @@ class Driver:
 
         params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA)
         with self._using() as engine:
+            if self.colocated_group is not None:
+                self._synchronize()  # a trainer's collective that is still running can deadlock with vLLM's
             engine.add_request(request_id, prompt, params, lora_request=lora)
+
+    def allow_logprobs(self, count: int) -> None:
+        """vLLM checks each request against this limit, and sizes nothing by it once it has started."""
+        self.config.model_config.max_logprobs = count
 
     def step(self) -> list[Any]:
         with self._using() as engine:

@@ -22,6 +22,7 @@ from infer_engines.devices import resolve_device
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.processors import has_vision
+from infer_engines.requests import MAX_TOP_LOGPROBS
 from infer_engines.weights.sharding import has_other_ranks
 
 LEGACY = ">=0.7.3,<0.7.4"
@@ -32,6 +33,7 @@ _BUCKETED_TRANSFER = ">=0.23"  # before, its API took a whole model in one call
 _CPU_CACHE_BYTES = 1 << 30  # vLLM would take nearly all of the machine's memory
 _DEFAULT_RANK = 16  # vLLM's
 _LOGPROBS_MODES = ("processed_logprobs", "raw_logprobs")
+_EXTENSIBLE_CACHE = "enable_extensible_kv_cache"
 _NORMALISES = "mm_device_do_normalize"
 # Our engine does their work, or relies on their values.
 _RESERVED = {
@@ -108,7 +110,11 @@ def _check_options(options: dict[str, Any]) -> None:
 
 
 def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, Any]) -> dict[str, Any]:
+    from vllm import EngineArgs
+
     defaults: dict[str, Any] = {"logprobs_mode": _LOGPROBS_MODES[0], "enable_prefix_caching": True}
+    if hasattr(EngineArgs, _EXTENSIBLE_CACHE):
+        defaults[_EXTENSIBLE_CACHE] = False  # it caps what torch may allocate in the process, for a trainer too
     executor = options.get("distributed_executor_backend") or _executor(checkpoint, options)
     if executor is not None:
         defaults["distributed_executor_backend"] = executor
@@ -152,7 +158,7 @@ def _transport(checkpoint: Checkpoint, executor: object, options: dict[str, Any]
     worker_devices = options.get("device_ids") or range(_worker_count(options))
     if all(isinstance(index, int) and index != device.index for index in worker_devices):
         return "nccl" if device.type == "cuda" else "hccl"
-    return "ipc" if device.type == "cuda" and not process.has_expandable_segments() else None
+    return "ipc" if device.type == "cuda" and not process.expandable_segments() else None
 
 
 def _worker_count(options: dict[str, Any]) -> int:
@@ -170,7 +176,7 @@ def _fixed(checkpoint: Checkpoint, request: ModelRequest) -> dict[str, Any]:
         "trust_remote_code": request.trust_remote_code,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
-        "max_logprobs": checkpoint.info.vocab_size,
+        "max_logprobs": MAX_TOP_LOGPROBS,  # vLLM may warm up with this many for each token of a step
         **({} if checkpoint.has_weights else {"load_format": "dummy"}),
         **(_for_images(checkpoint) if has_vision(checkpoint.config) else {}),
     }

@@ -14,18 +14,25 @@ import torch
 from torch import distributed, nn
 
 from infer_engines import devices
+from infer_engines.patching import patches
 from infer_engines.weights.sharding import has_other_ranks, in_process_group
 
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
-_IN_PROCESS_CORE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# The releases that turn expandable segments off around their pool on CUDA, by the variable that turned them on.
+_SUSPENDS_EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": ">=0.20.1", "PYTORCH_ALLOC_CONF": ">=0.33"}
+_DURING_THE_START = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_RELOAD_MODE": "layerwise",  # a direct reload fails, or zeroes tensors, unless it is sent the whole model
+}
 _OVERWRITTEN = (
     "LD_PRELOAD",
     "LOCAL_WORLD_SIZE",
     "OMP_NUM_THREADS",
+    "PYTORCH_NPU_ALLOC_CONF",
     "VLLM_OMP_NUM_THREADS_SET_BY_VLLM",
     "VLLM_PLUGINS",
-    *_IN_PROCESS_CORE,
+    *_DURING_THE_START,
 )
 
 
@@ -45,11 +52,16 @@ def _applies_here(record: logging.LogRecord) -> bool:
 def can_sleep(platform: Any) -> bool:
     """vLLM's memory pool does not work with expandable segments."""
     is_available = getattr(platform, "is_sleep_mode_available", platform.is_cuda)
-    return bool(is_available()) and not has_expandable_segments()
+    version = patches.patch.installed_version("vllm") or ""
+    suspended = {
+        name for name, since in _SUSPENDS_EXPANDABLE_SEGMENTS.items() if patches.patch.in_range(version, since)
+    }
+    return bool(is_available()) and expandable_segments() <= (suspended if platform.is_cuda() else set())
 
 
-def has_expandable_segments() -> bool:
-    return any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS)
+def expandable_segments() -> set[str]:
+    """The variables that turn them on."""
+    return {name for name in _ALLOCATOR_SETTINGS if "expandable_segments:True" in os.environ.get(name, "")}
 
 
 class _Groups:
@@ -120,10 +132,19 @@ def preserving_state(device: torch.device, model: nn.Module) -> Iterator[None]:
         restore.enter_context(devices.activate(device))
         restore.enter_context(devices.on_stream(device, devices.current_stream(device)))
 
-        os.environ.update(_IN_PROCESS_CORE)
+        os.environ.update(_DURING_THE_START)
         if "VLLM_PLUGINS" in os.environ:  # ours is how patches reach the workers
             os.environ["VLLM_PLUGINS"] += ",swiftlite"
+        _forget_cached_variables()
         yield
+
+
+def _forget_cached_variables() -> None:
+    """Once any engine has started in this process, vLLM keeps the values that they had then."""
+    from vllm import envs
+
+    if hasattr(envs, "disable_envs_cache"):
+        envs.disable_envs_cache()
 
 
 def _set_variable(name: str, value: str | None) -> None:
@@ -146,7 +167,8 @@ def _reset_class(kind: type, bases: tuple[type, ...], attributes: dict[str, obje
     if kind.__bases__ == bases:
         return
     kind.__bases__ = bases
-    for name in vars(kind).keys() - attributes.keys():
+    # Once a `__new__` has been deleted, CPython cannot build the class with arguments. vLLM's builds it as usual.
+    for name in vars(kind).keys() - attributes.keys() - {"__new__"}:
         delattr(kind, name)
     for name, value in attributes.items():
         if vars(kind).get(name) is not value:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from infer_engines.backends.external.settings import check_ranges, check_score_t
 from infer_engines.backends.vllm.adapters import LoraAdapters
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
-from infer_engines.errors import EngineError, UnsupportedError
+from infer_engines.errors import EngineError, UnsupportedError, as_swiftlite_error
 from infer_engines.requests import LogprobsMode
 from infer_engines.sampling.jobs import Decoding
 from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN, Sample, not_finite
@@ -23,6 +24,7 @@ from infer_engines.sampling.seeds import hashed_seed
 
 _RANGES = {"temperature": (0.01, 2), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 _MAX_BIASED_IDS, _MAX_STOP_IDS = 1024, 128
+_LOGPROBS_PER_STEP = 1 << 22  # vLLM sets no memory aside for them, and this many take some 100 MB
 
 SCORING = {"temperature": 0, "max_tokens": 1, "prompt_logprobs": 0}
 
@@ -31,19 +33,34 @@ SCORING = {"temperature": 0, "max_tokens": 1, "prompt_logprobs": 0}
 class _Request:
     job: Job
     sample: Sample | None  # None for a score
+    token_ids: list[int]
+    fields: dict[str, Any]  # of vLLM's `SamplingParams`
     is_resampled: bool = False
 
 
 class Requests:
-    """To sample a position again, we ask vLLM for its whole distribution."""
+    """To sample a position again, we ask vLLM for its whole distribution.
+
+    vLLM then computes one for every row of the batch. So that request is held, with all that come after it, until
+    the batch is small.
+    """
 
     def __init__(self, driver: Driver, info: ModelInfo, loras: LoraAdapters | None, images: Images | None) -> None:
         self._driver, self._loras, self._images = driver, loras, images
         self._vocab_size = info.vocab_size
         self._resampler = outputs.Resampler(info)
         self._ids = map(str, itertools.count())
-        self._running: dict[str, _Request] = {}
+        self._held: OrderedDict[str, _Request] = OrderedDict()
+        self._running: dict[str, _Request] = {}  # those that vLLM has
+        self._resampling: set[str] = set()  # among those
         self._ids_of_job: dict[int, dict[int, str]] = {}  # by the sample's index
+        rows = max(_LOGPROBS_PER_STEP // info.vocab_size, 1)
+        self._small_batch = rows if rows < driver.config.scheduler_config.max_num_seqs else math.inf
+        driver.allow_logprobs(info.vocab_size)
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
 
     def add(self, job: Job) -> None:
         if isinstance(job, GenerateJob):
@@ -52,16 +69,19 @@ class Requests:
         else:
             assert isinstance(job, ScoreJob)
             fields = SCORING | {"prompt_logprobs": min(job.top_logprobs, self._vocab_size)}
-            self._submit(_Request(job, None), 0, list(job.token_ids), fields)
+            self._submit(_Request(job, None, list(job.token_ids), fields), 0)
 
     def cancel(self, job_id: int, index: int | None) -> None:
         ids = self._ids_of_job.pop(job_id, {}).values() if index is None else [self._ids_of_job[job_id][index]]
-        if running := [request_id for request_id in ids if self._running.pop(request_id, None)]:
+        for request_id in ids:
+            self._held.pop(request_id, None)
+        if running := [request_id for request_id in ids if self._forget(request_id)]:
             with contextlib.suppress(Exception):  # a crashed engine: its error is already on its way to the caller
                 self._driver.abort(running)
 
     def step(self) -> list[Output]:
-        return [output for result in self._driver.step() for output in self._read(result)]
+        failures = list(self._release())
+        return [*failures, *(output for result in self._driver.step() for output in self._read(result))]
 
     def _continue(self, sample: Sample, *, resampled: bool = False) -> None:
         if resampled:
@@ -70,7 +90,7 @@ class Requests:
             fields = to_sampling_params(sample.job, sample.index, sample.generated)
             if sample.job.decoding.return_sampling_mask:
                 fields["logprobs"] = self._logprobs_for_mask(sample.job.decoding)
-        self._submit(_Request(sample.job, sample, resampled), sample.index, sample.token_ids.copy(), fields)
+        self._submit(_Request(sample.job, sample, sample.token_ids.copy(), fields, resampled), sample.index)
 
     def _logprobs_for_mask(self, decoding: Decoding) -> int:
         """A mask is the ids whose processed logprob is finite. Ties can make those more than `top_k`.
@@ -79,21 +99,45 @@ class Requests:
         """
         return min(max(decoding.top_k * 5 // 4 + 8, decoding.top_logprobs), self._vocab_size)
 
-    def _submit(self, request: _Request, index: int, token_ids: list[int], fields: dict[str, Any]) -> None:
-        request_id = next(self._ids)
-        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": token_ids}
+    def _submit(self, request: _Request, index: int) -> None:
+        request_id = self._ids_of_job.setdefault(request.job.id, {})[index] = next(self._ids)
+        if not self._held and self._has_room_for(request):
+            self._start(request_id, request)
+            return
+        self._held[request_id] = request
+        if request.is_resampled:  # or an answer that needs this for each token would wait for all the others each time
+            self._held.move_to_end(request_id, last=False)
+
+    def _has_room_for(self, request: _Request) -> bool:
+        return len(self._running) < self._small_batch or not (request.is_resampled or self._resampling)
+
+    def _release(self) -> Iterator[Failure]:
+        while self._held and self._has_room_for(next(iter(self._held.values()))):
+            request_id, request = self._held.popitem(last=False)
+            try:
+                self._start(request_id, request)
+            except Exception as error:
+                yield Failure(request.job.id, as_swiftlite_error(error))
+
+    def _start(self, request_id: str, request: _Request) -> None:
+        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": request.token_ids}
         if self._images and request.job.images:
-            prompt = self._images.prompt(token_ids, request.job.images)
+            prompt = self._images.prompt(request.token_ids, request.job.images)
         lora = self._loras.request_for(request.job.adapter) if self._loras and request.job.adapter else None
-        self._driver.add(request_id, prompt, fields, lora)
+        self._driver.add(request_id, prompt, request.fields, lora)
         self._running[request_id] = request
-        self._ids_of_job.setdefault(request.job.id, {})[index] = request_id
+        if request.is_resampled:
+            self._resampling.add(request_id)
+
+    def _forget(self, request_id: str) -> _Request | None:
+        self._resampling.discard(request_id)
+        return self._running.pop(request_id, None)
 
     def _read(self, result: Any) -> Iterator[Output]:
         if (request := self._running.get(result.request_id)) is None:
             return
         if result.finished:
-            del self._running[result.request_id]
+            self._forget(result.request_id)
         job, [completion] = request.job, result.outputs
         if not completion.token_ids:
             if result.finished:

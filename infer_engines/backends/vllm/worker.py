@@ -95,11 +95,13 @@ def start_reload(worker: Any) -> None:
     """Each layer goes back to the layout of a checkpoint, and is repacked into its old memory once it is whole."""
     from vllm.model_executor.model_loader import reload
 
-    getattr(reload, "start_reload", reload.initialize_layerwise_reload)(worker.get_model())
+    with _building_on_device(worker):
+        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(worker.get_model())
 
 
 def load_bucket(worker: Any, bucket: dict[str, Tensor]) -> None:
-    worker.get_model().load_weights(bucket.items())
+    with _building_on_device(worker):
+        worker.get_model().load_weights(bucket.items())
     _raise_kept_error(worker)
 
 
@@ -111,10 +113,11 @@ def receive_bucket(worker: Any, description: dict[str, Any]) -> None:
 def finish_reload(worker: Any) -> None:
     from vllm.model_executor.model_loader import reload
 
-    if hasattr(reload, "finish_reload"):
-        reload.finish_reload(worker.get_model(), worker.vllm_config.model_config, worker.device)
-    else:
-        reload.finalize_layerwise_reload(worker.get_model(), worker.vllm_config.model_config)
+    with _building_on_device(worker):
+        if hasattr(reload, "finish_reload"):
+            reload.finish_reload(worker.get_model(), worker.vllm_config.model_config, worker.device)
+        else:
+            reload.finalize_layerwise_reload(worker.get_model(), worker.vllm_config.model_config)
     # What newer releases derive from the weights, and refresh after a reload of their own.
     _call_if_there(worker.model_runner, "on_target_weights_replaced")
     _call_if_there(worker, "_refresh_after_weight_update")
@@ -192,6 +195,11 @@ def _without_warnings_of_unsent_layers() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_other)
+
+
+def _building_on_device(worker: Any) -> torch.device:
+    """A reload makes its new tensors on torch's default device."""
+    return torch.device(worker.device)
 
 
 def _raise_kept_error(worker: Any) -> None:

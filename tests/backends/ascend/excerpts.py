@@ -27,6 +27,10 @@ class Release:
     def load_module(self, name):
         return self._run(name, self.source.find(name).node.body, {})
 
+    def load_function(self, symbol, **surroundings):
+        module, _, name = symbol.partition(":")
+        return getattr(self._run(module, [self.source.find(symbol).node], surroundings), name)
+
     def load(self, symbol, methods, bases=(), **surroundings):
         """The class with only these of its methods. `surroundings` are the globals that they use."""
         module, _, name = symbol.partition(":")

@@ -4,20 +4,24 @@
 """
 
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_random_seed
 
 import patches
 from swiftlite import BackendUnavailableError, EngineError, UnsupportedError, load_engine
 
+NEEDING_NO_IMPORT = [patch for patch in patches.catalog.PATCHES if patch.package == "vllm" or not patch.symbols]
 started = []
 
 
 class Worker:
     def __init__(self, vllm_config, local_rank, **_):
         started.append((vllm_config, local_rank, torch.npu.current_device()))
+        set_random_seed(vllm_config.model_config.seed)
         raise LookupError("here an NPU is needed")
 
 
@@ -42,6 +46,27 @@ def test_the_device_reaches_the_config_and_the_worker(start, npus, device, index
     assert npus.current_device() == 1
 
 
+def test_no_devices_generator_is_reseeded(start, npus):
+    npus.manual_seed_all(7)
+    with pytest.raises(EngineError, match="here an NPU is needed"):
+        start("npu:1")
+    assert [generator.initial_seed() for generator in npus.generators] == [7] * 4
+
+
+@pytest.mark.parametrize("version", ["0.35.0rc1"])
+def test_an_engine_without_sleep_does_not_take_it_from_the_next(start, release, monkeypatch):
+    platform = release.load_function("vllm_ascend.platform:_set_pytorch_npu_alloc_env", os=os, logger=Mock())
+    monkeypatch.setattr(type(current_platform), "check_and_update_config", staticmethod(platform))
+    monkeypatch.setattr(type(current_platform), "is_sleep_mode_available", lambda _: True)
+    monkeypatch.setattr(patches.registry, "PATCHES", NEEDING_NO_IMPORT)
+    monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "page_size:1g")
+    for options in ({"enable_sleep_mode": False}, {}):
+        with pytest.raises(EngineError, match="here an NPU is needed"):
+            start("npu:0", **options)
+    assert [config.model_config.enable_sleep_mode for config, *_ in started] == [False, True]
+    assert os.environ["PYTORCH_NPU_ALLOC_CONF"] == "page_size:1g"
+
+
 def test_a_device_that_would_not_be_used_is_refused(start):
     with pytest.raises(BackendUnavailableError, match="torch sees 4 npu devices"):
         start("npu:4")
@@ -53,8 +78,7 @@ def test_a_device_that_would_not_be_used_is_refused(start):
 
 @pytest.mark.parametrize("version", ["0.23.0"])
 def test_loading_applies_the_patches_before_the_worker_starts(start, release, monkeypatch):
-    needing_no_import = [patch for patch in patches.catalog.PATCHES if patch.package == "vllm" or not patch.symbols]
-    monkeypatch.setattr(patches.registry, "PATCHES", needing_no_import)
+    monkeypatch.setattr(patches.registry, "PATCHES", NEEDING_NO_IMPORT)
     with pytest.raises(EngineError, match="here an NPU is needed"):
         start("npu:2")
     assert os.environ["VLLM_ASCEND_ENABLE_NZ"] == "0"

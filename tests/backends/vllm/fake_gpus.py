@@ -8,6 +8,8 @@ import torch
 class Communicator:
     """NCCL's broadcast, over the store on which vLLM's processes meet."""
 
+    disabled = False
+
     def __init__(self, group, device):
         self._group = group
 

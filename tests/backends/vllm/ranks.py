@@ -1,11 +1,15 @@
 """What each of two ranks does with vLLM beside its trainer. `test_training.py` starts them."""
 
 import asyncio
+import contextlib
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed
 
+from infer_engines import devices
+from infer_engines.backends.vllm.driver import Driver
 from swiftlite import AdapterRequest, InvalidRequestError, UnsupportedError, check_parity, load_engine, rollout
 from tests.backends.distributed.scenarios import fsdp2
 from tests.backends.vllm.checks import assert_reloads
@@ -16,6 +20,19 @@ from tests.support.engines import probe, request
 
 def start(model, **options):
     return load_engine(model, "vllm", tokenizer=models.smol_tokenizer(), **OPTIONS, **options)
+
+
+@contextlib.contextmanager
+def noting_calls(*functions):
+    calls = []
+
+    def noting(function):
+        return lambda *arguments: (calls.append(function.__name__), function(*arguments))[1]
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in functions:
+            stack.enter_context(mock.patch.object(owner, name, noting(getattr(owner, name))))
+        yield calls
 
 
 def one_engine_a_rank(rank):
@@ -37,7 +54,9 @@ def one_engine_split_between_them(rank):
         responses = engine.infer(own, engines.rollout(n=2, seed=None, stop=["e"], max_tokens=20))
         assert [response.prompt_token_ids for response in responses] == [each.token_ids for each in own]
         oracle.assert_matches(model, responses)
-        assert len(engine.infer(own[:rank], engines.rollout())) == rank
+        with noting_calls((devices, "synchronize"), (Driver, "step")) as calls:
+            assert len(engine.infer(own[:rank], engines.rollout())) == rank
+        assert calls[0] == "synchronize"  # or the trainer's last all-reduce could still be running
 
         ids = models.random_ids(20, seed=rank)
         expected = oracle.logprobs(model, ids[:1], ids[1:]).tolist()

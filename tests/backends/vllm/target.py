@@ -18,6 +18,7 @@ IN_PROCESS = Target(
     scores_at_any_temperature=False,
     shares_our_sampler=False,
     masks_need_top_k=True,
+    top_k_keeps_ties=False,
     vision_kinds=("smolvlm", "llava", "qwen2_vl"),
 )
 

@@ -20,7 +20,7 @@ def test_model_that_vllm_runs_with_transformers_classes(start, caplog):
     engine = start(model, enforce_eager=False)
     assert "enforce_eager=True" in caplog.text
     oracle.assert_matches(model, probe(engine))
-    assert_follows(engine, models.small("olmo2", seed=1), model)
+    assert_follows(engine, models.small("olmo2", seed=1), model)  # which builds the class again
 
 
 TF32 = {

@@ -31,6 +31,21 @@ def test_starts_from_a_live_module_and_reloads_in_many_buckets(start, monkeypatc
     assert check_parity(engine, third).weights_match is (Capability.WEIGHT_READ_BACK in engine.capabilities or None)
 
 
+@pytest.mark.parametrize(("option", "variable"), [({"enable_fused_mc2": 1}, "0"), ({}, "1")])
+def test_ascends_fused_experts_rule_out_updates(start, tmp_path, monkeypatch, option, variable):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_FUSED_MC2", variable)
+    model = models.small("qwen3_moe", moe_intermediate_size=32)
+    with pytest.raises(UnsupportedError, match="enable_fused_mc2=0"):
+        start(models.save(model, tmp_path), additional_config=option).update_weights(model)
+
+
+def test_adapter_on_a_qkv_projection_that_the_checkpoint_has_fused(start):
+    policy = models.with_lora(models.small("phi3"), target_modules=["qkv_proj"])
+    engine = start(models.small("phi3"), enable_lora=True)
+    engine.update_weights(policy, adapter="a")
+    oracle.assert_matches(policy, probe(engine, "a"))
+
+
 def test_dynamic_rotary_embedding_is_unscaled_within_the_context(start):
     model = models.small(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     oracle.assert_matches(model, probe(start(model)))

@@ -16,6 +16,7 @@ _CONFORMANCE = ["tests/conformance", "--target=tests.backends.vllm_releases.lega
 SUITES = [
     Suite("vllm-contracts", None, [f"{_HERE}/contracts"], COVERS),
     Suite("vllm-current-device", VLLM, [f"{_HERE}/test_current_device.py", f"{_HERE}/test_compat.py"], COVERS),
+    Suite("vllm-0.33", VLLM, [f"{_HERE}/first_runner"], COVERS),
     Suite("vllm-0.7.3", LEGACY, [f"{_HERE}/legacy"], COVERS),
     Suite("vllm-0.7.3-conformance", LEGACY, _CONFORMANCE, COVERS),
 ]

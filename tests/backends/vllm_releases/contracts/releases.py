@@ -3,7 +3,7 @@
 from tests.backends.contracts import Source
 
 LEGACY = "0.7.3"
-RECENT = ["0.18.0", "0.22.1", "0.23.0", "0.28.0", "0.33.0", "0.35.0"]
+RECENT = ["0.18.0", "0.22.1", "0.23.0", "0.28.0", "0.33.0", "0.35.0", "0.36.0"]
 VLLM = [LEGACY, "0.8.0", *RECENT]
 # Each with the nearest vLLM above. From 0.27 to 0.30 vllm-ascend has published no wheels.
 ASCEND = {

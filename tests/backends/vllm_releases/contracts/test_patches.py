@@ -95,5 +95,6 @@ def test_torch_npu_answers_for_the_current_device():
     assert "device = torch_npu.npu.current_device()" in source.find("torch_npu.npu:mem_get_info").text
     source.assert_binds("torch_npu.npu:device", 1)
     source.find("torch_npu.npu:device.__enter__")
-    for function in ("current_stream", "stream", "synchronize", "get_rng_state"):  # which `devices.py` calls
+    for function in ("current_stream", "stream", "synchronize", "set_rng_state_all"):  # which `devices.py` calls
         source.assert_binds(f"torch_npu.npu:{function}", 1)
+    source.assert_binds("torch_npu.npu:get_rng_state_all")
