@@ -116,6 +116,9 @@ def load_adapter(place: str, skeleton: Any, *, with_base: bool = False) -> Adapt
         config.layer_replication, config.init_lora_weights = None, True
         hollow = with_tensors(skeleton, lambda tensor: torch.zeros((), device="cpu").expand(tensor.shape))
         vars(hollow).pop("peft_config", None)  # left by an earlier adapter, and PEFT would warn of it and add to it
+        *_, head = resizing.vocabulary_layers(hollow)
+        if getattr(config, "trainable_token_indices", None) and f"{_PEFT_PREFIX}{head}.lora_A.weight" in saved:
+            hollow.tie_weights()  # a merge may have untied the head, and PEFT then refuses the two together
         _attach_(hollow, place, config, saved, is_hollow=True)
         return read_adapter(hollow, Ranks(), is_saved=True)[0]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infer_engines.errors import WeightSyncError
+from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.weights.text_only import text_name
 
 # What PEFT saves of an embedding or a head, and the dimension that runs over the vocabulary.
@@ -63,6 +63,11 @@ def repeat_layers_(config: Any, order: list[int]) -> None:
     """For a model that is built from its config, where PEFT would copy the layers of a loaded one."""
     if kinds := getattr(config, "layer_types", None):
         config.layer_types = [kinds[layer] for layer in order]
+        for new, old in zip(config.layer_types, kinds, strict=False):
+            if new != old:  # PEFT leaves `layer_types` alone, so such a layer takes the mask of its new place
+                raise UnsupportedError(
+                    f"layer_replication puts a {new} layer in the place of a {old} layer: use the native backend"
+                )
     config.num_hidden_layers = len(order)
 
 

@@ -26,7 +26,7 @@ from swiftlite import (
 from tests.conformance.test_adapters import edit_config, rename_keys
 from tests.support import models, oracle
 from tests.support.engines import probe, rollout
-from tests.support.peft_folders import CASES, VOCAB, Case, as_peft_loads, qwen3_5
+from tests.support.peft_folders import CASES, TIED, TOKENS, VOCAB, Case, as_peft_loads, qwen3_5
 from tests.support.servers import served
 from tests.support.training import assert_unchanged, snapshot, train_step
 
@@ -119,6 +119,14 @@ def test_other_library_starts_in_the_adapters_shape(load, tmp_path, name, is_liv
     assert_matches(policy, engine)
 
 
+def test_other_library_refuses_a_layer_in_the_place_of_another_kind(tmp_path):
+    """PEFT leaves `layer_types` as it was, so the trainer's attention kernel decides which layers have the window."""
+    Case({"layer_replication": [[1, 2], [0, 1]]}, {"model_type": "gemma2", "sliding_window": 3}).save(tmp_path)
+    request = ModelRequest(tmp_path / "adapter", None, "float32", "cpu", None, None, False)
+    with pytest.raises(UnsupportedError, match=r"full_attention.*sliding_attention"), open_checkpoint(request, "vllm"):
+        pass
+
+
 def test_live_adapter_with_fewer_layers_is_refused_beside_its_base(load):
     policy = models.with_lora(models.small(), layer_replication=[[0, 1]])
     with pytest.raises(WeightSyncError, match="num_hidden_layers is 1"):
@@ -146,9 +154,9 @@ def test_base_whose_own_tokenizer_is_past_its_embedding_is_not_resized(load, tmp
     engine.update_weights(policy)
 
 
-def test_folder_updates_an_engine_whose_head_a_merge_has_untied(load, tmp_path):
-    policy = Case({"target_modules": ["lm_head"]}, {"tie_word_embeddings": True}, {"save_embedding_layers": False})
-    policy = policy.save(tmp_path)
+@pytest.mark.parametrize("tokens", [{}, TOKENS], ids=["lora", "newer: with trainable tokens"])
+def test_folder_updates_an_engine_whose_head_a_merge_has_untied(load, tmp_path, tokens):
+    policy = Case({"target_modules": ["lm_head"], **tokens}, TIED, {"save_embedding_layers": False}).save(tmp_path)
     engine = load(str(tmp_path / "adapter"))
     engine.update_weights(tmp_path / "adapter")
     assert_matches(policy, engine)
