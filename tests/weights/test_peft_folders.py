@@ -206,6 +206,12 @@ def test_newer_trainable_tokens_outlast_a_partial_update_of_every_lora(load, tmp
     assert_matches(policy, engine)
 
 
+@pytest.mark.parametrize("options", [{"kernels": False}, {"graphs": True}], ids=["plain", "graphs"])
+def test_newer_shared_model_keeps_a_lora_on_a_linear_layers_parameter(load, options):
+    policy = models.with_lora(models.small(), target_modules=[], target_parameters=["q_proj.weight", "up_proj.weight"])
+    assert_matches(policy, load(policy, share_weights=True, **options))
+
+
 def test_newer_trainable_tokens_follow_each_step_and_a_merge(load):
     policy = models.with_lora(models.small(tie_word_embeddings=True), trainable_token_indices=[7, 101])
     shared, private = load(policy, graphs=True), load(policy, share_weights=False, merge_lora=False, graphs=True)

@@ -97,7 +97,9 @@ class Linears:
 
     def _layers(self, view: Any) -> list[Any]:
         head = view.get_output_embeddings()
-        left_out = () if self._takes_head or head is None else set(head.modules())
+        left_out = set() if self._takes_head or head is None else set(head.modules())
+        # PEFT's `target_parameters` swaps a layer's weight during each call, which a `FastLinear` would not see.
+        left_out |= {module.base_layer for module in view.modules() if hasattr(module, "parameter_name")}
         return [
             module
             for module in view.modules()
