@@ -12,7 +12,7 @@ from infer_engines.lora import LoraUpdate, Weight
 from infer_engines.weights import forwards, rotary
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.merging import Merger, keep_apart
-from infer_engines.weights.modules import base_layer, main_dtype, slots, unwrap
+from infer_engines.weights.modules import base_layer, main_dtype, peel, slots, unwrap
 from infer_engines.weights.sharding import is_sharded, why_unreadable
 from infer_engines.weights.sources import Source
 from infer_engines.weights.transfer.grouping import changed_blocks
@@ -171,7 +171,8 @@ class LocalModel:
         return bool(self._module.device.type == "meta")
 
     def _current_embedding_shape(self) -> torch.Size:
-        shape: torch.Size = self._module.get_input_embeddings().weight.shape
+        embedding: Any = peel(self._module.get_input_embeddings()).plain
+        shape: torch.Size = embedding.weight.shape
         return shape
 
 
@@ -197,6 +198,14 @@ class LocalWriter(WeightWriter):
                 target = self._model.untie(weight.name, target)
             target.copy_(weight.tensor)
         self._written.add(target)
+
+    def destination(self, blank: Weight) -> Tensor | None:
+        self._targets = self._targets or self._model.writable_tensors()
+        target = self._targets.get(blank.name)
+        if target is None or target in self._written:  # `write` compares a tied tensor with what it has
+            return None
+        fits = (target.shape, target.dtype) == (blank.tensor.shape, blank.tensor.dtype) and target.is_contiguous()
+        return target if fits else None
 
     def commit(self) -> int:
         devices.synchronize(self._model.device)

@@ -7,7 +7,7 @@ import pytest
 
 from infer_engines.backends.base import GenerateJob, ScoreJob, Scores, Token
 from infer_engines.executors.dispatcher import MAX_LOSSES, Dispatcher
-from infer_engines.executors.replica_group import Replica
+from infer_engines.executors.replica import Replica
 from infer_engines.generation_config import resolve
 from infer_engines.sampling.jobs import Routing
 from swiftlite import EngineError

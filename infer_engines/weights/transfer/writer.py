@@ -15,12 +15,18 @@ if TYPE_CHECKING:
 class WeightWriter(ABC):
     """Called on one thread: `begin`, `write` for each tensor, and then `commit` or `abort`."""
 
+    is_staging = False  # the engine's own weights have not been touched yet
+
     def begin(self) -> None:
         """The first tensor is about to come."""
 
     @abstractmethod
     def write(self, weight: Weight) -> None:
         """Take one checked tensor. The source may use its memory again as soon as this returns."""
+
+    def destination(self, blank: Weight) -> Tensor | None:
+        """The engine's own contiguous tensor, for one like `blank` that arrives in pieces. `write` is then given it."""
+        return None
 
     @abstractmethod
     def commit(self) -> int:
