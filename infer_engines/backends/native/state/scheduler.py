@@ -88,6 +88,10 @@ class StatefulScheduler(Scheduler):
         return None
 
     def _resume(self, sequence: Sequence, snapshot: Snapshot | None, blocks: list[int], step: Step) -> bool:
+        if snapshot and snapshot not in self._read and not self._has_room(snapshot.length, len(sequence.token_ids)):
+            if self.running:
+                return False
+            snapshot = None  # the two would never fit together
         length = snapshot.length if snapshot else 0
         full = length // self._block_size
         tail = self.allocator.lookup([snapshot.key]) if snapshot and length % self._block_size else []
@@ -112,7 +116,7 @@ class StatefulScheduler(Scheduler):
         super()._extend(sequence, step, stops[0] if stops else None)
         if stops and sequence.computed == stops[0]:
             del stops[0]
-            if not sequence.stale and self._has_row():
+            if not sequence.stale and self._has_row() and self._has_room(sequence.computed):
                 step.spans[-1].snapshot = state = State()
                 self._written.add(self._keep(sequence, state))
         elif sequence.computed == len(sequence.token_ids):
@@ -130,9 +134,14 @@ class StatefulScheduler(Scheduler):
     def _has_row(self, beside: Snapshot | None = None) -> bool:
         return len(self.running) + len({*self._written, *self._read, beside} - {None}) < self.num_states
 
+    def _has_room(self, *lengths: int) -> bool:
+        """For more growing states, beside a block that each running sequence may yet take in this step."""
+        return not self._grows or sum(map(self._blocks_for, lengths)) + len(self.running) <= self._spare_blocks()
+
     def _spare_blocks(self) -> int:
-        """No two sequences share any of a growing state, though they may share blocks."""
-        return self.allocator.num_blocks - sum(len(sequence.blocks) for sequence in self.running)
+        """No two sequences share any of a growing state. This step's snapshots cannot be evicted, so they count."""
+        in_use = sum(self._blocks_for(snapshot.length) for snapshot in self._written | self._read)
+        return self.allocator.num_blocks - in_use - sum(len(sequence.blocks) for sequence in self.running)
 
     def _find(self, sequence: Sequence, cached_blocks: int) -> Snapshot | None:
         """The longest whose keys and values are still in the KV cache."""
@@ -164,14 +173,17 @@ class StatefulScheduler(Scheduler):
 
     def _evict(self) -> None:
         rows = len(self._snapshots) + (bucket_of(len(self.running)) if self.running else 0) - self.num_states
-        blocks = sum(map(self._blocks_of, self._snapshots)) - self._spare_blocks() if self._grows else 0
-        for snapshot in [*self._snapshots] if rows > 0 or blocks > 0 else ():
-            if (rows > 0 or blocks > 0) and snapshot not in self._read and snapshot not in self._written:
-                rows, blocks = rows - 1, blocks - self._blocks_of(snapshot)
+        if rows <= 0 and not self._grows:
+            return
+        idle = [each for each in self._snapshots if each not in self._read and each not in self._written]
+        blocks = sum(self._blocks_for(each.length) for each in idle) - self._spare_blocks() if self._grows else 0
+        for snapshot in idle:
+            if rows > 0 or blocks > 0:
+                rows, blocks = rows - 1, blocks - self._blocks_for(snapshot.length)
                 self._drop(snapshot)
 
-    def _blocks_of(self, snapshot: Snapshot) -> int:
-        return -(-snapshot.length // self._block_size)
+    def _blocks_for(self, length: int) -> int:
+        return -(-length // self._block_size)
 
     def _drop(self, snapshot: Snapshot) -> None:
         snapshot.state.release()
