@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import save_random_model
 from infer_engines.backends.native.attention.kv_cache import LayerShape
-from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.window import FULL, Window
 from tests.gpu.monitor import DEVICE, fallbacks
 from tests.gpu.support import SHAPES
 from tests.gpu.target import FAST

@@ -1,5 +1,6 @@
 """The size of the KV cache for Qwen3-8B on an H100. The tensors are on the meta device, and the memory is a stub."""
 
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from infer_engines import devices
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, LayerShape
 from infer_engines.backends.native.startup.memory import size_cache
+from infer_engines.backends.native.window import Window
 from swiftlite import EngineError, InvalidRequestError
 from tests.support.memory import stub_memory
 
@@ -33,7 +35,7 @@ def qwen3(tuning):
 
 @pytest.fixture
 def h100(monkeypatch):
-    def load(tuning, context=40960, *, has_stepped=False, is_asked=False, fixed=None, share=None):
+    def load(tuning, context=40960, *, has_stepped=False, is_asked=False, fixed=None, share=None, shapes=SHAPES):
         """The budget, the tokens of the first cache, and a function that gives the optimiser its state."""
         module, memory = qwen3(tuning), stub_memory(monkeypatch, H100)
 
@@ -49,7 +51,7 @@ def h100(monkeypatch):
         model = SimpleNamespace(device=META, dtype=torch.bfloat16, shared=True, view=lambda: module)
         request = SimpleNamespace(model=module, max_model_len=context if is_asked else None, memory_share=share)
         info = SimpleNamespace(max_model_len=context, vocab_size=module.config.vocab_size)
-        budget, blocks = size_cache(request, model, info, SHAPES, 256, 1024, fixed)
+        budget, blocks = size_cache(request, model, info, shapes, 256, 1024, fixed)
         return budget, blocks * BLOCK_SIZE, step
 
     return load
@@ -103,6 +105,20 @@ def test_explicit_size_is_kept(h100):
     budget, tokens, _ = h100("full", fixed=50000 * TOKEN_BYTES)
     assert tokens == at_wake_up(budget) == 50000
     assert not budget.fills_device
+
+
+@pytest.mark.parametrize(
+    ("windowed", "window", "context", "full", "in_windows"),
+    [(30, 1024, 131072, 513, 171), (18, 128, 131072, 381, 74), (36, 4096, 32768, 1820, 228)],
+    ids=["as Gemma 3", "as gpt-oss", "as Mistral"],
+)
+def test_thousands_of_tokens_with_windows(h100, windowed, window, context, full, in_windows):
+    shapes = [replace(SHAPES[0], window=Window(sliding=window))] * windowed + SHAPES[windowed:]
+    budget, tokens, _ = h100("frozen", context, shapes=shapes)
+    window_tokens = budget.windows.blocks_for(tokens // BLOCK_SIZE) * BLOCK_SIZE
+    assert (tokens // 1000, window_tokens // 1000) == (full, in_windows)
+    used = (tokens * (36 - windowed) + window_tokens * windowed) * TOKEN_BYTES // 36
+    assert 0.499 < used / devices.free_bytes(META) <= 0.5
 
 
 def test_blocks_that_torch_has_cached_are_free(monkeypatch):

@@ -12,13 +12,13 @@ from torch import nn
 from torch.nn import functional
 
 from infer_engines.backends.native.attention.kv_cache import LayerShape
-from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.cpu import kernels as kernels_module
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
+from infer_engines.backends.native.window import FULL, Window
 from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 from swiftlite import UnsupportedError

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from infer_engines.backends.native.attention.reference import bucketed, find_segments
-from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.scheduler import Scheduler, Sequence
+from infer_engines.backends.native.window import FULL, Window
+from infer_engines.backends.native.window_blocks import PASSED, WindowBlocks
 
 BLOCK = 4
 
@@ -16,10 +17,13 @@ BLOCK = 4
 class FakeEngine:
     """A slot holds the whole prefix that was computed into it, so a wrong, stale or overwritten one cannot pass."""
 
-    def __init__(self, num_blocks, max_num_seqs, max_batch_tokens):
-        self.scheduler = Scheduler(BlockAllocator(num_blocks, BLOCK), max_num_seqs, max_batch_tokens)
+    def __init__(self, num_blocks, max_num_seqs, max_batch_tokens, window=None, window_blocks=0):
+        """With a `window`, it has a second layer, whose blocks are a pool of their own."""
+        allocator, self.window = BlockAllocator(num_blocks, BLOCK), window
+        pool = window and WindowBlocks(window, allocator, lambda _: window_blocks)
+        self.scheduler = Scheduler(allocator, max_num_seqs, max_batch_tokens, pool)
         self.max_batch_tokens = max_batch_tokens
-        self.slots = {}
+        self.slots = {False: {}, True: {}}  # by whether they are the window's
         self.final_length = {}
         self.oldest_version = {}  # of the keys that each sequence may read
         self.version = 0
@@ -44,32 +48,44 @@ class FakeEngine:
         assert 0 < step.tokens <= self.max_batch_tokens
         assert len(self.scheduler.running) <= self.scheduler.max_num_seqs
         self.computed += step.tokens
-        before = dict(self.slots)  # all copies read the cache as it was
-        for source, target in step.copies:
-            self.slots |= {(target, offset): before.get((source, offset)) for offset in range(BLOCK)}
-        rows = [(span.sequence, position) for span in step.spans for position in range(span.start, span.end)]
-        for sequence, position in rows:
-            self.slots[slot(sequence.blocks, position)] = sequence.token_ids[: position + 1], self.version
-        self.audit_attention(step, rows, window)
+        self.run_layer(step, step.copies, window, False)
+        if self.window:
+            self.run_layer(step, step.window_copies, self.window, True)
 
         for span in step.spans:
             for sequence in (span.sequence, *span.forks) if span.logits_from < span.end else ():
                 assert sequence.token_ids == span.sequence.token_ids[: span.end]
                 assert span.logits_from == span.end - 1
-                self.audit_cache(sequence, sequence.blocks, range(span.end))
+                self.audit_cache(sequence, sequence.blocks, range(span.end), False)
                 sequence.token_ids.append(next_token())
                 if len(sequence.token_ids) == self.final_length[sequence]:
                     self.remove(sequence)
-        held = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
-        allocator = self.scheduler.allocator
+        self.audit_references(self.scheduler.allocator, False)
+        if self.window:
+            self.audit_references(self.scheduler.window.allocator, True)
+
+    def run_layer(self, step, copies, window, is_windowed):
+        before = dict(slots := self.slots[is_windowed])  # all copies read the cache as it was
+        for source, target in copies:
+            slots |= {(target, offset): before.get((source, offset)) for offset in range(BLOCK)}
+        rows = [(span.sequence, position) for span in step.spans for position in range(span.start, span.end)]
+        for sequence, position in rows:
+            slots[slot(sequence.table(is_windowed), position)] = sequence.token_ids[: position + 1], self.version
+        self.audit_attention(step, rows, window, is_windowed)
+
+    def audit_references(self, allocator, is_windowed):
+        tables = [sequence.table(is_windowed) for sequence in self.scheduler.running]
+        held = Counter(block for table in tables for block in table if block != PASSED)
         assert all(allocator.references(block) == held[block] for block in range(allocator.num_blocks))
         assert allocator.available == allocator.num_blocks - len(held)
 
-    def audit_attention(self, step, rows, window):
+    def audit_attention(self, step, rows, window, is_windowed):
         """Each query reads each key that it may see exactly once."""
         read = [[] for _ in rows]
-        for bucket in bucketed(find_segments(step.spans, [position for _, position in rows], BLOCK, window)):
+        positions = [position for _, position in rows]
+        for bucket in bucketed(find_segments(step.spans, positions, BLOCK, window, is_windowed)):
             for segment in bucket:
+                assert PASSED not in segment.blocks[segment.start // BLOCK : (segment.end - 1) // BLOCK + 1]
                 for row in segment.rows:
                     sequence, position = rows[row]
                     keys = [
@@ -77,14 +93,14 @@ class FakeEngine:
                         for key in range(segment.start, segment.end)
                         if window.first_key(position) <= key <= position
                     ]
-                    self.audit_cache(sequence, segment.blocks, keys)
+                    self.audit_cache(sequence, segment.blocks, keys, is_windowed)
                     read[row] += keys
         for keys, (_, position) in zip(read, rows, strict=True):
             assert sorted(keys) == list(range(window.first_key(position), position + 1))
 
-    def audit_cache(self, sequence, blocks, positions):
+    def audit_cache(self, sequence, blocks, positions, is_windowed):
         for position in positions:
-            prefix, version = self.slots[slot(blocks, position)]
+            prefix, version = self.slots[is_windowed][slot(blocks, position)]
             assert prefix == sequence.token_ids[: position + 1]
             assert version >= self.oldest_version[sequence]
 
@@ -100,10 +116,12 @@ def slot(blocks, position):
     return blocks[position // BLOCK], position % BLOCK
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_random_traffic_reads_only_its_own_keys_and_leaks_no_block(seed):
     rng = random.Random(seed)
-    engine = FakeEngine(rng.choice([8, 12, 60]), rng.choice([1, 3, 16]), rng.choice([1, 5, 64]))
+    window = rng.choice([Window(sliding=1), Window(sliding=5), Window(sliding=7), Window(chunk=6)])
+    pool = (window, window.blocks(BLOCK) + rng.choice([0, 4, 30])) if seed % 2 else ()
+    engine = FakeEngine(rng.choice([8, 12, 60]), rng.choice([1, 3, 16]), rng.choice([1, 5, 64]), *pool)
     stems = [tuple(rng.choices((0, 1), k=18)) for _ in range(3)]
 
     def next_token():

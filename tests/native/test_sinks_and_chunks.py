@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from infer_engines.backends.native.attention.window import UNLIMITED
 from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.window import UNLIMITED
 from swiftlite import UnsupportedError
 from tests.native.test_architectures import family, load_native
 from tests.support import models, oracle

@@ -41,9 +41,9 @@ def count_tokens(engine, monkeypatch):
     worker, counts = native_of(engine).worker, []
     execute = worker.execute
 
-    def counted(adapter, spans, copies):
+    def counted(adapter, spans, step):
         counts.append(sum(span.end - span.start for span in spans))
-        return execute(adapter, spans, copies)
+        return execute(adapter, spans, step)
 
     monkeypatch.setattr(worker, "execute", counted)
     return counts

@@ -7,9 +7,9 @@ from torch import nn
 
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.attention.metadata import pack
-from infer_engines.backends.native.attention.window import FULL, Window
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
+from infer_engines.backends.native.window import FULL, Window
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 SCALE = 0.2

@@ -76,7 +76,7 @@ class NativeBackend(LocalBackend):
         for adapter, spans in step.by_adapter().items():  # one forward pass each
             try:
                 with inference_on(self._model.device):
-                    logits = self.worker.execute(adapter, spans, step.copies)
+                    logits = self.worker.execute(adapter, spans, step)
                     if self._routing:
                         self._routing.store(spans)
                     results += self._sample(spans, logits)

@@ -30,6 +30,13 @@ class BlockAllocator:
     def references(self, block: int) -> int:
         return self._references[block]
 
+    def holds(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
+
+    def count_cached(self, blocks: Iterable[int]) -> int:
+        """Of these, how many count as available until they are shared."""
+        return sum(block in self._cached for block in blocks)
+
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
@@ -44,12 +51,13 @@ class BlockAllocator:
             self._references[block] += 1
             self._cached.pop(block, None)
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
         for block in reversed(blocks):  # so that a prefix is evicted from its end
             self._references[block] -= 1
             if self._references[block] == 0:
                 if block in self._hash_of:
                     self._cached[block] = None
+                    self._cached.move_to_end(block, last=not evict_first)
                 else:
                     self._empty.append(block)
 

@@ -55,7 +55,8 @@ def load(
     selection = select_kernels(model, info, shapes, layout, switches)
     budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes, layout)
     states = StateCache(layout, model.device, budget.states_for) if layout else None
-    info, cache = replace(info, max_model_len=budget.max_model_len), KVCache(shapes, blocks, model.device, states)
+    info = replace(info, max_model_len=budget.max_model_len)
+    cache = KVCache(shapes, blocks, model.device, states, budget.windows.blocks_for)
     native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens)
     return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))
 

@@ -22,6 +22,7 @@ from infer_engines.backends.native.scheduler import Scheduler, Span
 from infer_engines.backends.native.state import mixers
 from infer_engines.backends.native.state.layout import StateLayout
 from infer_engines.backends.native.state.scheduler import StatefulScheduler
+from infer_engines.backends.native.window_blocks import WindowBlocks
 
 _TILE_QUERIES = 64
 
@@ -95,7 +96,9 @@ def prepare_for_batches_(view: Any, states: StateLayout | None, use_kernels_: Ca
 
 
 def scheduler_for(cache: KVCache, max_num_seqs: int, max_batch_tokens: int) -> Scheduler:
-    limits = BlockAllocator(cache.num_blocks, BLOCK_SIZE), max_num_seqs, max_batch_tokens
+    allocator = BlockAllocator(cache.num_blocks, BLOCK_SIZE)
+    window = cache.window and WindowBlocks(cache.window, allocator, cache.window_blocks_for)
+    limits = allocator, max_num_seqs, max_batch_tokens, window
     if cache.states is None:
         return Scheduler(*limits)
     return StatefulScheduler(*limits, cache.states.rows_for, grows=bool(cache.states.layout.unpaged))

@@ -13,6 +13,7 @@ from infer_engines.backends.native.blocks import BlockAllocator, hash_block
 
 if TYPE_CHECKING:
     from infer_engines.backends.native.vision.image_embeddings import PromptImages
+    from infer_engines.backends.native.window_blocks import WindowBlocks
     from infer_engines.lora import Adapter
     from infer_engines.sampling.sampler import Sample
 
@@ -43,6 +44,8 @@ class Sequence:
     sample: Sample | None = None  # None if it is scored
     prompt: tuple[int, ...] | None = None  # set while it can still be forked from an equal prompt
     blocks: list[int] = field(default_factory=list)  # its block table
+    window_blocks: list[int] = field(default_factory=list)  # and that of the layers with a window, if there are any
+    reuse_points: tuple[int, ...] = ()  # the numbers of its blocks from which a later request is likely to go on
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
     computed: int = 0  # tokens whose keys and values are in `blocks`, or will be by the end of the step
     cached_tokens: int | None = None  # of the prompt, when it first started
@@ -52,6 +55,9 @@ class Sequence:
     @property
     def fork_key(self) -> Hashable:
         return self.job.adapter, self.job.wants_routing, self.images and self.images.keys, self.prompt
+
+    def table(self, is_windowed: bool) -> list[int]:
+        return self.window_blocks if is_windowed else self.blocks
 
     def hashes(self, count: int, block_size: int) -> list[bytes]:
         """Of its first `count` blocks. They cover the adapter and the images, which also decide what a block holds."""
@@ -99,6 +105,7 @@ class Span:
 class Step:
     spans: list[Span] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, copied before the forward pass
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
     tokens: int = 0
 
     def by_adapter(self) -> dict[Adapter | None, list[Span]]:
@@ -111,8 +118,11 @@ class Step:
 class Scheduler:
     """First come, first served. When blocks run out the newest sequence gives up its own, and is recomputed later."""
 
-    def __init__(self, allocator: BlockAllocator, max_num_seqs: int, max_batch_tokens: int) -> None:
+    def __init__(
+        self, allocator: BlockAllocator, max_num_seqs: int, max_batch_tokens: int, window: WindowBlocks | None = None
+    ) -> None:
         self.allocator = allocator
+        self.window = window
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preemptions = 0
@@ -133,6 +143,8 @@ class Scheduler:
 
     def flush(self) -> None:
         self.allocator.forget_prefixes()
+        if self.window:
+            self.window.allocator.forget_prefixes()
         for sequence in self.running:
             sequence.stale = True
 
@@ -141,6 +153,8 @@ class Scheduler:
         while self.running:
             self._preempt_newest()
         self.allocator = BlockAllocator(num_blocks, self._block_size)
+        if self.window:
+            self.window.resize(num_blocks)
 
     def too_long(self) -> list[Sequence]:
         """Those that are next to run and would not fit in the whole cache. The caller must remove them."""
@@ -151,6 +165,9 @@ class Scheduler:
         """The caller must run the step, or else remove its sequences and flush."""
         step = Step()
         preemptions = self.preemptions
+        if self.window:
+            for sequence in self.running:
+                self.window.release_passed(sequence)
         for sequence in [*self.running]:
             if step.tokens < self._max_batch_tokens and sequence in self.running and self._make_room(sequence, step):
                 self._extend(sequence, step)
@@ -163,22 +180,35 @@ class Scheduler:
     def _admit_next(self, step: Step) -> Sequence | None:
         if not self._vacancies(sequence := next(iter(self.waiting))):
             return None
-        reused = self._cached_blocks(sequence)
-        return sequence if self._admit(sequence, reused, len(reused) * self._block_size) else None
+        count = len(cached := self._cached_blocks(sequence))
+        if self.window:
+            count = self.window.longest_prefix(sequence.hashes(count, self._block_size))
+        return sequence if self._admit(sequence, cached, count * self._block_size) else None
 
     def _vacancies(self, sequence: Sequence) -> int:
         """How many more like it may run."""
         return self.max_num_seqs - len(self.running)
 
+    def _pools(self, sequence: Sequence) -> list[tuple[BlockAllocator, list[int]]]:
+        """Each allocator, with the sequence's table of its blocks."""
+        full = self.allocator, sequence.blocks
+        return [full, (self.window.allocator, sequence.window_blocks)] if self.window else [full]
+
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         return self.allocator.lookup(sequence.hashes(sequence.logits_from // self._block_size, self._block_size))
 
-    def _admit(self, sequence: Sequence, reused: list[int], computed: int) -> bool:
-        fresh = -(-len(sequence.token_ids) // self._block_size) - len(reused)
-        revived = sum(self.allocator.references(block) == 0 for block in reused)
+    def _admit(self, sequence: Sequence, cached: list[int], computed: int) -> bool:
+        """It reuses as many of the `cached` blocks as its `computed` tokens fill."""
+        size = self._block_size
+        reused, total = cached[: computed // size], -(-len(sequence.token_ids) // size)
+        fresh, spare = total - len(reused), len(self.running)
         # A spare block for each running sequence keeps a newcomer from being preempted straight away.
-        if fresh + revived + len(self.running) > self.allocator.available:
+        if fresh + self.allocator.count_cached(reused) + spare > self.allocator.available:
             return False
+        if self.window and not self.window.admit(sequence, sequence.hashes(len(reused), size), total, spare):
+            return False
+        # Where it leaves a prefix that another has had, and the last full block of its prompt.
+        sequence.reuse_points = len(cached), sequence.logits_from // size
         self._start(sequence, reused, computed)
         sequence.blocks += [self.allocator.allocate() for _ in range(fresh)]
         return True
@@ -192,23 +222,33 @@ class Scheduler:
             sequence.cached_tokens = computed
 
     def _make_room(self, sequence: Sequence, step: Step) -> bool:
-        """Give the sequence a block of its own to write to. False if it had to preempt itself."""
+        """Give the sequence a block of its own to write to, in each pool. False if it had to preempt itself."""
+        return self._own_block(sequence, sequence.blocks, self.allocator, step.copies) and (
+            not self.window
+            or self._own_block(sequence, sequence.window_blocks, self.window.allocator, step.window_copies)
+        )
+
+    def _own_block(
+        self, sequence: Sequence, table: list[int], allocator: BlockAllocator, copies: list[tuple[int, int]]
+    ) -> bool:
         index = sequence.computed // self._block_size
-        while index == len(sequence.blocks) or self.allocator.references(sequence.blocks[index]) > 1:
-            if not self.allocator.available:
+        while index == len(table) or allocator.references(table[index]) > 1:
+            if not allocator.available:
                 if self._preempt_newest() is sequence:
                     return False
-            elif index == len(sequence.blocks):
-                sequence.blocks.append(self.allocator.allocate())
+            elif index == len(table):
+                table.append(allocator.allocate())
             else:
-                shared, sequence.blocks[index] = sequence.blocks[index], self.allocator.allocate()
-                step.copies.append((shared, sequence.blocks[index]))
-                self.allocator.release([shared])
+                shared, table[index] = table[index], allocator.allocate()
+                copies.append((shared, table[index]))
+                allocator.release([shared])
         return True
 
     def _release(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
         self.allocator.release(sequence.blocks)
+        if self.window:
+            self.window.release(sequence)
         sequence.blocks, sequence.computed, sequence.stale = [], 0, False
 
     def _preempt_newest(self) -> Sequence:
@@ -222,6 +262,8 @@ class Scheduler:
     def _extend(self, sequence: Sequence, step: Step, limit: int | None = None) -> None:
         start = sequence.computed
         end = min(limit or len(sequence.token_ids), start + self._max_batch_tokens - step.tokens)
+        if self.window:
+            end = self.window.extend(sequence, end, spare=len(self.running) - 1)
         forks = self._fork(sequence) if end == len(sequence.token_ids) else []
         step.spans.append(Span(sequence, start, end, min(max(start, sequence.logits_from), end), forks))
         step.tokens += end - start
@@ -231,8 +273,9 @@ class Scheduler:
         filled = range(start // self._block_size, end // self._block_size)
         if filled and not sequence.stale:
             hashes = sequence.hashes(filled.stop, self._block_size)
-            for index in filled:
-                self.allocator.publish(sequence.blocks[index], hashes[index])
+            for allocator, table in self._pools(sequence):
+                for index in filled:
+                    allocator.publish(table[index], hashes[index])
 
     def _fork(self, parent: Sequence) -> list[Sequence]:
         """Start the waiting sequences with the same prompt on the parent's blocks."""
@@ -244,6 +287,8 @@ class Scheduler:
         for fork in forks:
             self._start(fork, parent.blocks, computed=len(prompt))
             fork.prompt, fork.block_hashes = None, [*parent.block_hashes]
+            if self.window:
+                self.window.fork(parent, fork)
         return forks
 
     def _stop_waiting(self, sequence: Sequence) -> None:

@@ -15,7 +15,7 @@ from infer_engines.backends.native.cpu.linears import unpacked
 from infer_engines.backends.native.graphs.runner import GraphRunner
 from infer_engines.backends.native.routing import RoutingRecorder
 from infer_engines.backends.native.runner import Runner, inference_on
-from infer_engines.backends.native.scheduler import Span
+from infer_engines.backends.native.scheduler import Span, Step
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.memory import CacheBudget, weight_bytes
 from infer_engines.errors import EngineError
@@ -49,12 +49,10 @@ class ModelWorker:
         cache.allocate()
         self._pack_weights()
 
-    def execute(self, adapter: Adapter | None, spans: list[Span], copies: list[tuple[int, int]]) -> Tensor:
-        """The logits of one forward pass. It first copies the blocks in `copies`, and empties that list."""
+    def execute(self, adapter: Adapter | None, spans: list[Span], step: Step) -> Tensor:
+        """The logits of one forward pass over some of a step's spans. The first pass also copies the step's blocks."""
         assert self.cache.is_allocated, "a kernel would write to the freed cache"
-        if copies:
-            self.cache.copy_blocks(copies)
-            copies.clear()
+        self.cache.copy_blocks(step)
         if adapter is not None:
             self._slots.note_pass(adapter, may_assign=self._has_graphs and not self._captures_ahead)
         view, runner = self._view_and_runner(adapter)

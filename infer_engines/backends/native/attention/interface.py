@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
-from infer_engines.backends.native.attention.window import UNLIMITED, Window
+from infer_engines.backends.native.window import UNLIMITED, Window
 from infer_engines.models.processors import has_vision
 
 IMPLEMENTATION = "swiftlite"
@@ -21,14 +21,16 @@ class AttentionOptions(NamedTuple):
     sinks: Tensor | None  # [heads], in float32: the score of one more key, whose value is zero
 
     @classmethod
-    def of(cls, query: Tensor, options: dict[str, Any]) -> "AttentionOptions":
+    def of(cls, shape: LayerShape, options: dict[str, Any]) -> "AttentionOptions":
         """From the keyword arguments of transformers' attention functions."""
-        _, heads, _, dim = query.shape
+        heads, dim, window = shape.heads, shape.key_dim, window_of(options)
+        if shape.is_windowed and window != shape.window:  # the cache keeps no keys outside it
+            raise ValueError("the window of an attention layer has changed since the engine was loaded: load it again")
         if (sinks := options.get("s_aux")) is not None:
             if sinks.shape != (heads,):
                 raise ValueError(f"attention with {heads} heads has sinks of shape {tuple(sinks.shape)}")
             sinks = sinks.float().contiguous()  # in each pass, so that a graph follows the parameter
-        return cls(window_of(options), options.get("scaling") or dim**-0.5, options.get("softcap") or 0.0, sinks)
+        return cls(window, options.get("scaling") or dim**-0.5, options.get("softcap") or 0.0, sinks)
 
 
 def window_of(options: dict[str, Any]) -> Window:
@@ -97,7 +99,9 @@ class KernelAttention:
             raise ValueError(f"layer {layer} attends with other shapes than it did at load")
         dtype = shape.dtype
         heads = _dense(query, dtype), _dense(key, dtype), _dense(value, dtype)
-        output = self._kernel(*heads, self._cache, layer, self._batch, AttentionOptions.of(query, options))
+        output = self._kernel(
+            *heads, self._cache, layer, self._batch.for_layer(shape), AttentionOptions.of(shape, options)
+        )
         return output if value.dtype is dtype else output.to(value.dtype)
 
 

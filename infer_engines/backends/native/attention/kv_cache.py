@@ -1,13 +1,15 @@
 """The paged KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from infer_engines import devices
+from infer_engines.backends.native.scheduler import Step
 from infer_engines.backends.native.state.cache import StateCache
+from infer_engines.backends.native.window import FULL, Window, covering
 
 BLOCK_SIZE = 16
 
@@ -21,6 +23,11 @@ class LayerShape:
     dtype: torch.dtype
     softcap: float | None = None
     has_sinks: bool = False
+    window: Window = FULL
+
+    @property
+    def is_windowed(self) -> bool:
+        return self.window != FULL
 
     @property
     def bytes_per_token(self) -> int:
@@ -30,14 +37,22 @@ class LayerShape:
 class KVCache:
     """For each layer, [slots, kv_heads, key_dim + value_dim]. Block b is `BLOCK_SIZE` slots from b * BLOCK_SIZE.
 
-    A kernel may order the inside of a block as it likes, so one cache serves one kind of attention.
+    A kernel may order the inside of a block as it likes, so one cache serves one kind of attention. The layers with a
+    window have a number of blocks of their own, which `window_blocks_for` derives from `num_blocks`.
     """
 
     def __init__(
-        self, shapes: Sequence[LayerShape], num_blocks: int, device: torch.device, states: StateCache | None = None
+        self,
+        shapes: Sequence[LayerShape],
+        num_blocks: int,
+        device: torch.device,
+        states: StateCache | None = None,
+        window_blocks_for: Callable[[int], int] = lambda blocks: blocks,
     ) -> None:
         self.shapes = shapes
         self.states = states  # allocated and freed with it
+        self.window = covering(shape.window for shape in shapes)
+        self.window_blocks_for = window_blocks_for
         self.is_allocated = False
         self.num_blocks = num_blocks
         self.device = device
@@ -46,11 +61,7 @@ class KVCache:
         self.addresses = torch.zeros(len(shapes), dtype=torch.int64, device=device)
 
     def allocate(self) -> None:
-        slots = self.num_blocks * BLOCK_SIZE
-        self.layers = [
-            torch.empty(slots, shape.kv_heads, shape.key_dim + shape.value_dim, dtype=shape.dtype, device=self.device)
-            for shape in self.shapes
-        ]
+        self.layers = [self._new_layer(shape) for shape in self.shapes]
         with torch.inference_mode():
             self.addresses.copy_(torch.tensor([layer.data_ptr() for layer in self.layers]))
         if self.states is not None:
@@ -74,8 +85,18 @@ class KVCache:
         if self.states is not None:
             self.states.free()
 
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        sources, targets = devices.send(copies, self.device).T
-        for layer in self.layers:
-            blocks = layer.unflatten(0, (-1, BLOCK_SIZE))
-            blocks[targets] = blocks[sources]
+    def copy_blocks(self, step: Step) -> None:
+        """Makes the step's copies, and empties its lists of them."""
+        for copies, is_windowed in ((step.copies, False), (step.window_copies, True)):
+            if copies:
+                sources, targets = devices.send(copies, self.device).T
+                for shape, layer in zip(self.shapes, self.layers, strict=True):
+                    if shape.is_windowed is is_windowed:
+                        blocks = layer.unflatten(0, (-1, BLOCK_SIZE))
+                        blocks[targets] = blocks[sources]
+                copies.clear()
+
+    def _new_layer(self, shape: LayerShape) -> Tensor:
+        blocks = self.window_blocks_for(self.num_blocks) if shape.is_windowed else self.num_blocks
+        size = blocks * BLOCK_SIZE, shape.kv_heads, shape.key_dim + shape.value_dim
+        return torch.empty(size, dtype=shape.dtype, device=self.device)

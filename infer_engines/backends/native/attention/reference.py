@@ -19,8 +19,8 @@ from infer_engines import devices
 from infer_engines.backends.native.attention.interface import AttentionOptions
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.attention.metadata import BatchMetadata
-from infer_engines.backends.native.attention.window import Window
 from infer_engines.backends.native.scheduler import Span
+from infer_engines.backends.native.window import Window
 
 Indices = NDArray[np.int64]
 
@@ -50,6 +50,7 @@ class LayerKind:
     heads: int
     kv_heads: int
     window: Window
+    is_windowed: bool  # its blocks are those of the windows' pool
     dtype: torch.dtype
 
 
@@ -75,41 +76,44 @@ class Plan:
 class ReferenceAttention:
     def __init__(self, spans: Sequence[Span], batch: BatchMetadata, cache: KVCache) -> None:
         self._spans = spans
-        self._layers = iter(cache.layers)  # by order of call, which holds even where a model reuses a layer
+        self._layers = zip(cache.shapes, cache.layers, strict=True)  # by order of call, as a model may reuse a layer
         self._plans: dict[LayerKind, Plan] = {}
         self._positions = [position for span in spans for position in range(span.start, span.end)]
-        self._slots = batch.slots.long()
+        self._batch = batch
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         _, heads, tokens, key_dim = query.shape
-        cache = next(self._layers)
-        cache.index_copy_(0, self._slots, torch.cat([key[0], value[0]], -1).transpose(0, 1).to(cache.dtype))
-        window, scale, softcap, sinks = AttentionOptions.of(query, options)
-        plan = self._plan(LayerKind(heads, key.shape[1], window, cache.dtype))
+        shape, cache = next(self._layers)
+        slots = self._batch.for_layer(shape).slots.long()
+        cache.index_copy_(0, slots, torch.cat([key[0], value[0]], -1).transpose(0, 1).to(cache.dtype))
+        window, scale, softcap, sinks = AttentionOptions.of(shape, options)
+        plan = self._plan(LayerKind(heads, key.shape[1], window, shape.is_windowed, cache.dtype))
         queries = query[0].transpose(0, 1).reshape(-1, key_dim).to(cache.dtype)  # [tokens * heads, dim]
         results = [_attend_bucket(bucket, queries, cache, scale, softcap) for bucket in plan.buckets]
         return _merge(plan, sinks, *zip(*results, strict=True)).view(1, tokens, heads, -1).to(value.dtype)
 
     def _plan(self, kind: LayerKind) -> Plan:
         if kind not in self._plans:
-            segments = find_segments(self._spans, self._positions, BLOCK_SIZE, kind.window)
-            self._plans[kind] = build_plan(segments, self._positions, kind, self._slots.device)
+            segments = find_segments(self._spans, self._positions, BLOCK_SIZE, kind.window, kind.is_windowed)
+            self._plans[kind] = build_plan(segments, self._positions, kind, self._batch.slots.device)
         return self._plans[kind]
 
 
-def find_segments(spans: Sequence[Span], positions: Sequence[int], block_size: int, window: Window) -> list[Segment]:
+def find_segments(
+    spans: Sequence[Span], positions: Sequence[int], block_size: int, window: Window, is_windowed: bool = False
+) -> list[Segment]:
     """Every key that a query may see is in exactly one of its segments."""
     segments = []
     decoding = []
     row = 0
     for span in spans:
-        length = span.end - span.start
+        length, table = span.end - span.start, span.sequence.table(is_windowed)
         if length == 1:
-            decoding.append((row, span))
+            decoding.append(Segment([row], table, 0, span.end))
         else:
             for first in range(0, length, _MAX_ROWS):
                 last = min(first + _MAX_ROWS, length)
-                segments.append(Segment(range(row + first, row + last), span.sequence.blocks, 0, span.start + last))
+                segments.append(Segment(range(row + first, row + last), table, 0, span.start + last))
         row += length
     segments += _prefix_tree(decoding, block_size)
 
@@ -121,24 +125,24 @@ def find_segments(spans: Sequence[Span], positions: Sequence[int], block_size: i
     return pieces
 
 
-def _prefix_tree(decoding: list[tuple[int, Span]], block_size: int) -> Iterator[Segment]:
+def _prefix_tree(decoding: list[Segment], block_size: int) -> Iterator[Segment]:
     """One segment for each run of blocks that the same sequences share."""
     pending = [(0, decoding)]
     while pending:
         depth, members = pending.pop()
         branches = defaultdict(list)
-        for row, span in members:
-            if depth * block_size < span.end:
-                branches[span.sequence.blocks[depth]].append((row, span))
+        for member in members:
+            if depth * block_size < member.end:
+                branches[member.blocks[depth]].append(member)
         for branch in branches.values():
-            tables = [span.sequence.blocks for _, span in branch]
+            tables = [member.blocks for member in branch]
             # What the least and the greatest table have in common, all have.
             least, greatest = min(tables), max(tables)
             shared = depth + 1 if len(branch) > 1 else len(least)
             while shared < min(len(least), len(greatest)) and least[shared] == greatest[shared]:
                 shared += 1
-            end = min(shared * block_size, max(span.end for _, span in branch))
-            yield Segment([row for row, _ in branch], least, depth * block_size, end)
+            end = min(shared * block_size, max(member.end for member in branch))
+            yield Segment([member.rows[0] for member in branch], least, depth * block_size, end)
             if len(branch) > 1:
                 pending.append((shared, branch))
 

@@ -46,7 +46,7 @@ class GraphRunner(Runner):
         super().__init__(cache, kernel)
         self._new_recorder = recorder
         self._largest = min(bucket_of(max_num_seqs), recorder.largest_batch)
-        self._blocks_each = -(-max_model_len // BLOCK_SIZE)
+        self._blocks_each = -(-max_model_len // BLOCK_SIZE) * (2 if cache.window else 1)  # in all its tables
         self.release_weights()
 
     def release_weights(self) -> None:
@@ -82,6 +82,7 @@ class GraphRunner(Runner):
         kept = [layer[:BLOCK_SIZE].clone() for layer in self.cache.layers]  # the block that the captures write to
         start = int(self.cache.states is not None)  # a state decodes only after its first token
         sequence = scheduler.Sequence([0, 0], 0, blocks=[0], state=scheduler.State(row=0))
+        sequence.window_blocks = [0] if self.cache.window else []
         sizes = {bucket_of(count + 1) for count in range(self._largest)} - self._replays.keys()
         for size in sorted(sizes, reverse=True):
             if self.cache.states is None or size <= self.cache.states.rows:

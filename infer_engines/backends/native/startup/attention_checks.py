@@ -1,18 +1,20 @@
 """What each layer asks of its attention, and whether a kernel gives that."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from infer_engines.backends.native import scheduler
-from infer_engines.backends.native.attention.interface import AttentionKernel
+from infer_engines.backends.native.attention.interface import AttentionKernel, window_of
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Span
 from infer_engines.backends.native.startup.verdicts import MismatchError, NotNativeError, matmul_precision
+from infer_engines.backends.native.window import FULL
 
 _BLOCKS = 10
 _TOLERANCES = {"float32": 1e-4, "tf32": 0.0125, "16 bits": 0.05}  # of the spread of the values
@@ -22,9 +24,10 @@ _KNOWN_TENSORS = {"position_ids", "cache_position", "logits_to_keep", "s_aux"}
 class ShapeProbe:
     """Stands in for attention, to learn what each layer asks of it."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, max_model_len: int) -> None:
         self.shapes: list[LayerShape] = []
         self._config = config
+        self._max_model_len = max_model_len
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         if unknown := {name for name, option in options.items() if isinstance(option, Tensor)} - _KNOWN_TENSORS:
@@ -41,7 +44,9 @@ class ShapeProbe:
         if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", False):
             raise NotNativeError("scales its queries by the length of its cache (attn_temperature_tuning)")
         sizes = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
-        self.shapes.append(LayerShape(*sizes, value.dtype, options.get("softcap"), options.get("s_aux") is not None))
+        has_sinks, window = options.get("s_aux") is not None, window_of(options)
+        window = window if window.size < self._max_model_len else FULL  # or no sequence would pass a block
+        self.shapes.append(LayerShape(*sizes, value.dtype, options.get("softcap"), has_sinks, window))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
 
     def _layer_type(self, layer: int) -> str:
@@ -58,6 +63,7 @@ def _small_cache(shapes: Sequence[LayerShape], device: torch.device) -> KVCache:
 
 def compare_attention(kernel: AttentionKernel, shape: LayerShape, device: torch.device) -> None:
     """On random numbers, which reach what a short sequence does not: many pages, windows, chunks, the cap and sinks."""
+    shape = replace(shape, window=FULL)  # which keeps every key, so that each step can try another window
     outputs = [
         torch.cat([*_attend_to_random(Runner(_small_cache([shape], device), each), shape)], 1).float()
         for each in (kernel, None)

@@ -1,5 +1,7 @@
 """How the native engine spends memory: on the KV cache, and on packed weights."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +14,7 @@ from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, LayerSh
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.scheduler import bucket_of
 from infer_engines.backends.native.state.layout import StateLayout
+from infer_engines.backends.native.window import covering
 from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.models.local import LocalModel
@@ -22,11 +25,24 @@ _BLOCKS_PER_STATE = 1024
 
 
 @dataclass(frozen=True)
+class WindowBudget:
+    """How many blocks the layers with a window get, for each number of the other layers' blocks."""
+
+    block_bytes: int = 0
+    ratio: float = 1
+    least: int = 0  # one window and one step
+    enough: int = 0
+
+    def blocks_for(self, blocks: int) -> int:
+        return min(max(min(math.ceil(blocks * self.ratio), self.enough), self.least), blocks)
+
+
+@dataclass(frozen=True)
 class CacheBudget:
     """How many blocks the KV cache gets. Each method reads the free memory, so call it with the cache freed."""
 
     device: torch.device
-    block_bytes: int
+    block_bytes: int  # in the layers without a window
     max_model_len: int
     max_num_seqs: int
     fixed_bytes: int | None  # kv_cache_bytes
@@ -34,6 +50,10 @@ class CacheBudget:
     working_bytes: int
     memory_share: float | None  # of the device, for a replica
     state_bytes: int  # of each sequence and each snapshot
+    windows: WindowBudget
+
+    def bytes_of(self, blocks: int) -> int:
+        return blocks * self.block_bytes + self.windows.blocks_for(blocks) * self.windows.block_bytes
 
     @property
     def most_states(self) -> int:
@@ -41,7 +61,7 @@ class CacheBudget:
 
     def states_for(self, blocks: int) -> int:
         """They take as many bytes as the blocks, until there are enough."""
-        fitting = blocks * self.block_bytes // self.state_bytes if self.state_bytes else self.most_states
+        fitting = self.bytes_of(blocks) // self.state_bytes if self.state_bytes else self.most_states
         return min(max(fitting, 2), self.most_states)
 
     @property
@@ -79,7 +99,7 @@ class CacheBudget:
         return self._blocks(max(free * 9 // 10 - self.working_bytes, free // 2, 0))
 
     def _share_of(self, free: int) -> int:
-        context_bytes, all_states = self.context_blocks * self.block_bytes, self.most_states * self.state_bytes
+        context_bytes, all_states = self.bytes_of(self.context_blocks), self.most_states * self.state_bytes
         if not devices.is_accelerator(self.device):
             # The prefix cache fills whatever it is given, and a CPU cannot decode enough sequences to use more.
             return min(free // 4, max(_CPU_CACHE_BYTES, context_bytes) + all_states)
@@ -90,8 +110,8 @@ class CacheBudget:
 
     def _blocks(self, size: int) -> int:
         all_states = self.most_states * self.state_bytes
-        useful = max(self.max_num_seqs * self.context_blocks, -(-all_states // self.block_bytes))
-        return min(max(size // 2, size - all_states) // self.block_bytes, useful)
+        useful = max(self.max_num_seqs * self.context_blocks, -(-all_states // max(self.block_bytes, 1)))
+        return bisect_right(range(1, useful + 1), max(size // 2, size - all_states), key=self.bytes_of)
 
 
 def size_cache(
@@ -106,7 +126,7 @@ def size_cache(
 ) -> tuple[CacheBudget, int]:
     """The budget, with a context that the cache can hold, and the number of blocks to start with."""
     state_bytes, unpaged_bytes = (states.bytes_per_sequence, states.bytes_per_token) if states else (0, 0)
-    block_bytes = BLOCK_SIZE * (sum(shape.bytes_per_token for shape in shapes) + unpaged_bytes)
+    block_bytes = BLOCK_SIZE * (sum(shape.bytes_per_token for shape in shapes if not shape.is_windowed) + unpaged_bytes)
     block_bytes = block_bytes or -(-state_bytes // _BLOCKS_PER_STATE)  # with no attention, they only find prefixes
     shards = _shards_on(model.device, request.model)
     # Gradients, and Adam's two moments in float32.
@@ -122,18 +142,26 @@ def size_cache(
         working,
         request.memory_share,
         state_bytes,
+        _window_budget(shapes, block_bytes, info.max_model_len, max_num_seqs, max_batch_tokens),
     )
     blocks = budget.blocks_beside_trainer()
-    if blocks < min(2, budget.context_blocks) or blocks * block_bytes < 2 * state_bytes:
+    if blocks < min(2, budget.context_blocks) or budget.bytes_of(blocks) < 2 * state_bytes:
         what = f"kv_cache_bytes={fixed_bytes}" if fixed_bytes else f"the free memory on {model.device}"
         for_states = f", and room for two recurrent states of {state_bytes} in one half" if state_bytes else ""
-        raise InvalidRequestError(f"{what} is too small: this model needs {block_bytes} bytes a block{for_states}")
+        raise InvalidRequestError(
+            f"{what} is too small: this model needs {budget.bytes_of(1)} bytes a block{for_states}"
+        )
     if blocks >= budget.context_blocks:
         return budget, blocks
     if training and not fixed_bytes:
         free_later = budget.free_bytes - _optimizer_bytes_to_come(model, shards)
         if budget.blocks_within(free_later) >= budget.context_blocks:
             return budget, blocks  # a wake-up will have room for it
+    if request.max_model_len is not None:  # it comes first, though fewer short sequences then run at once
+        ratio = min(budget.windows.ratio, budget.windows.least / budget.context_blocks)
+        budget = replace(budget, windows=replace(budget.windows, ratio=ratio))
+        if (blocks := budget.blocks_beside_trainer()) >= budget.context_blocks:
+            return budget, blocks
     tokens = blocks * BLOCK_SIZE
     if request.max_model_len is not None:
         raise InvalidRequestError(
@@ -143,6 +171,21 @@ def size_cache(
         "The KV cache holds %d tokens, so the context is cut to that. Raise kv_cache_bytes for more.", tokens
     )
     return replace(budget, max_model_len=tokens), blocks
+
+
+def _window_budget(
+    shapes: Sequence[LayerShape], full_bytes: int, max_model_len: int, max_num_seqs: int, max_batch_tokens: int
+) -> WindowBudget:
+    """Short sequences need as many blocks in every layer, so those with a window give up only a quarter of theirs."""
+    if (window := covering(shape.window for shape in shapes)) is None:
+        return WindowBudget()
+    block_bytes = BLOCK_SIZE * sum(shape.bytes_per_token for shape in shapes if shape.is_windowed)
+    each = window.blocks(BLOCK_SIZE)
+    # The second is all that sequences of a whole context can use.
+    ratio = max(3 * full_bytes / (4 * full_bytes + block_bytes), each * BLOCK_SIZE / max_model_len)
+    least = each + -(-max_batch_tokens // BLOCK_SIZE)
+    # A second window for each sequence is for the prefix cache.
+    return WindowBudget(block_bytes, ratio, least, enough=least + 2 * max_num_seqs * each)
 
 
 def _shards_on(device: torch.device, module: object) -> list[tuple[Tensor, bool]]:

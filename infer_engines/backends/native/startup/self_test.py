@@ -42,7 +42,7 @@ def inspect_model(model: LocalModel, info: ModelInfo) -> tuple[list[LayerShape],
     """Each paged layer's shape and what else a sequence keeps, if the engine gives this model's own logits."""
     view = model.view()
     _check_declarations(view, info)
-    probe = ShapeProbe(view.config.get_text_config())
+    probe = ShapeProbe(view.config.get_text_config(), info.max_model_len)
     with inference_on(model.device):
         try:
             states = find_layout(model.view(), model.dtype)
@@ -130,8 +130,7 @@ def _run_together(
     found: dict[tuple[int, int | None], dict[int, Tensor]] = defaultdict(dict)
     while sequences[1].computed < len(texts[1]):
         step = queue.schedule()
-        if step.copies:
-            runner.cache.copy_blocks(step.copies)
+        runner.cache.copy_blocks(step)
         rows = iter(runner.run(view, step.spans).clone())
         for span in step.spans:
             stage = sequences.index(span.sequence), span.start if span.end - span.start > 1 else None

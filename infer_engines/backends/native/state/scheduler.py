@@ -12,6 +12,7 @@ from itertools import islice
 
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.scheduler import Scheduler, Sequence, State, Step, bucket_of
+from infer_engines.backends.native.window_blocks import WindowBlocks
 
 
 @dataclass(eq=False, slots=True)
@@ -30,11 +31,12 @@ class StatefulScheduler(Scheduler):
         allocator: BlockAllocator,
         max_num_seqs: int,
         max_batch_tokens: int,
+        window: WindowBlocks | None,
         states_for: Callable[[int], int],
         *,
         grows: bool,
     ) -> None:
-        super().__init__(allocator, max_num_seqs, max_batch_tokens)
+        super().__init__(allocator, max_num_seqs, max_batch_tokens, window)
         self._states_for = states_for  # by the number of blocks
         self.num_states = states_for(allocator.num_blocks)
         self._grows = grows
@@ -95,15 +97,17 @@ class StatefulScheduler(Scheduler):
         length = snapshot.length if snapshot else 0
         full = length // self._block_size
         tail = self.allocator.lookup([snapshot.key]) if snapshot and length % self._block_size else []
-        if not self._has_row(beside=snapshot) or not self._admit(sequence, blocks[:full], length):
+        window_tail = self.window.allocator.lookup([snapshot.key]) if snapshot and tail and self.window else []
+        if not self._has_row(beside=snapshot) or not self._admit(sequence, blocks, length):
             return False
         step.copies += [(block, sequence.blocks[full]) for block in tail]
+        step.window_copies += [(block, sequence.window_blocks[full]) for block in window_tail]
         if snapshot:
             assert sequence.state is not None
             sequence.state.snapshot = snapshot.state
             self._read.add(snapshot)
             self._snapshots.move_to_end(snapshot)
-        stops = {count * self._block_size for count in (len(blocks), sequence.logits_from // self._block_size)}
+        stops = {count * self._block_size for count in sequence.reuse_points}
         self._stops[sequence] = sorted(stop for stop in stops if stop > length)
         return True
 
@@ -151,17 +155,25 @@ class StatefulScheduler(Scheduler):
             for snapshot in sorted(candidates, key=lambda each: -each.length):
                 length, key = snapshot.length, snapshot.key
                 is_prefix = length <= sequence.logits_from and sequence.hash_of(length, size) == key
-                if is_prefix and (length == count * size or self.allocator.lookup([key])):
+                if is_prefix and self._has_blocks(sequence, snapshot):
                     return snapshot
         return None
+
+    def _has_blocks(self, sequence: Sequence, snapshot: Snapshot) -> bool:
+        """Its partly filled block, and the last window of its full ones."""
+        count, rest = divmod(snapshot.length, self._block_size)
+        if rest and not all(allocator.holds(snapshot.key) for allocator, _ in self._pools(sequence)):
+            return False
+        return not self.window or self.window.longest_prefix(sequence.hashes(count, self._block_size)) == count
 
     def _publish_tail(self, sequence: Sequence) -> bool:
         """Its last, partly filled block, unless a fork may still write there."""
         index, rest = divmod(sequence.computed, self._block_size)
-        if rest and self.allocator.references(sequence.blocks[index]) > 1:
+        pools = self._pools(sequence) if rest else []
+        if any(allocator.references(table[index]) > 1 for allocator, table in pools):
             return False
-        if rest:
-            self.allocator.publish(sequence.blocks[index], sequence.hash_of(sequence.computed, self._block_size))
+        for allocator, table in pools:
+            allocator.publish(table[index], sequence.hash_of(sequence.computed, self._block_size))
         return True
 
     def _keep(self, sequence: Sequence, state: State) -> Snapshot:
