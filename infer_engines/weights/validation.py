@@ -24,6 +24,8 @@ _BARE_ADAPTER = (
 _CHANGES_THE_OUTPUT = re.compile(
     r"rope|rotary|window|_eps|epsilon|_act(ivation)?$|activation_f|softcap|_heads$|per_tok|norm_topk|scal(ar|ing)"
     r"|multiplier|layer_types|^vocab_size$|^num_hidden_layers$|^n_layer$"
+    r"|attention_chunk|attn_scale|floor_scale|temperature_tuning|index_topk|indexer_|compress_r|time_step_limit"
+    r"|swiglu_limit|^n_group$|^topk_group$"
 )
 
 

@@ -5,6 +5,7 @@ import torch
 
 from swiftlite import AdapterRequest, WeightSyncError
 from tests.support import models, oracle, rope
+from tests.support.architectures import tiny_of
 from tests.support.engines import probe, request, rollout
 
 
@@ -18,6 +19,15 @@ def test_setting_that_no_tensor_shows(load, setting):
     with pytest.raises(WeightSyncError, match=min(setting)):
         engine.update_weights(models.with_lora(models.small(**setting)), adapter="a")
     oracle.assert_matches(models.small(), probe(engine))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("llama4_text", "attention_chunk_size"), ("deepseek_v32", "index_topk")]
+)
+def test_reach_of_attention_that_no_tensor_shows(load, model_type, name):
+    engine = load(tiny_of(model_type), "transformers", share_weights=False)
+    with pytest.raises(WeightSyncError, match=f"{name} is 8 for the trainer"):
+        engine.update_weights(tiny_of(model_type, **{name: 8}))
 
 
 def test_settings_of_training_alone_do_not_count(load):
