@@ -92,7 +92,7 @@ class ExecutorBackend(Backend):
 
     def layout(self) -> Layout:
         if not self._is_layout_current:  # an update can untie two tensors
-            self._layout, self._is_layout_current = self._layout.with_specs(self._group.on_any(Worker.specs)), True
+            self._layout, self._is_layout_current = self._layout.with_specs(self._group.specs()), True
         return self._layout
 
     def take_merged(self) -> set[str]:

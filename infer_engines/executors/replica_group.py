@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 
 import torch
@@ -37,6 +37,7 @@ class ReplicaGroup:
         self.written: dict[str, Weight] = {}  # a copy of each updated tensor, oldest first, for a replica that joins
         self.checksum: str | None = None  # of the checkpoint, while any of its weights is in use
         self._frequencies: Frequencies = {}  # a trainer's, where they are not the config's
+        self._specs: dict[str, WeightSpec] = {}  # as a live replica last gave them
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._started: list[Replica] = []
@@ -112,11 +113,14 @@ class ReplicaGroup:
         """For messages that were sent a while ago, perhaps to a replica that has been lost since."""
         return self.replies({replica: future for replica, future in pending.items() if replica in self.live})
 
-    def send_copy(self, replicas: Sequence[Replica], names: Iterable[str], replies: Replies) -> int:
-        """Writes these of the tensors in `written` as one update, and returns the bytes copied."""
-        weights = [self.written[name] for name in names]
+    def specs(self) -> dict[str, WeightSpec]:
+        self._specs = self.on_any(Worker.specs)
+        return self._specs
+
+    def send_copy(self, replicas: Sequence[Replica], weights: Collection[Weight], replies: Replies) -> int:
+        """Writes tensors from host memory as one update, and returns the bytes copied. A trainer may be in a step."""
         specs = {each.name: WeightSpec(tuple(each.tensor.shape), each.tensor.dtype, each.name) for each in weights}
-        with contextlib.closing(Sender(BUCKET_BYTES, None)) as sender:
+        with contextlib.closing(Sender(BUCKET_BYTES, None, uses_gpu=False)) as sender:
             return write_all(WorkerWriter(self.executor, sender, specs, replicas, replies), weights)
 
     def set_frequencies(self, frequencies: Frequencies) -> None:
@@ -202,7 +206,8 @@ class ReplicaGroup:
             try:
                 if self.checksum not in (None, info.checksum):
                     raise EngineError(f"{self._spec.request.model} no longer has the weights that the others run")
-                self.send_copy([replica], self.written, lambda pending: [replica.reply(pending[replica])])
+                for weights in (self._untying(replica), self.written.values()):
+                    self.send_copy([replica], weights, lambda pending: [replica.reply(pending[replica])])
                 if self._frequencies:
                     replica.call(Worker.set_frequencies, self._frequencies)
                 replica.call(Worker.refresh)
@@ -214,6 +219,19 @@ class ReplicaGroup:
             except BaseException:
                 self._end(replica)
                 raise
+
+    def _untying(self, replica: Replica) -> list[Weight]:
+        """Unequal values for what it has tied and the others have not. Their own may be equal again, or discarded."""
+        with contextlib.suppress(EngineError):  # none is left
+            self.specs()
+        its, theirs = replica.call(Worker.specs), self._specs
+        split = {its[name].owner for name, spec in theirs.items() if spec.owner != its[name].owner}
+        tied = {name: spec for name, spec in theirs.items() if its[name].owner in split}
+        values = {spec.owner: number for number, spec in enumerate(tied.values())}
+        return [
+            Weight(name, torch.tensor(values[spec.owner], dtype=spec.dtype, device="cpu").expand(spec.shape))
+            for name, spec in tied.items()
+        ]
 
 
 class ReplicaWriter(WeightWriter):
@@ -245,7 +263,8 @@ class ReplicaWriter(WeightWriter):
         assert self._workers is not None
         group, copied = self._group, self._workers.commit()
         if behind := [replica for replica in self._workers.behind if replica in group.live]:
-            copied = group.send_copy(behind, self._names, group.live_replies)
+            weights = [group.written[name] for name in self._names]
+            copied = max(copied, group.send_copy(behind, weights, group.live_replies))
         if self._owners(group.written) >= self._owners(self._layout.specs):
             group.checksum = None
         self._exits.close()
@@ -254,6 +273,8 @@ class ReplicaWriter(WeightWriter):
     def abort(self) -> None:
         with self._exits:
             if self._workers is not None:
+                # Every tensor must now be sent again, and the copy may have some that the replicas never got.
+                self._group.written, self._group.checksum = {}, None
                 self._workers.abort()
 
     def _keep(self, weight: Weight) -> None:

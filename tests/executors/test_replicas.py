@@ -4,6 +4,7 @@ import contextlib
 import gc
 import pickle
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
 from infer_engines.executors.worker import Worker
 from infer_engines.lora import Weight
+from infer_engines.weights.transfer import sender as transfer_sender
+from infer_engines.weights.transfer.broadcast import BroadcastError
 from infer_engines.weights.transfer.sender import BroadcastOptions
 from infer_engines.weights.transfer.writer import InPlaceWriter, write_all
 from swiftlite import AdapterRequest, EngineError, WeightSyncError, check_parity
@@ -26,14 +29,18 @@ from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request
 from tests.support.transfers import as_if_afar
 
 
+def replace(engine, executor, old):
+    executor.may_start.set()
+    count = len(live(engine))
+    old.handle.close()
+    engine.stats()
+    wait_until(lambda: len(live(engine)) == count and old not in live(engine))
+
+
 def replace_all(engine, executor):
     """So that every answer afterwards is from a replica that has joined since."""
-    executor.may_start.set()
     for old in live(engine):
-        count = len(live(engine))
-        old.handle.close()
-        engine.stats()
-        wait_until(lambda: len(live(engine)) == count and old not in live(engine))  # noqa: B023
+        replace(engine, executor, old)
 
 
 def test_largest_go_first_to_the_least_loaded_and_equal_prompts_stay_together(start, executor):
@@ -79,6 +86,64 @@ def test_update_is_sent_once_and_survives_a_loss_in_its_midst(start, executor, m
     engine.update_weights(trained := models.tiny(seed=2))
     assert executor.shared / report.bytes == pytest.approx(int(transport == "messages"), abs=0.01)
     assert (sender.used, check_parity(engine, trained).weights_match) == ([transport] * 3, True)
+
+
+@pytest.mark.parametrize(
+    ("transport", "collective", "fatal"),
+    [
+        ("shared_memory", None, Worker.begin_write),
+        ("shared_memory", "gloo", Worker.attach),
+        ("broadcast", None, Worker.join),
+        ("broadcast", "gloo", Worker.exchange),
+    ],
+)
+def test_replica_that_is_lost_before_the_first_bucket_costs_the_others_nothing(
+    start, executor, monkeypatch, caplog, transport, collective, fatal
+):
+    executor.broadcast = BroadcastOptions(collective, PATIENCE)
+    if transport == "broadcast":
+        as_if_afar(monkeypatch)
+    engine, trained = start(), models.tiny(seed=1)
+    executor.dies_on = lambda thread, message: thread is executor.started[1] and message[0] is fatal
+    engine.update_weights(trained)
+    assert (engine.core.backend._group.sender.used, executor.shared) == ([transport], 0)
+    assert "did not reach each other" not in caplog.text
+    assert (len(live(engine)), check_parity(engine, trained).weights_match) == (1, True)
+
+
+@pytest.mark.parametrize("fatal", [Worker.begin_write, Worker.commit_write])
+def test_update_survives_the_loss_of_the_only_replica_that_was_left_behind(start, executor, fatal):
+    engine, trained = start(), models.tiny(seed=1)
+    unlucky = executor.started[1]
+
+    def broken(*_):
+        raise BroadcastError("the connection was reset")
+        yield
+
+    def dies_on(thread, message):
+        if thread is unlucky and message[0] is Worker.attach:
+            thread.worker._receiver.receive = broken
+        return thread is unlucky and [method for method, *_ in thread.received].count(fatal) == 2
+
+    executor.dies_on = dies_on
+    report = engine.update_weights(trained)
+    assert (len(live(engine)), report.bytes) == (1, sum(each.nbytes for each in trained.parameters()))
+    oracle.assert_matches(trained, probe(engine))
+
+
+def test_replica_is_restored_without_the_trainers_gpu(start, executor, monkeypatch):
+    """That happens at any moment of a training step, also while a CUDA graph is being captured. Faked: the GPU."""
+    engine, trained, used = start(), models.tiny(seed=1), []
+    engine.update_weights(trained)
+
+    def full_gpu(*given):
+        used.append(given)
+        raise OSError("out of memory")
+
+    monkeypatch.setattr(transfer_sender, "devices", SimpleNamespace(is_cuda=lambda device: True))
+    monkeypatch.setattr(transfer_sender, "CudaIpcTransport", full_gpu)
+    replace_all(engine, executor)
+    assert (used, check_parity(engine, trained).weights_match) == ([], True)
 
 
 def test_copy_that_restores_a_replica_is_one_model_in_the_same_memory(start):
@@ -163,6 +228,34 @@ def test_replicas_keep_the_adapter_of_a_peft_checkpoint_apart(start, executor, c
     replace_all(engine, executor)
     oracle.assert_matches(policy, probe(engine))
     oracle.assert_matches(reference, probe(engine, "base"))
+
+
+@pytest.mark.parametrize("discards", [False, True])
+def test_replica_joins_untied_like_the_others_although_the_values_are_equal(start, executor, tmp_path, discards):
+    engine = start(model=models.save(models.tiny(tie_word_embeddings=True), tmp_path))
+    engine.update_weights(trained := models.tiny(seed=1))
+    head = trained.lm_head.weight.data.copy_(trained.model.embed_tokens.weight.data)
+    engine.sleep(2) if discards else engine.update_weights(trained)
+    replace(engine, executor, live(engine)[0])
+    if discards:
+        engine.update_weights(trained)
+        engine.wake_up()
+    engine.update_weights({"lm_head.weight": head.mul_(0.5)}, partial=True)
+    assert check_parity(engine, trained).mismatched == ()
+
+
+def test_replica_is_not_untied_by_a_failed_update_that_the_others_never_got(start, executor, tmp_path):
+    engine = start(model=models.save(models.tiny(tie_word_embeddings=True), tmp_path))
+
+    def untying():
+        yield from models.tiny(seed=2).state_dict().items()  # the end of the head is still in a bucket
+        raise OSError("the trainer's disk is gone")
+
+    with pytest.raises(WeightSyncError, match="disk is gone"):
+        engine.update_weights(untying())
+    replace(engine, executor, live(engine)[0])
+    engine.update_weights(trained := models.tiny(seed=1, tie_word_embeddings=True))
+    assert check_parity(engine, trained).mismatched == ()
 
 
 def test_replica_joins_with_the_latest_of_two_tied_names(start, executor, tmp_path):

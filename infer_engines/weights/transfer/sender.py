@@ -58,9 +58,12 @@ class BroadcastOptions:
 class Sender:
     """Keeps what is slow to make from one update to the next: the shared memory, and the broadcast's group."""
 
-    def __init__(self, bucket_bytes: int, options: BroadcastOptions | None, *, shares_memory: bool = True) -> None:
+    def __init__(
+        self, bucket_bytes: int, options: BroadcastOptions | None, *, shares_memory: bool = True, uses_gpu: bool = True
+    ) -> None:
         self.used: list[TransportName] = []  # for each peer of the last update
         self._bucket_bytes, self._options, self._shares_memory = bucket_bytes, options, shares_memory
+        self._uses_gpu = uses_gpu
         self._memory: SharedMemory | None = None
         self._group: Group | None = None
         self._members: list[Peer] = []  # of the group, or of the one that could not be formed
@@ -77,7 +80,7 @@ class Sender:
                 if self._memory is None or self._memory.slot_bytes != size:
                     self._memory = SharedMemory(size)
                 offer = replace(offer, memory=self._memory.handle)
-                if devices.is_cuda(device):
+                if self._uses_gpu and devices.is_cuda(device):
                     transports["cuda_ipc"] = ipc = exits.enter_context(
                         contextlib.closing(CudaIpcTransport(size, device))
                     )
