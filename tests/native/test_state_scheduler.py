@@ -8,7 +8,7 @@ import torch
 
 from infer_engines.backends.base import Job
 from infer_engines.backends.native.blocks import BlockAllocator
-from infer_engines.backends.native.scheduler import Sequence, bucket_of
+from infer_engines.backends.native.scheduler import Sequence, Span, State, bucket_of
 from infer_engines.backends.native.state.cache import StateCache
 from infer_engines.backends.native.state.mixers import decodes
 from infer_engines.backends.native.state.scheduler import StatefulScheduler
@@ -170,3 +170,25 @@ def test_random_traffic_reads_only_its_own_states_and_stays_within_the_budget(fi
     with torch.inference_mode():
         resumed = [run_traffic(seed, grows) for seed in range(first_seed, first_seed + 20)]
     assert sum(resumed) > 20
+
+
+def test_move_that_runs_out_of_memory_leaves_every_row_whole(monkeypatch):
+    """The row that makes way belongs to a sequence outside the pass, which goes on after the failure."""
+
+    def select(tensor, dim, index):
+        if tensor.shape[1] > 1:
+            raise torch.OutOfMemoryError
+        return tensor[index]
+
+    mixers = [SimpleNamespace(tensors={"conv": torch.zeros(1, 1), "recurrent": torch.zeros(1, 8)})]
+    states = StateCache(SimpleNamespace(recurrent=mixers, unpaged=[]), torch.device("cpu"), lambda blocks: 2)
+    spans = [Span(Sequence([0], 0, state=State()), 0, 1, 0, []) for _ in range(2)]
+    with torch.inference_mode():
+        states.allocate(1)
+        states.begin(spans)
+        for tensor in states.pool.values():
+            tensor[0], tensor[1] = 0, 1
+        monkeypatch.setattr(torch.Tensor, "index_select", select)
+        with pytest.raises(torch.OutOfMemoryError):
+            states.move_to_front([spans[1].state], 1)
+    assert not any(tensor[spans[0].state.row].any() for tensor in states.pool.values())

@@ -114,7 +114,8 @@ class StateCache:
     def _copy_rows(self, copies: Sequence[tuple[int, int]]) -> None:
         if copies and self.pool:
             sources, targets = devices.send(copies, self.device).T
-            for tensor in self.pool.values():
+            # The largest first, so that running out of memory leaves no row half moved.
+            for tensor in sorted(self.pool.values(), key=lambda each: -each.nbytes):
                 tensor.index_copy_(0, targets, tensor.index_select(0, sources))
 
 
