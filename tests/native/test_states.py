@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -12,9 +13,15 @@ from swiftlite import AdapterRequest, InferRequest, InvalidRequestError
 from tests.support import models, oracle
 from tests.support.architectures import tiny_of
 from tests.support.engines import assert_idle, probe, request, rollout
+from tests.support.memory import stub_memory
 
-# Gated delta nets, Mamba-2 beside attention in one layer, and an indexer beside delta nets and n-gram embeddings.
-KINDS = ("qwen3_5", "falcon_h1", "qwen4_moe")
+# Gated delta nets, Mamba-2 beside attention in one layer, and an indexer beside delta nets and n-gram embeddings. The
+# bytes are those of about ten blocks and their states, so that sequences are preempted and snapshots are evicted.
+SMALL_CACHES = [
+    ("qwen3_5", {}, 320_000),
+    ("falcon_h1", {"mamba_d_state": 4}, 320_000),
+    ("qwen4_moe", {"ple_layer_ids": [1], "ngram_vocab_size_base": 64, "eos_token_id": 2}, 600_000),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -54,27 +61,23 @@ def assert_scores_match(engine, model, token_ids, start):
     assert engine.score([token_ids], start=start)[0] == pytest.approx(expected, abs=oracle.TOLERANCE)
 
 
-@pytest.mark.parametrize(("model_type", "seed"), [*zip(KINDS, range(3), strict=True), ("qwen3_5", 3)])
-def test_random_run_of_requests_aborts_preemptions_updates_and_sleep(start, model_type, seed):
-    rng, model = random.Random(seed), tiny_of(model_type)
-    limits = {"max_model_len": 128, "max_num_seqs": 6, "max_batch_tokens": rng.choice([13, 64])}
-    engine = start(model, share_weights=False, **limits)
-    native = native_of(engine)
-    # Few blocks for its states, so that sequences are preempted and snapshots are evicted.
-    native.worker.budget = type("Small", (type(native.worker.budget),), {"blocks_at_wake_up": lambda *_: 14})(
-        **vars(native.worker.budget)
-    )
-    native.worker.cache.states.rows_for = native.scheduler._states_for = lambda blocks: 9
+@pytest.mark.parametrize("seed", range(len(SMALL_CACHES)), ids=[case[0] for case in SMALL_CACHES])
+def test_random_run_of_requests_aborts_preemptions_updates_and_sleep(start, seed):
+    model_type, changes, cache_bytes = SMALL_CACHES[seed]
+    rng, build = random.Random(seed), partial(tiny_of, model_type, **changes)
+    limits = {"max_model_len": 96, "max_num_seqs": 6, "max_batch_tokens": [13, 64][seed % 2]}
+    engine = start(model := build(), share_weights=False, kv_cache_bytes=cache_bytes, **limits)
     texts, cached = [models.random_ids(50)], 0
-    for number in range(8):
-        if number % 4 == 0:
+    for number in range(4):
+        if number == 2:
             engine.sleep()
             engine.wake_up()
-        elif number == 5:
-            engine.update_weights(model := tiny_of(model_type, seed=1))
-        prompts = [text[: rng.choice([rng.randint(1, 60), 90])] + [number] for text in rng.choices(texts, k=4)]
+        elif number == 3:
+            engine.update_weights(model := build(seed=1))
+        prompts = [[*text[: rng.choice([rng.randint(1, 20), 56])], number] for text in rng.choices(texts, k=4)]
         requests = [InferRequest(token_ids=prompt, request_id=str(index)) for index, prompt in enumerate(prompts)]
-        configs = [rollout(n=rng.randint(1, 3), max_tokens=rng.randint(1, 24), seed=rng.randrange(99)) for _ in prompts]
+        lengths = [rng.randint(1, 12) if number else 36 for _ in prompts]  # the first ones outgrow the cache
+        configs = [rollout(n=rng.randint(1, 3), max_tokens=length, seed=rng.randrange(99)) for length in lengths]
         aborted = engine.stream(
             InferRequest(token_ids=rng.choice(prompts), request_id="aborted"), rollout(n=2, max_tokens=30)
         )
@@ -144,6 +147,20 @@ def test_graphs_that_are_captured_ahead_leave_running_states_alone(start, captur
     worker.execute = recapturing
     oracle.assert_matches(model, engine.infer([request(5)], rollout(n=3)))
     assert passes[-1] == passes[0] + 3
+
+
+def test_graphs_that_went_with_a_shrunk_cache_are_captured_while_the_trainer_waits(
+    start, captured, as_on_a_gpu, monkeypatch
+):
+    stub_memory(monkeypatch, 2**23)
+    engine = start(model := tiny_of("qwen3_5"), share_weights=False, graphs=True, max_num_seqs=2, max_model_len=64)
+    engine.sleep()
+    engine.wake_up()
+    captured.clear()
+    model(torch.tensor([[1, 2]]))
+    assert len(captured) == 2
+    oracle.assert_matches(model, engine.infer([request(5)], rollout(n=2, max_tokens=3)))
+    assert [graph.replays for graph in captured] == [2, 0]
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "deepseek_v32"])

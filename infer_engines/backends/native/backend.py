@@ -130,6 +130,7 @@ class NativeBackend(LocalBackend):
             self._filled_device = None
             self.worker.shrink_cache()
             self.scheduler.resize(blocks := self.worker.cache.num_blocks)
+            self.worker.capture_graphs()  # those that went with a pool of states
             logger.info("The KV cache holds %d tokens until the next wake-up, to leave room.", blocks * BLOCK_SIZE)
 
     def close(self) -> None:
