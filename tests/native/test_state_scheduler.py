@@ -1,6 +1,7 @@
 """`StatefulScheduler` and the rows of `StateCache` under random traffic. A state is the tokens that it has seen."""
 
 import random
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +13,14 @@ from infer_engines.backends.native.scheduler import Sequence, Span, State, bucke
 from infer_engines.backends.native.state.cache import StateCache
 from infer_engines.backends.native.state.mixers import decodes
 from infer_engines.backends.native.state.scheduler import StatefulScheduler
+from infer_engines.backends.native.window import FULL, Window
+from infer_engines.backends.native.window_blocks import WindowBlocks
 from infer_engines.lora import Adapter, AdapterWeights
 
 BLOCK = 4
 LONGEST = 28
 JOBS = Job(()), Job((), adapter=Adapter(AdapterWeights({}, {})))
+WINDOWS = Window(sliding=5), Window(chunk=6)
 GARBAGE = -1
 
 
@@ -29,8 +33,12 @@ class FakeEngine:
         mixers = [SimpleNamespace(tensors={"row": torch.zeros(1, dtype=torch.int64)})]
         layout = SimpleNamespace(recurrent=mixers, unpaged=grows, new_cache=list)
         self.states = StateCache(layout, torch.device("cpu"), lambda blocks: rows)
-        limits = BlockAllocator(rng.choice([8, 14, 60]), BLOCK), rng.choice([1, 3, 16]), rng.choice([1, 5, 64])
-        self.scheduler = StatefulScheduler(*limits, self.states.rows_for, grows=grows)
+        allocator, window = BlockAllocator(rng.choice([8, 14, 60]), BLOCK), rng.choice([None, None, *WINDOWS])
+        extra = rng.choice([0, 4, 30])
+        pool = window and WindowBlocks(window, allocator, lambda blocks: window.blocks(BLOCK) + extra)
+        self.layers = {False: FULL} | ({True: window} if window else {})  # by whether their blocks are the window's
+        limits = rng.choice([1, 3, 16]), rng.choice([1, 5, 64])
+        self.scheduler = StatefulScheduler(allocator, *limits, pool, self.states.rows_for, grows=grows)
         self.seen, self.version, self.resumed = [], 0, 0
         self.final_length, self.oldest_version = {}, {}
         self.texts = [tuple(rng.choices((0, 1), k=18)) for _ in range(2)]
@@ -74,8 +82,9 @@ class FakeEngine:
         step = self.scheduler.schedule()
         assert step.tokens > 0
         before = dict(self.slots)
-        for source, target in step.copies:
-            self.slots |= {(target, offset): before.get((source, offset)) for offset in range(BLOCK)}
+        for layer, copies in ((False, step.copies), (True, step.window_copies)):
+            for source, target in copies:
+                self.slots |= {(layer, target, at): before.get((layer, source, at)) for at in range(BLOCK)}
         failed, done = [], []
         for spans in step.by_adapter().values():
             self.states.begin(spans)
@@ -109,12 +118,12 @@ class FakeEngine:
                 assert state.cache == sequence.token_ids[: span.start]
                 state.cache += sequence.token_ids[span.start : span.end]
             for position in range(span.start, span.end):
-                self.slots[slot(sequence, position)] = len(self.seen)
+                self.slots |= {slot(layer, sequence, position): len(self.seen) for layer in self.layers}
                 self.seen.append((sequence.job, sequence.token_ids[: position + 1], self.version))
             self.rows[state.row] = len(self.seen) - 1
-        for span in spans:
-            for position in range(span.end):
-                self.audit(self.slots[slot(span.sequence, position)], span.sequence, position + 1)
+        for span, (layer, window) in product(spans, self.layers.items()):
+            for position in range(window.first_key(span.start), span.end):
+                self.audit(self.slots[slot(layer, span.sequence, position)], span.sequence, position + 1)
 
     def sample(self, span):
         for sequence in (span.sequence, *span.forks) if span.end == len(span.sequence.token_ids) else ():
@@ -136,8 +145,8 @@ class FakeEngine:
         assert held <= self.scheduler.allocator.num_blocks * BLOCK
 
 
-def slot(sequence, position):
-    return sequence.blocks[position // BLOCK], position % BLOCK
+def slot(layer, sequence, position):
+    return layer, sequence.table(layer)[position // BLOCK], position % BLOCK
 
 
 def run_traffic(seed, grows):
