@@ -23,6 +23,7 @@ from infer_engines.backends.native.state import mixers
 from infer_engines.backends.native.state.layout import StateLayout
 from infer_engines.backends.native.state.scheduler import StatefulScheduler
 from infer_engines.backends.native.window_blocks import WindowBlocks
+from infer_engines.models.time_steps import limit_time_steps_
 
 _TILE_QUERIES = 64
 
@@ -88,6 +89,7 @@ def prepare_for_batches_(view: Any, states: StateLayout | None, use_kernels_: Ca
     """Makes a view take a packed row. A kernel binds a module as it is, so the order of these steps matters."""
     use_paged_attention_(view)
     if states:
+        limit_time_steps_(view)
         mixers.keep_own_attention_(view, states)
     use_kernels_(view)
     if states:
@@ -124,7 +126,8 @@ def _logits(view: Any, attention: PagedAttention, inputs: dict[str, Tensor], log
         **inputs | mixers.mask_arguments(),
         use_cache=False,
         return_dict=True,
-        logits_to_keep=logit_rows.long() if len(logit_rows) else 1,
+        # Always a tensor: given a count, Gemma 4 drops the other tokens before its last layers.
+        logits_to_keep=(logit_rows if len(logit_rows) else logit_rows.new_zeros(1)).long(),
         paged_attention=attention,
     )
     logits: Tensor = output.logits[0, : len(logit_rows)]

@@ -25,10 +25,11 @@ class Mixer:
     argument: int | str  # where it takes the cache
     calls: set[str] = field(default_factory=set)  # the cache's methods
     tensors: dict[tuple[int, Place], Tensor] = field(default_factory=dict)  # those that it made, by layer and place
+    is_sparse: bool = False  # it may attend to the tokens that another layer chose, and keep nothing for that
 
     @property
     def is_paged(self) -> bool:
-        return self.calls == {"update"}
+        return self.calls == {"update"} and not self.is_sparse
 
     @property
     def is_recurrent(self) -> bool:
@@ -84,6 +85,10 @@ def find_layout(view: Any, dtype: torch.dtype) -> StateLayout | None:
     input_ids = torch.arange(_BATCH * _TOKENS, device=view.device).view(_BATCH, _TOKENS)
     view(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=True)
     mixers = watch.outermost()
+    layer_types = getattr(view.config.get_text_config(), "layer_types", None) or ()
+    sparse = {index for index, kind in enumerate(layer_types) if kind == "indexed_attention"}
+    for mixer in mixers:
+        mixer.is_sparse = bool(mixer.layers & sparse)
     if all(mixer.is_paged for mixer in mixers):
         return None
     watch.cache.__class__ = type(watch.empty)
