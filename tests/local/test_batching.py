@@ -54,6 +54,14 @@ def test_mixed_lengths(load, kind):
     assert rows == expected_rows
 
 
+def test_table_of_positions_that_changes_after_the_trial(load):
+    engine = load(model := tiny_of("roformer"), "transformers", share_weights=False)
+    engine.infer(REQUESTS, rollout(max_tokens=1))
+    model.roformer.encoder.embed_positions.weight.normal_()
+    engine.update_weights(model)
+    oracle.assert_matches(model, engine.infer(REQUESTS, rollout(max_tokens=2)))
+
+
 @pytest.mark.parametrize(
     ("model_type", "is_cached"), [("llama4_text", True), ("lfm2", True), ("minimax", False), ("rwkv", False)]
 )

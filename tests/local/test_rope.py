@@ -51,6 +51,7 @@ def test_longrope_keeps_its_cache_and_its_batch_on_either_side(load):
     model, shapes = rope.longrope("llama"), []
     model.model.embed_tokens.register_forward_hook(lambda layer, inputs, output: shapes.append(inputs[0].shape))
     engine = load(model, "transformers", max_model_len=CONTEXT)
+    shapes.clear()  # of the trials at load
     engine.infer([request(LIMIT - 1)], rollout(n=2, max_tokens=5))
     assert shapes == [(2, LIMIT - 1), (2, 1), (2, LIMIT + 1), (2, 1), (2, 1)]
 

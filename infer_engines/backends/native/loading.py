@@ -58,7 +58,8 @@ def load(
     info = replace(info, max_model_len=budget.max_model_len)
     cache = KVCache(shapes, blocks, model.device, states, budget.windows.blocks_for)
     native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens)
-    return FallbackBackend(model, native, TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH)))
+    fallback = TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH), is_native=True)
+    return FallbackBackend(model, native, fallback)
 
 
 def probe() -> str:

@@ -14,12 +14,14 @@ from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.local import probe as probe
 from infer_engines.backends.stepper import Stepper
 from infer_engines.backends.transformers import calls
+from infer_engines.backends.transformers.agreement import Agreement, forward_whole_sequences_
 from infer_engines.backends.transformers.batching import Batching
 from infer_engines.backends.transformers.rope import RopeLengths, reset_dynamic_rope_
 from infer_engines.errors import UnsupportedError, as_swiftlite_error
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.loading import load_model
 from infer_engines.models.local import LocalModel
+from infer_engines.models.time_steps import limit_time_steps_
 from infer_engines.models.views import Views
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.extras import check_extras
@@ -45,11 +47,16 @@ def load(request: ModelRequest, *, max_num_seqs: int = DEFAULT_BATCH) -> "Transf
 class TransformersBackend(LocalBackend):
     name = "transformers"
 
-    def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int) -> None:
+    def __init__(self, model: LocalModel, info: ModelInfo, max_num_seqs: int, *, is_native: bool = False) -> None:
+        """A model that `is_native` has passed that backend's self-test, and may never need this one."""
         super().__init__(model, info, max_num_seqs)
-        self._views = Views(model, _prepare_)
         self._rope = RopeLengths(model.view().config.get_text_config(), info)
-        self._batching = Batching(lambda: _prepare_(model.view()), info)
+        self._agreement = Agreement(lambda: _prepare_(model.view()), info, self._rope.longest_like(1))
+        if not is_native:
+            self._agreement.run_trials()
+        prepare_ = partial(_prepare_to_agree_, self._agreement)
+        self._views = Views(model, prepare_)
+        self._batching = Batching(lambda: prepare_(model.view()), info)
         self._sampler = Sampler(info, model.device)
         self._stepper: Stepper | None = None
         self._jobs: dict[int, dict[int, Work]] = {}  # unfinished work, by job id and sample index
@@ -57,6 +64,7 @@ class TransformersBackend(LocalBackend):
         self._running: dict[Work, None] = {}
 
     def check(self, job: Job) -> None:
+        self._agreement.check(job)
         if not isinstance(job, GenerateJob):
             return
         decoding = job.decoding
@@ -157,12 +165,13 @@ class TransformersBackend(LocalBackend):
             width = max(len(sample.token_ids) for sample in batch)
             # The next call computes the keys again, so ending this one is all that a change of embedding takes.
             room = min(self.info.max_model_len, self._rope.longest_like(width) + 1) - width
-            work = partial(calls.sample_batch, model, self._sampler, self.info, batch, self._running, min(wanted, room))
+            steps, use_cache = min(wanted, room), self._agreement.can_cache
+            work = partial(calls.sample_batch, model, self._sampler, self.info, batch, self._running, steps, use_cache)
         elif isinstance(first, ScoreJob):
             work = partial(calls.score_sequence, model, self.info, first)
         else:
             assert isinstance(first, GenerateJob)
-            use_cache = self._batching.can_cache_beams
+            use_cache = self._agreement.can_cache and self._batching.can_cache_beams
             work = partial(calls.search_beams, model, self._sampler, self.info, self._rope, first, use_cache)
         self._stepper = Stepper(work, self._model.device)
         return self._stepper
@@ -179,7 +188,9 @@ class TransformersBackend(LocalBackend):
             if ours != theirs:
                 return False
             ours, theirs = len(first.job.token_ids), len(other.job.token_ids)
-        return ours == theirs or (self._rope.are_alike(ours, theirs) and self._batching.can_pad)
+        if ours == theirs:
+            return True
+        return self._rope.are_alike(ours, theirs) and self._agreement.can_cache and self._batching.can_pad
 
     def _is_sampled(self, job_id: int) -> bool:
         return any(isinstance(work, Sample) for work in self._jobs.get(job_id, {}).values())
@@ -193,8 +204,15 @@ class TransformersBackend(LocalBackend):
 
 def _prepare_(view: Any) -> Any:
     reset_dynamic_rope_(view)
+    limit_time_steps_(view)
     view.generation_config = transformers.GenerationConfig()  # or `generate` would refill our settings from it
     return view
+
+
+def _prepare_to_agree_(agreement: Agreement, view: Any) -> Any:
+    if not agreement.can_cache:
+        forward_whole_sequences_(view)
+    return _prepare_(view)
 
 
 def _job_of(work: Work) -> Job:

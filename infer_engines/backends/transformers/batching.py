@@ -90,7 +90,7 @@ class Batching:
                 return "takes no position ids"  # rounding could hide the shift from the trial
             counters = _watch_cache_length_(view)
         passes = partial(self._is_as_alone, view, [self._short, self._long], _LEAKED)
-        if not passes() or (_shift_biases_(view) and not passes()):
+        if not passes() or (_shift_biases_and_positions_(view) and not passes()):
             return "gives other logits with padding than without"
         return f"takes positions from the length of its cache, in {counters[0]}" if counters else None
 
@@ -135,13 +135,13 @@ def _has_only_attention(view: Any) -> bool:
     return is_plain and _layer_types(view) <= {"full_attention", "sliding_attention"}
 
 
-def _shift_biases_(view: nn.Module) -> bool:
-    """Whether it has any. Zeroed padding reaches a state through a bias, which may be zero until it is trained."""
+def _shift_biases_and_positions_(view: nn.Module) -> bool:
+    """Whether it has any. Until it is trained, a bias of zero or a table of rotations can hide what padding does."""
     generator = torch.Generator().manual_seed(0)
-    biases = {name: bias for name, bias in view.named_parameters() if name.endswith(".bias")}
-    for name, bias in biases.items():
-        install_(view, name, bias + torch.randn(bias.shape, generator=generator, device="cpu").to(bias) / 2)
-    return bool(biases)
+    found = {name: each for name, each in view.named_parameters() if name.endswith((".bias", "positions.weight"))}
+    for name, tensor in found.items():
+        install_(view, name, tensor + torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor) / 2)
+    return bool(found)
 
 
 def _watch_cache_length_(view: nn.Module) -> list[str]:

@@ -32,6 +32,7 @@ def sample_batch(
     samples: Sequence[Sample],
     live: Collection[object],
     steps: int,
+    use_cache: bool,
     emit: Emit,
 ) -> list[Output]:
     """Our sampler picks the tokens, so seeds and logprobs are the native backend's, and any settings share a batch."""
@@ -50,7 +51,7 @@ def sample_batch(
     config = GenerationConfig(
         max_new_tokens=steps,
         do_sample=False,
-        use_cache=True,
+        use_cache=use_cache,
         pad_token_id=pad_id,
         decoder_start_token_id=samples[0].token_ids[0] if model.config.is_encoder_decoder else None,
     )
