@@ -12,11 +12,12 @@ from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.window import FULL, Window
 from tests.gpu.monitor import DEVICE, fallbacks
-from tests.gpu.support import SHAPES
+from tests.gpu.support import SHAPES, generate
 from tests.gpu.target import FAST
 from tests.native.test_architectures import ARCHITECTURES, family
 from tests.native.test_sinks_and_chunks import shift_sinks_, with_sinks
 from tests.support import models, oracle
+from tests.support.architectures import tiny_of
 from tests.support.attention import assert_attends
 from tests.support.engines import probe, request, rollout
 
@@ -52,12 +53,6 @@ def test_trainers_tensors_through_steps_and_sleep(load, model_type):
     oracle.assert_matches(model, probe(engine))
 
 
-def test_experts_run_with_or_without_graphs(load):
-    engine = load(model := models.small("qwen3_moe"), **FAST | {"graphs": None})
-    oracle.assert_matches(model, probe(engine))
-    fallbacks.clear()  # with kernels=True, only the graphs can have been given up
-
-
 def test_sinks_follow_the_trainer(load):
     """Graphs are required, so the model has no experts."""
     model = with_sinks()
@@ -65,6 +60,29 @@ def test_sinks_follow_the_trainer(load):
     for _ in range(2):
         oracle.assert_matches(model, engine.infer(family(), rollout(n=3, max_tokens=20)))
         trainer.load_state_dict(shift_sinks_(model).state_dict())
+
+
+# A mixture of experts reads its router's choices on the host, so on CUDA it runs without graphs.
+@pytest.mark.parametrize(
+    ("model_type", "has_experts"),
+    [("qwen3_5", False), ("falcon_h1", False), ("gpt_oss", True), ("qwen3_moe", True)],
+)
+def test_states_sinks_and_experts_through_an_update_and_sleep(load, model_type, has_experts):
+    engine = load(model := tiny_of(model_type), share_weights=False, **FAST | {"graphs": None if has_experts else True})
+    # They share a prefix, and end at different steps, so that graphs are padded and states change rows.
+    requests, configs = (
+        [request(70), request(40), request(5, seed=1)],
+        [rollout(n=n, max_tokens=3 * n) for n in (3, 1, 2)],
+    )
+    for seed in (1, 2):
+        responses, replays = generate(engine, requests, configs)
+        oracle.assert_matches(model, responses)
+        assert replays == 8 or (has_experts and DEVICE != "cpu")
+        engine.update_weights(model := tiny_of(model_type, seed))
+        engine.sleep()
+        engine.wake_up()
+    if has_experts:
+        fallbacks.clear()  # with kernels=True, only the graphs can have been given up
 
 
 def test_model_of_a_real_size(load, tmp_path):
