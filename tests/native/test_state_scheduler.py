@@ -102,6 +102,7 @@ class FakeEngine:
             self.scheduler.flush()
         for sequence in failed:
             self.remove(sequence)
+        self.audit_what_is_kept()
 
     def forward(self, spans):
         decoding = [span.state for span in spans if decodes(span)]
@@ -111,15 +112,16 @@ class FakeEngine:
         assert all(state.row < front for state in decoding)
         self.rows[sorted({*range(front)} - {state.row for state in decoding})] = GARBAGE  # as a graph's padding does
         for span in spans:
-            sequence, state = span.sequence, span.state
+            sequence, state, version = span.sequence, span.state, self.version
             if span.start:
-                self.audit(int(self.rows[state.row]), sequence, span.start)
+                self.audit(number := int(self.rows[state.row]), sequence, span.start)
+                *_, version = self.seen[number]  # what follows from a stale state is stale
             if self.grows:
                 assert state.cache == sequence.token_ids[: span.start]
                 state.cache += sequence.token_ids[span.start : span.end]
             for position in range(span.start, span.end):
                 self.slots |= {slot(layer, sequence, position): len(self.seen) for layer in self.layers}
-                self.seen.append((sequence.job, sequence.token_ids[: position + 1], self.version))
+                self.seen.append((sequence.job, sequence.token_ids[: position + 1], version))
             self.rows[state.row] = len(self.seen) - 1
         for span, (layer, window) in product(spans, self.layers.items()):
             for position in range(window.first_key(span.start), span.end):
@@ -139,6 +141,14 @@ class FakeEngine:
         job, tokens, version = self.seen[number]
         assert (job, tokens) == (sequence.job, sequence.token_ids[:length])
         assert version >= self.oldest_version[sequence]
+
+    def audit_what_is_kept(self):
+        """Whether or not a later sequence happens to read it."""
+        for snapshot in self.scheduler._snapshots:
+            _, tokens, version = self.seen[int(self.rows[snapshot.state.row])]
+            assert (len(tokens), version) == (snapshot.length, self.version)
+        published = [*self.scheduler.allocator._block_of.values()]
+        assert len(published) == len(set(published)), "a block has two hashes"
 
     def audit_memory(self):
         held = sum(len(owner.cache) for owner in self.states._owners if owner and owner.cache)
