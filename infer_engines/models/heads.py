@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from infer_engines.errors import UnsupportedError
-from infer_engines.weights.checkpoints import ADAPTER_CONFIG
+from infer_engines.weights.adapter_config import ADAPTER_CONFIG
 
 _CLASSES = re.compile(r"Classification|QuestionAnswering|MultipleChoice|RewardModel|ValueHead")
 _HEADS = {"score", "classifier", "classification_head", "qa_outputs", "v_head", "value_head", "reward_head"}
