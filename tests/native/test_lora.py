@@ -282,12 +282,12 @@ def test_private_engine_on_a_gpu_captures_only_while_its_caller_waits(as_on_a_gp
     oracle.assert_matches(model, probe(engine, POLICY))
     model.save_pretrained(tmp_path)
     oracle.assert_matches(model, probe(engine, "saved", str(tmp_path)))
-    assert [graph.replays for graph in captured] == [1 + 3, 1]
+    assert [graph.replays for graph in captured] == [3, 0]
 
     engine.sleep()
     engine.wake_up()
     oracle.assert_matches(model, probe(engine, POLICY))
-    assert [graph.replays for graph in captured[2:]] == [1, 1, 1 + 3, 1]
+    assert [graph.replays for graph in captured[2:]] == [0, 0, 3, 0]
 
 
 def test_capture_at_an_update_leaves_the_running_sequences_keys(as_on_a_gpu, start, captured):

@@ -314,6 +314,9 @@ def test_head_of_another_task_is_refused(load, tmp_path):
     Case({"modules_to_save": ["lm_head"]}).save(tmp_path)
     rename_keys(tmp_path / "adapter", lambda name: name.replace("lm_head", "score"))
     edit_config(tmp_path / "adapter", task_type="SEQ_CLS", modules_to_save=["score"])
+    with pytest.raises(UnsupportedError, match="adapter for the task SEQ_CLS"):
+        load(str(tmp_path / "adapter"))
+    edit_config(tmp_path / "adapter", task_type=None)
     with pytest.raises(InvalidRequestError, match=r"(?s)matching no module.*score"):
         load(str(tmp_path / "adapter"))
 
