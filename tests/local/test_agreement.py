@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from infer_engines.backends.transformers import agreement
 from swiftlite import RequestConfig, UnsupportedError
 from tests.support import oracle, rope
 from tests.support.architectures import WINDOW, tiny_of
@@ -29,6 +30,15 @@ def test_model_that_is_not_causal_gives_no_logprobs(load, model_type, changes):
     with pytest.raises(UnsupportedError, match="lets later tokens change"):
         engine.score([[5, 6, 7]])
     assert engine.infer([request(5)], RequestConfig(max_tokens=3, ignore_eos=True))[0].usage.completion_tokens == 3
+
+
+def test_trial_that_runs_out_of_memory_is_not_taken_for_passed(load, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(agreement, "_forward", out_of_memory)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        load(tiny_of("roberta"), "transformers")
 
 
 def test_window_that_no_request_can_pass_does_not_count(load, caplog):

@@ -1,10 +1,13 @@
 """The transformers backend gives a request in a batch of mixed lengths the logprobs that it has alone."""
 
+import contextlib
+
 import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM, LlamaForCausalLM, LongT5Config, T5Config
 
-from swiftlite import RequestConfig
+from infer_engines.backends.transformers.batching import Batching
+from swiftlite import EngineError, RequestConfig
 from tests.support import models, oracle, rope
 from tests.support.architectures import tiny_of
 from tests.support.engines import ids_of, request, rollout
@@ -85,6 +88,21 @@ def test_model_that_ignores_its_mask_is_not_padded(load, dtype):
     assert run(load, model)[1] == PADDED
     model.__class__ = WithoutMask
     assert run(load, model)[1] == APART
+
+
+def test_trial_that_runs_out_of_memory_is_repeated(load, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError("out of memory")
+
+    model, rows = models.small(), []
+    model.get_input_embeddings().register_forward_hook(lambda layer, inputs, output: rows.append(len(output)))
+    engine = load(model, "transformers")
+    with monkeypatch.context() as patch:
+        patch.setattr(Batching, "_logits", out_of_memory)
+        with contextlib.suppress(EngineError):
+            engine.infer(REQUESTS, rollout(max_tokens=2))
+    oracle.assert_matches(model, engine.infer(REQUESTS, rollout(max_tokens=2)))
+    assert max(rows) == PADDED
 
 
 def test_bias_that_training_will_change_counts_now(load):

@@ -34,6 +34,8 @@ class Agreement:
             return
         try:
             self._is_causal = self._agrees(_by_shorter_pass)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
         except Exception:  # it may need more than ids. If not, its requests will fail with the same error
             self._can_cache = True
             return

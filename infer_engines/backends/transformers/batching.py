@@ -59,6 +59,8 @@ class Batching:
         try:
             with torch.inference_mode(), devices.activate(view.device):
                 obstacle = find_obstacle(view)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # it says nothing of the model, so the next batch tries again
         except Exception as error:  # each architecture has errors of its own
             obstacle = f"fails a trial ({type(error).__name__}: {error})"
         if obstacle:
