@@ -15,6 +15,7 @@ import torch
 
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
+from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 
 DEVICE = os.environ.get("SWIFTLITE_TEST_DEVICE", "cuda")
@@ -51,18 +52,20 @@ class _FallbackHandler(logging.Handler):
 @contextlib.contextmanager
 def watching(device):
     if device == "cpu":
-        recorder, kernel, launch = CpuRecorder, Kernels, "attend"
+        recorder, attention, delta_rule = CpuRecorder, (Kernels, "attend"), (RecurrentKernels, "delta_rule_")
     else:
         from infer_engines.backends.native.cuda.attention import attend_kernel
+        from infer_engines.backends.native.cuda.delta_rule import delta_rule_kernel
 
-        recorder, kernel, launch = CudaRecorder, attend_kernel, "run"
+        recorder, attention, delta_rule = CudaRecorder, (attend_kernel, "run"), (delta_rule_kernel, "run")
     capture = _counted("graph_captures", recorder.capture)
     logger = logging.getLogger("swiftlite")
     logger.setLevel(logging.INFO)  # at which a CPU reports its fallbacks
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recorder, "capture", lambda *arguments: _counted("graph_replays", capture(*arguments)))
         patch.setattr(recorder, "largest_batch", CudaRecorder.largest_batch)
-        patch.setattr(kernel, launch, _counted("attention_launches", getattr(kernel, launch)))
+        patch.setattr(*attention, _counted("attention_launches", getattr(*attention)))
+        patch.setattr(*delta_rule, _counted("delta_rule_launches", getattr(*delta_rule)))
         patch.setattr(logger, "handlers", [*logger.handlers, _FallbackHandler()])
         yield
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from benchmarks.workloads import save_random_model
 from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.window import FULL, Window
-from tests.gpu.monitor import DEVICE, fallbacks
+from tests.gpu.monitor import DEVICE, counts, fallbacks
 from tests.gpu.support import SHAPES, generate
 from tests.gpu.target import FAST
 from tests.native.test_architectures import ARCHITECTURES, family
@@ -20,6 +21,7 @@ from tests.support import models, oracle
 from tests.support.architectures import tiny_of
 from tests.support.attention import assert_attends
 from tests.support.engines import probe, request, rollout
+from tests.support.routing import assert_recorded
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -67,22 +69,28 @@ def test_sinks_follow_the_trainer(load):
     ("model_type", "has_experts"),
     [("qwen3_5", False), ("falcon_h1", False), ("gpt_oss", True), ("qwen3_moe", True)],
 )
-def test_states_sinks_and_experts_through_an_update_and_sleep(load, model_type, has_experts):
+def test_states_sinks_and_experts_through_an_update_and_sleep(load, caplog, model_type, has_experts):
     engine = load(model := tiny_of(model_type), share_weights=False, **FAST | {"graphs": None if has_experts else True})
     # They share a prefix, and end at different steps, so that graphs are padded and states change rows.
     requests, configs = (
         [request(70), request(40), request(5, seed=1)],
-        [rollout(n=n, max_tokens=3 * n) for n in (3, 1, 2)],
+        [rollout(n=n, max_tokens=3 * n, return_routed_experts=has_experts) for n in (3, 1, 2)],
     )
+    launches = counts["delta_rule_launches"]
     for seed in (1, 2):
         responses, replays = generate(engine, requests, configs)
         oracle.assert_matches(model, responses)
         assert replays == 8 or (has_experts and DEVICE != "cpu")
+        if has_experts:
+            assert_recorded(model, responses)
         engine.update_weights(model := tiny_of(model_type, seed))
         engine.sleep()
         engine.wake_up()
     if has_experts:
         fallbacks.clear()  # with kernels=True, only the graphs can have been given up
+    if model_type == "qwen3_5" and (DEVICE == "cpu" or not find_spec("fla")):
+        assert counts["delta_rule_launches"] > launches
+        assert "has no kernel" not in caplog.text  # the launches of a decode step are in its graph, and not counted
 
 
 def test_model_of_a_real_size(load, tmp_path):

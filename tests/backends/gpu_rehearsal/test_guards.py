@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
-from tests.backends.triton_kernels import test_compiled
+from tests.backends.triton_kernels import test_compiled, test_delta_rule_compiled
 from tests.backends.triton_kernels.test_compiled import compiled  # noqa: F401
 from tests.gpu import monitor, stages
 from tests.gpu.support import Oracle
@@ -95,6 +95,10 @@ def test_triton_launches_are_counted(compiled, threads):  # noqa: F811
     with monitor.watching("cuda"):
         threads.submit(test_compiled.test_prefill_and_decode, compiled, test_compiled.SHAPES[0]).result()
     assert monitor.counts["attention_launches"] == len(compiled) // 2 > 0
+    compiled.clear()
+    with monitor.watching("cuda"):
+        threads.submit(test_delta_rule_compiled.test_prefill_and_decode, compiled, 128, torch.bfloat16, False).result()
+    assert monitor.counts["delta_rule_launches"] == len(compiled) > 0
 
 
 def test_oracle_rejects_weights_that_have_fewer_bits(load):
