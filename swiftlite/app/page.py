@@ -2,7 +2,7 @@
 
 import contextlib
 import html
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -183,13 +183,18 @@ class Page:
         text = "\n".join(filter(None, [question.text, typed["text"]]))
         return {"text": text, "files": [*map(str, question.images), *typed["files"]]}
 
-    async def _stop(self, request: gr.Request) -> Updates:
-        await (conversation := self._conversation(request.session_hash)).stop()
-        return self._view(conversation)
+    async def _stop(self, request: gr.Request) -> Any:
+        return await self._interrupt(request, Conversation.stop)
 
-    async def _clear(self, request: gr.Request) -> Updates:
-        await (conversation := self._conversation(request.session_hash)).clear()
-        return self._view(conversation)
+    async def _clear(self, request: gr.Request) -> Any:
+        return await self._interrupt(request, Conversation.clear)
+
+    async def _interrupt(self, request: gr.Request, action: Callable[[Conversation], Awaitable[None]]) -> Any:
+        """An answer's own last frame shows the outcome. A frame from here could overtake its earlier ones."""
+        conversation = self._conversation(request.session_hash)
+        was_busy = conversation.is_busy
+        await action(conversation)
+        return gr.skip() if was_busy else self._view(conversation)
 
     async def _leave(self, request: gr.Request) -> None:
         await self._conversation(request.session_hash).stop()

@@ -20,6 +20,10 @@ MARKUP = (
 )
 
 
+def as_a_browser_reads(text):
+    return re.sub("\r\n?", "\n", text).replace("\0", "")
+
+
 def wait_for_idle(engine):
     wait_until(lambda: not load_of(engine))
     assert_idle(engine)
@@ -43,7 +47,9 @@ def test_stop_clear_and_closing_the_tab_each_end_the_work(engine, serve, open_ta
     tab.send("Two")
     expect(tab.answers).to_have_count(2)
     tab.see_the_answer_grow()
-    assert site.asked[-1][0].messages == chat("One", stopped, "Two")
+    messages = site.asked[-1][0].messages
+    assert messages == chat("One", messages[1]["content"], "Two")
+    assert stopped == as_a_browser_reads(messages[1]["content"])
     tab.press("clear")
     expect(tab.answers).to_have_count(0)
     wait_for_idle(engine)
@@ -118,7 +124,7 @@ def test_an_uploaded_image_is_answered_stopped_and_remembered(load, tmp_path, se
     assert [Image.open(path).tobytes() for path in request.images] == [first.tobytes(), second.tobytes()]
     stopped = request.messages[1]["content"]
     assert [stopped.startswith(greedy([image, "One"])) for image in (first, second)] == [True, False]
-    assert shown == re.sub("\r\n?", "\n", stopped).replace("\0", "")  # as a browser reads any text
+    assert shown == as_a_browser_reads(stopped)
 
 
 def test_two_users_generate_at_once_and_apart(engine, serve, open_tab):

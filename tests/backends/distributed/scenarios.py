@@ -198,7 +198,7 @@ def error_on_one_rank(shard, fault):
     """Rank 0 is at fault. Rank 1's engine must not go on with weights that rank 0's lacks."""
     model, is_at_fault = shard(base()), distributed.get_rank() == 0
     step(model)
-    shallow = {"wrong shape": models.small(tie_word_embeddings=True), "missing at the end": deeper()}
+    shallow = {"wrong shape": models.small(tie_word_embeddings=True), "missing at the end": with_biases()}
     with start(shallow.get(fault, base()) if is_at_fault else base()) as engine:
         source = model.named_parameters() if fault == "closed, lazy source" else model
         if is_at_fault and fault.startswith("closed"):
@@ -221,8 +221,8 @@ def error_on_one_rank(shard, fault):
         assert check_parity(engine, model).weights_match
 
 
-def deeper():
-    return models.small(tie_word_embeddings=True, intermediate_size=97, num_hidden_layers=3)
+def with_biases():
+    return models.small(tie_word_embeddings=True, intermediate_size=97, mlp_bias=True)
 
 
 def ranks_at_cross_purposes():
