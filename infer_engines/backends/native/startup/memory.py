@@ -132,6 +132,8 @@ def size_cache(
     # Gradients, and Adam's two moments in float32.
     training = sum(shard.numel() * (shard.itemsize + 8) for shard, is_trained in shards if is_trained)
     working = _working_bytes(model, info, shapes, max_num_seqs, max_batch_tokens)
+    if states and states.recurrent:  # without a kernel, an update holds several copies of one layer's states
+        working += 6 * max_num_seqs * max(mixer.bytes_each for mixer in states.recurrent)
     budget = CacheBudget(
         model.device,
         block_bytes,
