@@ -33,6 +33,7 @@ CSS = """
 #status .error { color: var(--error-text-color); overflow-wrap: anywhere; }
 /* Gradio's own: its bin would empty the page and not the history, and its share button posts to another host. */
 #chat .icon-button-wrapper { display: none; }
+#reopen { display: none; }
 """
 
 _CHINESE = {
@@ -44,6 +45,7 @@ _CHINESE = {
     "Stopped.": "已停止。",
     "Cut at the token limit.": "已达到长度上限。",
 }
+_REOPEN_SOON = "() => { setTimeout(() => document.getElementById('reopen').click(), 1000); }"
 _ENDINGS = {"abort": "Stopped.", "length": "Cut at the token limit."}
 
 Updates = dict[Any, Any]
@@ -138,6 +140,10 @@ class Page:
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
         quiet["trigger_mode"] = "multiple"  # or Gradio drops a key or a click until the last one's frames have all come
         shown = [self._chat, self._status, self._stop_button, self._retry_button]
+        # Gradio's client can close its stream just after an event has joined, and only another event opens it again.
+        buttons = (self._retry_button, self._stop_button, self._clear_button)
+        gr.on([self._box.submit, *(button.click for button in buttons)], None, js=_REOPEN_SOON, **quiet)
+        gr.Button(elem_id="reopen").click(_nothing, **quiet)
         sent = self._box.submit(self._send, [self._box, *self._settings], [self._box, *shown], **quiet)
         sent.then(self._restore_unanswered, self._box, self._box, **quiet)
         self._retry_button.click(self._retry, self._settings, shown, **quiet)
@@ -208,6 +214,10 @@ class Page:
             self._stop_button: gr.update(interactive=conversation.is_busy),
             self._retry_button: gr.update(interactive=bool(turns) and not conversation.is_busy),
         }
+
+
+async def _nothing() -> None:
+    pass
 
 
 def _messages(turn: Turn) -> list[dict[str, Any]]:

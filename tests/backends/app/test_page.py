@@ -82,6 +82,14 @@ def test_next_message_is_taken_before_the_browser_has_seen_the_last_answer_end(e
     wait_until(lambda: len(site.asked) == 4)
 
 
+def test_answer_arrives_though_the_stream_of_events_closes_just_after_the_message(engine, serve, open_tab):
+    """Gradio's server sends this when no event is pending, and a busy browser may read it after its next has joined."""
+    tab = open_tab(serve(engine, max_tokens=2).url)
+    closing = {"content_type": "text/event-stream", "body": 'data: {"msg": "close_stream"}\n\n'}
+    tab.page.route("**/queue/data*", lambda route: route.fulfill(**closing), times=1)
+    assert tab.ask("One")
+
+
 def test_an_uploaded_image_is_answered_stopped_and_remembered(load, tmp_path, serve, open_tab):
     model, processor = vision.tiny_vlm("smolvlm")
     model.config.text_config.max_position_embeddings = 2**18
