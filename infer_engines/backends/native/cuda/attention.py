@@ -7,6 +7,7 @@ from torch import Tensor
 from infer_engines.backends.native.attention.interface import AttentionOptions
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
+from infer_engines.backends.native.cuda.cache_write import store
 
 _SMALLEST_DOT = 16
 _STAGES = 2
@@ -24,10 +25,7 @@ def attend(
     """An `AttentionKernel`."""
     shape, tokens = cache.shapes[layer], query.shape[2]
     out = query.new_empty(1, tokens, shape.heads, shape.value_dim)
-    store_kernel[tokens, shape.kv_heads](
-        *(key, *key.stride()[1:3], value, *value.stride()[1:3], cache.addresses, layer, batch.slots),
-        **_widths(shape),
-    )
+    query = store(query, key, value, cache, layer, batch, options)
     attend_kernel[len(batch.tiles) // 3, shape.kv_heads](
         *(query, *query.stride()[1:3], out, cache.addresses, layer, batch.positions, batch.tiles, batch.tables),
         *(*options.window, float(options.scale), float(options.softcap), options.sinks),
@@ -53,22 +51,6 @@ def _tiling(shape: LayerShape, tile_tokens: int) -> dict[str, int]:
 
 def _padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), _SMALLEST_DOT)
-
-
-@triton.jit(do_not_specialize=["layer"])
-def store_kernel(
-    key, key_head_stride, key_token_stride, value, value_head_stride, value_token_stride, addresses, layer, slots,
-    KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-):  # fmt: skip
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    cache = tl.multiple_of(tl.load(addresses + layer).to(key.dtype), 16)
-    entry = cache + (tl.load(slots + token).to(tl.int64) * KV_HEADS + head) * (KEY_DIM + VALUE_DIM)
-    key_at, value_at = tl.arange(0, KEY_WIDTH), tl.arange(0, VALUE_WIDTH)
-    keys = tl.load(key + token * key_token_stride + head * key_head_stride + key_at, key_at < KEY_DIM)
-    tl.store(entry + key_at, keys, key_at < KEY_DIM)
-    values = tl.load(value + token * value_token_stride + head * value_head_stride + value_at, value_at < VALUE_DIM)
-    tl.store(entry + KEY_DIM + value_at, values, value_at < VALUE_DIM)
 
 
 @triton.jit(do_not_specialize=["layer", "window", "chunk"])
