@@ -116,8 +116,27 @@ def is_cuda(device: torch.device) -> bool:
 
 
 def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Numbers or a tensor from the host. A plain copy to a GPU would first wait for all the work in its queue."""
-    return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=is_cuda(device))
+    """Numbers or a tensor from the host. Only a copy from pinned memory never waits for the work in a GPU's queue."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Download:
+    """A tensor on its way to the host. `tolist` or `cpu` would also wait for all the work that is queued later.
+
+    On a CPU it is the very tensor, so nothing may write to that before `wait`.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._arrived = tensor, None
+        if tensor.is_cuda:
+            self._tensor = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+            self._arrived = current_stream(tensor.device).record_event()
+
+    def wait(self) -> torch.Tensor:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._tensor.cpu()
 
 
 def synchronize(device: torch.device) -> None:

@@ -9,13 +9,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from infer_engines import devices
 from infer_engines.errors import EngineError
 from infer_engines.responses import FinishReason
 from infer_engines.sampling import filters, gumbel
 from infer_engines.sampling.extras import Processor, processors_for
 from infer_engines.sampling.jobs import Decoding, Failure, GenerateJob, ScoreJob, Scores, Token
 
-_NO_TOKEN = -1
+_RULED_OUT, _DIVERGED = -1, -2  # in the place of an id
 _NOT_FINITE = "the model gave NaN or infinite logits: its weights have diverged, or it overflows in this dtype"
 # Top-p alone keeps most of the vocabulary where the model is unsure, and such masks would soon fill the memory.
 MASK_IDS_PER_TOKEN = 1024
@@ -42,6 +43,16 @@ class Sample:
         return "length" if self.generated >= self.job.max_tokens else None
 
 
+@dataclass(slots=True)
+class Draw:
+    """A token for each sample, which the device may not have computed yet. It keeps no reference to the logits."""
+
+    samples: Sequence[Sample]
+    token_ids: Tensor  # [samples], on the device. A row that has failed has a valid id too, for the next pass to read
+    tables: list[devices.Download]  # of `_table`, for some of the rows each
+    survivors: list[Tensor]  # [rows that want a sampling mask, vocab], likewise
+
+
 class _Model(Protocol):
     """What the sampler reads of a `ModelInfo`."""
 
@@ -59,11 +70,34 @@ class Sampler:
 
     def advance(self, logits: Tensor, samples: Sequence[Sample]) -> list[Token | Failure]:
         """Append a token to each sample. logits: [samples, vocab], left as they are."""
+        return self.read(self.launch(logits, samples))
+
+    def launch(self, logits: Tensor, samples: Sequence[Sample]) -> Draw:
+        """Queues the device's work without waiting for it. Each sample's earlier draw must have been read."""
         rows = max(_CPU_LOGITS // logits.shape[1] if logits.is_cpu else len(samples), 1)
         groups = [slice(start, start + rows) for start in range(0, len(samples), rows)]
-        return [output for group in groups for output in self._advance(logits[group].float(), samples[group])]
+        parts = [self._launch(logits[group].float(), samples[group]) for group in groups]
+        token_ids = torch.cat([ids for ids, _, _ in parts]) if parts else logits.new_empty(0, dtype=torch.long)
+        survivors = [kept for _, _, kept in parts if kept is not None]
+        return Draw(samples, token_ids, [devices.Download(table) for _, table, _ in parts], survivors)
 
-    def _advance(self, logits: Tensor, samples: Sequence[Sample]) -> list[Token | Failure]:
+    def read(self, draw: Draw) -> list[Token | Failure]:
+        """Appends the tokens to their samples. It should wait for the draw alone: a later pass may be queued."""
+        decodings = [sample.job.decoding for sample in draw.samples]
+        picks = _picks([row for table in draw.tables for row in table.wait().tolist()], decodings)
+        outputs: list[Token | Failure] = []
+        for sample, pick in zip(draw.samples, picks, strict=True):
+            if pick[0] >= 0:
+                outputs.append(Token(sample.job.id, sample.index, *pick, finish_reason=sample.append(pick[0])))
+            else:
+                reason = "the request's settings rule out every token" if pick[0] == _RULED_OUT else _NOT_FINITE
+                outputs.append(Failure(sample.job.id, EngineError(reason)))
+        rows = [row for row, decoding in enumerate(decodings) if decoding.return_sampling_mask]
+        for row, mask in zip(rows, (ids for kept in draw.survivors for ids in _surviving_ids(kept)), strict=True):
+            outputs[row] = _with_mask(outputs[row], draw.samples[row], mask)
+        return outputs
+
+    def _launch(self, logits: Tensor, samples: Sequence[Sample]) -> tuple[Tensor, Tensor, Tensor | None]:
         decodings = [sample.job.decoding for sample in samples]
         temperatures = [decoding.temperature or 1.0 for decoding in decodings]
         shaped = filters.scaled(self._restricted(logits, samples), temperatures)
@@ -73,19 +107,11 @@ class Sampler:
 
         chosen = self._choose(sampled, samples)
         reported = sampled if shaped is logits else _reported(logits, sampled, decodings)
-        chosen.masked_fill_(sampled[:, 0].isnan() | reported[:, 0].isnan(), _NO_TOKEN)  # a NaN fills its whole row
-        outputs: list[Token | Failure] = []
-        for row, (sample, pick) in enumerate(zip(samples, report(reported, chosen, decodings), strict=True)):
-            if pick[0] != _NO_TOKEN:
-                outputs.append(Token(sample.job.id, sample.index, *pick, finish_reason=sample.append(pick[0])))
-            else:
-                finite = bool(logits[row].logsumexp(-1).isfinite())
-                reason = "the request's settings rule out every token" if finite else _NOT_FINITE
-                outputs.append(Failure(sample.job.id, EngineError(reason)))
-        if rows := [row for row, decoding in enumerate(decodings) if decoding.return_sampling_mask]:
-            for row, mask in zip(rows, _surviving_ids(sampled, rows), strict=True):
-                outputs[row] = _with_mask(outputs[row], samples[row], mask)
-        return outputs
+        failed = sampled[:, 0].isnan() | reported[:, 0].isnan()  # a NaN fills its whole row
+        marked = torch.where(failed, torch.where(logits.amax(-1).isfinite(), _RULED_OUT, _DIVERGED), chosen)
+        rows = [row for row, decoding in enumerate(decodings) if decoding.return_sampling_mask]
+        survivors = (sampled > -torch.inf)[filters.indices(rows, sampled)] if rows else None
+        return marked.clamp(min=0), _table(reported, marked, decodings), survivors
 
     def ban_unsampleable_(self, logits: Tensor) -> Tensor:
         logits[:, self._vocab_size :] = -torch.inf
@@ -131,10 +157,10 @@ def _has_restrictions(sample: Sample) -> bool:
     return bool(penalized or decoding.logit_bias or decoding.extras or sample.generated < sample.job.min_tokens)
 
 
-def _surviving_ids(sampled: Tensor, rows: list[int]) -> Sequence[Tensor]:
-    """For each of these rows, the ids that had any chance, in order and on the CPU."""
-    places, token_ids = (sampled > -torch.inf)[filters.indices(rows, sampled)].nonzero().cpu().unbind(1)
-    return torch.split(token_ids, places.bincount(minlength=len(rows)).tolist())
+def _surviving_ids(survivors: Tensor) -> Sequence[Tensor]:
+    """For each row, the ids that had any chance, in order and on the CPU."""
+    places, token_ids = survivors.nonzero().cpu().unbind(1)
+    return torch.split(token_ids, places.bincount(minlength=len(survivors)).tolist())
 
 
 def _with_mask(output: Token | Failure, sample: Sample, mask: Tensor) -> Token | Failure:
@@ -165,11 +191,21 @@ def report(
     logprobs: Tensor, chosen: Tensor, decodings: Sequence[Decoding]
 ) -> list[tuple[int, float | None, list[tuple[int, float]]]]:
     """For each row, the chosen id, its logprob and the likeliest ids that had any chance, as far as asked for."""
+    return _picks(_table(logprobs, chosen, decodings).tolist(), decodings)
+
+
+def _table(logprobs: Tensor, chosen: Tensor, decodings: Sequence[Decoding]) -> Tensor:
+    """[rows, 1 + top logprobs, 2]: ids, each with its logprob."""
     ids = chosen[:, None]
     if most := min(max(decoding.top_logprobs for decoding in decodings), logprobs.shape[1]):
         ids = torch.cat([ids, logprobs.topk(most).indices], 1)
     # One read, since each waits for the device. float32 holds ids up to 16 million exactly.
-    table = torch.stack([ids.float(), logprobs.gather(1, ids.clamp(min=0)).float()], -1).tolist()
+    return torch.stack([ids.float(), logprobs.gather(1, ids.clamp(min=0)).float()], -1)
+
+
+def _picks(
+    table: list[list[list[float]]], decodings: Sequence[Decoding]
+) -> list[tuple[int, float | None, list[tuple[int, float]]]]:
     return [
         (
             int(token_id),

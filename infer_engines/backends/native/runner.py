@@ -38,14 +38,17 @@ class Runner:
             _TILE_QUERIES // max((shape.heads // shape.kv_heads for shape in cache.shapes), default=1), 1
         )
 
-    def run(self, view: Any, spans: Sequence[Span]) -> Tensor:
-        """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them."""
-        with self.advancing_states(spans):
-            return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device))
+    def run(self, view: Any, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
+        """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them.
 
-    def run_with_images(self, view: Any, spans: Sequence[Span]) -> Tensor:
+        It should not wait for the device, which may still be computing the `drawn` ids of the step before.
+        """
+        with self.advancing_states(spans):
+            return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device).feed_(drawn))
+
+    def run_with_images(self, view: Any, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
         """As `run`, for spans of which some reach into their prompts' images."""
-        batch = pack(spans, self.tile_tokens, self.cache.device)
+        batch = pack(spans, self.tile_tokens, self.cache.device).feed_(drawn)
         embeddings = view.get_input_embeddings()(batch.token_ids[None].long())[0]
         images = [span.sequence.images for span in spans]
         axes = max(len(each.positions) for each in images if each)

@@ -107,6 +107,7 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, copied before the forward pass
     window_copies: list[tuple[int, int]] = field(default_factory=list)
     tokens: int = 0
+    drawn: Any = None  # the int32 ids that the step before has left on the device, if the host has not read them
 
     def by_adapter(self) -> dict[Adapter | None, list[Span]]:
         groups = defaultdict(list)

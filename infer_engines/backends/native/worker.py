@@ -57,8 +57,8 @@ class ModelWorker:
             self._slots.note_pass(adapter, may_assign=self._has_graphs and not self._captures_ahead)
         view, runner = self._view_and_runner(adapter)
         if any((images := span.sequence.images) and span.start < images.end for span in spans):
-            return runner.run_with_images(view, spans)
-        return runner.run(view, spans)
+            return runner.run_with_images(view, spans, step.drawn)
+        return runner.run(view, spans, step.drawn)
 
     def refresh(self, adapter: Adapter | None) -> None:
         self._views.drop(adapter)

@@ -28,6 +28,13 @@ class BatchMetadata:
     tile_tokens: int  # at most
     windowed: "BatchMetadata | None" = None  # with the slots and tiles of the layers that have a window
 
+    def feed_(self, drawn: Tensor | None) -> "BatchMetadata":
+        """A negative id stands for one that the host has not read yet: it is an index into the last step's `drawn`."""
+        if drawn is not None:
+            ids = self.token_ids
+            torch.where(ids < 0, drawn[ids.clamp(max=0)], ids, out=ids)
+        return self
+
     def for_layer(self, shape: LayerShape) -> "BatchMetadata":
         if not shape.is_windowed:
             return self

@@ -60,7 +60,7 @@ class GraphRunner(Runner):
         self._pinned: list[Tensor] = []
         self._latest: Callable[[], Any] = lambda: None
 
-    def run(self, view: Any, spans: Sequence[Span]) -> Tensor:
+    def run(self, view: Any, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
         decodes = all(span.logits_from == span.start == span.end - 1 for span in spans)
         states = self.cache.states
         if decodes and len(spans) <= self._largest and (states is None or all(map(mixers.decodes, spans))):
@@ -70,12 +70,12 @@ class GraphRunner(Runner):
                 states.begin(spans)
             if states is None or states.move_to_front([span.state for span in spans], size):
                 # A spare row stores the same keys in the same slot again.
-                logits = self._replay([*spans, *[spans[0]] * (size - len(spans))])
+                logits = self._replay([*spans, *[spans[0]] * (size - len(spans))], drawn)
                 if logits is not None:
                     if states is not None:
                         states.end(spans)
                     return logits[: len(spans)]
-        return super().run(view, spans)
+        return super().run(view, spans, drawn)
 
     def capture_all(self, view: Any) -> None:
         self._check_view(view)
@@ -100,20 +100,20 @@ class GraphRunner(Runner):
                 self._pinned = [tensor.detach() for tensor in view.parameters() if tensor.is_cpu]
             self._latest = weakref.ref(view)
 
-    def _replay(self, spans: Sequence[Span]) -> Tensor | None:
-        if (replay := self._graph_for(spans)) is None:
+    def _replay(self, spans: Sequence[Span], drawn: Tensor | None) -> Tensor | None:
+        if (replay := self._graph_for(spans, drawn)) is None:
             return None
         replay()
         return self._logits
 
-    def _graph_for(self, spans: Sequence[Span]) -> Replay | None:
+    def _graph_for(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Replay | None:
         """Of a whole bucket, with its inputs in place."""
         if self.disabled_reason is not None:
             return None
         if self._buffer is None:
             self._buffer = buffer_for_decoding(self._largest, self._blocks_each, self.cache.device)
         size, states = len(spans), self.cache.states
-        batch = pack(spans, self.tile_tokens, self.cache.device, self._buffer)
+        batch = pack(spans, self.tile_tokens, self.cache.device, self._buffer).feed_(drawn)
         state_batch = states and mixers.StateBatch(states, spans, size, for_graph=True)
         if size not in self._replays:
             try:
