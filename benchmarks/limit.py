@@ -12,7 +12,8 @@ from workloads import Workload
 
 from infer_engines import devices
 from infer_engines.backends.native.cpu import matmuls
-from infer_engines.backends.native.cpu.kernels import Kernels, KernelUnavailableError
+from infer_engines.backends.native.cpu.build import KernelUnavailableError
+from infer_engines.backends.native.cpu.kernels import Kernels
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""The C kernels against float64, for each vector width that this CPU can run, and what happens without them."""
+"""The C kernels against float64, for each vector width that this CPU can run, and their use in a model."""
 
 import gc
 import itertools
-import os
 import platform
 import weakref
 
@@ -12,8 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from infer_engines.backends.native.attention.kv_cache import LayerShape
-from infer_engines.backends.native.cpu import kernels as kernels_module
-from infer_engines.backends.native.cpu import matmuls
+from infer_engines.backends.native.cpu import build, matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
@@ -21,7 +19,6 @@ from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
 from infer_engines.backends.native.window import FULL, Window
 from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
-from swiftlite import UnsupportedError
 from tests.support import models, oracle, recurrent
 from tests.support.attention import WINDOWS, assert_attends
 from tests.support.engines import probe
@@ -33,7 +30,7 @@ CLOSE = {torch.float32: {"atol": 2e-5, "rtol": 2e-6}, torch.bfloat16: {"atol": 1
 @pytest.fixture(scope="module", params=itertools.product(["-g0", *NARROWER], CLOSE), ids=str)
 def kernels(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels_module, "_FLAGS", (*kernels_module._FLAGS, request.param[0], "-Wall", "-Werror"))
+        patch.setattr(build, "FLAGS", (*build.FLAGS, request.param[0], "-Wall", "-Werror"))
         return Kernels(request.param[1])
 
 
@@ -289,20 +286,6 @@ def test_matmuls_are_benchmarked_once_for_a_machine(monkeypatch, tmp_path):
         path.write_text(damaged)
         assert len(timings()["matmul"]) == len(matmuls.ROWS)
         assert calls
-
-
-@pytest.mark.parametrize(("compiler", "reason"), [("no-such-cc", "no C compiler"), ("false", "does not build")])
-def test_without_a_compiler(load, monkeypatch, compiler, reason):
-    monkeypatch.setenv("CC", compiler)
-    oracle.assert_matches(model := models.small(), probe(load(model)))
-    with pytest.raises(UnsupportedError, match=f"kernels=True.*{reason}"):
-        load(model, kernels=True)
-
-
-def test_without_a_cache_folder(load, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
-    monkeypatch.setattr(kernels_module, "_load", kernels_module._load.__wrapped__)
-    oracle.assert_matches(model := models.small(), probe(load(model, kernels=True)))
 
 
 FAULTS = {

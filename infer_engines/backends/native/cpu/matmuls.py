@@ -12,7 +12,7 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional
 
-from infer_engines.backends.native.cpu.kernels import cache_folder
+from infer_engines.backends.native.cpu.build import cache_folder
 from infer_engines.backends.native.runner import inference_on
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the input, the weight and the bias

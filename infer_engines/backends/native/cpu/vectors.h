@@ -76,6 +76,8 @@ INLINE void store(element *to, vec values) { *(vec *)to = values; }
 INLINE vec in_register(vec v) {
 #ifdef __x86_64__
     __asm__("" : "+v"(v));
+#elif defined(__aarch64__)
+    __asm__("" : "+w"(v));
 #endif
     return v;
 }

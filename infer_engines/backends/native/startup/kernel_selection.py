@@ -13,8 +13,9 @@ from infer_engines import devices
 from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native.attention.interface import AttentionKernel
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
+from infer_engines.backends.native.cpu.build import KernelUnavailableError
 from infer_engines.backends.native.cpu.fusions import Fusions
-from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels, KernelUnavailableError
+from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
@@ -30,6 +31,8 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
+
+_reported: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,9 @@ def select_kernels(
         except Exception as error:  # a compiler and a driver each have errors of their own
             reason = str(error).strip() or type(error).__name__
             if wanted:
-                raise UnsupportedError(f"the native backend cannot use {option}=True: {reason}") from error
-            level = logging.INFO if isinstance(error, KernelUnavailableError) else logging.WARNING
-            logger.log(level, "The native engine runs as with %s=False, which is slower: %s.", option, reason)
+                problem = f"the native backend cannot use {option}=True: {reason}. {getattr(error, 'remedy', '')}"
+                raise UnsupportedError(problem.strip()) from error
+            _report_fallback(option, reason, error)
             return None
 
     packs = memory.may_pack(model, switches["pack_weights"])
@@ -92,18 +95,28 @@ def select_kernels(
     return attempt("graphs", partial(_with_graphs, selection, model)) or selection
 
 
+def _report_fallback(option: str, reason: str, error: Exception) -> None:
+    """A fault is always a warning. So is the lack of kernels, but only once in a process."""
+    message, level = f"The native engine runs as with {option}=False, which is slower: {reason}.", logging.WARNING
+    if isinstance(error, KernelUnavailableError):
+        message = f"{message} {error.remedy}".strip()
+        level = logging.WARNING if option == "kernels" and message not in _reported else logging.INFO
+        _reported.add(message)
+    logger.log(level, message)
+
+
 def describe_kernels() -> str:
     try:
         Kernels(torch.float32)
-        on_cpu = "built"
+        on_cpu = "built."
     except KernelUnavailableError as error:
-        on_cpu = f"none, since {error}"
-    return f"CPU kernels: {on_cpu}. CUDA kernels: Triton is {'' if find_spec('triton') else 'not '}installed"
+        on_cpu = f"none, since {error}. {error.remedy}"
+    return f"CPU kernels: {on_cpu} CUDA kernels: Triton is {'' if find_spec('triton') else 'not '}installed"
 
 
 def _cpu_kernels(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | None) -> KernelSelection:
     if model.device.type != "cpu":
-        raise KernelUnavailableError(f"there are none for {model.device.type}")
+        raise KernelUnavailableError(f"there are none for {model.device.type}", "Only a CPU and CUDA have them.")
     kernels = Kernels(model.dtype)
     _compare_lora(kernels)
     attention = kernels.attend if all(map(kernels.takes_layer, shapes)) else None
@@ -123,7 +136,7 @@ def _compare_lora(kernels: Kernels) -> None:
 
 def _triton_kernels() -> KernelSelection:
     if find_spec("triton") is None:
-        raise KernelUnavailableError("Triton is not installed")
+        raise KernelUnavailableError("Triton is not installed", "Install the release of triton that torch asks for.")
     from infer_engines.backends.native.cuda.attention import attend
 
     return KernelSelection(attend, recurrent=fusions_on_cuda())
