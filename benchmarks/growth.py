@@ -44,7 +44,7 @@ def measure(model: str, workload: Workload, cache_bytes: int | None) -> dict[str
 
     def counted() -> Step:
         step, cache = schedule(), native.worker.cache
-        block_bytes = sum(layer.nbytes for layer in cache.layers) // cache.num_blocks
+        block_bytes = sum(layer.nbytes for layer in cache.layers) // (cache.num_blocks + 1)
         totals["cache"] = max(totals["cache"], native.stats().kv_blocks_used * block_bytes)
         totals["computed"] += step.tokens
         return step

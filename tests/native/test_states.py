@@ -185,7 +185,8 @@ def test_states_count_in_the_budget(start, model_type):
     model = tiny_of(model_type)
     engine = start(model, kv_cache_bytes=(budget := 2**19), max_model_len=128)
     cache = native_of(engine).worker.cache
-    assert budget / 3 < sum(tensor.nbytes for tensor in (*cache.layers, *cache.states.pool.values())) <= budget
+    layers = [layer[:-16] for layer in cache.layers]  # without the spare block
+    assert budget / 3 < sum(tensor.nbytes for tensor in (*layers, *cache.states.pool.values())) <= budget
     oracle.assert_matches(model, engine.infer([request(20)], rollout(n=cache.states.rows + 1, max_tokens=3)))
     with pytest.raises(InvalidRequestError, match="two recurrent states"):
         start(model, kv_cache_bytes=3 * cache.states.layout.bytes_per_sequence, max_model_len=16)

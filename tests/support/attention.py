@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
-from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
 from infer_engines.backends.native.window import FULL, Window
@@ -75,7 +74,7 @@ def assert_attends(kernel, shape, window=FULL, length=100, device="cpu"):
         *inputs, wanted = (
             torch.cat([each[which][:, start:end] for which, start, end in step], 1) for each in (*tensors, expected)
         )
-        attention = runner.attention(spans, pack(spans, runner.tile_tokens, cache.device))
+        attention = runner.attention(spans, runner.packer.pack(spans))
         found = attention.attend(nn.Identity(), *(each[None].to(device) for each in inputs), options)
         torch.testing.assert_close(
             found[0].transpose(0, 1).cpu().double(), wanted, atol=TOLERANCES[shape.dtype], rtol=0

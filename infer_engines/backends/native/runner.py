@@ -15,7 +15,7 @@ from infer_engines.backends.native.attention.interface import (
     use_paged_attention_,
 )
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
-from infer_engines.backends.native.attention.metadata import BatchMetadata, pack
+from infer_engines.backends.native.attention.metadata import BatchMetadata, Packer
 from infer_engines.backends.native.attention.reference import ReferenceAttention
 from infer_engines.backends.native.blocks import BlockAllocator
 from infer_engines.backends.native.scheduler import Scheduler, Span
@@ -37,6 +37,7 @@ class Runner:
         self.tile_tokens = max(
             _TILE_QUERIES // max((shape.heads // shape.kv_heads for shape in cache.shapes), default=1), 1
         )
+        self.packer = Packer(cache, self.tile_tokens)
 
     def run(self, view: Any, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
         """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them.
@@ -44,11 +45,11 @@ class Runner:
         It should not wait for the device, which may still be computing the `drawn` ids of the step before.
         """
         with self.advancing_states(spans):
-            return self.forward(view, spans, pack(spans, self.tile_tokens, self.cache.device).feed_(drawn))
+            return self.forward(view, spans, self.packer.pack(spans).feed_(drawn))
 
     def run_with_images(self, view: Any, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
         """As `run`, for spans of which some reach into their prompts' images."""
-        batch = pack(spans, self.tile_tokens, self.cache.device).feed_(drawn)
+        batch = self.packer.pack(spans).feed_(drawn)
         embeddings = view.get_input_embeddings()(batch.token_ids[None].long())[0]
         images = [span.sequence.images for span in spans]
         axes = max(len(each.positions) for each in images if each)
@@ -63,16 +64,18 @@ class Runner:
             return _logits(view, self.attention(spans, batch), inputs, batch.logit_rows)
 
     @contextlib.contextmanager
-    def advancing_states(self, spans: Sequence[Span]) -> Iterator[None]:
-        """Around one forward pass."""
+    def advancing_states(self, spans: Sequence[Span], rows: int | None = None) -> Iterator[bool]:
+        """Around one forward pass. Yields whether it may be padded to a graph's `rows`, for which states need room."""
         if (states := self.cache.states) is None:
-            yield
+            yield rows is not None
             return
         states.begin(spans)
         decoding = [span.state for span in spans if mixers.decodes(span)]
-        states.move_to_front(decoding, len(decoding))
-        with mixers.StateBatch(states, spans, len(decoding)).current():
-            yield
+        if rows is None or not states.move_to_front(decoding, rows):
+            rows = None
+            states.move_to_front(decoding, len(decoding))
+        with mixers.StateBatch(states, spans, rows or len(decoding), for_graph=rows is not None).current():
+            yield rows is not None
         states.end(spans)
 
     def forward(self, view: Any, spans: Sequence[Span], batch: BatchMetadata) -> Tensor:

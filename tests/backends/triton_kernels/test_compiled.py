@@ -9,7 +9,6 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
-from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.cuda.attention import attend
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
@@ -46,7 +45,7 @@ def test_prefill_and_decode(compiled, shape):
     options = {"softcap": shape.softcap, "s_aux": torch.empty(shape.heads) if shape.has_sinks else None}
     for tokens in (40, 33, 1):
         spans = [Span(Sequence([0] * tokens, 0, blocks=[0, 1, 2]), 0, tokens, 0, [])]
-        attention = runner.attention(spans, pack(spans, runner.tile_tokens, runner.cache.device))
+        attention = runner.attention(spans, runner.packer.pack(spans))
         for window in ({}, {"sliding_window": 21}, {"attention_chunk_size": 1}):
             heads = [torch.empty(1, tokens, *size, dtype=shape.dtype).transpose(1, 2) for size in sizes]
             attention.attend(None, *heads, options | window)

@@ -85,6 +85,10 @@ class KVCache:
         if self.states is not None:
             self.states.free()
 
+    def spare_block(self, is_windowed: bool) -> int:
+        """It lies behind those that sequences get, and takes the keys and values of a graph's padding."""
+        return self.window_blocks_for(self.num_blocks) if is_windowed else self.num_blocks
+
     def copy_blocks(self, step: Step) -> None:
         """Makes the step's copies, and empties its lists of them."""
         for copies, is_windowed in ((step.copies, False), (step.window_copies, True)):
@@ -97,6 +101,6 @@ class KVCache:
                 copies.clear()
 
     def _new_layer(self, shape: LayerShape) -> Tensor:
-        blocks = self.window_blocks_for(self.num_blocks) if shape.is_windowed else self.num_blocks
+        blocks = self.spare_block(shape.is_windowed) + 1
         size = blocks * BLOCK_SIZE, shape.kv_heads, shape.key_dim + shape.value_dim
         return torch.empty(size, dtype=shape.dtype, device=self.device)

@@ -160,6 +160,7 @@ void attend(const element *query, int64_t query_head_stride, int64_t query_token
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (int64_t head = 0; head < kv_heads; head++)
             for (int64_t tile = 0; tile < tile_count; tile++) {
+                if (!tiles[tile].tokens) continue;  // a graph's padding
                 Keys keys = {pages + head * part, tables + tiles[tile].table, kv_heads * part, dim, window, chunk, softcap};
                 Heads queries = {query + head * group * query_head_stride, query_head_stride, query_token_stride};
                 attend_tile(&keys, queries, tiles[tile], positions, group, scale, sinks ? sinks + head * group : NULL,

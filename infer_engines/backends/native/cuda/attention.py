@@ -64,6 +64,8 @@ def attend_kernel(
     """One program takes all the queries of one tile's tokens that read one KV head."""
     tile, kv_head = tiles + 3 * tl.program_id(0), tl.program_id(1)
     table, first_token, tokens = tables + tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    if tokens == 0:  # a graph's padding
+        return
     cache = tl.multiple_of(tl.load(addresses + layer).to(query.dtype), 16)
     key_at, value_at = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
 

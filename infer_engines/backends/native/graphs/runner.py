@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.backends.native import scheduler
 from infer_engines.backends.native.attention.interface import AttentionKernel
-from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
-from infer_engines.backends.native.attention.metadata import BatchMetadata, buffer_for_decoding, pack
+from infer_engines.backends.native.attention.kv_cache import KVCache
+from infer_engines.backends.native.attention.metadata import BatchMetadata, Bucket, GraphPacker
 from infer_engines.backends.native.graphs.host_reads import host_reads_refused
 from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
 from infer_engines.backends.native.runner import Runner
@@ -46,14 +45,14 @@ class GraphRunner(Runner):
         super().__init__(cache, kernel)
         self._new_recorder = recorder
         self._largest = min(bucket_of(max_num_seqs), recorder.largest_batch)
-        self._blocks_each = -(-max_model_len // BLOCK_SIZE) * (2 if cache.window else 1)  # in all its tables
+        self._max_model_len = max_model_len
         self.release_weights()
 
     def release_weights(self) -> None:
         self.disabled_reason: str | None = None
         self._replays: dict[int, Replay] = {}
         self._recorder: Recorder | None = None
-        self._buffer: Tensor | None = None
+        self._packer: GraphPacker | None = None
         self._logits: Tensor | None = None
         self._view: Any = None  # the graphs read its buffers
         self._signature: object = None
@@ -63,32 +62,29 @@ class GraphRunner(Runner):
     def run(self, view: Any, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
         decodes = all(span.logits_from == span.start == span.end - 1 for span in spans)
         states = self.cache.states
-        if decodes and len(spans) <= self._largest and (states is None or all(map(mixers.decodes, spans))):
-            self._check_view(view)
-            size = bucket_of(len(spans))
-            if states is not None:
-                states.begin(spans)
-            if states is None or states.move_to_front([span.state for span in spans], size):
-                # A spare row stores the same keys in the same slot again.
-                logits = self._replay([*spans, *[spans[0]] * (size - len(spans))], drawn)
-                if logits is not None:
-                    if states is not None:
-                        states.end(spans)
-                    return logits[: len(spans)]
-        return super().run(view, spans, drawn)
+        if not decodes or len(spans) > self._largest or (states and not all(map(mixers.decodes, spans))):
+            return super().run(view, spans, drawn)
+        self._check_view(view)
+        with self.advancing_states(spans, None if self.disabled_reason else bucket_of(len(spans))) as is_padded:
+            if not is_padded:
+                return self.forward(view, spans, self.packer.pack(spans).feed_(drawn))
+            batch = self._pad(spans, bucket_of(len(spans))).feed_(drawn)
+            if (replay := self._graph_for(batch)) is None:
+                return self.forward(view, (), batch)[: len(spans)]
+            replay()
+            assert self._logits is not None
+            return self._logits[: len(spans)]
 
     def capture_all(self, view: Any) -> None:
         self._check_view(view)
-        kept = [layer[:BLOCK_SIZE].clone() for layer in self.cache.layers]  # the block that the captures write to
-        start = int(self.cache.states is not None)  # a state decodes only after its first token
-        sequence = scheduler.Sequence([0, 0], 0, blocks=[0], state=scheduler.State(row=0))
-        sequence.window_blocks = [0] if self.cache.window else []
+        states = self.cache.states
         sizes = {bucket_of(count + 1) for count in range(self._largest)} - self._replays.keys()
         for size in sorted(sizes, reverse=True):
-            if self.cache.states is None or size <= self.cache.states.rows:
-                self._graph_for([Span(sequence, start, start + 1, start, [])] * size)
-        for layer, block in zip(self.cache.layers, kept, strict=True):
-            layer[:BLOCK_SIZE] = block
+            if states is None:
+                self._graph_for(self._pad((), size))
+            elif size <= states.rows:
+                with mixers.StateBatch(states, (), size, for_graph=True).current():
+                    self._graph_for(self._pad((), size))
 
     def _check_view(self, view: Any) -> None:
         """There is a new view after each update, and whenever a sharing engine has been idle."""
@@ -100,27 +96,16 @@ class GraphRunner(Runner):
                 self._pinned = [tensor.detach() for tensor in view.parameters() if tensor.is_cpu]
             self._latest = weakref.ref(view)
 
-    def _replay(self, spans: Sequence[Span], drawn: Tensor | None) -> Tensor | None:
-        if (replay := self._graph_for(spans, drawn)) is None:
-            return None
-        replay()
-        return self._logits
+    def _pad(self, spans: Sequence[Span], size: int) -> BatchMetadata:
+        if self._packer is None:
+            self._packer = GraphPacker(self.cache, [Bucket(self._largest, self._largest, 1)], self._max_model_len)
+        return self._packer.pad(spans, Bucket(size, size, 1))
 
-    def _graph_for(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Replay | None:
-        """Of a whole bucket, with its inputs in place."""
-        if self.disabled_reason is not None:
-            return None
-        if self._buffer is None:
-            self._buffer = buffer_for_decoding(self._largest, self._blocks_each, self.cache.device)
-        size, states = len(spans), self.cache.states
-        batch = pack(spans, self.tile_tokens, self.cache.device, self._buffer).feed_(drawn)
-        state_batch = states and mixers.StateBatch(states, spans, size, for_graph=True)
-        if size not in self._replays:
+    def _graph_for(self, batch: BatchMetadata) -> Replay | None:
+        size, states = len(batch.token_ids), self.cache.states
+        if size not in self._replays and self.disabled_reason is None:
             try:
-                with contextlib.ExitStack() as stack:
-                    if states and state_batch:
-                        stack.enter_context(states.kept(size))  # each pass of a capture advances them
-                        stack.enter_context(state_batch.current())
+                with states.kept(size) if states else contextlib.nullcontext():  # each pass advances them
                     self._replays[size] = self._capture(batch)
             except RuntimeError as error:
                 self.disabled_reason = str(error)

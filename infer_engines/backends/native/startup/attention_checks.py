@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from infer_engines.backends.native import scheduler
 from infer_engines.backends.native.attention.interface import AttentionKernel, window_of
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
-from infer_engines.backends.native.attention.metadata import pack
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Span
 from infer_engines.backends.native.startup.verdicts import MismatchError, NotNativeError, matmul_precision
@@ -87,7 +86,7 @@ def _attend_to_random(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
         ({}, [(parent, 89, 90), (fork, 39, 40)]),
     ]:
         spans = [Span(sequence, start, end, end, []) for sequence, start, end in pieces]
-        batch = pack(spans, runner.tile_tokens, device)
+        batch = runner.packer.pack(spans)
         query, key, value = (
             torch.randn(1, len(batch.slots), *size, generator=generator, device="cpu")
             .to(device, shape.dtype)

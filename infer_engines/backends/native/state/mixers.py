@@ -70,7 +70,7 @@ class StateBatch:
         self._states, self._layout, self._spans, self._rows = states, states.layout, spans, rows
         *self._offsets, self._tokens = accumulate((span.end - span.start for span in spans), initial=0)
         self._chunks = [index for index, span in enumerate(spans) if not decodes(span)]
-        # A spare row of a graph takes any token. A spare token repeats a span, and so reads that span's row.
+        # A spare row of a graph takes any token. It may hold NaN, so a spare token reads the first token's row.
         token_of_row, output_of_token, outputs = [0] * rows, [], rows
         for span, offset in zip(spans, self._offsets, strict=True):
             if decodes(span):
@@ -78,6 +78,9 @@ class StateBatch:
                 output_of_token.append(row)
             else:
                 output_of_token += range(outputs, outputs := outputs + span.end - span.start)
+        if for_graph:
+            self._tokens = rows
+            output_of_token += (output_of_token[:1] or [0]) * (rows - len(spans))
         indices = devices.send(token_of_row + output_of_token, states.device, torch.int64)
         if for_graph:
             indices = states.graph_indices.view(-1)[: len(indices)].copy_(indices)
