@@ -1,6 +1,6 @@
 """One sample's text as its tokens arrive, cut at the first stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from infer_engines.tokenization.vocabulary import Detokenizer, Vocabulary
 
@@ -39,6 +39,12 @@ class TokenStreamer:
             safe += 1
         self._held = text[safe:]
         return text[:safe]
+
+    def push_all(self, token_ids: Iterable[int]) -> str:
+        """For a sample without stop strings."""
+        assert not self._stops
+        push, hidden = self._detokenizer.push, self._hidden_ids
+        return "".join([push(token_id) for token_id in token_ids if token_id not in hidden])
 
     def flush(self) -> str:
         held, self._held = self._held, ""

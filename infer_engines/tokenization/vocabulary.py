@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,9 +27,33 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_level_alphabet()
 
 
+def _rust_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Any:
+    """The one behind `tokenizer`, if `decode` only passes the call on. Calling it directly is several times as fast."""
+    from transformers import PreTrainedTokenizerFast
+
+    methods = {name: getattr(getattr(tokenizer, name, None), "__func__", None) for name in ("decode", "_decode")}
+    is_plain = all(method is getattr(PreTrainedTokenizerFast, name) for name, method in methods.items())
+    return tokenizer.backend_tokenizer if is_plain else None
+
+
+def _concatenates(decoder: Any) -> bool:
+    """Whether a token that is whole characters adds the same text after any other."""
+    if decoder is None:
+        return True  # tokens are joined by spaces
+    try:
+        state = json.loads(decoder.__getstate__())
+    except Exception:  # tokenizers raises no narrower kind for a decoder written in Python
+        return False
+    steps = state.get("decoders", [state])
+    kinds = [step["type"] for step in steps]
+    if kinds[-1:] == ["Strip"] and steps[-1]["start"] <= 1 and not steps[-1]["stop"]:  # the text's first space
+        kinds.pop()
+    return kinds in (["ByteLevel"], ["Metaspace"], ["Replace", "ByteFallback", "Fuse"])
+
+
 class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._rust = tokenizer, _rust_tokenizer(tokenizer)
         candidates = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
         skipped = [token_id for token_id in candidates if not tokenizer.decode([token_id], skip_special_tokens=True)]
         self.special_ids = frozenset(token_id for token_id in skipped if self.decode([token_id]))
@@ -36,8 +61,12 @@ class Vocabulary:
         # Decoding after some word keeps the leading space that a SentencePiece decoder strips at the start.
         self.some_word: tuple[int, ...] = tuple(tokenizer.encode("a", add_special_tokens=False))
         self._pieces: dict[int, bytes] = {}
+        self._texts: dict[int, str] = {}
+        self._concatenates = bool(self.some_word) and self._rust is not None and _concatenates(self._rust.decoder)
 
     def decode(self, token_ids: Sequence[int]) -> str:
+        if self._rust is not None:
+            return str(self._rust.decode(list(token_ids), skip_special_tokens=False))
         # The clean-up rewrites earlier text (" ." becomes "."), so that no stream could add up to it.
         return str(
             self._tokenizer.decode(list(token_ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -49,26 +78,53 @@ class Vocabulary:
             self._pieces[token_id] = self._read_piece(token_id)
         return self._pieces[token_id]
 
+    def pieces(self, token_ids: Iterable[int]) -> dict[int, bytes]:
+        return {token_id: self.piece(token_id) for token_id in set(token_ids)}
+
+    def fixed_text(self, token_id: int) -> str:
+        """What a token adds after any whole character. Empty if that can depend on its neighbours."""
+        if (text := self._texts.get(token_id)) is None:
+            text = self._texts[token_id] = self._read_fixed_text(token_id) if self._concatenates else ""
+        return text
+
+    def _read_fixed_text(self, token_id: int) -> str:
+        text = self._text_after_word(token_id)
+        return "" if REPLACEMENT in text or _BYTE_TOKEN.fullmatch(self._rust.id_to_token(token_id) or "") else text
+
+    def _text_after_word(self, token_id: int) -> str:
+        return self.decode([*self.some_word, token_id]).removeprefix(self.decode(self.some_word))
+
     def _read_piece(self, token_id: int) -> bytes:
         spelling = self._tokenizer.convert_ids_to_tokens(token_id) if token_id < len(self._tokenizer) else None
         if not isinstance(spelling, str):
             return spelling or b""
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
-        text = self.decode([*self.some_word, token_id]).removeprefix(self.decode(self.some_word))
+        text = self._text_after_word(token_id)
         if REPLACEMENT in text and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
         return text.encode()
 
 
 class Detokenizer:
-    """Decodes a short window, at a steady cost: the tokens that gave the last text, and those still pending."""
+    """Decodes a short window, at a steady cost: the tokens that gave the last text, and those still pending.
+
+    Most tokens of most tokenizers have a fixed text, and need no decoding.
+    """
+
+    _context: Sequence[int]
+    _released: int  # characters of the pending text
 
     def __init__(self, vocabulary: Vocabulary, *, continues_text: bool) -> None:
-        self._decode, self._piece = vocabulary.decode, vocabulary.piece
+        self._decode, self._piece, self._fixed_text = vocabulary.decode, vocabulary.piece, vocabulary.fixed_text
         self._set_context(vocabulary.some_word if continues_text else ())
 
     def push(self, token_id: int) -> str:
+        if self._context and not self._pending and (text := self._fixed_text(token_id)):
+            self._context = (token_id,)
+            return text
+        if not self._pending:
+            self._context_text = self._decode(self._context)
         self._pending.append(token_id)
         text = self._pending_text()
         whole = text.rstrip(REPLACEMENT)  # the next token may complete a character
@@ -91,9 +147,9 @@ class Detokenizer:
 
     def _set_context(self, token_ids: Sequence[int]) -> None:
         self._context = token_ids
-        self._context_text = self._decode(token_ids)
+        self._context_text = ""  # decoded once a token is pending
         self._pending: list[int] = []
-        self._released = 0  # characters of the pending text
+        self._released = 0
 
     def _pending_text(self) -> str:
         text = self._decode([*self._context, *self._pending])

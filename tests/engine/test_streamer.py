@@ -1,12 +1,12 @@
 """The streamer against the tokenizer's own decoding of the whole answer, for three kinds of tokenizer."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, normalizers
-from tokenizers.models import BPE
+from tokenizers.models import BPE, WordLevel
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from infer_engines.streamer import TokenStreamer
@@ -109,8 +109,72 @@ def test_work_for_a_token_does_not_grow_with_the_answer(unit, monkeypatch):
     widths, real_decode = [], vocabulary.decode
     monkeypatch.setattr(vocabulary, "decode", lambda ids: (widths.append(len(ids)), real_decode(ids))[1])
     assert streamed("byte-level", unit * 1000, ["wordy"]) == decode("byte-level", unit * 1000)
-    assert max(widths) <= 32
+    assert max(widths, default=0) <= 32
     assert len(widths) <= 3 * 1000
+
+
+@KINDS
+def test_a_word_is_decoded_once_however_often_it_comes(kind, monkeypatch):
+    token_ids, vocabulary = encode(kind, "a b the " * 200), vocabulary_of(kind)
+    calls, real_decode = [], vocabulary.decode
+    monkeypatch.setattr(vocabulary, "decode", lambda ids: (calls.append(ids), real_decode(ids))[1])
+    assert streamed(kind, token_ids) == decode(kind, token_ids)
+    assert len(calls) <= 2 * len(set(token_ids)) + 4
+
+
+class Shouting(PreTrainedTokenizerFast):
+    def _decode(self, *arguments, **options):
+        return super()._decode(*arguments, **options).replace("a b", "a B")
+
+
+class Reversing:
+    def decode_chain(self, tokens):
+        return [token[::-1] for token in tokens]
+
+
+def stripping(**sides):
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", **sides)]
+    return decoders.Sequence(steps)
+
+
+DECODERS = {
+    "none": None,
+    "byte-level": decoders.ByteLevel(),
+    "metaspace": decoders.Metaspace(),
+    "byte-fallback": stripping(left=1),
+    "two spaces stripped": stripping(left=2),
+    "word-piece": decoders.WordPiece(),
+    "suffix": decoders.BPEDecoder(),
+    "repeats dropped": decoders.CTC(),
+    "in Python": decoders.Decoder.custom(Reversing()),
+    "a subclass's": None,
+}
+SPELLINGS = ["a", "b", "▁", "▁a", "Ġb", "##b", "b</w>", ".", "Ã", "©", "\ufffd", "<0x41>", "<0xEF>", "<0xBF>", "<0xBD>"]
+
+
+@cache
+def vocabularies_with(name):
+    """Ours, and one that decodes every token through transformers."""
+    words = Tokenizer(WordLevel({spelling: rank for rank, spelling in enumerate(SPELLINGS)}))
+    tokenizer = (Shouting if name == "a subclass's" else PreTrainedTokenizerFast)(tokenizer_object=words)
+    if DECODERS[name] is not None:
+        tokenizer.backend_tokenizer.decoder = DECODERS[name]
+    plain = Vocabulary(tokenizer)
+    plain.fixed_text = lambda token_id: ""
+    plain.decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    return Vocabulary(tokenizer), plain
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@given(token_ids=st.lists(st.integers(0, len(SPELLINGS))), continues_text=st.booleans())  # one id is unknown
+@example(token_ids=[0, 1, 1, 6, 6, 2, 3, 0, 0], continues_text=False)
+@example(token_ids=[14, 12, 13, 14, 11], continues_text=True)
+def test_shortcuts_change_no_piece_of_text(name, token_ids, continues_text):
+    ours, plain = vocabularies_with(name)
+    fast, late, slow = (TokenStreamer(each, continues_text=continues_text) for each in (ours, ours, plain))
+    pieces = [*map(slow.push, token_ids), slow.flush()]
+    assert [*map(fast.push, token_ids), fast.flush()] == pieces
+    assert late.push_all(token_ids) + late.flush() == "".join(pieces)
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
