@@ -1,8 +1,8 @@
 """What a caller gets back: OpenAI's shapes, plus the exact ids. `dataclasses.asdict` gives their JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -35,10 +35,61 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
+TopPairs = Sequence[tuple[int, float]]  # the likeliest ids at one position, each with its logprob
+
+
+class LogprobColumns(NamedTuple):
+    """All that the entries of some tokens are made of. It does not keep their tokenizer alive."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    tops: Sequence[TopPairs]
+    pieces: Mapping[int, bytes]  # of every id above
+
+    def entries(self) -> list[TokenLogprob]:
+        def fields(token_id: int, logprob: float) -> tuple[str, int, float, list[int]]:
+            piece = self.pieces[token_id]
+            return piece.decode(errors="replace"), token_id, logprob, list(piece)
+
+        return [
+            TokenLogprob(*fields(token_id, logprob), [TopLogprob(*fields(*rival)) for rival in top])
+            for token_id, logprob, top in zip(self.token_ids, self.logprobs, self.tops, strict=True)
+        ]
+
+
+class _WithColumns:
+    __slots__ = ("_columns",)  # not a field, so no part of equality, JSON or a pickle
+    _columns: LogprobColumns
+
+
 @dataclass(frozen=True, slots=True)
-class Logprobs:
+class Logprobs(_WithColumns):
+    """An engine's makes `content` when that is first read. It is three objects a token, and trainers read none."""
+
     content: list[TokenLogprob]
     mode: str  # the request's `logprobs_mode`
+
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "content":  # reached only while its slot is empty
+                object.__setattr__(self, name, self._columns.entries())
+            return object.__getattribute__(self, name)
+
+
+def lazy_logprobs(columns: LogprobColumns, mode: str) -> Logprobs:
+    logprobs = object.__new__(Logprobs)
+    object.__setattr__(logprobs, "_columns", columns)
+    object.__setattr__(logprobs, "mode", mode)
+    return logprobs
+
+
+def top_pairs(logprobs: Logprobs) -> Sequence[TopPairs]:
+    """For each token, without making `content`."""
+    columns: LogprobColumns | None = getattr(logprobs, "_columns", None)  # a copy has none
+    if columns is not None:
+        return columns.tops
+    return [[(each.token_id, each.logprob) for each in entry.top_logprobs] for entry in logprobs.content]
 
 
 class RoutedExperts(Sequence[list[list[int]]]):

@@ -1,8 +1,9 @@
 """A request in flight: takes a backend's outputs and builds what the caller gets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from infer_engines.backends.base import GenerateJob, Job, ScoreJob, Scores, Token
@@ -13,13 +14,15 @@ from infer_engines.responses import (
     FinishReason,
     InferChunk,
     InferResponse,
-    Logprobs,
+    LogprobColumns,
     Message,
     RoutedExperts,
     TokenLogprob,
-    TopLogprob,
+    TopPairs,
     Usage,
+    lazy_logprobs,
 )
+from infer_engines.sampling.jobs import Routing
 from infer_engines.streamer import TokenStreamer
 from infer_engines.tokenization.tool_calls import CallFormat, CallReader, ToolCall
 from infer_engines.tokenization.vocabulary import Vocabulary
@@ -83,9 +86,9 @@ class ScoreState(RequestState):
             self._positions += output.logprobs
         else:
             first, count = self.job.start + self.tokens, len(output.logprobs)
-            tops = output.top_logprobs if self.job.top_logprobs else [[]] * count
-            entries = zip(self.job.token_ids[first : first + count], output.logprobs, tops, strict=True)
-            self._positions += [_entry(vocabulary, *entry) for entry in entries]
+            token_ids = self.job.token_ids[first : first + count]
+            tops = output.top_logprobs if self.job.top_logprobs else None
+            self._positions += _columns(vocabulary, token_ids, output.logprobs, tops).entries()
         self.tokens = len(self._positions)
         if self.tokens == self.wanted:
             self._finish(self._positions)
@@ -94,15 +97,22 @@ class ScoreState(RequestState):
         self.fail(EngineError("scoring was aborted"))
 
 
-@dataclass
+@dataclass(slots=True)
 class _Answer:
+    """It keeps columns and not the tokens themselves, which every full garbage collection would have to visit."""
+
     streamer: TokenStreamer
     reader: CallReader | None
     texts: list[str] = field(default_factory=list)
     contents: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
+    # These three stay empty unless the request asks for them.
+    tops: list[TopPairs] = field(default_factory=list)
+    sampling_masks: list[list[int] | None] = field(default_factory=list)
+    routings: list[Routing | None] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
     def message(self) -> Message:
@@ -129,6 +139,7 @@ class GenerateState(RequestState):
         self._model = model
         self._vocabulary = vocabulary
         self._streaming = streaming
+        self._decodes_late = not (streaming or decoding.stop or calls)  # nobody reads the text before its end
         self._unfinished = decoding.n
         self._cached_tokens = 0
         hidden = vocabulary.special_ids.union(decoding.stop_token_ids) if decoding.skip_special_tokens else frozenset()
@@ -146,9 +157,21 @@ class GenerateState(RequestState):
         if self.tokens == 0:
             self._cached_tokens = output.cached_tokens
         self.tokens += 1
-        answer.tokens.append(output)
+        answer.token_ids.append(output.token_id)
+        answer.logprobs.append(output.logprob)
         answer.weight_versions.append(weight_version if output.weight_version is None else output.weight_version)
-        text = answer.streamer.push(output.token_id, may_stop=len(answer.tokens) > self.job.min_tokens)
+        decoding = self._decoding
+        if decoding.top_logprobs:
+            answer.tops.append(tuple(output.top_logprobs))  # the collector stops tracking a tuple of numbers
+        if decoding.return_sampling_mask:
+            answer.sampling_masks.append(output.sampling_mask)
+        if decoding.return_routed_experts:
+            answer.routings.append(output.routing)
+        if self._decodes_late:
+            if output.finish_reason is not None:
+                self._advance(output.index, "", output.token_id, output.finish_reason)
+            return None
+        text = answer.streamer.push(output.token_id, may_stop=len(answer.token_ids) > self.job.min_tokens)
         self._advance(output.index, text, output.token_id, "stop" if answer.streamer.stopped else output.finish_reason)
         return output.index if answer.streamer.stopped else None
 
@@ -160,6 +183,8 @@ class GenerateState(RequestState):
     def _advance(self, index: int, text: str, token_id: int | None, finish_reason: FinishReason | None) -> None:
         answer = self._answers[index]
         if finish_reason is not None:
+            if self._decodes_late:
+                text = answer.streamer.push_all(answer.token_ids)
             text += answer.streamer.flush()
             answer.finish_reason = finish_reason
             self._unfinished -= 1
@@ -170,7 +195,7 @@ class GenerateState(RequestState):
         answer.contents.append(content)
         answer.calls += calls
         if self._streaming:
-            fields = self._token_fields(answer, start=len(answer.tokens) - (token_id is not None))
+            fields = self._token_fields(answer, start=len(answer.token_ids) - (token_id is not None))
             delta = Message("assistant", content, calls or None)
             choices = [ChunkChoice(index, delta, finish_reason, text=text, **fields)]
             if self._unfinished:
@@ -193,30 +218,32 @@ class GenerateState(RequestState):
         return Usage(prompt_tokens, self.tokens, prompt_tokens + self.tokens, self._cached_tokens)
 
     def _token_fields(self, answer: _Answer, start: int) -> dict[str, Any]:
-        tokens, mode = answer.tokens[start:], self._decoding.logprobs_mode
+        decoding, logprobs = self._decoding, None
+        if mode := decoding.logprobs_mode:  # of lists of its own, since the caller may change the choice's
+            tops = answer.tops[start:] if decoding.top_logprobs else None
+            columns = _columns(self._vocabulary, answer.token_ids[start:], answer.logprobs[start:], tops)
+            logprobs = lazy_logprobs(columns, mode)
         return {
-            "token_ids": [token.token_id for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens] if mode else None,
+            "token_ids": answer.token_ids[start:],
+            "token_logprobs": answer.logprobs[start:] if mode else None,
             "weight_versions": answer.weight_versions[start:],
-            "logprobs": Logprobs([self._describe(token) for token in tokens], mode) if mode else None,
-            "sampling_mask": [token.sampling_mask for token in tokens] if self._decoding.return_sampling_mask else None,
-            "routed_experts": _routed_experts(tokens) if self._decoding.return_routed_experts else None,
+            "logprobs": logprobs,
+            "sampling_mask": answer.sampling_masks[start:] if decoding.return_sampling_mask else None,
+            "routed_experts": _routed_experts(answer.routings[start:]) if decoding.return_routed_experts else None,
         }
 
-    def _describe(self, token: Token) -> TokenLogprob:
-        return _entry(self._vocabulary, token.token_id, token.logprob, token.top_logprobs)
 
-
-def _routed_experts(tokens: list[Token]) -> RoutedExperts:
-    parts = [token.routing for token in tokens if token.routing]
+def _routed_experts(routings: list[Routing | None]) -> RoutedExperts:
+    parts = [routing for routing in routings if routing]
     if not parts:
         return RoutedExperts()
     return RoutedExperts(b"".join(part.data for part in parts), parts[0].layers, parts[0].top_k)
 
 
-def _entry(vocabulary: Vocabulary, token_id: int, logprob: Any, top: list[tuple[int, float]]) -> TokenLogprob:
-    def fields(token_id: int, logprob: float) -> tuple[str, int, float, list[int]]:
-        piece = vocabulary.piece(token_id)
-        return piece.decode(errors="replace"), token_id, logprob, list(piece)
-
-    return TokenLogprob(*fields(token_id, logprob), [TopLogprob(*fields(*rival)) for rival in top])
+def _columns(
+    vocabulary: Vocabulary, token_ids: Sequence[int], logprobs: Sequence[float], tops: Sequence[TopPairs] | None
+) -> LogprobColumns:
+    if tops is None:
+        return LogprobColumns(token_ids, logprobs, [()] * len(token_ids), vocabulary.pieces(token_ids))
+    rivals = (token_id for top in tops for token_id, _ in top)
+    return LogprobColumns(token_ids, logprobs, tops, vocabulary.pieces(chain(token_ids, rivals)))

@@ -12,7 +12,7 @@ from infer_engines.errors import InvalidRequestError
 from infer_engines.images.vision import PreparedImage
 from infer_engines.protocol import InferEngine
 from infer_engines.requests import AdapterRequest, LogprobsMode, RequestConfig, RequestLike
-from infer_engines.responses import Choice, FinishReason, TopLogprob
+from infer_engines.responses import Choice, FinishReason, TopPairs, top_pairs
 from infer_engines.routing.records import NO_EXPERT
 from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN
 from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, vision_of, with_images_read
@@ -60,7 +60,7 @@ class Row:
     weight_versions: list[int] = field(default_factory=list)
     # These two have a list for each completion token, which is empty where there is nothing to keep.
     sampling_mask: list[Sequence[int]] = field(default_factory=list)
-    top_logprobs: list[Sequence[TopLogprob]] = field(default_factory=list)
+    top_logprobs: list[TopPairs] = field(default_factory=list)
     routed_experts: list[Tensor] = field(default_factory=list)  # each turn's new tokens, from the prompt's first on
     text: str = ""
     finish_reason: FinishReason = "stop"
@@ -73,7 +73,7 @@ class Row:
         self.weight_versions += choice.weight_versions
         nothing = [()] * len(choice.token_ids)
         self.sampling_mask += choice.sampling_mask or nothing
-        self.top_logprobs += [entry.top_logprobs for entry in choice.logprobs.content] if choice.logprobs else nothing
+        self.top_logprobs += top_pairs(choice.logprobs) if choice.logprobs else nothing
         if choice.routed_experts:
             known = sum(map(len, self.routed_experts))
             self.routed_experts.append(torch.from_numpy(np.asarray(choice.routed_experts)[known:].copy()))
@@ -145,8 +145,8 @@ def _routed_experts(rows: Sequence[Row], prompt_ids: Tensor, input_ids: Tensor) 
 
 
 def _top_logprobs(rows: Sequence[Row], count: int) -> dict[str, Tensor]:
-    token_ids = [[[each.token_id for each in top] for top in row.top_logprobs] for row in rows]
-    logprobs = [[[each.logprob for each in top] for top in row.top_logprobs] for row in rows]
+    token_ids = [[[token_id for token_id, _ in top] for top in row.top_logprobs] for row in rows]
+    logprobs = [[[logprob for _, logprob in top] for top in row.top_logprobs] for row in rows]
     return {
         "top_token_ids": _padded_lists(token_ids, count, NO_ID),
         "top_logprobs": _padded_lists(logprobs, count, -torch.inf),

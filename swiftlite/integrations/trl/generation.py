@@ -12,7 +12,7 @@ from infer_engines.errors import UnsupportedError
 from infer_engines.logs import Notices
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import MAX_BIAS, InferRequest, RequestConfig
-from infer_engines.responses import Choice, InferResponse
+from infer_engines.responses import Choice, InferResponse, top_pairs
 from swiftlite.integrations.trl.routing import RoutingReplay
 from swiftlite.rollout.trainer_sync import TrainerSync
 from swiftlite.rollout.trl_sampling import StepSeeds, as_the_trainer_sees, request_config, sample
@@ -202,4 +202,5 @@ def _candidates(choice: Choice, count: int) -> list[dict[int, float]]:
             {token_id: logprob} for token_id, logprob in zip(choice.token_ids, choice.token_logprobs or (), strict=True)
         ]
     assert choice.logprobs is not None
-    return [{each.token_id: each.logprob for each in (*entry.top_logprobs, entry)} for entry in choice.logprobs.content]
+    positions = zip(top_pairs(choice.logprobs), choice.token_ids, choice.token_logprobs or (), strict=True)
+    return [dict([*top, (token_id, logprob)]) for top, token_id, logprob in positions]
