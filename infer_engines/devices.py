@@ -128,20 +128,27 @@ class Download:
     """
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._arrived = tensor, None
+        self._arrived = None
         if tensor.is_cuda:
             self._tensor = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
             self._arrived = current_stream(tensor.device).record_event()
+        else:
+            self._tensor = tensor.to("cpu")
 
     def wait(self) -> torch.Tensor:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._tensor.cpu()
+        return self._tensor
 
 
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         _runtime(device.type).synchronize(device)
+
+
+def new_stream(device: torch.device) -> Any:
+    """On CUDA alone. Its priority puts its kernels before a trainer's, and takes it from a pool that few others use."""
+    return _runtime("cuda").Stream(device, priority=-1) if device.type == "cuda" else None
 
 
 def current_stream(device: torch.device) -> Any:

@@ -62,6 +62,10 @@ class Backend(ABC):
     def check_alive(self) -> None:
         """Raise if it has crashed for good, or a process that does its work has died. It must not wait."""
 
+    def drain(self) -> list[Output]:
+        """Finish the work that `step` has left running, and start no more. It comes before each update and sleep."""
+        return []
+
     def flush_cache(self) -> None:
         """Forget every cached prefix."""
 

@@ -29,7 +29,7 @@ class Stepper:
         self._results: queue.SimpleQueue[list[Output] | BaseException] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._run, work, device),
+            args=(self._run, work, device, devices.current_stream(device)),
             name="swiftlite-generate",
             daemon=True,
         )
@@ -48,11 +48,11 @@ class Stepper:
         self._resume.put(False)
         self._thread.join()
 
-    def _run(self, work: Callable[[Emit], list[Output]], device: torch.device) -> None:
+    def _run(self, work: Callable[[Emit], list[Output]], device: torch.device, stream: object) -> None:
         result: list[Output] | BaseException
         try:
             self._wait_for_step()
-            with torch.inference_mode(), devices.activate(device):
+            with torch.inference_mode(), devices.activate(device), devices.on_stream(device, stream):
                 result = work(self._emit)
         except _Stopped:
             return

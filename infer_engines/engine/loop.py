@@ -210,6 +210,7 @@ class EngineLoop:
         if pause.in_flight == "abort":
             self._abort([*self._started.values(), *self._images.requests])
         if pause.in_flight == "keep" or not (self._started or self._images.requests):
+            self._take(self._backend.drain())  # with the version of the weights that computed them
             pause.granted.set_result(None)
 
     def _take(self, outputs: Iterable[Output]) -> None:

@@ -86,6 +86,12 @@ class ExecutorBackend(Backend):
         self._cancel_on_idle()
         return outputs
 
+    def drain(self) -> list[Output]:
+        """A worker does so before it reads any later message. Its outputs come with the next step."""
+        for replica in filter(self._dispatcher.is_busy, self._group.live):
+            replica.send_drain(self._weight_version)
+        return []
+
     def cancel(self, job_id: int, index: int | None = None) -> None:
         self._dispatcher.cancel(job_id, index)
         self._cancel_on_idle()

@@ -53,6 +53,9 @@ class Replica:
             self.steps.append((self.handle.send(Worker.step, jobs, self._cancels, adapters), version))
             self._jobs, self._cancels = [], []
 
+    def send_drain(self, version: int) -> None:
+        self.steps.append((self.send(Worker.drain), version))
+
     def send_cancels(self) -> None:
         with self._lock:
             if self._cancels and not self._jobs:

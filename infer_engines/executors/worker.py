@@ -128,6 +128,9 @@ class Worker:
                 break
         return outputs
 
+    def drain(self) -> list[Output]:
+        return [*map(self._track, self._backend.drain())]
+
     def cancel(self, cancels: list[Cancel]) -> None:
         for job_id, index in cancels:
             if job_id in self._unfinished:

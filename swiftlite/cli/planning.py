@@ -30,7 +30,7 @@ _CAPACITY_OPTIONS = {
     *("device", "devices", "device_ids", "trust_remote_code", "max_num_seqs", "max_batch_tokens", "kv_cache_bytes"),
     *("pack_weights", "gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "enforce_eager"),
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_prefix_caching", "disable_custom_all_reduce"),
-    *("kernels", "graphs", "max_lora_rank", "tp", "cache_max_entry_count"),
+    *("kernels", "graphs", "overlap", "max_lora_rank", "tp", "cache_max_entry_count"),
     *("tp_size", "ep_size", "mem_fraction_static", "max_total_tokens", "chunked_prefill_size", "disable_cuda_graph"),
     *("api_key", "admin_key", "timeout"),
 }

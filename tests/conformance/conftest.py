@@ -21,12 +21,12 @@ def pytest_generate_tests(metafunc):
     targets = importlib.import_module(metafunc.config.getoption("target")).TARGETS
     if "kind" in metafunc.fixturenames:
         able = [target for target in targets if needed <= target.required]
-        pairs = [pytest.param(t, kind, id=f"{t.backend}-{kind}") for t in able for kind in t.vision_kinds]
+        pairs = [pytest.param(t, kind, id=f"{t.id}-{kind}") for t in able for kind in t.vision_kinds]
         nothing = [pytest.param(targets[0], None, marks=pytest.mark.not_required)]
         metafunc.parametrize(("target", "kind"), pairs or nothing, indirect=True, scope="package")
         return
     marked = [
-        pytest.param(target, id=target.backend, marks=() if needed <= target.required else pytest.mark.not_required)
+        pytest.param(target, id=target.id, marks=() if needed <= target.required else pytest.mark.not_required)
         for target in targets
     ]
     metafunc.parametrize("target", marked, indirect=True, scope="package")

@@ -37,6 +37,11 @@ class Target:
     takes_negative_frequency_penalty: bool = True
     updates_vision_models: bool = True
     vision_kinds: tuple[str, ...] = ()  # the tiny vision-language models that it must run
+    variant: str = ""  # tells two targets of one backend apart
+
+    @property
+    def id(self):
+        return f"{self.backend}{self.variant}"
 
     def open(self, model, **options):
         return load_engine(model, self.backend, **{"dtype": "float32", "device": "cpu"} | self.options | options)
@@ -56,4 +61,5 @@ _IN_PROCESS = (
 TARGETS = [
     Target("native", _IN_PROCESS, vision_kinds=vision.KINDS),
     Target("transformers", _IN_PROCESS, vision_kinds=vision.KINDS),
+    Target("native", _IN_PROCESS, {"overlap": True}, vision_kinds=("qwen2_vl",), variant="_overlap"),
 ]

@@ -9,7 +9,7 @@ from tests.release.signatures import assert_compatible
 # An entry point's keywords are its backend's options.
 OPTIONS = {
     "native": "request, *, max_num_seqs=None, max_batch_tokens=None, kv_cache_bytes=None, kernels=None, graphs=None, "
-    "pack_weights=None",
+    "pack_weights=None, overlap=None",
     "transformers": "request, *, max_num_seqs=16",
     "vllm": "request, **options",
     "lmdeploy": "request, *, engine=None, devices=None, **options",

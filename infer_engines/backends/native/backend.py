@@ -1,17 +1,19 @@
-"""The native backend and its step: schedule, execute, sample, update."""
+"""The native backend and its step: schedule, execute, read the step before, and sample."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
+from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Scores, Token
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
-from infer_engines.backends.native.routing import RoutingRecorder
+from infer_engines.backends.native.routing import PassRouting, RoutingRecorder
 from infer_engines.backends.native.runner import inference_on, scheduler_for
-from infer_engines.backends.native.scheduler import Sequence, Span
+from infer_engines.backends.native.scheduler import Sequence, Span, Step
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.memory import CacheBudget
 from infer_engines.backends.native.vision.encoder import ImageEncoder
@@ -23,11 +25,25 @@ from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.sampling.extras import check_extras
-from infer_engines.sampling.sampler import Sample, Sampler, score
+from infer_engines.sampling.sampler import Draw, Sample, Sampler, score
 
 _IMAGES_AHEAD = 8  # requests
 
-Result = tuple[Sequence, Output]
+
+@dataclass(slots=True)
+class Pass:
+    """One forward pass, from its launch until the host has read its tokens."""
+
+    adapter: Adapter | None
+    spans: list[Span]
+    logits: Tensor | None = None  # until they are sampled
+    error: BaseException | None = None  # in their place
+    routing: PassRouting | None = None
+    draw: Draw | None = None
+    drawing: list[Sequence] = field(default_factory=list)  # for each row of the draw
+
+    def sequences(self) -> list[Sequence]:
+        return [sequence for span in self.spans for sequence in (span.sequence, *span.forks)]
 
 
 class NativeBackend(LocalBackend):
@@ -42,6 +58,8 @@ class NativeBackend(LocalBackend):
         kernels: KernelSelection,
         max_num_seqs: int,
         max_batch_tokens: int,
+        *,
+        overlap: bool,
     ) -> None:
         super().__init__(model, info, max_num_seqs)
         self._routing = self._record_routing(cache, max(max_batch_tokens, max_num_seqs))
@@ -51,7 +69,10 @@ class NativeBackend(LocalBackend):
         self._encoder = ImageEncoder(model, info, kernels.use_kernels_)
         self._sequences: dict[int, list[Sequence]] = {}  # by job id, in the order of the samples
         self._filled_device: torch.device | None = None
-        self.worker.capture_graphs()
+        self._overlap = overlap
+        self._unread: list[Pass] = []  # of the last step
+        with self.worker.stream.joined():
+            self.worker.capture_graphs()
 
     @property
     def filled_device(self) -> torch.device | None:
@@ -68,31 +89,26 @@ class NativeBackend(LocalBackend):
             self._enqueue(job, None)
 
     def step(self) -> list[Output]:
-        failures = [*self._encode_images(), *self._fail_too_long()]
-        step = self.scheduler.schedule()
-        if self._routing:
-            self._routing.copy_blocks(step.copies)
-        results: list[Result] = []
-        for adapter, spans in step.by_adapter().items():  # one forward pass each
-            try:
-                with inference_on(self._model.device):
-                    logits = self.worker.execute(adapter, spans, step)
-                    if self._routing:
-                        self._routing.store(spans)
-                    results += self._sample(spans, logits)
-            except BaseException as error:  # the requests that were not in this pass go on
-                results += _fail(spans, error)
-        self._update(results)
-        return failures + [output for _, output in results]
+        """With overlap, it returns the tokens of the step before, and leaves the device at work on this one."""
+        with self.worker.stream.current():
+            outputs = [*self._encode_images(), *self._fail_too_long()]
+            with inference_on(self._model.device):
+                passes = self._execute(self.scheduler.schedule())
+                outputs += self._read()  # before sampling, which so has every earlier id on the host
+                outputs += self._sample(passes)
+                return outputs if self._overlap else outputs + self._read()
+
+    def drain(self) -> list[Output]:
+        with self.worker.stream.current(), inference_on(self._model.device):
+            outputs = self._read()
+        self.worker.stream.wait()  # for a pass that had nothing to read
+        return outputs
 
     def cancel(self, job_id: int, index: int | None = None) -> None:
-        if index is None:
-            self._encoder.cancel(job_id)
-            sequences = self._sequences.pop(job_id, [])
-        else:
-            sequences = self._sequences.get(job_id, [])[index : index + 1]
-        for sequence in sequences:
-            self.scheduler.remove(sequence)
+        self._forget(job_id, index)
+        if self._unread and not self._sequences:  # no step may follow
+            with contextlib.suppress(RuntimeError):  # the device's, which the next request will meet
+                self.drain()
 
     def stats(self) -> EngineStats:
         scheduler, allocator = self.scheduler, self.scheduler.allocator
@@ -109,33 +125,39 @@ class NativeBackend(LocalBackend):
         self._encoder.flush()
 
     def refresh(self, adapter: Adapter | None = None) -> None:
-        self._drop_caches(adapter)
-        self.worker.refresh(adapter)
-        if adapter is None:
-            self.worker.capture_graphs()
+        with self.worker.stream.joined():
+            self._drop_caches(adapter)
+            self.worker.refresh(adapter)
+            if adapter is None:
+                self.worker.capture_graphs()
 
     def sleep(self, *, discard: bool) -> None:
-        self._drop_caches(None)
-        self._filled_device = None
-        self.worker.sleep(discard=discard)
+        with self.worker.stream.joined():
+            self._drop_caches(None)
+            self._filled_device = None
+            self.worker.sleep(discard=discard)
 
     def wake_up(self) -> None:
-        self.worker.wake_up()
-        self.scheduler.resize(self.worker.cache.num_blocks)
-        self._filled_device = self._model.device if self.worker.budget.fills_device else None
-        self.worker.capture_graphs()
+        with self.worker.stream.joined():
+            self.worker.wake_up()
+            self.scheduler.resize(self.worker.cache.num_blocks)
+            self._filled_device = self._model.device if self.worker.budget.fills_device else None
+            self.worker.capture_graphs()
 
     def shrink_cache(self) -> None:
         if self._filled_device is not None:
             self._filled_device = None
-            self.worker.shrink_cache()
-            self.scheduler.resize(blocks := self.worker.cache.num_blocks)
-            self.worker.capture_graphs()  # those that went with a pool of states
+            with self.worker.stream.joined():
+                self.worker.shrink_cache()
+                self.scheduler.resize(blocks := self.worker.cache.num_blocks)
+                self.worker.capture_graphs()  # those that went with a pool of states
             logger.info("The KV cache holds %d tokens until the next wake-up, to leave room.", blocks * BLOCK_SIZE)
 
     def close(self) -> None:
-        self._drop_caches(None)
-        self.worker.close()
+        self._unread = []
+        with self.worker.stream.joined():
+            self._drop_caches(None)
+            self.worker.close()
 
     def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
         return self.worker.read_back(adapter)
@@ -160,15 +182,17 @@ class NativeBackend(LocalBackend):
             else:
                 yield Failure(job.id, as_swiftlite_error(encoded))
 
-    def _fail_too_long(self) -> Iterator[Failure]:
+    def _fail_too_long(self) -> Iterator[Output]:
         """Only while it is awake beside a trainer can an engine's cache be smaller than its context."""
-        if (tokens := self.worker.cache.num_blocks * BLOCK_SIZE) < self.info.max_model_len:
+        tokens = self.worker.cache.num_blocks * BLOCK_SIZE
+        if tokens < self.info.max_model_len and self.scheduler.too_long():
+            yield from self.drain()  # its last token may be a stop id
             reason = (
                 f"the request needs more than the {tokens} tokens that the KV cache holds while it leaves room for the "
                 "trainer: call sleep() and wake_up() before generating, or load the engine with kv_cache_bytes"
             )
             for job_id in {sequence.job.id for sequence in self.scheduler.too_long()}:
-                self.cancel(job_id)
+                self._forget(job_id)
                 yield Failure(job_id, EngineError(reason))
 
     def _wants_images(self) -> bool:
@@ -182,50 +206,126 @@ class NativeBackend(LocalBackend):
         else:
             assert isinstance(job, GenerateJob)
             samples = (Sample(job, index, list(prompt)) for index in range(job.decoding.n))
-            sequences = [Sequence(each.token_ids, len(prompt) - 1, job, images, each, prompt) for each in samples]
+            sequences = [Sequence(list(prompt), len(prompt) - 1, job, images, each, prompt) for each in samples]
         self._sequences[job.id] = sequences
         for sequence in sequences:
             self.scheduler.add(sequence)
 
-    def _sample(self, spans: list[Span], logits: Tensor) -> list[Result]:
-        """Appends a token to each sequence that generates, and reads the logprobs of each that is being scored."""
-        results: list[Result] = []
-        sampled: list[tuple[int, Sequence, Sample]] = []
+    def _execute(self, step: Step) -> list[Pass]:
+        """Launches a forward pass for each adapter. If one raises, the requests that are not in it go on."""
+        if drawn := [each.draw.token_ids for each in self._unread if each.draw]:
+            step.drawn = (torch.cat(drawn) if len(drawn) > 1 else drawn[0]).int()
+        if self._routing:
+            self._routing.begin(step)
+        passes = [Pass(adapter, spans) for adapter, spans in step.by_adapter().items()]
+        for each in passes:
+            try:
+                logits = self.worker.execute(each.adapter, each.spans, step)
+                each.routing = self._routing.download(each.spans) if self._routing else None
+                each.logits = logits if each is passes[-1] else logits.clone()  # the next may overwrite them
+            except BaseException as error:
+                each.error = error
+        return passes
+
+    def _sample(self, passes: list[Pass]) -> list[Output]:
+        """Launches their draws, and returns their scores and failures."""
+        outputs: list[Output] = []
+        self._unread = passes
+        for each in passes:
+            try:
+                outputs += self._launch_draw(each) if each.error is None else self._fail(each.sequences(), each.error)
+            except BaseException as error:
+                outputs += self._fail(each.sequences(), error)
+            each.logits = each.error = None
+        drawing = [sequence for each in passes for sequence in each.drawing]
+        for index, sequence in enumerate(drawing, -len(drawing)):
+            sequence.token_ids.append(index)
+            if (sample := sequence.sample) and sample.generated + 1 >= sample.job.max_tokens:
+                self.scheduler.remove(sequence)  # whatever its last token is, the next step can have its place
+        return outputs
+
+    def _launch_draw(self, forward: Pass) -> list[Output]:
+        """For the sequences that generate. Those that are being scored get their logprobs at once."""
+        logits = forward.logits
+        assert logits is not None
+        scores: list[Output] = []
+        rows, drawing, samples = [], [], []
         row = 0
-        for span in spans:
+        for span in forward.spans:
             count = span.end - span.logits_from
             for sequence in (span.sequence, *span.forks) if count else ():
+                if sequence.has_ended:
+                    continue
                 if sequence.sample is not None:
-                    sampled.append((row, sequence, sequence.sample))
+                    rows.append(row)
+                    drawing.append(sequence)
+                    samples.append(sequence.sample)
                 elif isinstance(sequence.job, ScoreJob):
-                    results.append((sequence, score(logits[row : row + count], sequence.job, span.logits_from + 1)))
+                    scores.append(score(logits[row : row + count], sequence.job, span.logits_from + 1))
+                    if isinstance(scores[-1], Scores) and span.end == len(sequence.token_ids):
+                        self._end(sequence)
             row += count
-        if sampled:
-            rows, sequences, samples = zip(*sampled, strict=True)
-            logits = logits if rows == tuple(range(len(logits))) else logits[devices.send(rows, logits.device)]
-            results += zip(sequences, self._sampler.advance(logits, samples), strict=True)
-        return results
+        if rows:
+            logits = logits if rows == [*range(len(logits))] else logits[devices.send(rows, logits.device)]
+            forward.draw, forward.drawing = self._sampler.launch(logits, samples), drawing
+        return self._drop_failed(scores)
 
-    def _update(self, results: list[Result]) -> None:
-        """Frees the blocks of the sequences that have finished or failed."""
-        failed = set()
-        for sequence, output in results:
-            if isinstance(output, Token):
-                output.cached_tokens = sequence.cached_tokens or 0
-                if self._routing and sequence.job.wants_routing:
-                    output.routing = self._routing.routing_of(sequence)
-                if output.finish_reason is not None:
-                    self.scheduler.remove(sequence)
-            elif isinstance(output, Failure):
-                failed.add(output.job_id)
-            elif sequence.computed == len(sequence.token_ids):  # the last chunk of its scores
-                self.scheduler.remove(sequence)
-        if failed:
+    def _read(self) -> list[Output]:
+        """Waits for the tokens of the last step that was sampled. The next may have been launched."""
+        outputs: list[Output] = []
+        passes, self._unread = self._unread, []
+        for each in passes:
+            try:
+                outputs += self._drop_failed(self._read_tokens(each))
+            except BaseException as error:  # those that have started since may have reused its blocks
+                running = [sequence for sequence in self.scheduler.running if sequence.job.adapter is each.adapter]
+                outputs += self._fail([*each.sequences(), *running], error)
+        return outputs
+
+    def _read_tokens(self, forward: Pass) -> list[Output]:
+        if self._routing and forward.routing:
+            self._routing.store(forward.routing)
+        outputs: list[Output] = []
+        tokens = self._sampler.read(forward.draw) if forward.draw else ()
+        for sequence, output in zip(forward.drawing, tokens, strict=True):
+            if not sequence.has_ended:
+                outputs.append(output)
+                if isinstance(output, Token):
+                    self._accept(forward, sequence, output)
+            elif isinstance(output, Failure):  # past its end, so it fails nobody, but the pass may have left NaN
+                self.scheduler.flush()
+        return outputs
+
+    def _accept(self, forward: Pass, sequence: Sequence, token: Token) -> None:
+        token.cached_tokens = sequence.cached_tokens or 0
+        if self._routing and forward.routing and sequence.job.wants_routing:
+            token.routing = self._routing.routing_of(forward.routing, sequence)
+        self.scheduler.resolve(sequence, token.token_id)
+        if token.finish_reason is not None:
+            self._end(sequence)
+
+    def _fail(self, sequences: Iterable[Sequence], error: BaseException) -> list[Output]:
+        self.scheduler.flush()  # even if all their jobs are gone
+        job_ids = dict.fromkeys(sequence.job.id for sequence in sequences if sequence.job.id in self._sequences)
+        return self._drop_failed([Failure(job_id, as_swiftlite_error(error)) for job_id in job_ids])
+
+    def _drop_failed(self, outputs: list[Output]) -> list[Output]:
+        """Forgets the jobs that fail among these outputs, and returns them all."""
+        if failed := {output.job_id for output in outputs if isinstance(output, Failure)}:
             self.scheduler.flush()  # blocks were published that may hold NaN, or nothing at all
         for job_id in failed:
-            self.cancel(job_id)
+            self._forget(job_id)
+        return outputs
 
+    def _forget(self, job_id: int, index: int | None = None) -> None:
+        if index is None:
+            self._encoder.cancel(job_id)
+            sequences = self._sequences.pop(job_id, [])
+        else:
+            sequences = self._sequences.get(job_id, [])[index : index + 1]
+        for sequence in sequences:
+            self._end(sequence)
 
-def _fail(spans: list[Span], error: BaseException) -> list[Result]:
-    by_job = {sequence.job.id: sequence for span in spans for sequence in (span.sequence, *span.forks)}
-    return [(sequence, Failure(job_id, as_swiftlite_error(error))) for job_id, sequence in by_job.items()]
+    def _end(self, sequence: Sequence) -> None:
+        sequence.has_ended = True
+        self.scheduler.remove(sequence)

@@ -56,6 +56,9 @@ class FallbackBackend(LocalBackend):
                     self._fall_back(job, what)
         return outputs + self._fallback.step()
 
+    def drain(self) -> list[Output]:
+        return self.native.drain()
+
     def cancel(self, job_id: int, index: int | None = None) -> None:
         self._fallback.cancel(job_id, index)
         self.native.cancel(job_id, index)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from infer_engines import checks
+from infer_engines import checks, devices
 from infer_engines.backends import local
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import KVCache
@@ -31,12 +31,13 @@ def load(
     kernels: bool | None = None,
     graphs: bool | None = None,
     pack_weights: bool | None = None,
+    overlap: bool | None = None,
 ) -> Backend:
     native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
     for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
         if value is not None:
             checks.integer(name, value, low=1)
-    switches = {"kernels": kernels, "graphs": graphs, "pack_weights": pack_weights}
+    switches = {"kernels": kernels, "graphs": graphs, "pack_weights": pack_weights, "overlap": overlap}
     for name, value in switches.items():
         if value is not None:
             checks.flag(name, value)
@@ -57,7 +58,8 @@ def load(
     states = StateCache(layout, model.device, budget.states_for) if layout else None
     info = replace(info, max_model_len=budget.max_model_len)
     cache = KVCache(shapes, blocks, model.device, states, budget.windows.blocks_for)
-    native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens)
+    overlap = devices.is_cuda(model.device) if overlap is None else overlap
+    native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens, overlap=overlap)
     fallback = TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH), is_native=True)
     return FallbackBackend(model, native, fallback)
 

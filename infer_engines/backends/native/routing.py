@@ -1,16 +1,19 @@
 """Records the experts that an MoE chooses, for `return_routed_experts`.
 
 Every pass ends by copying its choices to one buffer on the device, so no graph depends on who asks for them. Only those
-of sequences that ask go on to the host, where they are kept by cache slot for forks and prefix-cache hits.
+of sequences that ask go on to the host, where they are kept by cache slot for forks and prefix-cache hits. The
+host gets them when it reads the pass, by which time the scheduler may have given the slots to others.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from infer_engines import devices
 from infer_engines.backends.native import scheduler
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
 from infer_engines.backends.native.runner import inference_on
@@ -21,6 +24,17 @@ from infer_engines.routing.records import NO_EXPERT
 from infer_engines.sampling.jobs import Routing
 
 _PROBE_TOKENS = 3
+
+
+@dataclass(slots=True)
+class PassRouting:
+    """The choices of one pass, and their places in the cache as it was then."""
+
+    chosen: devices.Download  # [slots, layers, top_k]
+    slots: list[int]
+    reported: dict[scheduler.Sequence, list[int]]  # the slots that go with the token that each draws
+    copies: list[tuple[int, int]]  # of blocks, before the pass
+    num_blocks: int
 
 
 class RoutingRecorder:
@@ -34,6 +48,7 @@ class RoutingRecorder:
         rows = 2 * max_tokens  # a graph pads its batch
         self._latest = torch.zeros(rows, *self._sizes, dtype=torch.int64, device=model.device)
         self._blocks = np.empty((0, BLOCK_SIZE, *self._sizes), np.int16)
+        self._copies: list[tuple[int, int]] = []
 
     def use_in_(self, view: Any) -> None:
         """After the kernels, since a module with a hook is not fused."""
@@ -45,35 +60,45 @@ class RoutingRecorder:
                 layer.experts.register_forward_pre_hook(self._note_indices, with_kwargs=True)
         view.register_forward_hook(self._end_pass, always_call=True)
 
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        if copies and len(self._blocks) == self._cache.num_blocks:
-            sources, targets = np.array(copies).T
-            self._blocks[targets] = self._blocks[sources]
+    def begin(self, step: scheduler.Step) -> None:
+        self._copies = [*step.copies]  # for its first pass that has a sequence that asks
 
-    def store(self, spans: Sequence[scheduler.Span]) -> None:
-        """After the pass that has computed them."""
+    def download(self, spans: Sequence[scheduler.Span]) -> PassRouting | None:
+        """Right after the launch of their pass."""
         rows: list[int] = []
         slots: list[int] = []
+        reported = {}
         row = 0
         for span in spans:
-            if span.sequence.job.wants_routing:
-                rows += range(row, row + span.end - span.start)
-                slots += _slots(span.sequence, span.start, span.end)
-            row += span.end - span.start
+            sequence, start, end = span.sequence, span.start, span.end
+            if sequence.job.wants_routing:
+                rows += range(row, row + end - start)
+                slots += _slots(sequence, start, end)
+                if span.logits_from < end:
+                    first = 0 if end == len(sequence.job.token_ids) else end - 1
+                    reported |= dict.fromkeys((sequence, *span.forks), _slots(sequence, first, end))
+            row += end - start
         if not rows:
-            return
-        chosen = self._latest[:row].cpu().numpy()[rows]
+            return None
+        chosen = devices.Download(self._latest[devices.send(rows, self._latest.device)].short())
+        copies, self._copies = self._copies, []
+        return PassRouting(chosen, slots, reported, copies, self._cache.num_blocks)
+
+    def store(self, routing: PassRouting) -> None:
+        """Each pass in turn."""
+        if len(self._blocks) != routing.num_blocks:  # a cache of another size is an empty one
+            self._blocks = np.empty((routing.num_blocks, *self._blocks.shape[1:]), np.int16)
+        if routing.copies:
+            sources, targets = np.array(routing.copies).T
+            self._blocks[targets] = self._blocks[sources]
+        chosen = routing.chosen.wait().numpy()
         if chosen.min() == NO_EXPERT:
             raise EngineError("the model's MoE layers did not run as they did at load, so their experts are not known")
-        if len(self._blocks) != self._cache.num_blocks:  # a cache of another size is an empty one
-            self._blocks = np.empty((self._cache.num_blocks, *self._blocks.shape[1:]), np.int16)
-        self._blocks.reshape(-1, *self._sizes)[slots] = chosen
+        self._blocks.reshape(-1, *self._sizes)[routing.slots] = chosen
 
-    def routing_of(self, sequence: scheduler.Sequence) -> Routing:
-        """For the token that it has just sampled. So a later preemption cannot change what has been reported."""
-        end = len(sequence.token_ids) - 1
-        start = 0 if end == len(sequence.job.token_ids) else end - 1
-        return Routing(self._blocks.reshape(-1, *self._sizes)[_slots(sequence, start, end)].tobytes(), *self._sizes)
+    def routing_of(self, routing: PassRouting, sequence: scheduler.Sequence) -> Routing:
+        """For its token of the pass that was stored last. So a later preemption cannot change what is reported."""
+        return Routing(self._blocks.reshape(-1, *self._sizes)[routing.reported[sequence]].tobytes(), *self._sizes)
 
     def _note_indices(self, experts: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
         self._chosen.append(indices_among(args, kwargs))

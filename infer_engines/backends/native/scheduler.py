@@ -37,7 +37,7 @@ class State:
 class Sequence:
     """All the state of one sample that is being generated, or of one list of tokens that is being scored."""
 
-    token_ids: list[int]  # the same list as its sample's, to which the sampler appends
+    token_ids: list[int]  # the last is negative while only the device has it, as an index into `Step.drawn`
     logits_from: int  # the first position whose logits are still wanted
     job: Job = _NO_JOB
     images: PromptImages | None = None
@@ -51,6 +51,8 @@ class Sequence:
     cached_tokens: int | None = None  # of the prompt, when it first started
     stale: bool = False  # its blocks predate a flush, so nobody else may reuse them
     state: State | None = None  # while it runs, on a model that has any
+    room_until: int = 0  # before this position, a token goes to a block that is its own, and does not fill it
+    has_ended: bool = False  # a step that was launched before this was known may still have it
 
     @property
     def fork_key(self) -> Hashable:
@@ -142,6 +144,12 @@ class Scheduler:
         self._stop_waiting(sequence)
         self._release(sequence)
 
+    def resolve(self, sequence: Sequence, token_id: int) -> None:
+        """Gives it the id of its last token, which may have been scheduled already."""
+        sequence.token_ids[-1] = token_id
+        if (end := sequence.computed) % self._block_size == 0 and end == len(sequence.token_ids):
+            self._publish(sequence, end - 1, end)
+
     def flush(self) -> None:
         self.allocator.forget_prefixes()
         if self.window:
@@ -170,7 +178,13 @@ class Scheduler:
             for sequence in self.running:
                 self.window.release_passed(sequence)
         for sequence in [*self.running]:
-            if step.tokens < self._max_batch_tokens and sequence in self.running and self._make_room(sequence, step):
+            if step.tokens >= self._max_batch_tokens:
+                break
+            if (start := sequence.computed) < sequence.room_until:  # most tokens, for which `_extend` would do no more
+                step.spans.append(Span(sequence, start, start + 1, start, []))
+                step.tokens += 1
+                sequence.computed = sequence.logits_from = start + 1
+            elif sequence in self.running and self._make_room(sequence, step):
                 self._extend(sequence, step)
         while self.waiting and self.preemptions == preemptions and step.tokens < self._max_batch_tokens:
             if (admitted := self._admit_next(step)) is None:
@@ -250,7 +264,7 @@ class Scheduler:
         self.allocator.release(sequence.blocks)
         if self.window:
             self.window.release(sequence)
-        sequence.blocks, sequence.computed, sequence.stale = [], 0, False
+        sequence.blocks, sequence.computed, sequence.room_until, sequence.stale = [], 0, 0, False
 
     def _preempt_newest(self) -> Sequence:
         victim = next(reversed(self.running))
@@ -270,7 +284,13 @@ class Scheduler:
         step.tokens += end - start
         for member in (sequence, *forks):
             member.computed, member.logits_from = end, max(member.logits_from, end)
-        # Published now, not after the step: each layer stores all of a step's keys before it reads any.
+        if end == len(sequence.token_ids) and end % self._block_size and not forks:
+            sequence.room_until = end - end % self._block_size + self._block_size - 1
+        # Now, not after the step: each layer stores all of a step's keys before it reads any.
+        self._publish(sequence, start, end if sequence.token_ids[end - 1] >= 0 else end - 1)
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """The blocks that these positions fill."""
         filled = range(start // self._block_size, end // self._block_size)
         if filled and not sequence.stale:
             hashes = sequence.hashes(filled.stop, self._block_size)

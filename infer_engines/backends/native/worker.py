@@ -18,6 +18,7 @@ from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.scheduler import Span, Step
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.memory import CacheBudget, weight_bytes
+from infer_engines.backends.native.stream import EngineStream
 from infer_engines.errors import EngineError
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
@@ -37,6 +38,7 @@ class ModelWorker:
     ) -> None:
         self.cache = cache
         self.budget = budget
+        self.stream = EngineStream(model)
         new_runner = partial(kernels.runner, cache, budget.max_num_seqs, budget.max_model_len)
         self.runner = new_runner()
         self._eager = Runner(cache, kernels.attention)
@@ -117,9 +119,10 @@ class ModelWorker:
         self._model.close()
 
     def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
-        if adapter is not None and (slot := self._slots.get(adapter)):
-            adapter = slot.copy_of(adapter)
-        view = self._views.get(adapter)
+        with self.stream.joined():
+            if adapter is not None and (slot := self._slots.get(adapter)):
+                adapter = slot.copy_of(adapter)
+            view = self._views.get(adapter)
         for weight in self._views.read_back(adapter):
             packed = unpacked(view, weight.name)
             yield weight if packed is None else replace(weight, tensor=packed)
