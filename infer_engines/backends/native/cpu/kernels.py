@@ -39,7 +39,7 @@ class Kernels:
         self.dtype = dtype
         self._library = load_library(dtype)
         self._linear = self.function("linear", "pp iii pppp ppp i")
-        self._attend = self.function("attend", "pii pii pii ppi pppp iiiii iiffp i")
+        self._attend = self.function("attend", "pii pii pii ppi pppp iiiii iiffp p i")
         self._rms_norm = self.function("rms_norm", "ppp ii p ff i")
         self._experts = self.function("experts", "pppp ii pp iii pp i")
         self._rotate = self.function("rotate", "pp iii pp i i")
@@ -163,12 +163,14 @@ class Kernels:
         """An `AttentionKernel`."""
         _, heads, tokens, dim = query.shape
         out = query.new_empty(1, tokens, heads, dim)
+        scratch = query.new_empty(tokens * (3 + heads * (3 + dim)), dtype=torch.float32)  # as attention.c says
         self._attend(
             *(query.data_ptr(), *query.stride()[1:3], key.data_ptr(), *key.stride()[1:3]),
             *(value.data_ptr(), *value.stride()[1:3], out.data_ptr(), cache.addresses.data_ptr(), layer),
             *(batch.slots.data_ptr(), batch.positions.data_ptr(), batch.tiles.data_ptr(), batch.tables.data_ptr()),
             *(tokens, batch.tiles.shape[0] // 3, heads, key.shape[1], dim),
-            *(*options.window, options.scale, options.softcap, _address(options.sinks), torch.get_num_threads()),
+            *(*options.window, options.scale, options.softcap, _address(options.sinks)),
+            *(scratch.data_ptr(), torch.get_num_threads()),
         )
         return out
 
