@@ -4,23 +4,26 @@ import gc
 import itertools
 import platform
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from infer_engines.backends.native.attention.kv_cache import LayerShape
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
 from infer_engines.backends.native.cpu import build, matmuls
 from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
+from infer_engines.backends.native.runner import Runner
+from infer_engines.backends.native.scheduler import Sequence, Span
 from infer_engines.backends.native.window import FULL, Window
 from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 from tests.support import models, oracle, recurrent
-from tests.support.attention import WINDOWS, assert_attends
+from tests.support.attention import SCALE, WINDOWS, assert_attends, textbook
 from tests.support.engines import probe
 
 NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
@@ -161,6 +164,37 @@ def test_convolution_step(kernels, taps, is_plain):
 )
 def test_attention(kernels, sizes, softcap, has_sinks, window):
     assert_attends(kernels.attend, LayerShape(*sizes, kernels.dtype, softcap, has_sinks), window, length=301)
+
+
+@pytest.mark.parametrize("window", [FULL, Window(sliding=300)])
+def test_attention_of_a_row_depends_on_nothing_else(kernels, window):
+    """Eleven samples of one prompt end in three splits of the keys. Each is also run alone, and as a prefill."""
+    shape, prompt, lengths = LayerShape(10, 2, 32, 32, kernels.dtype), 15 * BLOCK_SIZE, range(241, 600, 35)
+    query, key, value = (noise(kernels, len(lengths), heads, 600, 32) for heads in (10, 2, 2))
+    value = value.flip(2)
+    key[:, :, :prompt], value[:, :, :prompt] = key[0, :, :prompt].clone(), value[0, :, :prompt].clone()
+    tables = [[*range(15), *range(15 + 23 * which, 38 + 23 * which)] for which in range(len(lengths))]
+    sequences = [Sequence([0] * 600, 0, blocks=table) for table in tables]
+    cache = KVCache([shape], tables[-1][-1] + 1, torch.device("cpu"))
+    cache.allocate()
+    cache.layers[0].fill_(torch.nan)
+    runner = Runner(cache, kernels.attend)
+
+    def attend(pieces, threads):
+        spans = [Span(sequences[which], start, end, end, []) for which, start, end in pieces]
+        inputs = (torch.cat([each[which, :, a:b] for which, a, b in pieces], 1)[None] for each in (query, key, value))
+        options = {"scaling": SCALE, "sliding_window": window.sliding}
+        with mock.patch("torch.get_num_threads", return_value=threads):
+            return runner.attention(spans, runner.packer.pack(spans)).attend(nn.Identity(), *inputs, options)[0]
+
+    prefilled = torch.stack([attend([(which, 0, end)], 1)[-1] for which, end in enumerate(lengths)])
+    for which, end in enumerate(lengths):
+        expected = textbook(*(each[which, :, :end] for each in (query, key, value)), window, None, None)[:, -1]
+        assert_close(prefilled[which], expected)
+    decodes = [(which, end - 1, end) for which, end in enumerate(lengths)]
+    for threads in (1, 5):
+        assert torch.equal(attend(decodes, threads), prefilled)
+        assert torch.equal(torch.cat([attend([piece], threads) for piece in decodes]), prefilled)
 
 
 @pytest.mark.parametrize("window", WINDOWS)

@@ -3,7 +3,7 @@
 
 #include "panels.h"
 
-#define SHRUNK_ROWS 16  // of x that one thread multiplies by a LoRA's `down` at a time
+#define SHRUNK_ROWS 6   // of x that one thread multiplies by a LoRA's `down` at a time
 #define HUGE_PAGE (2 << 20)
 
 // An output as large as a batch's logits is new memory in every step, and small pages take five times as long to map.
@@ -19,7 +19,7 @@ static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) 
     int64_t width = padded_rank(layer.lora);
 #pragma omp for collapse(2) schedule(static) nowait
     for (int64_t row = 0; row < rows; row += SHRUNK_ROWS)
-        for (int64_t first = 0; first < width; first += TILE_COLUMNS)
+        for (int64_t first = 0; first < width; first += PANEL)
             multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, 1,
                              layer.lora->rank, first, layer.low_rank + row * width + first, width);
 }

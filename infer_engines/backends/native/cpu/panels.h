@@ -7,8 +7,9 @@
 #define STEP (int)(sizeof(vec) / sizeof(element))
 #define WEIGHT_BYTES(wide) (int64_t)((wide) ? sizeof(float) : sizeof(element))
 #define PANEL 16                       // columns that are finished together
+#define CHUNK_BYTES 4096               // of a weight's row at a time, so that a tile's stay in the first cache
 #define MOST_ROWS 128                  // of x at a time,
-#define MOST_ROW_BYTES (400 * 1024)    // and so few that they stay in the second cache
+#define MOST_ROW_BYTES (300 * 1024)    // and so few that they stay in the second cache
 
 // Adds scale * x @ down.T @ up.T, in float32 whatever the elements are.
 typedef struct {
@@ -43,11 +44,11 @@ INLINE vec fold_halves(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0x88) + _m
 #endif
 
 // sums: [rows][TILE_COLUMNS]
-INLINE void store_totals(int rows, vec *sums, float *out, int64_t out_width) {
+INLINE void add_totals(int rows, vec *sums, float *out, int64_t out_width) {
 #if LANES == 8
-    UNROLLED for (int row = 0; row < rows; row++, sums += TILE_COLUMNS) {
+    UNROLLED for (int row = 0; row < rows; row++, sums += TILE_COLUMNS, out += out_width) {
         vec both = fold_halves(fold_halves(sums[0], sums[1]), fold_halves(sums[2], sums[3]));
-        _mm_storeu_ps(out + row * out_width, _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1));
+        _mm_storeu_ps(out, _mm_loadu_ps(out) + (_mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1)));
     }
 #else
     // Folding pairs until each vector is one lane leaves the totals side by side.
@@ -56,26 +57,25 @@ INLINE void store_totals(int rows, vec *sums, float *out, int64_t out_width) {
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
             int at = row * TILE_COLUMNS + column;
-            out[row * out_width + column] = sums[at / LANES][at % LANES];
+            out[row * out_width + column] += sums[at / LANES][at % LANES];
         }
 #endif
 }
 
-// The weights are elements, or floats if `wide`. Meanwhile it prefetches from `ahead`, `pace` bytes for each vector of
-// weights that it reads.
-INLINE void multiply_tile(int rows, const element *x, const char *const *weights, int wide, int64_t depth, float *out,
-                          int64_t out_width, const char *ahead, int64_t pace) {
+// Adds the products of `count` elements to `out`. The weights are elements, or floats if `wide`. Meanwhile it prefetches
+// from `ahead` bytes after each column's start, `pace` bytes for each vector of it that it reads.
+INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char *const *weights, int wide, int64_t count,
+                          float *out, int64_t out_width, int64_t ahead, int64_t pace) {
     vec sums[16] = {0};  // [rows][TILE_COLUMNS]
 #pragma GCC unroll 2  // with up to 8 rows, this measured a fifth faster on AVX2
-    for (int64_t k = 0; k < depth; k += wide ? LANES : STEP) {
+    for (int64_t k = 0; k < count; k += wide ? LANES : STEP, ahead += pace) {
         vec inputs[TILE_ROWS];
         UNROLLED for (int row = 0; row < rows; row++)
             if (wide) inputs[row] = in_register(load(x + row * depth + k));
             else inputs[row] = in_register(*(const vec *)(x + row * depth + k));
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
             vec weight = in_register(*(const vec *)(weights[column] + k * WEIGHT_BYTES(wide)));
-            __builtin_prefetch(ahead, 0, 2);
-            ahead += pace;
+            __builtin_prefetch(weights[column] + ahead, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) {
                 vec *sum = &sums[row * TILE_COLUMNS + column];
                 if (wide) *sum += inputs[row] * weight;
@@ -83,22 +83,29 @@ INLINE void multiply_tile(int rows, const element *x, const char *const *weights
             }
         }
     }
-    store_totals(rows, sums, out, out_width);
+    add_totals(rows, sums, out, out_width);
 }
 
-// TILE_COLUMNS columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
+// PANEL columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
 INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, int wide,
                              int64_t columns, int64_t first, float *out, int64_t out_width) {
-    int64_t bytes = depth * WEIGHT_BYTES(wide);
-    const char *weights[TILE_COLUMNS];
-    for (int column = 0; column < TILE_COLUMNS; column++)
-        weights[column] = (const char *)weight + MIN(first + column, columns - 1) * bytes;
-    // The weights of the tile after next arrive evenly while all rows pass over this one's.
+    int64_t size = WEIGHT_BYTES(wide), chunks = (depth * size + CHUNK_BYTES - 1) / CHUNK_BYTES;
+    int64_t chunk = ((depth + chunks - 1) / chunks + STEP - 1) / STEP * STEP;
     int64_t pace = (sizeof(vec) * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
-    const char *ahead = weights[0] + 2 * TILE_COLUMNS * bytes;
-    for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * TILE_COLUMNS * (bytes / sizeof(vec)))
-        WITH_ROWS(rows - row, multiply_tile, x + row * depth, weights, wide, depth, out + row * out_width, out_width,
-                  ahead, pace)
+    for (int64_t row = 0; row < rows; row++) memset(out + row * out_width, 0, PANEL * sizeof(float));
+    for (int64_t k = 0; k < depth; k += chunk)
+        for (int start = 0; start < PANEL; start += TILE_COLUMNS) {
+            const char *weights[TILE_COLUMNS];
+            for (int column = 0; column < TILE_COLUMNS; column++)
+                weights[column] = (const char *)weight + (MIN(first + start + column, columns - 1) * depth + k) * size;
+            // The weights of the tile after next arrive evenly while all rows pass over this one's.
+            int64_t ahead = 2 * TILE_COLUMNS * depth, count = MIN(chunk, depth - k);
+            if (start + 2 * TILE_COLUMNS >= PANEL) ahead += k + chunk < depth ? chunk - PANEL * depth : -k;
+            ahead *= size;
+            for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * (count * size / sizeof(vec)))
+                WITH_ROWS(rows - row, multiply_tile, x + row * depth + k, depth, weights, wide, count,
+                          out + row * out_width + start, out_width, ahead, pace)
+        }
 }
 
 // LANES floats from `at` on, with zeros past the `count` that there are.
@@ -133,9 +140,7 @@ static void multiply_panel(const element *x, int64_t row, int64_t rows, int64_t 
                            float *panel) {
     for (int64_t i = 0; layer.lora && i < PANEL * layer.lora->rank; i += LANES)
         __builtin_prefetch(layer.lora->up + first * layer.lora->rank + i, 0, 2);
-    for (int start = 0; layer.weight && start < PANEL; start += TILE_COLUMNS)
-        multiply_columns(x + row * depth, rows, depth, layer.weight, 0, layer.columns, first + start, panel + start,
-                         PANEL);
+    if (layer.weight) multiply_columns(x + row * depth, rows, depth, layer.weight, 0, layer.columns, first, panel, PANEL);
     for (int column = 0; layer.bias && column < MIN(PANEL, layer.columns - first); column++)
         for (int64_t i = 0; i < rows; i++) panel[i * PANEL + column] += widen(layer.bias[first + column]);
     if (layer.lora)
