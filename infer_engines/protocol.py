@@ -61,6 +61,8 @@ class EngineStats:
     kv_blocks_used: int = 0
     kv_blocks_total: int = 0
     preemptions: int = 0
+    forward_passes: int = 0  # of the native backend since its load
+    graph_replays: int = 0  # those of them that a graph has served
 
 
 class Stream(Protocol):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from infer_engines import devices
 from infer_engines.errors import EngineError, WeightSyncError
 from infer_engines.lora import LoraUpdate, Weight
+from infer_engines.models import pinned
 from infer_engines.weights import forwards, rotary
 from infer_engines.weights.layout import Layout
 from infer_engines.weights.merging import Merger, keep_apart
@@ -30,6 +31,7 @@ class LocalModel:
         self._lora: LoraUpdate | None = None
         self._compared: list[Callable[..., Any]] = []  # they are bound to the shared module
         self._module = module
+        self._has_pinned = False
         self._layout: Layout | None = None
         self._embedding_shape = self._current_embedding_shape() if shared else None
         if module is not None and not shared:  # a quantised checkpoint, which runs with PEFT's layers in it
@@ -117,7 +119,14 @@ class LocalModel:
 
     def offload(self, *, discard: bool) -> None:
         if not self.shared and not self._is_discarded():
-            self._move(lambda tensor: tensor.to("meta" if discard else "cpu"))
+            if discard:
+                self._move(lambda tensor: tensor.to("meta"))
+                self._release_pinned()
+            elif self.device.type == "cuda" and self.is_on_device and not self.quantised:
+                self._has_pinned = True
+                self._move(pinned.PinnedSlabs({slot.tensor for slot in slots(self._module)}).copy)
+            else:
+                self._move(lambda tensor: tensor.to("cpu"))
         devices.empty_cache(self.device)
 
     def restore(self, *, allocate: bool = False) -> None:
@@ -130,6 +139,7 @@ class LocalModel:
 
     def close(self) -> None:
         self._module, self._layout, self._compared = None, None, []
+        self._release_pinned()
         devices.empty_cache(self.device)
 
     def _copy_from(self, source: Source, merge_lora: bool | None) -> None:
@@ -166,6 +176,11 @@ class LocalModel:
 
     def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._module = with_tensors(self._module, convert)
+
+    def _release_pinned(self) -> None:
+        if self._has_pinned:
+            self._has_pinned = False
+            pinned.release_unused()
 
     def _is_discarded(self) -> bool:
         return bool(self._module.device.type == "meta")

@@ -64,6 +64,7 @@ def watching(device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recorder, "capture", lambda *arguments: _counted("graph_replays", capture(*arguments)))
         patch.setattr(recorder, "largest_batch", CudaRecorder.largest_batch)
+        patch.setattr(recorder, "largest_mixed_step", CudaRecorder.largest_mixed_step)
         patch.setattr(*attention, _counted("attention_launches", getattr(*attention)))
         patch.setattr(*delta_rule, _counted("delta_rule_launches", getattr(*delta_rule)))
         patch.setattr(logger, "handlers", [*logger.handlers, _FallbackHandler()])

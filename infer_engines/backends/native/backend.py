@@ -118,6 +118,8 @@ class NativeBackend(LocalBackend):
             kv_blocks_used=allocator.num_blocks - allocator.available,
             kv_blocks_total=allocator.num_blocks,
             preemptions=scheduler.preemptions,
+            forward_passes=self.worker.forward_passes,
+            graph_replays=self.worker.graph_replays,
         )
 
     def flush_cache(self) -> None:

@@ -8,6 +8,7 @@ from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.fallback import FallbackBackend
+from infer_engines.backends.native.graphs.runner import GraphRunner
 from infer_engines.backends.native.startup.kernel_selection import describe_kernels, select_kernels
 from infer_engines.backends.native.startup.memory import size_cache
 from infer_engines.backends.native.startup.self_test import inspect_model
@@ -20,6 +21,7 @@ from infer_engines.models.loading import load_model
 
 DEFAULT_NUM_SEQS = 256
 DEFAULT_BATCH_TOKENS = 1024
+DEFAULT_BATCH_TOKENS_ON_CUDA = 8192
 
 
 def load(
@@ -52,7 +54,9 @@ def load(
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
-    max_batch_tokens = max_batch_tokens or max(DEFAULT_BATCH_TOKENS, max_num_seqs)  # each sequence decodes one
+    # A mixer's prefill can take much more memory a token than the budget allows for.
+    tokens = DEFAULT_BATCH_TOKENS_ON_CUDA if devices.is_cuda(model.device) and not layout else DEFAULT_BATCH_TOKENS
+    max_batch_tokens = max_batch_tokens or max(tokens, max_num_seqs)  # each sequence decodes one
     selection = select_kernels(model, info, shapes, layout, switches)
     budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes, layout)
     states = StateCache(layout, model.device, budget.states_for) if layout else None
@@ -60,6 +64,9 @@ def load(
     cache = KVCache(shapes, blocks, model.device, states, budget.windows.blocks_for)
     overlap = devices.is_cuda(model.device) if overlap is None else overlap
     native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens, overlap=overlap)
+    if graphs and isinstance(runner := native.worker.runner, GraphRunner) and runner.failure:
+        native.close()
+        raise UnsupportedError(f"the native backend cannot use graphs=True: {runner.failure}")
     fallback = TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH), is_native=True)
     return FallbackBackend(model, native, fallback)
 

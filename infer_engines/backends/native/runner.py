@@ -34,6 +34,7 @@ class Runner:
     def __init__(self, cache: KVCache, kernel: AttentionKernel | None = None) -> None:
         self.cache = cache
         self.kernel = kernel
+        self.replays = 0  # of graphs
         self.tile_tokens = max(
             _TILE_QUERIES // max((shape.heads // shape.kv_heads for shape in cache.shapes), default=1), 1
         )

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from infer_engines.lora import Adapter
     from infer_engines.sampling.sampler import Sample
 
+MAX_SCORED_TOKENS = 1024  # in a step, since each has logits as wide as the vocabulary
+
 _NO_JOB = Job(())  # for the sequences of the self-test and of graph capture
 
 
@@ -109,6 +111,7 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, copied before the forward pass
     window_copies: list[tuple[int, int]] = field(default_factory=list)
     tokens: int = 0
+    scored: int = 0
     drawn: Any = None  # the int32 ids that the step before has left on the device, if the host has not read them
 
     def by_adapter(self) -> dict[Adapter | None, list[Span]]:
@@ -277,6 +280,9 @@ class Scheduler:
     def _extend(self, sequence: Sequence, step: Step, limit: int | None = None) -> None:
         start = sequence.computed
         end = min(limit or len(sequence.token_ids), start + self._max_batch_tokens - step.tokens)
+        if end > (first := max(start, sequence.logits_from)) + 1:
+            end = min(end, first + max(MAX_SCORED_TOKENS - step.scored, 1))
+            step.scored += end - first
         if self.window:
             end = self.window.extend(sequence, end, spare=len(self.running) - 1)
         forks = self._fork(sequence) if end == len(sequence.token_ids) else []

@@ -12,7 +12,7 @@ from infer_engines import devices
 from infer_engines.backends.native.adapter_slots import AdapterSlots
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.cpu.linears import unpacked
-from infer_engines.backends.native.graphs.runner import GraphRunner
+from infer_engines.backends.native.graphs.runner import GraphRunner, StepLimits
 from infer_engines.backends.native.routing import RoutingRecorder
 from infer_engines.backends.native.runner import Runner, inference_on
 from infer_engines.backends.native.scheduler import Span, Step
@@ -39,7 +39,9 @@ class ModelWorker:
         self.cache = cache
         self.budget = budget
         self.stream = EngineStream(model)
-        new_runner = partial(kernels.runner, cache, budget.max_num_seqs, budget.max_model_len)
+        self.forward_passes = self.graph_replays = 0
+        limits = StepLimits(budget.max_num_seqs, budget.max_batch_tokens, budget.max_model_len)
+        new_runner = partial(kernels.runner, cache, limits)
         self.runner = new_runner()
         self._eager = Runner(cache, kernels.attention)
         self._slots = AdapterSlots(new_runner, budget.max_num_seqs)
@@ -58,9 +60,12 @@ class ModelWorker:
         if adapter is not None:
             self._slots.note_pass(adapter, may_assign=self._has_graphs and not self._captures_ahead)
         view, runner = self._view_and_runner(adapter)
+        self.forward_passes += 1
         if any((images := span.sequence.images) and span.start < images.end for span in spans):
             return runner.run_with_images(view, spans, step.drawn)
-        return runner.run(view, spans, step.drawn)
+        replays, logits = runner.replays, runner.run(view, spans, step.drawn)
+        self.graph_replays += runner.replays - replays
+        return logits
 
     def refresh(self, adapter: Adapter | None) -> None:
         self._views.drop(adapter)

@@ -4,6 +4,7 @@ With few sequences, the model's own Python takes a quarter of a step, since the 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -21,6 +22,11 @@ _recording: ContextVar["_Tape | None"] = ContextVar("recording", default=None)
 
 class CpuRecorder:
     largest_batch = 8  # past it, the padding and the capture cost more than the Python
+    largest_mixed_step = 0
+
+    @staticmethod
+    def waits_refused() -> AbstractContextManager[None]:
+        return nullcontext()
 
     def capture(self, step: Callable[[], None]) -> Callable[[], object]:
         token = _recording.set(tape := _Tape())

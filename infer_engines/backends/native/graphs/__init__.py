@@ -1,1 +1,1 @@
-"""Decode steps that are captured once and then replayed."""
+"""Steps that are captured once and then replayed."""

@@ -19,7 +19,7 @@ from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
-from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder
+from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder, StepLimits
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
 from infer_engines.backends.native.recurrent.fusions import RecurrentFusions, fusions_on_cpu, fusions_on_cuda
 from infer_engines.backends.native.runner import Runner, inference_on, prepare_for_batches_
@@ -43,6 +43,7 @@ class KernelSelection:
     recurrent: RecurrentFusions | None = None
     recorder: type[Recorder] | None = None
     states: StateLayout | None = None
+    requires_graphs: bool = False
 
     def prepare_(self, view: Any) -> Any:
         return prepare_for_batches_(view, self.states, self.use_kernels_)
@@ -57,9 +58,9 @@ class KernelSelection:
             self.recurrent.use_in_(view)
         return view
 
-    def runner(self, cache: KVCache, max_num_seqs: int, max_model_len: int) -> Runner:
+    def runner(self, cache: KVCache, limits: StepLimits) -> Runner:
         if self.attention and self.recorder:
-            return GraphRunner(cache, self.attention, self.recorder, max_num_seqs, max_model_len)
+            return GraphRunner(cache, self.attention, self.recorder, limits, required=self.requires_graphs)
         return Runner(cache, self.attention)
 
 
@@ -92,7 +93,8 @@ def select_kernels(
         selection = KernelSelection(
             linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None, states=states
         )
-    return attempt("graphs", partial(_with_graphs, selection, model)) or selection
+    selection = attempt("graphs", partial(_with_graphs, selection, model)) or selection
+    return replace(selection, requires_graphs=switches["graphs"] is True)
 
 
 def _report_fallback(option: str, reason: str, error: Exception) -> None:
@@ -162,8 +164,9 @@ def _self_tested(
             for shape in set(shapes):
                 compare_attention(selection.attention, shape, model.device)
         cache = self_test.small_cache(shapes, selection.states, model.device)
-        runner = selection.runner(cache, max_num_seqs=4, max_model_len=self_test.LENGTH)
+        # Its prefill asks for every token's logits, and a graph has a row of them for each sequence.
+        runner = selection.runner(cache, StepLimits(self_test.LENGTH, self_test.LENGTH, self_test.LENGTH))
         self_test.compare_logits(runner, selection.prepare_(model.view()), model, info)
-    if isinstance(runner, GraphRunner) and runner.disabled_reason:
-        raise KernelUnavailableError(runner.disabled_reason)  # of which the runner has already warned
+    if isinstance(runner, GraphRunner) and runner.failure:
+        raise KernelUnavailableError(runner.failure)  # of which the runner has already warned
     return selection

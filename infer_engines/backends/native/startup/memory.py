@@ -12,7 +12,8 @@ from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, LayerShape
 from infer_engines.backends.native.cpu import matmuls
-from infer_engines.backends.native.scheduler import bucket_of
+from infer_engines.backends.native.cuda.recorder import CudaRecorder
+from infer_engines.backends.native.scheduler import MAX_SCORED_TOKENS, bucket_of
 from infer_engines.backends.native.state.layout import StateLayout
 from infer_engines.backends.native.window import covering
 from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
@@ -45,6 +46,7 @@ class CacheBudget:
     block_bytes: int  # in the layers without a window
     max_model_len: int
     max_num_seqs: int
+    max_batch_tokens: int
     fixed_bytes: int | None  # kv_cache_bytes
     training_bytes: int  # 0 if there is no trainer on the device, as far as the engine can see
     working_bytes: int
@@ -139,6 +141,7 @@ def size_cache(
         block_bytes,
         info.max_model_len,
         max_num_seqs,
+        max_batch_tokens,
         fixed_bytes,
         training,
         working,
@@ -209,12 +212,14 @@ def _working_bytes(
 ) -> int:
     """What a step needs beside the cache, or an update if that is more: the two never run at once."""
     # For each logit, scoring holds four float32 copies. Sampling holds more, a sort's indices, and the graphs' logits.
-    logits = info.vocab_size * max(16 * max_batch_tokens, 64 * max_num_seqs)
+    scored = min(max_batch_tokens, MAX_SCORED_TOKENS + max_num_seqs)
+    logits = info.vocab_size * max(16 * scored, 64 * max_num_seqs)
     # Some 32 tensors as wide as the queries, once in an eager step and once in the graphs' pool.
     width = max(
         (shape.heads * shape.key_dim for shape in shapes), default=model.view().get_input_embeddings().weight.shape[1]
     )
-    activations = 64 * max_batch_tokens * width * model.dtype.itemsize
+    tokens = max_batch_tokens + min(max_batch_tokens, CudaRecorder.largest_mixed_step)
+    activations = 32 * tokens * width * model.dtype.itemsize
     # The largest tensor in float32: gathered, merged with its LoRA, and checked.
     update = 3 * 4 * max(parameter.numel() for parameter in model.view().parameters())
     return max(logits + activations, update)
