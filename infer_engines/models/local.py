@@ -122,7 +122,7 @@ class LocalModel:
             if discard:
                 self._move(lambda tensor: tensor.to("meta"))
                 self._release_pinned()
-            elif self.device.type == "cuda" and self.is_on_device and not self.quantised:
+            elif devices.is_cuda(self.device) and self.is_on_device and not self.quantised:
                 self._has_pinned = True
                 self._move(pinned.PinnedSlabs({slot.tensor for slot in slots(self._module)}).copy)
             else:

@@ -17,6 +17,7 @@ from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
+from infer_engines.backends.native.graphs.runner import GraphRunner
 
 DEVICE = os.environ.get("SWIFTLITE_TEST_DEVICE", "cuda")
 
@@ -43,6 +44,12 @@ def _counted(name, function):
     return call
 
 
+def _run_counting_decodes(runner, view, spans, *arguments, run=GraphRunner.run):
+    before, logits = counts["graph_replays"], run(runner, view, spans, *arguments)
+    counts["decode_replays"] += counts["graph_replays"] > before and all(span.end - span.start == 1 for span in spans)
+    return logits
+
+
 class _FallbackHandler(logging.Handler):
     def emit(self, entry):
         if "which is slower" in (message := entry.getMessage()) and not message.startswith("Beam search"):
@@ -65,6 +72,7 @@ def watching(device):
         patch.setattr(recorder, "capture", lambda *arguments: _counted("graph_replays", capture(*arguments)))
         patch.setattr(recorder, "largest_batch", CudaRecorder.largest_batch)
         patch.setattr(recorder, "largest_mixed_step", CudaRecorder.largest_mixed_step)
+        patch.setattr(GraphRunner, "run", _run_counting_decodes)
         patch.setattr(*attention, _counted("attention_launches", getattr(*attention)))
         patch.setattr(*delta_rule, _counted("delta_rule_launches", getattr(*delta_rule)))
         patch.setattr(logger, "handlers", [*logger.handlers, _FallbackHandler()])

@@ -41,10 +41,10 @@ def cache_bytes(model, tokens):
 
 
 def generate(engine, requests, config, **options):
-    """The responses, and the number of steps that were replayed from a graph."""
-    before = counts["graph_replays"]
+    """The responses, and the number of decode steps that were replayed from a graph."""
+    before = counts["decode_replays"]
     responses = engine.infer(requests, config, use_tqdm=False, **options)
-    return responses, counts["graph_replays"] - before
+    return responses, counts["decode_replays"] - before
 
 
 class Oracle:

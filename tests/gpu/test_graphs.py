@@ -1,7 +1,10 @@
 """Replayed steps against eager ones, in float32, where they must agree closely."""
 
 import pytest
+import torch
 
+from infer_engines.backends.native.cuda.recorder import CudaRecorder
+from infer_engines.backends.native.graphs.host_reads import HostReadError
 from tests.gpu.monitor import DEVICE
 from tests.gpu.support import ONE_STEP, generate, sized
 from tests.gpu.target import FAST
@@ -31,6 +34,28 @@ def test_each_batch_size_gives_the_eager_logprobs(load, captured):
         for ours, theirs in alike:
             assert ours.token_logprobs == pytest.approx(theirs.token_logprobs, abs=oracle.TOLERANCE)
         oracle.assert_matches(models.small(), [responses[0], responses[-1]])
+
+
+@pytest.mark.parametrize("captured", ["at load", "at first use"])
+def test_steps_with_prefill_are_replayed(load, captured):
+    model, most = models.small().to(DEVICE), sized(2048, 256)
+    options = {"max_num_seqs": 8, "max_batch_tokens": most, "share_weights": captured == "at first use"}
+    engine = load(model, **FAST | options)
+    lengths = [2, 33, 65, 129, 200, most // 2 + 1, most - 40, most + 100] * 2
+    configs = [rollout(n=2, max_tokens=2 + row % 7) for row in range(len(lengths))]
+    responses = engine.infer([request(length, seed) for seed, length in enumerate(lengths)], configs, use_tqdm=False)
+    oracle.assert_matches(models.small(), responses)
+    assert engine.stats().graph_replays == engine.stats().forward_passes
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU has waits")
+def test_dry_pass_sees_each_wait_of_its_own_thread(threads):
+    values = torch.ones(4, device=DEVICE)
+    for wait in (values.cpu, lambda: torch.tensor([1], device=DEVICE), lambda: values[[0, 2]]):
+        with CudaRecorder.waits_refused():
+            threads.submit(wait).result()
+        with pytest.raises(HostReadError), CudaRecorder.waits_refused():
+            wait()
 
 
 def test_graphs_outlive_those_of_another_engine(load):

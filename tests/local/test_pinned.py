@@ -4,7 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
+from infer_engines import devices
 from infer_engines.models import pinned
+from tests.support import models, oracle
+from tests.support.engines import probe
 
 
 @pytest.mark.parametrize("most_slabs", [1, 100], ids=["the system locks too little", "all are locked"])
@@ -39,3 +42,17 @@ def test_slabs_of_an_8b_model_waste_less_than_an_allocation_for_each_tensor(monk
         pass
     weights = sum(tensor.nbytes for tensor in tensors)
     assert sum(slabs) < 1.15 * weights < 1.3 * weights < sum(1 << (each.nbytes - 1).bit_length() for each in tensors)
+
+
+def test_engine_sleeps_in_slabs_and_gives_them_back_at_its_close(load, monkeypatch):
+    engine, calls = load(model := models.small(tie_word_embeddings=True), "transformers", share_weights=False), []
+    monkeypatch.setattr(pinned, "_allocate", lambda size: calls.append(size) or torch.empty(size, dtype=torch.uint8))
+    monkeypatch.setattr(pinned, "release_unused", calls.clear)
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "is_cuda", lambda device: True)
+        engine.sleep()
+    assert sum(calls) >= sum(parameter.nbytes for parameter in model.parameters())
+    engine.wake_up()
+    oracle.assert_matches(model, probe(engine))
+    engine.close()
+    assert not calls
