@@ -188,7 +188,8 @@ class GenerateState(RequestState):
             text += answer.streamer.flush()
             answer.finish_reason = finish_reason
             self._unfinished -= 1
-        content, calls = text, list[ToolCall]()
+        content = text
+        calls: list[ToolCall] = []
         if answer.reader:
             content, calls = answer.reader.push(token_id, text, finish_reason, is_cut=answer.streamer.stopped)
         answer.texts.append(text)

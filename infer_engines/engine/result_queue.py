@@ -34,11 +34,14 @@ class ResultQueue:
 
     def get(self, while_waiting: Callable[[], None] = lambda: None) -> Any:
         while True:
-            with contextlib.suppress(queue.Empty):
+            try:
                 return self._items.get(timeout=POLL_SECONDS)
-            while_waiting()
+            except queue.Empty:
+                while_waiting()
 
     async def get_async(self) -> Any:
+        if not self._items.empty():
+            return self._items.get()
         arrived = asyncio.Event()
         self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
         try:
@@ -69,14 +72,20 @@ class ResultStream:
     def __next__(self) -> Any:
         if not self._cancel.alive:
             raise StopIteration
-        with self._closing_on_error():
+        try:
             return self._unwrap(self._results.get())
+        except BaseException:
+            self.close()
+            raise
 
     async def __anext__(self) -> Any:
         if not self._cancel.alive:
             raise StopAsyncIteration
-        with self._closing_on_error():
+        try:
             return self._unwrap(await self._results.get_async())
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._cancel()
@@ -90,14 +99,6 @@ class ResultStream:
         if not isinstance(item, InferChunk) or item.usage is not None:
             self.close()
         return item
-
-    @contextlib.contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
 
 
 class BlockingCall:
