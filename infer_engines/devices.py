@@ -115,6 +115,10 @@ def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type not in ("npu", "mps")
+
+
 def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Numbers or a tensor from the host. Only a copy from pinned memory never waits for the work in a GPU's queue."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")

@@ -1,87 +1,56 @@
-"""Tensor functions on float32 logits, [rows, vocab], with a setting for each row."""
-
-from collections import Counter
-from collections.abc import Sequence
+"""Temperature, top-k, top-p and min-p on float32 logits, [rows, vocab], with a setting for each row."""
 
 import torch
 from torch import Tensor
 
-from infer_engines import devices
-from infer_engines.sampling.jobs import Decoding
+from infer_engines.sampling.settings import Settings
 
-_SHORTLIST = 1024  # top-p nearly always ends within this many tokens, and sorting a vocabulary is slow
-_MIN_TEMPERATURE = 1e-30  # float32 would round a smaller one to zero
+_SHORTLIST = 1024  # top-p nearly always ends within this many tokens
 
 
-def column(values: Sequence[float], like: Tensor) -> Tensor:
-    return devices.send(values, like.device, torch.float32)[:, None]
-
-
-def indices(values: Sequence[int], like: Tensor) -> Tensor:
-    """Indexing a GPU's tensor with a list would wait for the GPU."""
-    return devices.send(values, like.device, torch.long)
-
-
-def scaled(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
-    if all(temperature == 1 for temperature in temperatures):
-        return logits
+def scaled(logits: Tensor, temperatures: Tensor) -> Tensor:
+    """temperatures: [rows, 1]. A row at 1 stays as it is, to the bit."""
     # With the largest logit at zero, a tiny temperature cannot overflow.
-    return (logits - logits.amax(-1, keepdim=True)).div_(column(temperatures, logits).clamp_(min=_MIN_TEMPERATURE))
+    return (logits - logits.amax(-1, keepdim=True).masked_fill_(temperatures == 1, 0)).div_(temperatures)
 
 
-def add_bias_(logits: Tensor, decodings: Sequence[Decoding]) -> None:
-    """Some models have no logit for their image token, which then needs no ban."""
-    vocab = logits.shape[1]
-    entries = [
-        (row, token_id, bias)
-        for row, decoding in enumerate(decodings)
-        for token_id, bias in decoding.logit_bias.items()
-        if token_id < vocab
-    ]
-    if entries:
-        rows, token_ids, biases = zip(*entries, strict=True)
-        logits[indices(rows, logits), indices(token_ids, logits)] += column(biases, logits)[:, 0]
+def floors(logits: Tensor, settings: Settings) -> Tensor:
+    """The least logit that each row keeps, [rows, 1], so that tied tokens stay together.
+
+    Top-k comes first, then top-p of what is left, then min-p.
+    """
+    _, top_p, min_p, _ = settings.reals.split(1, -1)
+    floor = torch.full_like(min_p, -torch.inf)
+    if (rows := settings.top_k_rows) is not None:
+        floor[rows] = logits[rows].topk(settings.largest_top_k).values.gather(1, settings.integers[rows, 3:4] - 1)
+    if (rows := settings.top_p_rows) is not None:
+        left = logits[rows]
+        left.masked_fill_(left < floor[rows], -torch.inf)
+        floor[rows] = floor[rows].maximum(_nucleus_floor(left, top_p[rows]))
+    return floor.maximum(logits.amax(-1, keepdim=True) + min_p.log())
 
 
-def penalize_(logits: Tensor, decoding: Decoding, token_ids: list[int], generated: int) -> None:
-    """On one row. As in transformers, repetition counts the prompt; as at OpenAI, the other two do not."""
-    if (penalty := decoding.repetition_penalty) != 1:
-        seen = indices(token_ids, logits)
-        before = logits[seen]
-        logits[seen] = torch.where(before < 0, before * penalty, before / penalty)
-    if generated and (decoding.presence_penalty or decoding.frequency_penalty):
-        counts = Counter(token_ids[-generated:])
-        amounts = [decoding.presence_penalty + decoding.frequency_penalty * count for count in counts.values()]
-        logits[indices([*counts], logits)] -= column(amounts, logits)[:, 0]
-
-
-def truncates(decoding: Decoding) -> bool:
-    return decoding.top_k > 0 or decoding.top_p < 1 or decoding.min_p > 0
-
-
-def truncated(logits: Tensor, decodings: Sequence[Decoding]) -> Tensor:
-    """Top-k, then top-p of what is left, then min-p. Each is a floor on the logit, so tied tokens stay together."""
-    vocab = logits.shape[1]
-    floor = logits.amax(-1, keepdim=True) + column([decoding.min_p for decoding in decodings], logits).log()
-    if rows := [row for row, decoding in enumerate(decodings) if 0 < decoding.top_k < vocab]:
-        ranks = [decodings[row].top_k - 1 for row in rows]
-        best = logits[at := indices(rows, logits)].topk(max(ranks) + 1).values
-        top_k_floor = torch.full_like(floor, -torch.inf)
-        top_k_floor[at] = best.gather(1, indices(ranks, logits)[:, None])
-        logits = logits.masked_fill(logits < top_k_floor, -torch.inf)
-    if rows := [row for row, decoding in enumerate(decodings) if decoding.top_p < 1]:
-        top_p = column([decodings[row].top_p for row in rows], logits)
-        at = indices(rows, logits)
-        shortlist = vocab if devices.is_cuda(logits.device) else min(_SHORTLIST, vocab)  # which needs a host read
-        floor[at] = floor[at].maximum(_nucleus_floor(logits[at], top_p, shortlist))
-    return logits.masked_fill(logits < floor, -torch.inf)
-
-
-def _nucleus_floor(logits: Tensor, top_p: Tensor, shortlist: int) -> Tensor:
-    """The logit at which the mass, summed from the top, reaches `top_p`: [rows, 1]."""
-    best = logits.topk(shortlist).values
-    falls_short = (best - logits.logsumexp(-1, keepdim=True)).exp().cumsum(-1) < top_p
-    floor = best.gather(1, falls_short.sum(-1, keepdim=True).clamp_(max=shortlist - 1))
-    if shortlist < logits.shape[1] and (flat := falls_short[:, -1]).any():
-        floor[flat] = _nucleus_floor(logits[flat], top_p[flat], logits.shape[1])
+def _nucleus_floor(logits: Tensor, top_p: Tensor) -> Tensor:
+    """The logit at which the mass, summed from the top, reaches `top_p`."""
+    best, log_sum = logits.topk(min(_SHORTLIST, logits.shape[1])).values, logits.logsumexp(-1, keepdim=True)
+    falls_short = (best - log_sum).exp().cumsum(-1) < top_p
+    floor = best.gather(1, falls_short.sum(-1, keepdim=True).clamp_(max=best.shape[1] - 1))
+    if best.shape != logits.shape and len(flat := falls_short[:, -1].nonzero()[:, 0]):  # this waits for the device
+        floor[flat] = _search(logits[flat], (logits[flat] - log_sum[flat]).exp(), top_p[flat])
     return floor
+
+
+def _search(logits: Tensor, weights: Tensor, target: Tensor) -> Tensor:
+    """The highest floor that keeps the `target` weight, found bit by bit."""
+    rank = torch.full_like(target, -(1 << 31), dtype=torch.long)
+    for bit in reversed(range(32)):
+        higher = rank + (1 << bit)
+        kept = torch.where(logits >= _float_of(higher), weights, 0).sum(-1, keepdim=True)
+        rank = torch.where(kept >= target, higher, rank)
+    floor = _float_of(rank)
+    return floor.masked_fill_(floor.isnan(), -torch.inf)
+
+
+def _float_of(rank: Tensor) -> Tensor:
+    """The float32 values in their order, with 0.0 at rank 0 and NaN beyond the infinities."""
+    return torch.where(rank < 0, -(1 << 31) - 1 - rank, rank).int().view(torch.float32)

@@ -4,45 +4,49 @@ It is far less sensitive than an inverse CDF to the rounding that differs betwee
 the vocabulary by its mass, and then a token of that block, gives the same distribution from little noise.
 """
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from infer_engines import devices
 
-_BLOCK = 256
-
-NoiseKey = tuple[int, int, int]  # seed, sample index, position
+BLOCK = 256
 
 
-def draw(logprobs: Tensor, keys: Sequence[NoiseKey]) -> Tensor:
-    """logprobs: [rows, vocab] -> ids: [rows]"""
-    if spare := -logprobs.shape[1] % _BLOCK:
+def draw(logprobs: Tensor, keys: Tensor) -> Tensor:
+    """logprobs: [rows, vocab]; keys: [rows, 3], the seed, the sample's index and the position -> ids: [rows]"""
+    if spare := -logprobs.shape[1] % BLOCK:
         logprobs = functional.pad(logprobs, (0, spare), value=-torch.inf)
-    blocks = logprobs.view(len(keys), -1, _BLOCK)
-    noise = devices.send(_gumbel(keys, _BLOCK + blocks.shape[1]), logprobs.device)
-    block = (blocks.exp().sum(-1).log() + noise[:, _BLOCK:]).argmax(-1)
-    in_block = blocks[torch.arange(len(keys), device=block.device), block]  # [rows, _BLOCK]
-    return block * _BLOCK + (in_block + noise[:, :_BLOCK]).argmax(-1)
+    blocks = logprobs.view(len(keys), -1, BLOCK)
+    noise = _noise(keys, BLOCK + blocks.shape[1])
+    if noise.device != logprobs.device:
+        noise = devices.send(noise, logprobs.device)
+    block = (blocks.exp().sum(-1).log() + noise[:, BLOCK:]).argmax(-1)
+    in_block = blocks[torch.arange(len(keys), device=block.device), block]  # [rows, BLOCK]
+    return block * BLOCK + (in_block + noise[:, :BLOCK]).argmax(-1)
 
 
-def _gumbel(keys: Sequence[NoiseKey], count: int) -> NDArray[np.float32]:
-    """Made on the host, so that a seed means the same on every device."""
-    state = np.zeros((len(keys), 1), dtype=np.uint64)
-    for part in np.array(keys, dtype=np.uint64).T:
-        state = _mix(state ^ part[:, None])
-    bits = _mix(state ^ _mix(np.arange(count, dtype=np.uint64)))
-    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # never 0 or 1
-    return np.asarray(-np.log(-np.log(uniform)), dtype=np.float32)
+def signed(bits: int) -> int:
+    """The int64 with the same 64 bits. torch has no arithmetic on uint64."""
+    return bits - (bits >> 63 << 64)
 
 
-def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _noise(keys: Tensor, count: int) -> Tensor:
+    seed, index, position = keys.split(1, -1)
+    state = _mix(_mix(_mix(seed) ^ index) ^ position)
+    bits = _mix(state ^ _mix(torch.arange(count, device=keys.device)))
+    uniform = (_shifted(bits, 12).double() + 0.5) * 2.0**-52  # never 0 or 1
+    return uniform.log_().neg_().log_().neg_().float()
+
+
+def _mix(state: Tensor) -> Tensor:
     """The SplitMix64 hash."""
-    state = state + np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    state = state + signed(0x9E3779B97F4A7C15)
+    state = (state ^ _shifted(state, 30)) * signed(0xBF58476D1CE4E5B9)
+    state = (state ^ _shifted(state, 27)) * signed(0x94D049BB133111EB)
+    return state ^ _shifted(state, 31)
+
+
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    """To the right, with zeros in place of the sign."""
+    return (bits >> places) & ((1 << 64 - places) - 1)

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from infer_engines.generation_config import resolve
 from infer_engines.sampling import filters, gumbel
-from swiftlite import RequestConfig
-from tests.support import models
+from infer_engines.sampling.settings import Settings
+from tests.support.sampling import sample_with, sampler_with
 
 VOCAB = 3000
 SETTINGS = st.fixed_dictionaries(
@@ -28,18 +27,19 @@ def random_logits(rows, seed):
 @given(rows=st.lists(SETTINGS, min_size=1, max_size=4), spread=st.sampled_from([0.3, 4.0]), seed=st.integers(0, 99))
 def test_each_row_is_filtered_as_transformers_would(rows, spread, seed):
     logits = spread * random_logits(len(rows), seed)
-    decodings = [resolve(RequestConfig(temperature=1, **row), None, models.smol_tokenizer()) for row in rows]
-    for ours, expected, row in zip(filters.truncated(logits, decodings), logits.double().split(1), rows, strict=True):
+    floors = filters.floors(logits, Settings([*map(sample_with, rows)], VOCAB, logits.device))
+    for ours, expected, row in zip(logits >= floors, logits.double().split(1), rows, strict=True):
         expected = TopKLogitsWarper(row["top_k"] or VOCAB)(None, expected)
         if row["top_p"] < 1:
             expected = TopPLogitsWarper(row["top_p"])(None, expected)
         expected = MinPLogitsWarper(row["min_p"])(None, expected)
-        assert ours.isfinite().tolist() == expected[0].isfinite().tolist()
+        assert ours.tolist() == expected[0].isfinite().tolist()
 
 
 def test_tiny_temperature_does_not_overflow():
     logits = 50 * random_logits(1, 0)
-    assert filters.scaled(logits, [1e-300]).softmax(-1)[0, logits.argmax()] == 1
+    [token] = sampler_with(None).advance(logits, [sample_with({"temperature": 1e-300})])
+    assert (token.token_id, token.logprob) == (logits.argmax(), 0)
 
 
 @pytest.mark.parametrize("varied", [0, 1, 2], ids=["seed", "sample", "position"])
@@ -49,7 +49,7 @@ def test_gumbel_sampling_draws_from_the_distribution(varied):
     chances[::7] = 0
     chances /= chances.sum()
     keys = [tuple(count if part == varied else 5 for part in range(3)) for count in range(draws)]
-    counts = gumbel.draw(chances.log().expand(draws, -1), keys).bincount(minlength=vocab)
+    counts = gumbel.draw(chances.log().expand(draws, -1), torch.tensor(keys)).bincount(minlength=vocab)
 
     assert counts[::7].sum() == 0
     expected = draws * chances[chances > 0]

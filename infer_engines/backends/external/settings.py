@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from infer_engines.backends.base import GenerateJob, ScoreJob
 from infer_engines.errors import UnsupportedError
 from infer_engines.requests import LogprobsMode
-from infer_engines.sampling.filters import truncates
 
 
 def check_ranges(job: GenerateJob, backend: str, ranges: Mapping[str, tuple[float, float]]) -> None:
@@ -31,7 +30,7 @@ def why_modes_differ(job: GenerateJob, have: LogprobsMode) -> str | None:
     if "sampled" not in modes:
         return None
     reshaping = {
-        "top_k, top_p or min_p": truncates(decoding),
+        "top_k, top_p or min_p": decoding.truncates,
         "a penalty": decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty,
         "logit_bias": decoding.logit_bias,
         "min_tokens": job.min_tokens and decoding.stop_token_ids,

@@ -65,7 +65,7 @@ class NativeBackend(LocalBackend):
         self._routing = self._record_routing(cache, max(max_batch_tokens, max_num_seqs))
         self.worker = ModelWorker(model, cache, budget, kernels, self._routing)
         self.scheduler = scheduler_for(cache, max_num_seqs, max_batch_tokens)
-        self._sampler = Sampler(info, model.device)
+        self._sampler = Sampler(info, model.device, kernels.sampling)
         self._encoder = ImageEncoder(model, info, kernels.use_kernels_)
         self._sequences: dict[int, list[Sequence]] = {}  # by job id, in the order of the samples
         self._filled_device: torch.device | None = None
@@ -176,6 +176,7 @@ class NativeBackend(LocalBackend):
     def _drop_caches(self, adapter: Adapter | None) -> None:
         self.flush_cache()
         self._encoder.views.drop(adapter)
+        self._sampler.clear()
 
     def _encode_images(self) -> Iterator[Failure]:
         for job, encoded in self._encoder.step(self._wants_images):

@@ -124,6 +124,7 @@ class TransformersBackend(LocalBackend):
     def refresh(self, adapter: Adapter | None = None) -> None:
         self._interrupt()
         self._views.drop(adapter)
+        self._sampler.clear()
 
     def sleep(self, *, discard: bool) -> None:
         self.refresh()

@@ -18,6 +18,7 @@ from infer_engines.backends.native.cpu.fusions import Fusions
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
+from infer_engines.backends.native.cpu.sampling import CpuSampling
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder, StepLimits
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
@@ -25,12 +26,14 @@ from infer_engines.backends.native.recurrent.fusions import RecurrentFusions, fu
 from infer_engines.backends.native.runner import Runner, inference_on, prepare_for_batches_
 from infer_engines.backends.native.startup import memory, self_test
 from infer_engines.backends.native.startup.attention_checks import compare_attention
+from infer_engines.backends.native.startup.sampling_checks import compare_sampling
 from infer_engines.backends.native.startup.verdicts import MismatchError
 from infer_engines.backends.native.state.layout import StateLayout
 from infer_engines.errors import UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
+from infer_engines.sampling.kernels import SamplingKernels
 
 _reported: set[str] = set()
 
@@ -43,6 +46,7 @@ class KernelSelection:
     recurrent: RecurrentFusions | None = None
     recorder: type[Recorder] | None = None
     states: StateLayout | None = None
+    sampling: SamplingKernels | None = None
     requires_graphs: bool = False
 
     def prepare_(self, view: Any) -> Any:
@@ -93,6 +97,8 @@ def select_kernels(
         selection = KernelSelection(
             linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None, states=states
         )
+    else:
+        selection = replace(selection, sampling=_sampling_kernels(model, info, required=bool(switches["kernels"])))
     selection = attempt("graphs", partial(_with_graphs, selection, model)) or selection
     return replace(selection, requires_graphs=switches["graphs"] is True)
 
@@ -142,6 +148,26 @@ def _triton_kernels() -> KernelSelection:
     from infer_engines.backends.native.cuda.attention import attend
 
     return KernelSelection(attend, recurrent=fusions_on_cuda())
+
+
+def _sampling_kernels(model: LocalModel, info: ModelInfo, *, required: bool) -> SamplingKernels | None:
+    """If they fail, the model's kernels stay."""
+    try:
+        if model.device.type == "cpu":
+            kernels: SamplingKernels = CpuSampling(Kernels(model.dtype))
+        else:
+            from infer_engines.backends.native.cuda.sampling import TritonSampling
+
+            kernels = TritonSampling()
+        with inference_on(model.device):
+            compare_sampling(kernels, info, model.dtype, model.device)
+    except Exception as error:
+        reason = str(error).strip() or type(error).__name__
+        if required:
+            raise UnsupportedError(f"the native backend cannot use kernels=True: {reason}") from error
+        logger.warning("The native engine samples with plain PyTorch, which is slower: %s.", reason)
+        return None
+    return kernels
 
 
 def _with_graphs(selection: KernelSelection, model: LocalModel) -> KernelSelection:

@@ -1,0 +1,26 @@
+"""What the sampler knows of one answer."""
+
+from dataclasses import dataclass
+
+from infer_engines.responses import FinishReason
+from infer_engines.sampling.extras import Processor
+from infer_engines.sampling.jobs import GenerateJob
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Sample:
+    """One of a job's `n` answers."""
+
+    job: GenerateJob
+    index: int
+    token_ids: list[int]  # what the decoder has read: the prompt, or a start token, then the answer so far
+    generated: int = 0
+    extras: list[Processor] | None = None
+    mask_ids: int = 0  # in all its sampling masks so far
+
+    def append(self, token_id: int) -> FinishReason | None:
+        self.token_ids.append(token_id)
+        self.generated += 1
+        if token_id in self.job.decoding.stop_token_ids:
+            return "stop"
+        return "length" if self.generated >= self.job.max_tokens else None
