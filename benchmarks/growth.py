@@ -51,14 +51,16 @@ def measure(model: str, workload: Workload, cache_bytes: int | None) -> dict[str
 
     native = engine.core.backend.native
     schedule, native.scheduler.schedule = native.scheduler.schedule, counted
-    for owner, name in [(native.worker.runner, "run"), (Sampler, "advance"), (runner, "pack"), (graphs, "pack")]:
+    sampler = [(Sampler, "launch"), (Sampler, "read")]
+    for owner, name in [(native.worker.runner, "run"), *sampler, (runner, "pack"), (graphs, "pack")]:
         timed(owner, name)
     started = time.perf_counter()
     tokens = run_on(engine, workload)
     seconds = time.perf_counter() - started
+    bookkeeping = seconds - totals["run"] - totals["launch"] - totals["read"] + totals["pack"]
     return {
         "tokens/s": tokens / seconds,
-        "bookkeeping us/token": 1e6 * (seconds - totals["run"] - totals["advance"] + totals["pack"]) / tokens,
+        "bookkeeping us/token": 1e6 * bookkeeping / tokens,
         "computed tokens": totals["computed"],
         "preemptions": engine.stats().preemptions,
         "peak cache MB": totals["cache"] / 1e6,

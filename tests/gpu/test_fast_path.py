@@ -11,13 +11,14 @@ from transformers import AutoModelForCausalLM
 from benchmarks.workloads import save_random_model
 from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.sampling import CpuSampling
 from infer_engines.backends.native.window import FULL, Window
 from tests.gpu.monitor import DEVICE, counts, fallbacks
 from tests.gpu.support import SHAPES, generate
 from tests.gpu.target import FAST
 from tests.native.test_architectures import ARCHITECTURES, family
 from tests.native.test_sinks_and_chunks import shift_sinks_, with_sinks
-from tests.support import models, oracle
+from tests.support import models, oracle, sampling
 from tests.support.architectures import tiny_of
 from tests.support.attention import assert_attends
 from tests.support.engines import probe, request, rollout
@@ -35,6 +36,21 @@ def test_attention(sizes, softcap, has_sinks, window, dtype):
     else:
         from infer_engines.backends.native.cuda.attention import attend
     assert_attends(attend, LayerShape(*sizes, dtype, softcap, has_sinks), window, length=700, device=DEVICE)
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_sampling(has_kernels):
+    if not has_kernels:
+        kernels = None
+    elif DEVICE == "cpu":
+        kernels = CpuSampling(Kernels(torch.bfloat16))
+    else:
+        from infer_engines.backends.native.cuda.sampling import TritonSampling
+
+        kernels = TritonSampling()
+    for check in (sampling.assert_seeded_tokens, sampling.assert_keeps_ties, sampling.assert_bad_rows_fail_alone):
+        check(kernels, DEVICE)
+    sampling.assert_follows_float64(kernels, torch.bfloat16, DEVICE)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt2"])

@@ -211,7 +211,7 @@ def _working_bytes(
     model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], max_num_seqs: int, max_batch_tokens: int
 ) -> int:
     """What a step needs beside the cache, or an update if that is more: the two never run at once."""
-    # For each logit, scoring holds four float32 copies. Sampling holds more, a sort's indices, and the graphs' logits.
+    # For each logit, scoring holds four float32 copies. Sampling holds more, penalties' counts and the graphs' logits.
     scored = min(max_batch_tokens, MAX_SCORED_TOKENS + max_num_seqs)
     logits = info.vocab_size * max(16 * scored, 64 * max_num_seqs)
     # Some 32 tensors as wide as the queries, once in an eager step and once in the graphs' pool.
