@@ -31,7 +31,9 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
             const Lora *gate_lora, float *low_rank, int64_t threads) {
     Linear layer = {weight, bias, columns, lora, low_rank};
     Linear gate = {gate_weight, gate_bias, columns, gate_lora, lora ? low_rank + rows * padded_rank(lora) : low_rank};
-    int64_t most = most_rows(depth);
+    int64_t most = most_rows(depth), blocks = (rows + most - 1) / most, panels = (columns + PANEL - 1) / PANEL;
+    struct { _Alignas(64) int64_t count; } taken[threads];  // each in a cache line of its own
+    memset(taken, 0, sizeof taken);
     prefer_huge_pages(out, rows * columns * sizeof(element));
 #pragma omp parallel num_threads(threads) if (rows * depth * columns > 1 << 15)
     {
@@ -40,10 +42,16 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
         if (lora || gate_lora) {
 #pragma omp barrier
         }
-        for (int64_t row = 0; row < rows; row += most) {
+        // A thread works through its own share of the columns, and then helps the others: cores are seldom equally fast.
 #pragma omp for schedule(static) nowait
-            for (int64_t first = 0; first < columns; first += PANEL)
-                write_panel(x, out, row, MIN(most, rows - row), depth, &layer, &gate, first);
-        }
+        for (int64_t own = 0; own < threads; own++)
+            for (int64_t turn = 0; turn < threads; turn++) {
+                int64_t share = (own + turn) % threads, first = panels * share / threads;
+                int64_t width = panels * (share + 1) / threads - first, task;
+                while ((task = __atomic_fetch_add(&taken[share].count, 1, __ATOMIC_RELAXED)) < width * blocks) {
+                    int64_t row = task / width * most;
+                    write_panel(x, out, row, MIN(most, rows - row), depth, &layer, &gate, (first + task % width) * PANEL);
+                }
+            }
     }
 }
