@@ -28,6 +28,7 @@ from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, assert_idle, probe, request, rollout, wait_until
 from tests.support.routing import assert_recorded
 from tests.support.transfers import as_if_afar
+from tests.support.updates import assert_versions_are_true
 
 
 def replace(engine, executor, old):
@@ -418,3 +419,7 @@ def test_replicas_return_routed_experts(start, tmp_path):
     model = models.small("qwen3_moe")
     engine = start(model=models.save(model, tmp_path))
     assert_recorded(model, engine.infer([request(seed=0), request(seed=1)], rollout(n=2, return_routed_experts=True)))
+
+
+def test_token_that_a_worker_has_in_flight_at_an_update_has_the_old_version(start, reference):
+    assert_versions_are_true(start(count=1, overlap=True), reference)
