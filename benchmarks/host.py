@@ -69,7 +69,7 @@ class Clock:
             self.longest_collection = max(self.longest_collection, self.leave("garbage collection"))
 
 
-def stubbed_engine(sequences: int, length: int) -> Any:
+def stubbed_engine(sequences: int, length: int, **options: Any) -> Any:
     import tokenizers
     import torch
     import transformers
@@ -95,6 +95,7 @@ def stubbed_engine(sequences: int, length: int) -> Any:
         max_num_seqs=sequences,
         kv_cache_bytes=2 * sequences * length * 256,  # twice what the keys and values take
         graphs=True,
+        **options,
     )
 
     def forward(self: object, logits_to_keep: Any, **inputs: object) -> Any:
