@@ -43,7 +43,7 @@ _IMAGES, _TARGET = "tests/conformance/test_images.py", "--target=tests.gpu.targe
 STAGES = [
     Stage("fast-path", _pytest("tests/gpu/test_fast_path.py")),
     Stage("bfloat16", _pytest("tests/gpu/test_bfloat16.py")),
-    Stage("graphs", _pytest("tests/gpu/test_graphs.py")),
+    Stage("graphs", _pytest("tests/gpu/test_graphs.py", "tests/gpu/test_overlap.py")),
     Stage("trainer", _pytest("tests/gpu/test_trainer.py"), allows_tf32=True),
     Stage("lora", _pytest("tests/gpu/test_lora.py")),
     Stage("conformance", _pytest("tests/conformance", f"--ignore={_IMAGES}", _TARGET)),
