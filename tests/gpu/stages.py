@@ -41,7 +41,7 @@ def _pytest(*arguments):
 
 _IMAGES, _TARGET = "tests/conformance/test_images.py", "--target=tests.gpu.target"
 STAGES = [
-    Stage("fast-path", _pytest("tests/gpu/test_fast_path.py")),
+    Stage("fast-path", _pytest("tests/gpu/test_fast_path.py", "tests/gpu/test_fusions.py")),
     Stage("bfloat16", _pytest("tests/gpu/test_bfloat16.py")),
     Stage("graphs", _pytest("tests/gpu/test_graphs.py", "tests/gpu/test_overlap.py")),
     Stage("trainer", _pytest("tests/gpu/test_trainer.py"), allows_tf32=True),
@@ -88,6 +88,7 @@ def run(stages, device, report, end, jobs):
         seconds = (end - time.monotonic()) * weights[index] / sum(weights[index:])
         threads = str(max(os.cpu_count() // len(group), 1))
         variables = os.environ | _VARIABLES | {"SWIFTLITE_TEST_DEVICE": device, "OMP_NUM_THREADS": threads}
+        variables |= {"TRITON_INTERPRET": "1"} if device == "cpu" else {}
         with ThreadPoolExecutor(len(group)) as pool:
             for running in [pool.submit(_run_stage, stage, variables, seconds, report) for stage in group]:
                 running.result()

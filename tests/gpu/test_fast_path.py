@@ -13,7 +13,7 @@ from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.sampling import CpuSampling
 from infer_engines.backends.native.window import FULL, Window
-from tests.gpu.monitor import DEVICE, counts, fallbacks
+from tests.gpu.monitor import DEVICE, counts
 from tests.gpu.support import SHAPES, generate
 from tests.gpu.target import FAST
 from tests.native.test_architectures import ARCHITECTURES, family
@@ -72,7 +72,6 @@ def test_trainers_tensors_through_steps_and_sleep(load, model_type):
 
 
 def test_sinks_follow_the_trainer(load):
-    """Graphs are required, so the model has no experts."""
     model = with_sinks()
     engine = load(trainer := copy.deepcopy(model).to(DEVICE), share_weights=True, **FAST)
     for _ in range(2):
@@ -80,13 +79,12 @@ def test_sinks_follow_the_trainer(load):
         trainer.load_state_dict(shift_sinks_(model).state_dict())
 
 
-# A mixture of experts reads its router's choices on the host, so on CUDA it runs without graphs.
 @pytest.mark.parametrize(
     ("model_type", "has_experts"),
     [("qwen3_5", False), ("falcon_h1", False), ("gpt_oss", True), ("qwen3_moe", True)],
 )
 def test_states_sinks_and_experts_through_an_update_and_sleep(load, caplog, model_type, has_experts):
-    engine = load(model := tiny_of(model_type), share_weights=False, **FAST | {"graphs": None if has_experts else True})
+    engine = load(model := tiny_of(model_type), share_weights=False, **FAST)
     # They share a prefix, and end at different steps, so that graphs are padded and states change rows.
     requests, configs = (
         [request(70), request(40), request(5, seed=1)],
@@ -96,14 +94,12 @@ def test_states_sinks_and_experts_through_an_update_and_sleep(load, caplog, mode
     for seed in (1, 2):
         responses, replays = generate(engine, requests, configs)
         oracle.assert_matches(model, responses)
-        assert replays == 8 or (has_experts and DEVICE != "cpu")
+        assert replays == 8
         if has_experts:
             assert_recorded(model, responses)
         engine.update_weights(model := tiny_of(model_type, seed))
         engine.sleep()
         engine.wake_up()
-    if has_experts:
-        fallbacks.clear()  # with kernels=True, only the graphs can have been given up
     if model_type == "qwen3_5" and (DEVICE == "cpu" or not find_spec("fla")):
         assert counts["delta_rule_launches"] > launches
         assert "has no kernel" not in caplog.text  # the launches of a decode step are in its graph, and not counted

@@ -2,10 +2,12 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.torch_version import TorchVersion
 
 from infer_engines import devices
 from infer_engines.backends.native.backend import NativeBackend
@@ -141,6 +143,19 @@ def test_model_that_reads_its_tensors_gets_no_graphs(load, captured, caplog):
 def test_each_way_to_read_a_tensor_is_seen(read):
     with torch.inference_mode(), host_reads.host_reads_refused(), pytest.raises(host_reads.HostReadError):
         read(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("major", "dtype", "reads"),
+    [(9, torch.bfloat16, False), (10, torch.bfloat16, False), (9, torch.float16, True)]
+    + [(major, torch.bfloat16, True) for major in (8, 12)],
+)
+def test_grouped_matmul_is_refused_where_torch_loops_on_the_host(monkeypatch, major, dtype, reads):
+    """The GPU is a stand-in, and so is the release of torch."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0"))
+    tensor = SimpleNamespace(is_cuda=True, dtype=dtype, device="cuda")
+    assert host_reads._reads_with("_grouped_mm", (tensor, tensor), {}) is reads
 
 
 def test_replay_repeats_constants_and_writes_in_place():

@@ -13,10 +13,11 @@ from torch.nn import functional
 
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
 from infer_engines.backends.native.cpu import build, matmuls
-from infer_engines.backends.native.cpu.fusions import Fusions
+from infer_engines.backends.native.cpu.fusions import CpuKernelSet
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
+from infer_engines.backends.native.fusions.modules import Fusions
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
 from infer_engines.backends.native.window import FULL, Window
@@ -207,7 +208,7 @@ def fused_in(model):
     """The kinds of module that get a kernel."""
     local, kernels = LocalModel(model, torch.device("cpu"), torch.float32, shared=True), Kernels(torch.float32)
     Linears(local, kernels, packs=False).use_in_(view := local.view())
-    Fusions(kernels).use_in_(view)
+    Fusions(CpuKernelSet(kernels)).use_in_(view)
     assert not any("forward" in vars(module) for module in model.modules())
     fused = {type(module).__name__ for module in view.modules() if "forward" in vars(module)}
     return {part for part in ("Norm", "MLP", "Attention") if any(name.endswith(part) for name in fused)}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
+from infer_engines.backends.native.attention.rotation import Angles, take_rotation
 from infer_engines.backends.native.window import UNLIMITED, Window
 from infer_engines.models.processors import has_vision
 
@@ -19,9 +20,10 @@ class AttentionOptions(NamedTuple):
     scale: float
     softcap: float  # 0 is none
     sinks: Tensor | None  # [heads], in float32: the score of one more key, whose value is zero
+    angles: Angles | None = None  # by which to rotate the queries and keys first. Only the CUDA kernel gets any
 
     @classmethod
-    def of(cls, shape: LayerShape, options: dict[str, Any]) -> "AttentionOptions":
+    def of(cls, shape: LayerShape, options: dict[str, Any], angles: Angles | None = None) -> "AttentionOptions":
         """From the keyword arguments of transformers' attention functions."""
         heads, dim, window = shape.heads, shape.key_dim, window_of(options)
         if shape.is_windowed and window != shape.window:  # the cache keeps no keys outside it
@@ -30,7 +32,7 @@ class AttentionOptions(NamedTuple):
             if sinks.shape != (heads,):
                 raise ValueError(f"attention with {heads} heads has sinks of shape {tuple(sinks.shape)}")
             sinks = sinks.float().contiguous()  # in each pass, so that a graph follows the parameter
-        return cls(window, options.get("scaling") or dim**-0.5, options.get("softcap") or 0.0, sinks)
+        return cls(window, options.get("scaling") or dim**-0.5, options.get("softcap") or 0.0, sinks, angles)
 
 
 def window_of(options: dict[str, Any]) -> Window:
@@ -92,6 +94,7 @@ class KernelAttention:
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
+        query, key, angles = take_rotation(query, key)
         shape, tokens = self._cache.shapes[layer], self._batch.slots.shape[0]
         # A kernel takes bare addresses, so nothing else would notice a tensor of another shape.
         sizes = (1, shape.heads, tokens, shape.key_dim), (1, shape.kv_heads, tokens, shape.key_dim)
@@ -100,7 +103,7 @@ class KernelAttention:
         dtype = shape.dtype
         heads = _dense(query, dtype), _dense(key, dtype), _dense(value, dtype)
         output = self._kernel(
-            *heads, self._cache, layer, self._batch.for_layer(shape), AttentionOptions.of(shape, options)
+            *heads, self._cache, layer, self._batch.for_layer(shape), AttentionOptions.of(shape, options, angles)
         )
         return output if value.dtype is dtype else output.to(value.dtype)
 

@@ -86,7 +86,7 @@ class ReferenceAttention:
         shape, cache = next(self._layers)
         slots = self._batch.for_layer(shape).slots.long()
         cache.index_copy_(0, slots, torch.cat([key[0], value[0]], -1).transpose(0, 1).to(cache.dtype))
-        window, scale, softcap, sinks = AttentionOptions.of(shape, options)
+        window, scale, softcap, sinks, _ = AttentionOptions.of(shape, options)
         plan = self._plan(LayerKind(heads, key.shape[1], window, shape.is_windowed, cache.dtype))
         queries = query[0].transpose(0, 1).reshape(-1, key_dim).to(cache.dtype)  # [tokens * heads, dim]
         results = [_attend_bucket(bucket, queries, cache, scale, softcap) for bucket in plan.buckets]

@@ -56,9 +56,17 @@ def _reads_with(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
             return any(map(_is_mask, tree_leaves(args[1])))
         case "repeat_interleave":
             return isinstance(args[:2][-1], Tensor) and kwargs.get("output_size") is None
-        case "_grouped_mm":  # for most dtypes and GPUs, torch loops over the groups on the host
+        case "_grouped_mm":  # a CPU's replay runs the loop over the groups again
+            return args[0].is_cuda and not has_grouped_mm_kernel(args[1])
+        case "grouped_mm_fallback":  # transformers' own loop
             return bool(args[0].is_cuda)
     return False
+
+
+def has_grouped_mm_kernel(weight: Tensor) -> bool:
+    """Whether torch's grouped matmul stays on the GPU. Otherwise it loops over the groups on the host."""
+    is_built = weight.is_cuda and torch.version.hip is None and torch.__version__ >= "2.11"
+    return is_built and weight.dtype is torch.bfloat16 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
 
 
 def _is_mask(index: object) -> bool:

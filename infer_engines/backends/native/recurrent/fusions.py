@@ -12,6 +12,7 @@ import torch
 
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
+from infer_engines.backends.native.fusions.rebinding import rebind
 from infer_engines.backends.native.recurrent.substitutes import ConvolutionStep, DeltaRule, StateSpaceStep, Substitute
 from infer_engines.weights.trees import home_of
 
@@ -36,7 +37,7 @@ class RecurrentFusions:
         if inner := getattr(function, "__wrapped__", None):
             if (new := self._rebound(inner, device, callers)) is inner:
                 return function
-            return _copy(function, scope, tuple(CellType(new) if cell == CellType(inner) else cell for cell in closure))
+            return rebind(function, {}, tuple(CellType(new) if cell == CellType(inner) else cell for cell in closure))
         changes = {}
         for name in filter(scope.__contains__, function.__code__.co_names):
             own = new = _plain(scope[name])
@@ -48,7 +49,7 @@ class RecurrentFusions:
                 new = self._rebound(own, device, callers)
             if new is not own:
                 changes[name] = new
-        return _copy(function, scope | changes, closure) if changes else function
+        return rebind(function, changes) if changes else function
 
 
 def fusions_on_cpu(kernels: Kernels) -> RecurrentFusions:
@@ -70,9 +71,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, torch.nn.Module) and home_of(forward := type(value).forward).startswith("kernels."):
         return inspect.getclosurevars(forward).nonlocals.get("func", value)
     return value
-
-
-def _copy(function: FunctionType, scope: dict[str, Any], closure: tuple[CellType, ...]) -> Any:
-    clone = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    clone.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(clone, function)

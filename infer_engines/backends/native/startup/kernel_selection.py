@@ -14,18 +14,20 @@ from infer_engines.backends.base import ModelInfo
 from infer_engines.backends.native.attention.interface import AttentionKernel
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.cpu.build import KernelUnavailableError
-from infer_engines.backends.native.cpu.fusions import Fusions
+from infer_engines.backends.native.cpu.fusions import CpuKernelSet
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cpu.sampling import CpuSampling
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
+from infer_engines.backends.native.fusions.modules import Fusions
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder, StepLimits
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
 from infer_engines.backends.native.recurrent.fusions import RecurrentFusions, fusions_on_cpu, fusions_on_cuda
 from infer_engines.backends.native.runner import Runner, inference_on, prepare_for_batches_
 from infer_engines.backends.native.startup import memory, self_test
 from infer_engines.backends.native.startup.attention_checks import compare_attention
+from infer_engines.backends.native.startup.fusion_checks import FusionChecks
 from infer_engines.backends.native.startup.sampling_checks import compare_sampling
 from infer_engines.backends.native.startup.verdicts import MismatchError
 from infer_engines.backends.native.state.layout import StateLayout
@@ -77,7 +79,7 @@ def select_kernels(
 ) -> KernelSelection:
     """A switch is True for a feature that must be used, False for one that must not, and None where it helps."""
 
-    def attempt(option: str, make: Callable[[], KernelSelection]) -> KernelSelection | None:
+    def attempt(option: str, make: Callable[[], KernelSelection], loss: str = "") -> KernelSelection | None:
         if (wanted := switches[option]) is False:
             return None
         try:
@@ -87,12 +89,15 @@ def select_kernels(
             if wanted:
                 problem = f"the native backend cannot use {option}=True: {reason}. {getattr(error, 'remedy', '')}"
                 raise UnsupportedError(problem.strip()) from error
-            _report_fallback(option, reason, error)
+            _report_fallback(option, loss or f"as with {option}=False", reason, error)
             return None
 
     packs = memory.may_pack(model, switches["pack_weights"])
-    make = _triton_kernels if devices.is_cuda(model.device) else partial(_cpu_kernels, model, shapes, packs)
-    selection = attempt("kernels", make)
+    if not devices.is_cuda(model.device):
+        selection = attempt("kernels", partial(_cpu_kernels, model, shapes, packs))
+    elif selection := attempt("kernels", partial(_triton_kernels, model, shapes)):
+        fuse = partial(_with_triton_fusions, selection, model, shapes)
+        selection = attempt("kernels", fuse, "without fused kernels") or selection
     if selection is None:
         selection = KernelSelection(
             linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None, states=states
@@ -103,9 +108,9 @@ def select_kernels(
     return replace(selection, requires_graphs=switches["graphs"] is True)
 
 
-def _report_fallback(option: str, reason: str, error: Exception) -> None:
+def _report_fallback(option: str, loss: str, reason: str, error: Exception) -> None:
     """A fault is always a warning. So is the lack of kernels, but only once in a process."""
-    message, level = f"The native engine runs as with {option}=False, which is slower: {reason}.", logging.WARNING
+    message, level = f"The native engine runs {loss}, which is slower: {reason}.", logging.WARNING
     if isinstance(error, KernelUnavailableError):
         message = f"{message} {error.remedy}".strip()
         level = logging.WARNING if option == "kernels" and message not in _reported else logging.INFO
@@ -128,7 +133,16 @@ def _cpu_kernels(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | 
     kernels = Kernels(model.dtype)
     _compare_lora(kernels)
     attention = kernels.attend if all(map(kernels.takes_layer, shapes)) else None
-    return KernelSelection(attention, Linears(model, kernels, packs=packs), Fusions(kernels), fusions_on_cpu(kernels))
+    if attention:
+        _compare_attention(attention, shapes, model.device)
+    fusions = Fusions(CpuKernelSet(kernels))
+    return KernelSelection(attention, Linears(model, kernels, packs=packs), fusions, fusions_on_cpu(kernels))
+
+
+def _compare_attention(kernel: AttentionKernel, shapes: Sequence[LayerShape], device: torch.device) -> None:
+    with inference_on(device):
+        for shape in set(shapes):
+            compare_attention(kernel, shape, device)
 
 
 def _compare_lora(kernels: Kernels) -> None:
@@ -142,11 +156,12 @@ def _compare_lora(kernels: Kernels) -> None:
         raise MismatchError("its LoRA differs from plain PyTorch's")
 
 
-def _triton_kernels() -> KernelSelection:
+def _triton_kernels(model: LocalModel, shapes: Sequence[LayerShape]) -> KernelSelection:
     if find_spec("triton") is None:
         raise KernelUnavailableError("Triton is not installed", "Install the release of triton that torch asks for.")
     from infer_engines.backends.native.cuda.attention import attend
 
+    _compare_attention(attend, shapes, model.device)
     return KernelSelection(attend, recurrent=fusions_on_cuda())
 
 
@@ -170,6 +185,23 @@ def _sampling_kernels(model: LocalModel, info: ModelInfo, *, required: bool) -> 
     return kernels
 
 
+def _with_triton_fusions(
+    selection: KernelSelection, model: LocalModel, shapes: Sequence[LayerShape]
+) -> KernelSelection:
+    from infer_engines.backends.native.cuda.attention import attend
+    from infer_engines.backends.native.cuda.fusions import CudaKernelSet
+
+    checks = FusionChecks(kernels := CudaKernelSet(model.dtype, model.device), model.device)
+    with inference_on(model.device):
+        checks.compare_norms()
+        checks.compare_activations()
+        for shape in {shape for shape in shapes if shape.dtype is model.dtype}:
+            checks.compare_rotary(attend, shape)
+        if any(weight.ndim == 3 for weight in model.view().parameters()):
+            checks.compare_experts()
+    return replace(selection, fusions=Fusions(kernels))
+
+
 def _with_graphs(selection: KernelSelection, model: LocalModel) -> KernelSelection:
     if selection.attention is None:
         raise KernelUnavailableError("they need the attention kernel")
@@ -186,9 +218,6 @@ def _self_tested(
     selection: KernelSelection, model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape]
 ) -> KernelSelection:
     with inference_on(model.device):
-        if selection.attention and not selection.recorder:
-            for shape in set(shapes):
-                compare_attention(selection.attention, shape, model.device)
         cache = self_test.small_cache(shapes, selection.states, model.device)
         # Its prefill asks for every token's logits, and a graph has a row of them for each sequence.
         runner = selection.runner(cache, StepLimits(self_test.LENGTH, self_test.LENGTH, self_test.LENGTH))

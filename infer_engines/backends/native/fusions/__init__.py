@@ -1,0 +1,1 @@
+"""Kernels in the place of whole modules, chosen by what each module computes."""
