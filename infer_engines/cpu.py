@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import mmap
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ import psutil
 import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
+_HUGE_PAGE = 2 << 20
 _OMP_PAUSE_SOFT = 1
 
 
@@ -27,6 +29,15 @@ def free_bytes() -> int:
         limit = int((_CGROUP / "memory.max").read_text())
         free = min(free, limit - psutil.Process().memory_info().rss)
     return max(free, 0)
+
+
+def prefer_huge_pages_(tensor: torch.Tensor) -> torch.Tensor:
+    """They are faster to map, and to read in any order. Linux often gives them only to memory that asks."""
+    if sys.platform == "linux":
+        start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
+        length = max(tensor.data_ptr() + tensor.nbytes - start, 0) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def release_workers() -> None:

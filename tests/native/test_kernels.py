@@ -333,7 +333,7 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_wrong_kernel_is_caught_at_load(load, monkeypatch, caplog, name):
     monkeypatch.setattr(Kernels, name, FAULTS[name](getattr(Kernels, name)))
-    oracle.assert_matches(model := models.small("mistral", sliding_window=30), probe(load(model)))
+    oracle.assert_matches(model := models.small("gemma3_text", sliding_window=30), probe(load(model)))
     assert "runs as with kernels=False" in caplog.text
 
 

@@ -11,6 +11,7 @@ from peft.tuners import lora as peft_lora
 
 from infer_engines.backends.native.adapter_slots import SLOTS
 from infer_engines.backends.native.cpu import matmuls
+from infer_engines.backends.native.cpu.decoder_layer import FusedDecoderLayer
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.models import views
 from infer_engines.models.lora_forward import LoraForward
@@ -64,7 +65,8 @@ def serve(request, start):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the layers' LoRAs by who computes them."""
+    """Counts the layers' LoRAs by who computes them, where a decoder layer does not run whole in C."""
+    monkeypatch.setattr(FusedDecoderLayer, "takes", lambda *_: False)
     counts = Counter()
 
     def count(owner, name, kinds):

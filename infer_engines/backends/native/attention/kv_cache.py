@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infer_engines import devices
+from infer_engines import cpu, devices
 from infer_engines.backends.native.scheduler import Step
 from infer_engines.backends.native.state.cache import StateCache
 from infer_engines.backends.native.window import FULL, Window, covering
@@ -103,4 +103,5 @@ class KVCache:
     def _new_layer(self, shape: LayerShape) -> Tensor:
         blocks = self.spare_block(shape.is_windowed) + 1
         size = blocks * BLOCK_SIZE, shape.kv_heads, shape.key_dim + shape.value_dim
-        return torch.empty(size, dtype=shape.dtype, device=self.device)
+        layer = torch.empty(size, dtype=shape.dtype, device=self.device)
+        return cpu.prefer_huge_pages_(layer) if layer.is_cpu else layer

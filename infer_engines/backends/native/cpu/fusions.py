@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
-from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, FastLoraLinear, size_class
+from infer_engines.backends.native.cpu.decoder_layer import FusedDecoderLayer
+from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, base_and_lora, size_class
+from infer_engines.backends.native.fusions.decoder_layer import DecoderLayerForm
 from infer_engines.backends.native.fusions.forms import NormForm
 from infer_engines.backends.native.fusions.modules import Forward
 
@@ -24,7 +26,7 @@ class CpuKernelSet:
         return self._kernels.rms_norm(x, weight, form.offset, form.epsilon, gate)
 
     def gated_mlp(self, activation: str, gate: Any, up: Any, down: Any, own: Forward) -> Forward | None:
-        (gate_base, gate_lora), (up_base, up_lora) = _base_and_lora(gate), _base_and_lora(up)
+        (gate_base, gate_lora), (up_base, up_lora) = base_and_lora(gate), base_and_lora(up)
         if not (activation == "silu" and isinstance(gate_base, FastLinear) and isinstance(up_base, FastLinear)):
             return None
         fuses = [
@@ -33,6 +35,10 @@ class CpuKernelSet:
         ]
         linear, operands = self._kernels.linear, (up.weight, up.bias, gate.weight, gate.bias, up_lora, gate_lora)
         return lambda x: down.forward(linear(x, *operands)) if fuses[size_class(x)] else own(x)
+
+    def decoder_layer(self, layer: Any, form: DecoderLayerForm) -> Forward | None:
+        kernels = self._kernels
+        return FusedDecoderLayer(kernels, layer, form) if FusedDecoderLayer.takes(kernels, layer, form) else None
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return self._kernels.rotate(query, cos, sin), self._kernels.rotate(key, cos, sin)
@@ -45,8 +51,3 @@ class CpuKernelSet:
 
     def other_experts(self, module: Any) -> None:
         """A CPU's graphs can replay torch's grouped matmul as it is."""
-
-
-def _base_and_lora(layer: Any) -> tuple[object, KernelLora | None]:
-    forward = layer.forward
-    return (forward.base, forward.lora) if isinstance(forward, FastLoraLinear) else (forward, None)

@@ -135,6 +135,11 @@ class FastLoraLinear(LoraForward):
         return self.kernels.add_lora_(matmul(x, weight, base.bias), x, self.lora)
 
 
+def base_and_lora(layer: Any) -> tuple[object, KernelLora | None]:
+    forward = layer.forward
+    return (forward.base, forward.lora) if isinstance(forward, FastLoraLinear) else (forward, None)
+
+
 def size_class(x: Tensor) -> int:
     return bisect_left(ROW_LIMITS, x.numel() // x.shape[-1])
 

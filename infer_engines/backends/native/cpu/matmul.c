@@ -1,4 +1,6 @@
 // x @ weight.T on the weight as torch stores it, so there is no packed copy to keep or to refresh.
+#pragma once
+
 #include <sys/mman.h>
 
 #include "panels.h"
@@ -10,7 +12,7 @@
 static void prefer_huge_pages(void *memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
     int64_t skipped = -(uintptr_t)memory % HUGE_PAGE;
-    if (bytes >= 8 * HUGE_PAGE) madvise((char *)memory + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    if (bytes >= 3 * HUGE_PAGE) madvise((char *)memory + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 #endif
 }
 

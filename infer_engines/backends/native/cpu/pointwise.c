@@ -1,4 +1,6 @@
 // Each does in one pass what takes torch several operators.
+#pragma once
+
 #include "vectors.h"
 
 // out = x / sqrt(mean(x^2) + epsilon) * (weight + offset), times silu(gate) if there is one. x, gate: [rows, width]

@@ -41,6 +41,9 @@ class CudaKernelSet:
 
         return mlp
 
+    def decoder_layer(self, layer: Any, form: object) -> None:
+        """A GPU's graphs skip the Python between the kernels."""
+
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         angles = Angles(cos, sin)
         return PendingRotation.of(query, angles), PendingRotation.of(key, angles)

@@ -28,12 +28,12 @@ def as_rms_norm(module: Any, with_roundings: bool) -> NormForm | None:
     clone, width, is_gated = copy.copy(module), len(module.weight), inputs_of(module) == 2
 
     def follows(form: NormForm, x: Tensor) -> bool:
-        clone._parameters = module._parameters | {"weight": (weight := _random(width).to(x.dtype))}
+        clone._parameters = module._parameters | {"weight": (weight := random(width).to(x.dtype))}
         gates = [x.flip(-1, -2)] * is_gated
-        return _computes(partial(clone.forward, x, *gates), form.compute(x, weight, *gates))
+        return computes(partial(clone.forward, x, *gates), form.compute(x, weight, *gates))
 
     for offset, epsilon in itertools.product((0.0, 1.0), (v for v in vars(module).values() if type(v) is float)):
-        if follows(form := NormForm(offset, epsilon, is_gated), _spread(width)):
+        if follows(form := NormForm(offset, epsilon, is_gated), spread(width)):
             forms = form, form._replace(rounds_early=True)
             return next((form for form in forms if not with_roundings or follows(form, _rounded(width))), None)
     return None
@@ -49,12 +49,12 @@ def as_gated_mlp(module: Any, with_roundings: bool) -> tuple[str, ...] | None:
     clone = copy.copy(module)
 
     def follows(x: Tensor, activation: str, *order: str) -> bool:
-        gate, up, down = layers = [partial(functional.linear, weight=each) for each in _random(3, 8, 8).to(x.dtype)]
+        gate, up, down = layers = [partial(functional.linear, weight=each) for each in random(3, 8, 8).to(x.dtype)]
         clone._modules = module._modules | dict(zip(order, layers, strict=True))
-        return _computes(partial(clone.forward, x), down(ACTIVATIONS[activation](gate(x)) * up(x)))
+        return computes(partial(clone.forward, x), down(ACTIVATIONS[activation](gate(x)) * up(x)))
 
     for activation, order in itertools.product(ACTIVATIONS, itertools.permutations(names)):
-        if follows(_spread(8), activation, *order):
+        if follows(spread(8), activation, *order):
             return (activation, *order) if not with_roundings or follows(_rounded(8), activation, *order) else None
     return None
 
@@ -64,39 +64,39 @@ def as_gated_experts(module: Any) -> tuple[str, ...] | None:
     if len(names := [name for name, _ in module.named_parameters()]) != 2 or list(module.buffers()):
         return None
     count, width, inner = len(module.get_parameter(names[0])), 24, 8
-    x = _spread(width).flatten(0, 2).repeat(count // 30 + 1, 1)  # enough tokens to reach every expert
+    x = spread(width).flatten(0, 2).repeat(count // 30 + 1, 1)  # enough tokens to reach every expert
     chosen = (torch.arange(len(x), device="cpu")[:, None] + torch.arange(2, device="cpu")) % count
-    shares, gate_up, down = _random(len(x), 2), _random(count, 2 * inner, width), _random(count, width, inner)
+    shares, gate_up, down = random(len(x), 2), random(count, 2 * inner, width), random(count, width, inner)
     clone, expected = copy.copy(module), gated_experts(x, chosen, shares, gate_up, down)
     for order in itertools.permutations(names):
         clone._parameters = module._parameters | dict(zip(order, (gate_up, down), strict=True))
-        if _computes(partial(clone.forward, x, chosen, shares), expected):
+        if computes(partial(clone.forward, x, chosen, shares), expected):
             return order
     return None
 
 
 def rotates_halves(rotary: Callable[..., Any], dim: int, rotated: int, with_roundings: bool) -> bool:
     def follows(dtype: torch.dtype) -> bool:
-        both, (cos, sin) = _random(2, 1, 2, 3, dim).to(dtype), _random(2, 1, 3, rotated).to(dtype)
-        return _computes(lambda: torch.stack(rotary(*both, cos, sin)), rotate_halves(both, cos, sin))
+        both, (cos, sin) = random(2, 1, 2, 3, dim).to(dtype), random(2, 1, 3, rotated).to(dtype)
+        return computes(lambda: torch.stack(rotary(*both, cos, sin)), rotate_halves(both, cos, sin))
 
     return follows(torch.float32) and (not with_roundings or follows(torch.bfloat16))
 
 
-def _random(*shape: int) -> Tensor:
+def random(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=torch.float32, device="cpu")
 
 
-def _spread(width: int) -> Tensor:
+def spread(width: int) -> Tensor:
     """Rows from tiny to huge, so that an epsilon or a clamp shows."""
-    return _random(1, 3, 10, width) * torch.logspace(-5, 4, 10, dtype=torch.float32, device="cpu")[:, None]
+    return random(1, 3, 10, width) * torch.logspace(-5, 4, 10, dtype=torch.float32, device="cpu")[:, None]
 
 
 def _rounded(width: int) -> Tensor:
-    return _random(1, 3, 10, width).bfloat16()
+    return random(1, 3, 10, width).bfloat16()
 
 
-def _computes(compute: Callable[[], Any], expected: Tensor) -> bool:
+def computes(compute: Callable[[], Any], expected: Tensor) -> bool:
     try:
         with torch.no_grad():
             found = compute()

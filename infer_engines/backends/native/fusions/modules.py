@@ -1,4 +1,4 @@
-"""Puts a device's kernel in the place of each RMS norm, gated MLP, set of experts and rotary embedding.
+"""Puts a device's kernel in the place of each RMS norm, gated MLP, set of experts, rotary embedding and decoder layer.
 
 No architecture is named. Each kind of module is tested on random numbers, and replaced only if it computes what the
 kernel does.
@@ -6,14 +6,15 @@ kernel does.
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from infer_engines.backends.native.fusions import matching
+from infer_engines.backends.native.fusions.decoder_layer import DecoderLayerForm, as_decoder_layer
 from infer_engines.backends.native.fusions.forms import NormForm
 from infer_engines.backends.native.fusions.rebinding import rebind
 from infer_engines.backends.native.graphs.module_signature import hooks_of, signature_of
@@ -39,6 +40,9 @@ class KernelSet(Protocol):
     def gated_mlp(self, activation: str, gate: Any, up: Any, down: Any, own: Forward) -> Forward | None:
         """A `forward` over these three layers, which leaves to `own` the inputs that it cannot take."""
 
+    def decoder_layer(self, layer: Any, form: DecoderLayerForm) -> Forward | None:
+        """A `forward` for the whole layer. It is not asked of kernels that keep the roundings."""
+
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """query, key: [1, heads, tokens, dim]; cos, sin: [1, tokens, up to dim], contiguous"""
 
@@ -60,10 +64,18 @@ class Fusions:
     def use_in_(self, view: Any) -> None:
         """After the linear layers have theirs."""
         for module in view.modules():
-            if "forward" not in vars(module) and (
-                fused := self._norm(module) or self._mlp(module) or self._experts(module) or self._rotary(module)
-            ):
+            kinds = self._decoder_layer, self._norm, self._mlp, self._experts, self._rotary
+            if "forward" not in vars(module) and (fused := next(filter(None, (kind(module) for kind in kinds)), None)):
                 vars(module)["forward"] = fused
+
+    def _decoder_layer(self, module: Any) -> Forward | None:
+        if self._kernels.keeps_roundings or "self_attn" not in module._modules:
+            return None
+        _, *parts = module.modules()
+        if any(hooks_of(part) or ("forward" in vars(part) and type(part) is not nn.Linear) for part in parts):
+            return None
+        form = self._match(as_decoder_layer, module, inputs=range(2, 20))
+        return form and self._kernels.decoder_layer(module, form)
 
     def _norm(self, module: Any) -> Forward | None:
         kernels, weight = self._kernels, module._parameters.get("weight")
@@ -132,7 +144,7 @@ class Fusions:
             self._matches[forward, own] = rebind(forward, {_ROTARY: _rotary_on(self._kernels, own)})
         return MethodType(self._matches[forward, own], _shallow_copy(module))
 
-    def _match(self, test: Callable[..., Any], module: Any, *options: object, inputs: tuple[int, ...]) -> Any:
+    def _match(self, test: Callable[..., Any], module: Any, *options: object, inputs: Container[int]) -> Any:
         """What `test` finds out about a module whose `forward` has one of these numbers of parameters."""
         shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
         if (key := (test, *map(signature_of, module.modules()), *shapes)) not in self._matches:
