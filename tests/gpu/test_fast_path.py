@@ -23,6 +23,15 @@ from tests.support.architectures import tiny_of
 from tests.support.attention import assert_attends
 from tests.support.engines import probe, request, rollout
 from tests.support.routing import assert_recorded
+from tests.support.shared_prefixes import MIXED, assert_step, group, tree
+
+
+def kernel_for(dtype):
+    if DEVICE == "cpu":
+        return Kernels(dtype).attend
+    from infer_engines.backends.native.cuda.attention import attend
+
+    return attend
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -31,11 +40,23 @@ from tests.support.routing import assert_recorded
     ("sizes", "softcap", "has_sinks"), [((16, 8, 128, 128), None, False), ((7, 1, 80, 80), 1.5, True)]
 )
 def test_attention(sizes, softcap, has_sinks, window, dtype):
-    if DEVICE == "cpu":
-        attend = Kernels(dtype).attend
-    else:
-        from infer_engines.backends.native.cuda.attention import attend
-    assert_attends(attend, LayerShape(*sizes, dtype, softcap, has_sinks), window, length=700, device=DEVICE)
+    assert_attends(kernel_for(dtype), LayerShape(*sizes, dtype, softcap, has_sinks), window, length=700, device=DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("branches", "window"),
+    [
+        (MIXED, FULL),
+        (MIXED, Window(sliding=600)),
+        ([16_000] * 2, FULL),
+        ([(1000, *[group(1700, 2000)] * 3)], FULL),
+        ([(64, *[group(128, 130)] * 130)], FULL),  # more tiles than the plan looks at together
+    ],
+)
+def test_splits_and_shared_prefixes(branches, window, dtype):
+    shape = LayerShape(8, 2, 128, 128, dtype, has_sinks=True)
+    assert_step(kernel_for(dtype), shape, tree(*branches), window, DEVICE, through_kernel=True)
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])

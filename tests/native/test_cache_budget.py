@@ -35,7 +35,9 @@ def qwen3(tuning):
 
 @pytest.fixture
 def h100(monkeypatch):
-    def load(tuning, context=40960, *, has_stepped=False, is_asked=False, fixed=None, share=None, shapes=SHAPES):
+    def load(
+        tuning, context=40960, *, has_stepped=False, is_asked=False, fixed=None, share=None, shapes=SHAPES, seqs=256
+    ):
         """The budget, the tokens of the first cache, and a function that gives the optimiser its state."""
         module, memory = qwen3(tuning), stub_memory(monkeypatch, H100)
 
@@ -51,7 +53,7 @@ def h100(monkeypatch):
         model = SimpleNamespace(device=META, dtype=torch.bfloat16, shared=True, view=lambda: module)
         request = SimpleNamespace(model=module, max_model_len=context if is_asked else None, memory_share=share)
         info = SimpleNamespace(max_model_len=context, vocab_size=module.config.vocab_size)
-        budget, blocks = size_cache(request, model, info, shapes, 256, 1024, fixed)
+        budget, blocks = size_cache(request, model, info, shapes, seqs, 1024, fixed)
         return budget, blocks * BLOCK_SIZE, step
 
     return load
@@ -134,3 +136,11 @@ def test_replica_stays_within_its_share_of_the_device(h100, monkeypatch):
     room = H100 // 2 - devices.allocated_bytes(META)
     assert 0.49 * room < tokens * TOKEN_BYTES <= 0.5 * room
     assert at_wake_up(budget) == tokens
+
+
+def test_room_is_left_for_attentions_partial_results(h100, monkeypatch):
+    """Once for eager steps, and once in the graphs' pool. With fewer sequences, an update needs more than a step."""
+    without = h100("full", seqs=1024)[0].working_bytes
+    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
+    budget = h100("full", seqs=1024)[0]
+    assert budget.working_bytes - without == 2 * 4096 * 32 * 129 * 4

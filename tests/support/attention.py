@@ -17,11 +17,12 @@ WINDOWS = [FULL, Window(sliding=1), Window(sliding=23), Window(chunk=35)]
 
 
 def textbook(query, key, value, window, softcap, sinks):
-    """Each is [heads, tokens, dim]."""
+    """Each is [heads, tokens, dim]. The queries are those of the last tokens."""
     key, value = (each.double().repeat_interleave(len(query) // len(key), 0) for each in (key, value))
     scores = SCALE * query.double() @ key.mT
     scores = softcap * (scores / softcap).tanh() if softcap else scores
-    row, column = torch.arange(query.shape[1])[:, None], torch.arange(query.shape[1])
+    column = torch.arange(key.shape[1])
+    row = column[-query.shape[1] :, None]
     is_seen = (column <= row) & (row - column < window.sliding) & (row // window.chunk == column // window.chunk)
     weights = scores.exp() * is_seen
     return (
@@ -31,7 +32,7 @@ def textbook(query, key, value, window, softcap, sinks):
     )
 
 
-def _sinks(shape):
+def sinks_of(shape):
     """From one that takes nothing to one that takes nearly all."""
     return (
         torch.tensor([-torch.inf, *torch.linspace(0, 8, shape.heads - 1)]).to(shape.dtype) if shape.has_sinks else None
@@ -47,7 +48,7 @@ def _inputs_and_expected(shape, window, length):
     for tensor in tensors:
         tensor[1, :, :SHARED] = tensor[0, :, :SHARED]
     return tensors, [
-        textbook(*(tensor[which] for tensor in tensors), window, shape.softcap, _sinks(shape)) for which in range(2)
+        textbook(*(tensor[which] for tensor in tensors), window, shape.softcap, sinks_of(shape)) for which in range(2)
     ]
 
 
@@ -63,7 +64,7 @@ def assert_attends(kernel, shape, window=FULL, length=100, device="cpu"):
     cache.layers[0].fill_(torch.nan)
     runner, options = Runner(cache, kernel), {"scaling": SCALE, "softcap": shape.softcap}
     options |= {"sliding_window": window.sliding, "attention_chunk_size": window.chunk}
-    options["s_aux"] = _sinks(shape).to(device) if shape.has_sinks else None
+    options["s_aux"] = sinks_of(shape).to(device) if shape.has_sinks else None
     for step in [
         [(0, 0, 1)],
         [(0, 1, 41), (1, SHARED, SHARED + 3)],

@@ -1,5 +1,7 @@
 """Each launch that the engine makes is compiled for real GPUs, and never run. The driver is a stand-in."""
 
+import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -38,8 +40,14 @@ def compiled(request, monkeypatch, tmp_path):
     assert {kernel.metadata.target.arch for kernel in kernels} == {request.param}
 
 
+def spilled_bytes(kernel, folder):
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape.key_dim}-{shape.dtype}")
-def test_prefill_and_decode(compiled, shape):
+def test_prefill_and_decode(compiled, shape, tmp_path):
     runner = Runner(KVCache([shape] * 3, 4, torch.device("cpu")), attend)
     sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
     options = {"softcap": shape.softcap, "s_aux": torch.empty(shape.heads) if shape.has_sinks else None}
@@ -52,10 +60,13 @@ def test_prefill_and_decode(compiled, shape):
 
     # Neither the layer, the window, the chunk nor the number of tokens costs another compilation.
     kernels = list({kernel.hash: kernel for kernel in compiled}.values())
-    assert [kernel.name for kernel in kernels] == ["store_kernel", "attend_kernel", "attend_kernel"]
+    names = ["store_kernel", "compare_tables_kernel", "cut_segments_kernel", "attend_kernel", "merge_kernel"]
+    assert [kernel.name for kernel in kernels] == names + ["attend_kernel"] * (shape.dtype == torch.float32)
     for kernel in kernels:
         assert kernel.asm["cubin"].startswith(b"\x7fELF")
         assert kernel.metadata.shared <= SHARED_BYTES
-    for kernel in kernels[1:] if shape.dtype.itemsize == 2 else ():
-        assert "mma" in kernel.asm["ptx"], "the tensor cores are not used"
-        assert "cp.async" in kernel.asm["ptx"], "the cache is not read in whole vectors"
+        assert kernel.metadata.target.arch != 90 or spilled_bytes(kernel, tmp_path) == 0
+    if shape.dtype.itemsize == 2:
+        ptx = kernels[names.index("attend_kernel")].asm["ptx"]
+        assert "mma" in ptx, "the tensor cores are not used"
+        assert "cp.async.cg" in ptx, "the cache is not read in whole vectors"

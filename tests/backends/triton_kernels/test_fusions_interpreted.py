@@ -105,7 +105,7 @@ def prepared(model, *, fuses=True):
     shape = LayerShape(config.num_attention_heads, config.num_key_value_heads, *[dim] * 2, model.dtype)
 
     def logits():
-        runner = Runner(self_test.small_cache([shape], None, CPU), attend)
+        runner = Runner(self_test.small_cache([shape] * config.num_hidden_layers, None, CPU), attend)
         (queue := scheduler_for(runner.cache, 1, len(TOKENS))).add(Sequence([*TOKENS], logits_from=0))
         with inference_on(CPU):
             return runner.run(view, queue.schedule().spans)
@@ -116,7 +116,7 @@ def prepared(model, *, fuses=True):
 def launches_of_a_layer(model, monkeypatch, *, fuses=True):
     view, logits = prepared(model, fuses=fuses)
     logits()  # which tests the model's rotary function
-    launches, marks, layer = Launches(monkeypatch), [], view.model.layers[0]
+    launches, marks, layer = Launches(monkeypatch), [], view.model.layers[-1]
     layer.register_forward_pre_hook(lambda *_: marks.append(len(launches.names)))
     layer.register_forward_hook(lambda *_: marks.append(len(launches.names)))
     with launches:
@@ -126,7 +126,8 @@ def launches_of_a_layer(model, monkeypatch, *, fuses=True):
 
 @pytest.mark.parametrize(("model_type", "norms", "unfused"), [("qwen3", 4, 55), ("llama", 2, 39)])
 def test_launches_of_a_layer(monkeypatch, model_type, norms, unfused):
-    model = tiny_of(model_type, **SMALL).half()
+    """Of the second, since the first also plans the attention of all."""
+    model = tiny_of(model_type, **SMALL | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}).half()
     assert launches_of_a_layer(model, monkeypatch, fuses=False).total() >= unfused
     found = launches_of_a_layer(model, monkeypatch)
     assert found.total() <= 18, found

@@ -1,5 +1,6 @@
 """The attention function through which transformers' own model classes reach the paged KV cache."""
 
+from collections.abc import Hashable
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,8 @@ from infer_engines.backends.native.window import UNLIMITED, Window
 from infer_engines.models.processors import has_vision
 
 IMPLEMENTATION = "swiftlite"
+
+Plans = dict[Hashable, Any]  # what a kernel works out at one layer and keeps for the others of that forward pass
 
 
 class AttentionOptions(NamedTuple):
@@ -56,6 +59,7 @@ class AttentionKernel(Protocol):
         cache: KVCache,
         layer: int,
         batch: BatchMetadata,
+        plans: Plans,
         options: AttentionOptions,
     ) -> Tensor:
         """Stores the keys and values, then attends. Shapes are `PagedAttention`'s."""
@@ -91,6 +95,7 @@ class KernelAttention:
         self._batch = batch
         self._cache = cache
         self._layers = count()
+        self._plans: Plans = {}
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
@@ -102,9 +107,8 @@ class KernelAttention:
             raise ValueError(f"layer {layer} attends with other shapes than it did at load")
         dtype = shape.dtype
         heads = _dense(query, dtype), _dense(key, dtype), _dense(value, dtype)
-        output = self._kernel(
-            *heads, self._cache, layer, self._batch.for_layer(shape), AttentionOptions.of(shape, options, angles)
-        )
+        batch, layer_options = self._batch.for_layer(shape), AttentionOptions.of(shape, options, angles)
+        output = self._kernel(*heads, self._cache, layer, batch, self._plans, layer_options)
         return output if value.dtype is dtype else output.to(value.dtype)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infer_engines.backends.native.attention.interface import AttentionOptions
+from infer_engines.backends.native.attention.interface import AttentionOptions, Plans
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.cpu.build import load_library
@@ -158,6 +158,7 @@ class Kernels:
         cache: KVCache,
         layer: int,
         batch: BatchMetadata,
+        plans: Plans,
         options: AttentionOptions,
     ) -> Tensor:
         """An `AttentionKernel`."""

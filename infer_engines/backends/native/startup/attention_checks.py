@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from infer_engines.backends.native import scheduler
 from infer_engines.backends.native.attention.interface import AttentionKernel, window_of
-from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
+from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache, LayerShape
+from infer_engines.backends.native.attention.splits import SPLIT
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Span
 from infer_engines.backends.native.startup.verdicts import MismatchError, NotNativeError, matmul_precision
@@ -61,7 +62,7 @@ def _small_cache(shapes: Sequence[LayerShape], device: torch.device) -> KVCache:
 
 
 def compare_attention(kernel: AttentionKernel, shape: LayerShape, device: torch.device) -> None:
-    """On random numbers, which reach what a short sequence does not: many pages, windows, chunks, the cap and sinks."""
+    """On random numbers, which reach what a short sequence does not: splits, prefixes, windows, the cap and sinks."""
     shape = replace(shape, window=FULL)  # which keeps every key, so that each step can try another window
     outputs = [
         torch.cat([*_attend_to_random(Runner(_small_cache([shape], device), each), shape)], 1).float()
@@ -77,6 +78,7 @@ def _attend_to_random(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
     sizes = (shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)
     parent = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 5, 1, 9, 2])
     fork = scheduler.Sequence([0] * 90, 0, blocks=[7, 3, 4])  # on the parent's first two blocks
+    group = _long_group()
     # As large as the scores' whole mass, so that a sink which is left out or another head's shows.
     sinks = (3 + torch.randn(shape.heads, generator=generator, device="cpu")).to(device) if shape.has_sinks else None
     for window, pieces in [
@@ -84,6 +86,8 @@ def _attend_to_random(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
         ({"sliding_window": 21}, [(fork, 37, 38), (parent, 50, 69)]),
         ({"attention_chunk_size": 37}, [(fork, 38, 39), (parent, 69, 89)]),
         ({}, [(parent, 89, 90), (fork, 39, 40)]),
+        ({}, [*((each, each.computed, each.computed + 1) for each in group), (fork, 40, 48)]),
+        ({"sliding_window": 2 * SPLIT - 99}, [(each, each.computed + 1, each.computed + 2) for each in group]),
     ]:
         spans = [Span(sequence, start, end, end, []) for sequence, start, end in pieces]
         batch = runner.packer.pack(spans)
@@ -95,3 +99,15 @@ def _attend_to_random(runner: Runner, shape: LayerShape) -> Iterator[Tensor]:
         )
         options = window | {"softcap": shape.softcap and 2.0, "s_aux": sinks}
         yield runner.attention(spans, batch).attend(nn.Identity(), query, key, value, options)
+
+
+def _long_group() -> list[scheduler.Sequence]:
+    """Two samples of a prompt, and one that shares less. They repeat the parent's blocks, which spares a prefill."""
+    third = SPLIT // BLOCK_SIZE // 3
+    system = [7] * third
+    prompt = system + [3] * 3 * third
+    tables = prompt + [5] * 3 * third + [0], prompt + [1] * 3 * third + [6], system + [9] * 3 * third + [8]
+    return [
+        scheduler.Sequence([0] * len(table) * BLOCK_SIZE, 0, blocks=table, computed=(len(table) - 1) * BLOCK_SIZE)
+        for table in tables
+    ]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from infer_engines import devices
 from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, LayerShape
+from infer_engines.backends.native.attention.splits import workspace_bytes
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.scheduler import MAX_SCORED_TOKENS, bucket_of
@@ -220,6 +221,8 @@ def _working_bytes(
     )
     tokens = max_batch_tokens + min(max_batch_tokens, CudaRecorder.largest_mixed_step)
     activations = 32 * tokens * width * model.dtype.itemsize
+    if devices.is_cuda(model.device):  # attention's partial results, in the same two places
+        activations += 2 * max((workspace_bytes(shape, tiles=max_batch_tokens) for shape in shapes), default=0)
     # The largest tensor in float32: gathered, merged with its LoRA, and checked.
     update = 3 * 4 * max(parameter.numel() for parameter in model.view().parameters())
     return max(logits + activations, update)
