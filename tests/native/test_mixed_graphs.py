@@ -56,12 +56,12 @@ def eager_passes(engine):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings"),
-    [("qwen3", {}), ("gemma2", {"sliding_window": 20}), ("gpt2", {}), ("qwen3_moe", {})],
+    ("model_type", "settings", "overlap"),
+    [("qwen3", {}, True), ("gemma2", {"sliding_window": 20}, True), ("gpt2", {}, False), ("qwen3_moe", {}, False)],
 )
-def test_queue_of_groups_and_chunked_prompts_is_replayed(start, model_type, settings):
+def test_queue_of_groups_and_chunked_prompts_is_replayed(start, model_type, settings, overlap):
     model = models.small(model_type, **settings)
-    engine = start(model, max_num_seqs=6, max_batch_tokens=70, max_model_len=128)
+    engine = start(model, max_num_seqs=6, max_batch_tokens=70, max_model_len=128, overlap=overlap)
     for layer in engine.core.backend.native.worker.cache.layers:
         layer.fill_(torch.nan)
     lengths = [100, 3, 17, 1, 64, 33, 2, 90, 16]

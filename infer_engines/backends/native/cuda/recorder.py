@@ -122,4 +122,4 @@ def _new_stream() -> Any:
     handle = ctypes.c_void_p()
     if status := create(ctypes.byref(handle), _NON_BLOCKING):
         raise RuntimeError(f"the driver gives no stream (error {status})")
-    return torch.cuda.ExternalStream(handle.value)  # type: ignore[no-untyped-call]
+    return torch.cuda.ExternalStream(handle.value)
