@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import save_random_model
+from infer_engines import devices
 from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.sampling import CpuSampling
@@ -134,11 +135,20 @@ def test_model_of_a_real_size(load, tmp_path):
 
 
 @pytest.fixture
-def warnings_of_waits(monkeypatch):
-    """Has each wait for the device warn. On a CPU, reading a tensor as a list stands in for one."""
+def downloaded(monkeypatch):
+    """The list to which each wait for a download adds its tensor."""
+    tensors, wait = [], devices.Download.wait
+    monkeypatch.setattr(devices.Download, "wait", lambda self: tensors.append(wait(self)) or tensors[-1])
+    return tensors
+
+
+@pytest.fixture
+def warnings_of_waits(monkeypatch, downloaded):
+    """Has each wait for a whole stream warn. On a CPU, reading any but a downloaded tensor stands in for one."""
 
     def tolist(tensor, read=torch.Tensor.tolist):
-        warnings.warn("called a synchronizing operation", stacklevel=2)
+        if not any(tensor is each for each in downloaded):
+            warnings.warn("called a synchronizing operation", stacklevel=2)
         return read(tensor)
 
     if DEVICE == "cpu":
@@ -148,8 +158,8 @@ def warnings_of_waits(monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_one_wait_a_step(load, warnings_of_waits):
-    engine = load(models.small(), share_weights=False, **FAST)
+def test_step_waits_only_for_its_download(load, warnings_of_waits, downloaded):
+    engine = load(models.small(), share_weights=False, overlap=True, **FAST)
 
     def waits(steps):
         with warnings.catch_warnings(record=True) as caught:
@@ -159,4 +169,6 @@ def test_one_wait_a_step(load, warnings_of_waits):
 
     waits(2)  # the capture
     warnings_of_waits()
-    assert waits(15) - waits(5) == 10
+    downloaded.clear()
+    assert waits(15) == waits(5)
+    assert len(downloaded) == 15 + 5

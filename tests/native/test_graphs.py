@@ -195,7 +195,7 @@ class HostWaits(TorchFunctionMode):
 
 
 def test_a_step_waits_for_a_gpu_once(load, monkeypatch):
-    engine, waits, step = load(models.tiny(vocab_size=49200), graphs=False), [], NativeBackend.step
+    engine, waits, step = load(models.tiny(vocab_size=49200), graphs=False, overlap=True), [], NativeBackend.step
 
     def watched(self):
         with HostWaits() as watch, host_reads._Operators():
@@ -211,4 +211,4 @@ def test_a_step_waits_for_a_gpu_once(load, monkeypatch):
         RequestConfig(max_tokens=3, min_tokens=3, temperature=0, logprobs=True),
     ]
     engine.infer([request(seed=seed) for seed in range(3)], configs)
-    assert waits == [["tolist"]] * 3
+    assert waits == [[], *[["tolist"]] * 3]

@@ -67,7 +67,7 @@ class RoutingRecorder:
         """Right after the launch of their pass."""
         rows: list[int] = []
         slots: list[int] = []
-        reported = {}
+        reported: dict[scheduler.Sequence, list[int]] = {}
         row = 0
         for span in spans:
             sequence, start, end = span.sequence, span.start, span.end
