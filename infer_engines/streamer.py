@@ -43,8 +43,7 @@ class TokenStreamer:
     def push_all(self, token_ids: Iterable[int]) -> str:
         """For a sample without stop strings."""
         assert not self._stops
-        push, hidden = self._detokenizer.push, self._hidden_ids
-        return "".join([push(token_id) for token_id in token_ids if token_id not in hidden])
+        return self._detokenizer.push_all([token_id for token_id in token_ids if token_id not in self._hidden_ids])
 
     def flush(self) -> str:
         held, self._held = self._held, ""

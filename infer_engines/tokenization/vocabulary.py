@@ -139,6 +139,20 @@ class Detokenizer:
         self._released += len(fresh)
         return fresh
 
+    def push_all(self, token_ids: Sequence[int]) -> str:
+        """The same as a `push` of each, but it joins a run of tokens with fixed texts without a call for each."""
+        fixed = {token_id: self._fixed_text(token_id) for token_id in set(token_ids)}
+        texts = [fixed[token_id] for token_id in token_ids] + [""]
+        at = 0
+        while at < len(token_ids):
+            if texts[at] and self._context and not self._pending:
+                at = texts.index("", at)
+                self._context = (token_ids[at - 1],)
+            else:
+                texts[at] = self.push(token_ids[at])
+                at += 1
+        return "".join(texts)
+
     def flush(self) -> str:
         """The text still held back, which is a character that the answer ended inside."""
         fresh = self._pending_text()[self._released :] if self._pending else ""
