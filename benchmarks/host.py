@@ -3,7 +3,8 @@
     python benchmarks/host.py --against ../an-older-checkout
 
 Times are CPU time, from the first step in which all sequences decode until the responses are back. Steps take the
-graphs' path, and a replay does nothing. The sampler is real, with 256 logits a row, and its arithmetic is counted.
+graphs' path, and a replay does nothing. The sampler is real, with 256 logits a row. Drawing from those is the
+device's work, so it is shown apart. That flatters a checkout which makes the draw's noise on the host.
 """
 
 import argparse
@@ -60,7 +61,8 @@ class Clock:
         found = [name for name in names if name in vars(owner)]
         assert found, f"{owner.__name__} has none of {names}"
         for name in found:
-            setattr(owner, name, timed(getattr(owner, name)))
+            wrapper = timed(getattr(owner, name))
+            setattr(owner, name, staticmethod(wrapper) if isinstance(vars(owner)[name], staticmethod) else wrapper)
 
     def on_collection(self, phase: str, info: object) -> None:
         if phase == "start":
@@ -124,7 +126,8 @@ def measure(checkout: Path, arguments: argparse.Namespace) -> dict[str, float]:
     assert Path(infer_engines.__file__).is_relative_to(checkout), f"{checkout} is not a checkout"
     torch.set_num_threads(1)
     prompt_tokens = max(arguments.context - arguments.answer // 2, 1)
-    engine = stubbed_engine(arguments.sequences, prompt_tokens + arguments.answer)
+    options = {"overlap": True} if "drain" in vars(NativeBackend) else {}  # as on a GPU
+    engine = stubbed_engine(arguments.sequences, prompt_tokens + arguments.answer, **options)
     from infer_engines.backends.native import graphs
 
     clock, step, tokens, started = Clock(), NativeBackend.step, 0, 0.0
@@ -141,6 +144,10 @@ def measure(checkout: Path, arguments: argparse.Namespace) -> dict[str, float]:
     clock.watch("scheduling", Scheduler, "schedule")
     clock.watch("packing", getattr(graphs, "runner", graphs).GraphRunner, "run")
     clock.watch("sampling", Sampler, "advance", "launch", "read")
+    if kernels := sys.modules.get("infer_engines.backends.native.cpu.sampling"):
+        clock.watch("drawing", kernels.CpuSampling, "draw")
+    else:
+        clock.watch("drawing", Sampler, "_choose")
     clock.watch("rest of the backend", NativeBackend, "step")
     step, NativeBackend.step = NativeBackend.step, counted_step
 
@@ -165,7 +172,11 @@ def measure(checkout: Path, arguments: argparse.Namespace) -> dict[str, float]:
     assert started, "the sequences never all ran together: give a longer --answer"
     clock.seconds["text and responses"] = total - clock.seconds.total()
     figures = {f"{part}, µs a token": 1e6 * clock.seconds[part] / tokens for part in PARTS}
-    return figures | {"all, µs a token": 1e6 * total / tokens, "longest collection, ms": 1e3 * clock.longest_collection}
+    return figures | {
+        "all, µs a token": sum(figures.values()),
+        "drawing, left out, µs a token": 1e6 * clock.seconds["drawing"] / tokens,
+        "longest collection, ms": 1e3 * clock.longest_collection,
+    }
 
 
 def main() -> None:
