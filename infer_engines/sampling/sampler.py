@@ -1,7 +1,7 @@
 """From a batch of logits to each sample's next token, every row by its own request's settings."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 from weakref import ref
@@ -73,21 +73,23 @@ class Sampler:
             self._start_batch(logits, samples)
         parts = [batch.launch(logits[rows], samples[rows]) for rows, batch in self._batches]
         self._expected = keys, [length + 1 for length in lengths], logits.shape
-        return Draw(samples, torch.cat([part.token_ids for part in parts]), parts)
+        token_ids = torch.cat([part.token_ids for part in parts]) if len(parts) > 1 else parts[0].token_ids
+        return Draw(samples, token_ids, parts)
 
     def read(self, draw: Draw) -> list[Token | Failure]:
         """Appends the tokens to their samples. It should wait for the draw alone: a later pass may be queued."""
         decodings = [sample.job.decoding for sample in draw.samples]
-        picks = _picks([row for part in draw.parts for row in part.table.wait().tolist()], decodings)
+        picks = _picks([part.table.wait() for part in draw.parts], decodings)
         outputs: list[Token | Failure] = []
         ended = []
-        for sample, pick in zip(draw.samples, picks, strict=True):
-            if pick[0] >= 0:
-                outputs.append(Token(sample.job.id, sample.index, *pick, reason := sample.append(pick[0])))
+        for sample, (token_id, logprob, top) in zip(draw.samples, picks, strict=True):
+            if token_id >= 0:
+                reason = sample.append(token_id)
+                outputs.append(Token(sample.job.id, sample.index, token_id, logprob, top, reason))
                 if reason is not None:
                     ended.append(sample)
             else:
-                cause = "the request's settings rule out every token" if pick[0] == RULED_OUT else _NOT_FINITE
+                cause = "the request's settings rule out every token" if token_id == RULED_OUT else _NOT_FINITE
                 outputs.append(Failure(sample.job.id, EngineError(cause)))
                 ended.append(sample)
         if masks := [mask for part in draw.parts if part.masks for mask in part.masks.read()]:
@@ -139,18 +141,22 @@ def report(logprobs: Tensor, chosen: Tensor, decodings: Sequence[Decoding]) -> l
     """For each row, the chosen id, its logprob and the likeliest ids that had any chance, as far as asked for."""
     most = min(max(decoding.top_logprobs for decoding in decodings), logprobs.shape[1])
     ids = torch.cat([chosen[:, None], logprobs.topk(most).indices], 1)
-    return _picks(torch.stack([ids.float(), logprobs.gather(1, ids)], -1).tolist(), decodings)
+    return [*_picks([torch.stack([ids.float(), logprobs.gather(1, ids)], -1).detach().cpu()], decodings)]
 
 
-def _picks(table: list[list[list[float]]], decodings: Sequence[Decoding]) -> list[Pick]:
-    return [
-        (
-            int(token_id),
-            value if decoding.logprobs_mode else None,
-            [(int(rival), score) for rival, score in rivals[: decoding.top_logprobs] if score > -torch.inf],
-        )
-        for ((token_id, value), *rivals), decoding in zip(table, decodings, strict=True)
-    ]
+def _picks(tables: Sequence[Tensor], decodings: Sequence[Decoding]) -> Iterator[Pick]:
+    """tables: [some rows, 1 + top logprobs, 2] each. They are read by column, which makes no list for each row."""
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    tops: list[list[tuple[int, float]]] = [[]] * len(decodings)  # a list each would set off a collection in each step
+    for table in map(Tensor.numpy, tables):
+        for row, rivals in enumerate(table[:, 1:].tolist() if table.shape[1] > 1 else (), len(token_ids)):
+            wanted = rivals[: decodings[row].top_logprobs]
+            tops[row] = [(int(rival), score) for rival, score in wanted if score > -math.inf]
+        token_ids += table[:, 0, 0].astype(np.int64).tolist()
+        logprobs += table[:, 0, 1].tolist()
+    reported = [value if each.logprobs_mode else None for value, each in zip(logprobs, decodings, strict=True)]
+    return zip(token_ids, reported, tops, strict=True)
 
 
 def score(logits: Tensor, job: ScoreJob, first: int) -> Scores | Failure:

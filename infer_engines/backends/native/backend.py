@@ -291,21 +291,19 @@ class NativeBackend(LocalBackend):
         outputs: list[Output] = []
         tokens = self._sampler.read(forward.draw) if forward.draw else ()
         for sequence, output in zip(forward.drawing, tokens, strict=True):
-            if not sequence.has_ended:
-                outputs.append(output)
-                if isinstance(output, Token):
-                    self._accept(forward, sequence, output)
-            elif isinstance(output, Failure):  # past its end, so it fails nobody, but the pass may have left NaN
-                self.scheduler.flush()
+            if sequence.has_ended:
+                if isinstance(output, Failure):  # past its end, so it fails nobody, but the pass may have left NaN
+                    self.scheduler.flush()
+                continue
+            outputs.append(output)
+            if isinstance(output, Token):
+                output.cached_tokens = sequence.cached_tokens or 0
+                if self._routing and forward.routing and sequence.job.wants_routing:
+                    output.routing = self._routing.routing_of(forward.routing, sequence)
+                self.scheduler.resolve(sequence, output.token_id)
+                if output.finish_reason is not None:
+                    self._end(sequence)
         return outputs
-
-    def _accept(self, forward: Pass, sequence: Sequence, token: Token) -> None:
-        token.cached_tokens = sequence.cached_tokens or 0
-        if self._routing and forward.routing and sequence.job.wants_routing:
-            token.routing = self._routing.routing_of(forward.routing, sequence)
-        self.scheduler.resolve(sequence, token.token_id)
-        if token.finish_reason is not None:
-            self._end(sequence)
 
     def _fail(self, sequences: Iterable[Sequence], error: BaseException) -> list[Output]:
         self.scheduler.flush()  # even if all their jobs are gone

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -96,7 +96,7 @@ class Span:
     start: int
     end: int
     logits_from: int
-    forks: list[Sequence]
+    forks: Collection[Sequence]
     snapshot: State | None = None  # which takes a copy of its state at `end`
 
     @property
@@ -184,7 +184,7 @@ class Scheduler:
             if step.tokens >= self._max_batch_tokens:
                 break
             if (start := sequence.computed) < sequence.room_until:  # most tokens, for which `_extend` would do no more
-                step.spans.append(Span(sequence, start, start + 1, start, []))
+                step.spans.append(Span(sequence, start, start + 1, start, ()))
                 step.tokens += 1
                 sequence.computed = sequence.logits_from = start + 1
             elif sequence in self.running and self._make_room(sequence, step):

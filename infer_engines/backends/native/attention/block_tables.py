@@ -37,7 +37,7 @@ class BlockTables:
 
     def _rows_for(self, keys: list[int]) -> list[int]:
         row_of = self._row_of
-        if new := dict.fromkeys(key for key in keys if key not in row_of):
+        if new := dict.fromkeys([key for key in keys if key not in row_of]):
             if len(new) > len(self._free):
                 self._free += [row_of.pop(key) for key in row_of.keys() - keys]
             row_of |= {key: self._free.pop() for key in new}
@@ -46,21 +46,28 @@ class BlockTables:
     def _send(self, changed: list[tuple[int, list[int]]]) -> None:
         places: list[int] = []
         blocks: list[int] = []
-        for row, table in changed:
-            indices = _differences(self._sent[row], table)
-            places += [row * self._width + index for index in indices]
-            blocks += [table[index] for index in indices]
-        changes = np.array([places, blocks], np.int32)
-        with torch.inference_mode():
-            sent = devices.send(changes, self.on_device.device)
-            self.on_device[sent[0]] = sent[1]
-        self.on_host[changes[0]] = changes[1]
-        for row, table in changed:  # last, in case the device is out of memory
-            self._sent[row] = table.copy()
+        try:
+            for row, table in changed:
+                for index in _update_(self._sent[row], table):
+                    places.append(row * self._width + index)
+                    blocks.append(table[index])
+            changes = np.array([places, blocks], np.int32)
+            with torch.inference_mode():
+                sent_places, sent_blocks = devices.send(changes, self.on_device.device).unbind()
+                self.on_device.index_put_((sent_places,), sent_blocks)
+            self.on_host[changes[0]] = changes[1]
+        except BaseException:  # as when the device is out of memory
+            for row, _ in changed:
+                self._sent[row] = []
+            raise
 
 
-def _differences(old: list[int], new: list[int]) -> list[int]:
+def _update_(old: list[int], new: list[int]) -> Sequence[int]:
+    """Makes `old` equal `new`, and returns the indices at which it did not. Mostly `new` has just one more block."""
     appended = range(len(old), len(new))
-    if new[: len(old)] == old:
-        return [*appended]
-    return [*(index for index, (was, now) in enumerate(zip(old, new, strict=False)) if was != now), *appended]
+    old += new[len(old) :]
+    if old == new:
+        return appended
+    replaced = [index for index, (was, now) in enumerate(zip(old, new, strict=False)) if was != now]
+    old[:] = new
+    return [*replaced, *appended]

@@ -80,23 +80,26 @@ class Packer:
     def _sections(self, spans: Sequence[Span], tile_tokens: int) -> list[Integers]:
         """Ids, positions, rotary positions and rows of logits, and then the slots and the tiles in each pool."""
         sequences = [span.sequence for span in spans]
-        token_ids: list[int] = []
-        for span in spans:
-            token_ids += span.sequence.token_ids[span.start : span.end]
-        starts = np.array([span.start for span in spans])
-        lengths = np.array([span.end for span in spans]) - starts
-        logits_from = np.array([span.logits_from for span in spans])
-        shifts = np.array([each.images.rotary_shift if each.images else 0 for each in sequences])
-
+        starts = _integers([span.start for span in spans])
+        lengths = _integers([span.end for span in spans]) - starts
+        rows = lengths.cumsum() - lengths  # of each span's first token
         span_of = np.arange(len(spans)).repeat(lengths)  # [tokens]
-        offsets = np.arange(len(span_of)) - (lengths.cumsum() - lengths)[span_of]
+        offsets = np.arange(len(span_of)) - rows[span_of]
         positions = starts[span_of] + offsets
-        logit_rows = np.flatnonzero(positions >= logits_from[span_of])
-        sections = [np.array(token_ids), positions, positions + shifts[span_of], logit_rows]
 
-        firsts = np.flatnonzero(offsets % tile_tokens == 0)  # [tiles]
+        token_ids = _integers([span.sequence.token_ids[span.start] for span in spans])[span_of]
+        for index in (lengths > 1).nonzero()[0]:
+            span = spans[index]
+            token_ids[rows[index] : rows[index] + lengths[index]] = span.sequence.token_ids[span.start : span.end]
+        shifts = _integers([each.images.rotary_shift if each.images else 0 for each in sequences])
+        logit_rows = (positions >= _integers([span.logits_from for span in spans])[span_of]).nonzero()[0]
+        sections = [token_ids, positions, positions + shifts[span_of], logit_rows]
+
+        firsts = (offsets % tile_tokens == 0).nonzero()[0]  # [tiles]
         sizes = np.minimum(lengths[span_of] - offsets, tile_tokens)[firsts]
-        tables = [each.table(is_windowed) for is_windowed in self._pools for each in sequences]
+        tables = [each.blocks for each in sequences]
+        if self._cache.window:
+            tables += [each.window_blocks for each in sequences]
         for table_of in self._tables.update(tables).reshape(-1, len(spans))[:, span_of]:
             blocks = self._tables.on_host[table_of + positions // BLOCK_SIZE]
             sections += [blocks * BLOCK_SIZE + positions % BLOCK_SIZE, np.array([table_of[firsts], firsts, sizes]).T]
@@ -133,7 +136,7 @@ class GraphPacker(Packer):
 
     def pad(self, spans: Sequence[Span], bucket: Bucket) -> BatchMetadata:
         """The padding is one more sequence, which has only the cache's spare block."""
-        tokens, tables = sum(span.end - span.start for span in spans), self._tables.on_device
+        tokens, tables = sum([span.end - span.start for span in spans]), self._tables.on_device
         if count := bucket.tokens - tokens:
             padding = scheduler.Sequence([0] * count, count)
             for is_windowed in self._pools:
@@ -146,6 +149,10 @@ class GraphPacker(Packer):
 
     def _sizes(self, bucket: Bucket) -> list[int]:
         return [*[bucket.tokens] * 3, bucket.spans, *[bucket.tokens, 3 * bucket.tiles] * len(self._pools)]
+
+
+def _integers(values: list[int]) -> Integers:
+    return np.fromiter(values, np.int64, len(values))  # `np.array` would first inspect each
 
 
 def _aligned(size: int) -> int:
