@@ -6,7 +6,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__  // given a number, it unrolls before it has inlined the loop's bound, and the sums stay in memory
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define WORTH_THREADS (1 << 14)  // elements
@@ -25,6 +29,9 @@
 #define TILE_ROWS 3
 #define EVERY_SECOND(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
 #else
+#ifdef __ARM_NEON
+#include <arm_neon.h>
+#endif
 #define LANES 4
 #define TILE_ROWS 4
 #define EVERY_SECOND(i) i, i + 2, i + 4, i + 6
@@ -47,7 +54,13 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t element;
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
-INLINE vec load(const element *from) { return (vec)(__builtin_convertvector(*(const halves *)from, uvec) << 16); }
+INLINE vec load(const element *from) {
+#ifdef __ARM_NEON
+    return (vec)vshll_n_u16(vld1_u16(from), 16);  // GCC would widen each lane alone
+#else
+    return (vec)(__builtin_convertvector(*(const halves *)from, uvec) << 16);
+#endif
+}
 
 INLINE float widen(element value) {
     union { uint32_t bits; float value; } wide = {(uint32_t)value << 16};
