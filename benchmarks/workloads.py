@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,14 @@ class Workload:
     def tokens(self) -> int:
         return sum(self.lengths) * self.samples
 
+    @property
+    def common_prefix(self) -> list[int]:
+        columns = zip(*self.prompts, strict=False)
+        return [ids[0] for ids in itertools.takewhile(lambda ids: len({*ids}) == 1, columns)]
+
+    def shortened(self, factor: int) -> "Workload":
+        return Workload(self.prompts, [-(-length // factor) for length in self.lengths], self.samples)
+
 
 def read_chats(dataset: Path) -> list[list[dict[str, str]]]:
     """The first rows are worked examples in the system prompt, and the next eight are the questions."""
@@ -69,6 +78,15 @@ def rollout(model: str, dataset: Path) -> Workload:
     else:  # of about the lengths that SmolLM2 gets
         prompts = [random_ids(238, seed=0) + random_ids(41 + 10 * seed, seed) for seed in range(1, 9)]
     return Workload(prompts, LENGTHS, SAMPLES)
+
+
+def long_tail(model: str, dataset: Path, groups: int = 4, median: int = 128, longest: int = 2000) -> Workload:
+    """The rollout's first prompts, with a request for each sample. The lengths are a log-normal's quantiles."""
+    prompts = [prompt for prompt in rollout(model, dataset).prompts[:groups] for _ in range(SAMPLES)]
+    scores = [statistics.NormalDist().inv_cdf((rank + 0.5) / len(prompts)) for rank in range(len(prompts))]
+    lengths = [round(median * (longest / median) ** (score / scores[-1])) for score in scores]
+    random.Random(0).shuffle(lengths)
+    return Workload(prompts, lengths)
 
 
 def one_stream() -> Workload:

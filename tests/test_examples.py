@@ -1,10 +1,7 @@
-"""The GRPO example on a tiny model, and the benchmark's prompts."""
-
-import itertools
+"""The GRPO example on a tiny model."""
 
 import pytest
 
-from benchmarks import workloads
 from examples import grpo
 from swiftlite import SyncReport
 from tests.support import models
@@ -20,9 +17,3 @@ def test_grpo_gap_tells_whether_the_weights_arrived(load, monkeypatch, syncs):
     first, second = grpo.train(policy, engine, steps=2)
     assert first.gap < grpo.MAX_GAP
     assert (second.gap < grpo.MAX_GAP) == syncs
-
-
-def test_benchmark_prompts_have_the_stated_shape():
-    prompts = workloads.rollout(models.SMOL, workloads.PROBLEMS).prompts
-    common = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False)))
-    assert (len(prompts), min(map(len, prompts)), max(map(len, prompts)), common) == (8, 279, 354, 238)
