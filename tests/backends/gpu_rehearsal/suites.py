@@ -7,7 +7,8 @@ GPU_MACHINE = Environment("gpu-machine", _VARIABLES, nvidia_stubs.link)
 
 # The whole command is one test, and has deadlines of its own.
 _ARGUMENTS = ["tests/backends/gpu_rehearsal", "-o", "faulthandler_timeout=0"]
-_SOURCE = (NATIVE, "swiftlite/__init__.py", "swiftlite/rollout/", "benchmarks/contenders.py", "benchmarks/workloads.py")
+_BENCHMARKS = ("benchmarks/contenders.py", "benchmarks/limit.py", "benchmarks/workloads.py")
+_SOURCE = (NATIVE, "swiftlite/__init__.py", "swiftlite/rollout/", *_BENCHMARKS)
 _TESTS = ("tests/gpu/", "tests/conformance/", "tests/native/test_architectures.py")
 
 SUITES = [Suite("gpu-rehearsal", GPU_MACHINE, _ARGUMENTS, _SOURCE + _TESTS)]

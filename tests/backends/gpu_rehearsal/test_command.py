@@ -50,7 +50,7 @@ def test_every_stage_passes(python, tmp_path):
     assert (machine["torch"], machine["transformers"], machine["triton"]) == ("2.11.0", "5.17.0", "3.6.0")
     assert sorted(result["stage"] for result in results) == sorted(stage.name for stage in STAGES)
     figures = {name for result in results for measurement in result["measurements"] for name in measurement}
-    assert figures >= {"mean_error", "step_ms", "tokens_per_s", "wake_up_s"}
+    assert figures >= {"mean_error", "step_ms", "tokens_per_s", "wake_up_s", "times_the_limit", "times_as_fast"}
     print(done.stdout)
 
 
