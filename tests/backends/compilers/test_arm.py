@@ -1,8 +1,6 @@
 """The C kernels as gcc and clang build them for Arm. qemu runs them, so this says nothing of their speed."""
 
 import itertools
-import re
-import subprocess
 
 import pytest
 
