@@ -24,7 +24,7 @@ from infer_engines.backends.native.startup.fusion_checks import FusionChecks
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.verdicts import MismatchError
 from infer_engines.weights.trees import mirror
-from tests.support import fusions, graphs, oracle
+from tests.support import fusions, graphs, models, oracle
 from tests.support.architectures import tiny_of
 from tests.support.engines import request, rollout
 from tests.support.routing import assert_recorded, change_routers_
@@ -219,6 +219,18 @@ def test_graphs_of_an_moe_follow_the_trainer_and_record_its_experts(load, as_on_
         model.model.norm.weight.data.mul_(2)
     assert sum(graph.replays for graph in as_on_cuda) >= 4
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [("llama", {}), ("qwen3_moe", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]})],
+)
+def test_shared_lora(load, as_on_cuda, monkeypatch, model_type, targets):
+    tuned = models.with_lora(tiny_of(model_type, **SMALL, num_local_experts=3), **targets)
+    engine, calls, gated = load(tuned, max_model_len=8, kernels=True, graphs=False), [], pointwise.gated_kernel.run
+    monkeypatch.setattr(pointwise.gated_kernel, "run", lambda *a, **k: calls.append(1) or gated(*a, **k))
+    oracle.assert_matches(tuned, engine.infer([request(4)], rollout(max_tokens=2)))
+    assert calls
 
 
 def off_by_a_little(function):
