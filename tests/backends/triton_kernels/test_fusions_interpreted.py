@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from infer_engines import devices
 from infer_engines.backends.native.attention.kv_cache import LayerShape
-from infer_engines.backends.native.cpu.recorder import CpuRecorder, launch
+from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda import experts, pointwise
 from infer_engines.backends.native.cuda.attention import attend
 from infer_engines.backends.native.cuda.fusions import CudaKernelSet
@@ -24,6 +24,7 @@ from infer_engines.backends.native.startup.fusion_checks import FusionChecks
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.verdicts import MismatchError
 from infer_engines.weights.trees import mirror
+from tests.backends.triton_kernels.recording import record_launches
 from tests.support import fusions, graphs, models, oracle
 from tests.support.architectures import tiny_of
 from tests.support.engines import request, rollout
@@ -187,13 +188,7 @@ def test_experts_round_as_transformers_does(model_type):
 @pytest.fixture
 def as_on_cuda(monkeypatch):
     """The list of captured graphs. The CPU's recorder stands in for CUDA's."""
-
-    def unseen(kernel, arguments, options):
-        with _disable_current_modes():
-            run(kernel, *arguments, **options)
-
-    run = InterpretedFunction.run
-    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *a, **k: launch(unseen, kernel, a, k))
+    record_launches(monkeypatch)
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(kernel_selection, "CudaRecorder", CpuRecorder)
     monkeypatch.setattr(kernel_selection, "compare_attention", lambda *arguments: None)  # slow, and tested elsewhere

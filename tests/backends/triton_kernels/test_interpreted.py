@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from triton.runtime.interpreter import InterpretedFunction
 
 from infer_engines import devices
 from infer_engines.backends.native.attention.kv_cache import LayerShape
-from infer_engines.backends.native.cpu.recorder import CpuRecorder, launch
+from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.attention import attend
 from infer_engines.backends.native.startup import kernel_selection
+from tests.backends.triton_kernels.recording import record_launches
 from tests.support import graphs, models, oracle
 from tests.support.attention import WINDOWS, assert_attends
 from tests.support.engines import request, rollout
@@ -32,13 +31,8 @@ def test_attention(sizes, softcap, has_sinks, window, dtype):
 
 def test_engine_decodes_from_graphs_before_and_after_sleep(load, monkeypatch):
     """The CPU's recorder stands in for CUDA's."""
-
-    def unseen(kernel, arguments, options):
-        with _disable_current_modes():
-            run_kernel(kernel, *arguments, **options)
-
-    run_kernel, captured = InterpretedFunction.run, graphs.watch(monkeypatch)
-    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *a, **k: launch(unseen, kernel, a, k))
+    record_launches(monkeypatch)
+    captured = graphs.watch(monkeypatch)
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(kernel_selection, "CudaRecorder", CpuRecorder)
     windows = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}

@@ -4,19 +4,19 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder
 
 from infer_engines.backends.native.attention import splits
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import Bucket, GraphPacker
-from infer_engines.backends.native.cpu.recorder import CpuRecorder, launch
+from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda import attention, attention_plan
 from infer_engines.backends.native.cuda.attention import attend
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.startup.attention_checks import compare_attention
 from infer_engines.backends.native.startup.verdicts import MismatchError
 from infer_engines.backends.native.window import FULL, Window
+from tests.backends.triton_kernels.recording import record_launches
 from tests.support.shared_prefixes import MIXED, Layer, assert_step, group, slots_of, tree
 
 CPU = torch.device("cpu")
@@ -128,13 +128,7 @@ def test_sequence_that_shares_nothing_gets_the_same_bits_in_any_batch():
 
 def test_graph_follows_lengths_and_groups(monkeypatch):
     """The CPU's recorder stands in for CUDA's: it repeats each launch with the same grid and addresses."""
-
-    def unseen(kernel, arguments, options):
-        with _disable_current_modes():
-            run_kernel(kernel, *arguments, **options)
-
-    run_kernel = InterpretedFunction.run
-    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *a, **k: launch(unseen, kernel, a, k))
+    record_launches(monkeypatch)
     monkeypatch.setattr(attention, "_MOST_PROGRAMS", 5)  # so that each takes several segments
     layer, bucket = Layer(attend, NARROW, 200), Bucket(tokens=32, spans=6, tile_tokens=16)
     packer = GraphPacker(layer.runner.cache, [bucket], max_model_len=1100)
