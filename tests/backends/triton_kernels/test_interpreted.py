@@ -29,12 +29,13 @@ def test_attention(sizes, softcap, has_sinks, window, dtype):
     assert_attends(attend, LayerShape(*sizes, dtype, softcap, has_sinks), window)
 
 
-def test_engine_decodes_from_graphs_before_and_after_sleep(load, monkeypatch):
+def test_engine_runs_from_graphs_before_and_after_sleep(load, monkeypatch):
     """The CPU's recorder stands in for CUDA's."""
     record_launches(monkeypatch)
     captured = graphs.watch(monkeypatch)
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(kernel_selection, "CudaRecorder", CpuRecorder)
+    monkeypatch.setattr(CpuRecorder, "largest_mixed_step", 64)
     windows = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
     model = models.small("gemma2", attn_logit_softcapping=2.0, **windows)
     engine = load(model, kernels=True, graphs=True)
@@ -45,4 +46,4 @@ def test_engine_decodes_from_graphs_before_and_after_sleep(load, monkeypatch):
         occupied = [torch.full((2**24,), torch.nan) for _ in range(4)]  # so that the cache comes back elsewhere
         engine.wake_up()
         del occupied
-    assert [graph.replays for graph in captured] == [6]
+    assert [graph.replays for graph in captured] == [2, 6]  # the padded prefill, and the decode steps
