@@ -33,5 +33,5 @@ def start(load, captured):
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     selection = kernel_selection.KernelSelection(Kernels(torch.float32).attend)
-    monkeypatch.setattr(kernel_selection, "_triton_kernels", lambda: selection)
+    monkeypatch.setattr(kernel_selection, "_triton_kernels", lambda *arguments: selection)
     monkeypatch.setattr(kernel_selection, "CudaRecorder", recorder.CpuRecorder)
