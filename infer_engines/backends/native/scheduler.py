@@ -84,8 +84,9 @@ class Sequence:
 
     def _content(self, index: int, count: int, block_size: int) -> list[int]:
         tokens = self.token_ids[index * block_size : index * block_size + count]
-        keys = self.images.keys if self.images else ()
-        return [count, *tokens, *(number for key in keys if key[0] // block_size == index for number in key)]
+        if self.images:
+            tokens += [number for key in self.images.keys if key[0] // block_size == index for number in key]
+        return [count, *tokens]
 
 
 @dataclass(slots=True)
@@ -299,10 +300,10 @@ class Scheduler:
         """The blocks that these positions fill."""
         filled = range(start // self._block_size, end // self._block_size)
         if filled and not sequence.stale:
-            hashes = sequence.hashes(filled.stop, self._block_size)
+            hashes = [sequence.hash_of((index + 1) * self._block_size, self._block_size) for index in filled]
             for allocator, table in self._pools(sequence):
-                for index in filled:
-                    allocator.publish(table[index], hashes[index])
+                for index, block_hash in zip(filled, hashes, strict=True):
+                    allocator.publish(table[index], block_hash)
 
     def _fork(self, parent: Sequence) -> list[Sequence]:
         """Start the waiting sequences with the same prompt on the parent's blocks."""

@@ -1,5 +1,6 @@
 """Block tables that stay on the device, so that a step sends only the entries that have changed."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,10 +38,12 @@ class BlockTables:
 
     def _rows_for(self, keys: list[int]) -> list[int]:
         row_of = self._row_of
-        if new := dict.fromkeys([key for key in keys if key not in row_of]):
-            if len(new) > len(self._free):
-                self._free += [row_of.pop(key) for key in row_of.keys() - keys]
-            row_of |= {key: self._free.pop() for key in new}
+        with contextlib.suppress(KeyError):  # in most steps, none is new
+            return [row_of[key] for key in keys]
+        new = dict.fromkeys(key for key in keys if key not in row_of)
+        if len(new) > len(self._free):
+            self._free += [row_of.pop(key) for key in row_of.keys() - keys]
+        row_of |= {key: self._free.pop() for key in new}
         return [row_of[key] for key in keys]
 
     def _send(self, changed: list[tuple[int, list[int]]]) -> None:

@@ -88,7 +88,7 @@ class Packer:
         positions = starts[span_of] + offsets
 
         token_ids = _integers([span.sequence.token_ids[span.start] for span in spans])[span_of]
-        for index in (lengths > 1).nonzero()[0]:
+        for index in (lengths > 1).nonzero()[0].tolist():
             span = spans[index]
             token_ids[rows[index] : rows[index] + lengths[index]] = span.sequence.token_ids[span.start : span.end]
         shifts = _integers([each.images.rotary_shift if each.images else 0 for each in sequences])
