@@ -1,3 +1,6 @@
 from tests.backends.suite import NATIVE, Suite
 
-SUITES = [Suite("compilers", None, ["tests/backends/compilers"], (NATIVE,))]
+# Under qemu, attention with the most heads would take as long as all the rest.
+_ARGUMENTS = ["tests/backends/compilers", "-k", "not (test_arm and test_attention and sizes2)"]
+
+SUITES = [Suite("compilers", None, _ARGUMENTS, (NATIVE,))]

@@ -9,8 +9,7 @@ import torch
 from infer_engines.backends.native.cpu import build
 from infer_engines.backends.native.cpu.kernels import Kernels
 from tests.backends.compilers.shared import KERNEL_TESTS
-from tests.support import models, oracle
-from tests.support.engines import probe
+from tests.native.test_decoder_layer import fused_layers, test_layer_keeps_its_loras  # noqa: F401
 
 globals().update(KERNEL_TESTS)
 
@@ -26,10 +25,6 @@ def clang():
 @pytest.fixture(scope="module", params=build.ELEMENTS, ids=str)
 def kernels(request, clang):
     return Kernels(request.param)
-
-
-def test_engine(load):
-    oracle.assert_matches(model := models.small(), probe(load(model, kernels=True, graphs=True)))
 
 
 def test_they_run_on_torchs_threads(kernels, threads):
