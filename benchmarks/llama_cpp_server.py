@@ -10,10 +10,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +77,8 @@ def write_gguf(model: str, dtype: str, path: Path) -> None:
 
 def check_greedy(server: Server, model: str, prompt: list[int]) -> str:
     """Each token must be the likeliest by transformers in float32, or in 16 bits, as likely up to rounding."""
-    with _started(server, 1, len(prompt) + _CHECKED_TOKENS) as complete:
-        [answer] = complete(prompt, _CHECKED_TOKENS, temperature=0, ignore_eos=False)
+    with _started(server, 1, len(prompt) + _CHECKED_TOKENS) as port:
+        [answer] = _complete(port, prompt, _CHECKED_TOKENS, temperature=0, ignore_eos=False)
     module = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
         logits = module(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
@@ -94,24 +94,37 @@ def contender(server: Server, largest: Workload) -> Iterator[Callable[[Workload]
     context = max(len(prompt) + length for prompt, length in zip(largest.prompts, largest.lengths, strict=True))
 
     def run(workload: Workload) -> int:
-        # A slot reuses only what it holds itself, so this first gives every slot the start that all prompts share.
-        common = workload.common_prefix if len(workload.prompts) > 1 else []
-        if common:
-            complete(common, 1, n_cmpl=slots, cache_prompt=False)
+        # A request's further samples take the first free slots, so the requests themselves get the last ones.
+        places = range(slots - len(workload.prompts), slots)
+        # A slot reuses only what it holds itself, so what requests share is computed once and copied.
+        groups = defaultdict(list)
+        for place, prompt in zip(places, workload.prompts, strict=True):
+            groups[tuple(prompt)].append(place)
+        _share(port, workload.common_prefix, places)
+        for prompt, group in groups.items():
+            _share(port, [*prompt], group)
 
-        def tokens_for(seed: int, prompt: list[int], length: int) -> int:
-            answers = complete(prompt, length, n_cmpl=workload.samples, seed=seed, cache_prompt=bool(common))
-            return sum(map(len, answers))
+        def tokens_for(slot: int, prompt: list[int], length: int) -> int:
+            return sum(map(len, _complete(port, prompt, length, n_cmpl=workload.samples, id_slot=slot, seed=slot)))
 
-        with ThreadPoolExecutor(len(workload.prompts)) as pool:
-            return sum(pool.map(tokens_for, range(len(workload.prompts)), workload.prompts, workload.lengths))
+        with ThreadPoolExecutor(len(places)) as pool:
+            return sum(pool.map(tokens_for, places, workload.prompts, workload.lengths))
 
-    with _started(server, slots, context) as complete:
+    with _started(server, slots, context) as port:
         yield run
 
 
+def _share(port: int, prefix: list[int], slots: Sequence[int]) -> None:
+    if prefix and len(slots) > 1:
+        _complete(port, prefix, 1, id_slot=slots[0])
+        _post(port, f"/slots/{slots[0]}?action=save", {"filename": "prefix"})
+        for slot in slots[1:]:
+            _post(port, f"/slots/{slot}?action=restore", {"filename": "prefix"})
+
+
 @contextlib.contextmanager
-def _started(server: Server, slots: int, context: int) -> Iterator[Callable[..., list[list[int]]]]:
+def _started(server: Server, slots: int, context: int) -> Iterator[int]:
+    """Its port."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     options = f"""
@@ -119,7 +132,7 @@ def _started(server: Server, slots: int, context: int) -> Iterator[Callable[...,
         --threads {torch.get_num_threads()} --device none --parallel {slots} --ctx-size {slots * (context + 8)}
         --cache-type-k {_TYPES[server.dtype]} --cache-type-v {_TYPES[server.dtype]} {server.options}
     """
-    command = [server.program, "--model", server.gguf, *options.split()]
+    command = [server.program, "--model", server.gguf, "--slot-save-path", server.gguf.parent, *options.split()]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             while not _is_ready(port):
@@ -127,7 +140,7 @@ def _started(server: Server, slots: int, context: int) -> Iterator[Callable[...,
                     log.seek(0)
                     raise SystemExit(f"{server.program} ended with status {process.returncode}:\n{log.read()[-2000:]}")
                 time.sleep(0.1)
-            yield partial(_complete, port)
+            yield port
         finally:
             process.kill()
 
@@ -142,10 +155,15 @@ def _complete(port: int, prompt: list[int], length: int, **settings: object) -> 
     """The ids of each answer."""
     defaults = {"samplers": ["temperature"], "temperature": 1, "ignore_eos": True, "return_tokens": True}
     body = defaults | {"prompt": prompt, "n_predict": length, "response_fields": ["tokens"]} | settings
-    reply = _request(port, "POST", "/completion", json.dumps(body))
-    if "error" in reply:
-        raise SystemExit(f"llama.cpp refused a request: {reply['error']}")
+    reply = _post(port, "/completion", body)
     return [answer["tokens"] for answer in (reply if isinstance(reply, list) else [reply])]
+
+
+def _post(port: int, route: str, body: dict[str, object]) -> Any:
+    reply = _request(port, "POST", route, json.dumps(body))
+    if "error" in reply:
+        raise SystemExit(f"llama.cpp refused {route}: {reply['error']}")
+    return reply
 
 
 def _request(port: int, method: str, route: str, body: str | None = None) -> Any:

@@ -53,7 +53,7 @@ def measure(
         raise SystemExit(f"{name} would run {swiftlite.__file__}, which is not in {source}")
     with running(load()) as run:
         # A GPU compiles kernels and captures graphs for each shape at its first use.
-        run(Workload([workload.prompts[0][:16]], [2], workload.samples) if device == "cpu" else workload)
+        run(Workload([workloads.random_ids(16, seed=-1000)], [2], workload.samples) if device == "cpu" else workload)
         started = time.perf_counter()
         tokens = run(workload)
         seconds = time.perf_counter() - started
@@ -107,7 +107,7 @@ def compare(case: str, workload: Workload, arguments: argparse.Namespace) -> Non
         "roofline": workload.tokens / limit.roofline_seconds(machine, steps),
         "step limit": workload.tokens / limit.stepwise_seconds(machine, steps),
     }
-    print(f"\n{case}: {sum(map(len, workload.prompts))} tokens in, {workload.tokens} out")
+    print(f"\n{case}: {sum(map(len, {*map(tuple, workload.prompts)}))} tokens in, {workload.tokens} out")
     bounds = " and ".join(f"the {name} is {rate:.0f} tokens/s" for name, rate in limits.items())
     print(f"At {machine.flops / 1e9:.0f} GFLOP/s and {machine.bytes / 1e9:.0f} GB/s, {bounds}")
     print_table(runs, limits, arguments.against)

@@ -56,7 +56,7 @@ class EmulatedKernels(Kernels):
             for start in holders:
                 for index in range(offsets[start] // 8, (offsets[start] + sizes[start]) // 8):
                     if (new := moved(words[index])) != words[index]:
-                        pointers[index], words[index] = words[index], new
+                        pointers[index], words[index] = (words[index], new), new
 
         floats = [value for kind, value in typed if kind == "f"]
         integers = [
@@ -68,8 +68,10 @@ class EmulatedKernels(Kernels):
         self._server.stdin.write(struct.pack("64s8f50q", name.encode(), *padded, _START, len(memory)) + memory)
         self._server.stdin.flush()
         assert self._server.stdout.readinto(memory) == len(memory), f"{name} crashed"
-        for index, word in pointers.items():
-            struct.pack_into("q", memory, 8 * index, word)
+        with memoryview(memory).cast("q") as words:
+            for index, (old, new) in pointers.items():
+                if words[index] == new:  # or it was an output, whose memory had once held an address
+                    words[index] = old
         for start, offset in offsets.items():
             ctypes.memmove(start, bytes(memory[offset : offset + sizes[start]]), sizes[start])
 
