@@ -18,6 +18,7 @@ class TokenStreamer:
     ) -> None:
         self._detokenizer = Detokenizer(vocabulary, continues_text=continues_text)
         self._stops = stops
+        self._first_characters = frozenset(stop[0] for stop in stops)
         self._hidden_ids = hidden_ids
         self._held = ""  # text that may yet become a stop string
         self.stopped = False
@@ -26,7 +27,7 @@ class TokenStreamer:
         if token_id in self._hidden_ids:
             return ""
         text = self._held + self._detokenizer.push(token_id)
-        if not self._stops:
+        if self._first_characters.isdisjoint(text):  # no stop string starts in it, so none was held either
             return text
         if may_stop:
             # Only a match that ends in the fresh text counts: an earlier one came before `min_tokens`.
