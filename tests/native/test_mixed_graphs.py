@@ -1,12 +1,13 @@
 """Graphs for steps with prefill, and what a failed capture costs. The recorder is a CPU's, with a GPU's limits."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from infer_engines.backends.native import scheduler
+from infer_engines.backends.native import loading, scheduler
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.graphs import runner
@@ -191,3 +192,11 @@ def test_dry_pass_is_repeated_for_other_code(start, caplog):
     replays = engine.stats().graph_replays
     probe(engine)
     assert (engine.stats().graph_replays, caplog.text.count("on the host")) == (replays, 1)
+
+
+@pytest.mark.parametrize(("kernels", "tokens"), [(True, 8192), (False, 1024)])
+def test_only_the_attention_kernel_gets_cudas_token_budget(start, monkeypatch, kernels, tokens):
+    """Plain PyTorch keeps a result for each token and each 2,048 of its keys, which the cache leaves no room for."""
+    monkeypatch.setattr(loading, "devices", SimpleNamespace(is_cuda=lambda device: True))
+    engine = start(models.small(), kernels=kernels, graphs=False)
+    assert engine.core.backend.native.worker.budget.max_batch_tokens == tokens

@@ -54,10 +54,11 @@ def load(
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
-    # A mixer's prefill can take much more memory a token than the budget allows for.
-    tokens = DEFAULT_BATCH_TOKENS_ON_CUDA if devices.is_cuda(model.device) and not layout else DEFAULT_BATCH_TOKENS
-    max_batch_tokens = max_batch_tokens or max(tokens, max_num_seqs)  # each sequence decodes one
     selection = select_kernels(model, info, shapes, layout, switches)
+    # A mixer's prefill, and attention in plain PyTorch, can take much more memory a token than the budget allows for.
+    is_lean = devices.is_cuda(model.device) and selection.attention and not layout
+    tokens = DEFAULT_BATCH_TOKENS_ON_CUDA if is_lean else DEFAULT_BATCH_TOKENS
+    max_batch_tokens = max_batch_tokens or max(tokens, max_num_seqs)  # each sequence decodes one
     budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes, layout)
     states = StateCache(layout, model.device, budget.states_for) if layout else None
     info = replace(info, max_model_len=budget.max_model_len)
