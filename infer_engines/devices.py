@@ -11,6 +11,7 @@ import torch
 from infer_engines import checks, cpu
 from infer_engines.errors import BackendUnavailableError, UnsupportedError
 
+STREAM_PRIORITY = -1  # which puts an engine's kernels before a trainer's
 _ACCELERATORS = ("cuda", "npu")  # torch_npu adds `torch.npu` as torch is imported
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
@@ -75,6 +76,13 @@ def free_bytes_within(device: torch.device, share: float | None) -> int:
         return free_bytes(device)
     total = _runtime(device.type).mem_get_info(device)[1]
     return max(min(free_bytes(device), int(share * total) - allocated_bytes(device)), 0)
+
+
+def fragmented_bytes(device: torch.device) -> int:
+    """Those of `free_bytes` that lie between tensors, which torch gives only to the stream that allocated them."""
+    if device.type == "cpu":
+        return 0
+    return int(_runtime(device.type).memory_stats(device).get("inactive_split_bytes.all.current", 0))
 
 
 def indices_in_use(kind: str) -> list[int]:
@@ -151,8 +159,8 @@ def synchronize(device: torch.device) -> None:
 
 
 def new_stream(device: torch.device) -> Any:
-    """On CUDA alone. Its priority puts its kernels before a trainer's, and takes it from a pool that few others use."""
-    return _runtime("cuda").Stream(device, priority=-1) if device.type == "cuda" else None
+    """On CUDA alone. Its priority also takes it from a pool that few others use."""
+    return _runtime("cuda").Stream(device, priority=STREAM_PRIORITY) if device.type == "cuda" else None
 
 
 def current_stream(device: torch.device) -> Any:

@@ -1,6 +1,7 @@
 """Who gets which stream, and whose waits are refused. Faked: torch.cuda, and the driver's streams."""
 
 import contextlib
+import gc
 import warnings
 import weakref
 from collections import defaultdict
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from infer_engines import devices
 from infer_engines.backends.native.cuda import recorder
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.graphs.host_reads import HostReadError
@@ -82,6 +84,19 @@ def test_graph_outlives_a_failed_capture_on_its_stream(gpu):
     assert len(gpu.graphs) == 2
 
 
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_no_garbage_is_collected_inside_a_capture(gpu, request, was_enabled):
+    """It may hold anybody's graph, and CUDA ends a capture in which a graph is destroyed."""
+    request.addfinalizer(gc.enable)
+    (own := CudaRecorder()).capture(gpu.matmul)
+    (gc.enable if was_enabled else gc.disable)()
+    collects = []
+    own.capture(lambda: collects.append(gc.isenabled()))
+    with pytest.raises(ZeroDivisionError):
+        own.capture(lambda: 1 / 0)
+    assert (collects, gc.isenabled()) == ([False], was_enabled)
+
+
 def test_each_thread_warms_up_once(gpu, threads):
     own = CudaRecorder()
     for _ in range(3):
@@ -102,3 +117,15 @@ def test_dry_pass_refuses_its_own_waits_and_not_the_trainers(gpu, threads, mode)
         with pytest.raises(HostReadError, match="waits for the GPU"), CudaRecorder.waits_refused():
             gpu.wait()
         assert (gpu.mode, warnings.filters, len(shown)) == (mode, before, mode)
+
+
+def test_graphs_are_captured_at_the_priority_of_the_engines_stream(monkeypatch):
+    """torch has a replayed kernel keep the priority of the stream that captured it."""
+    asked = []
+    driver = SimpleNamespace(cuStreamCreateWithPriority=lambda handle, flags, priority: asked.append(priority))
+    monkeypatch.setattr(recorder.ctypes, "CDLL", lambda name: driver)
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle: None)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: asked.append(priority))
+    recorder._new_stream()
+    devices.new_stream(torch.device("cuda", 0))
+    assert asked == [-1, -1]

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from infer_engines import devices
+from infer_engines.backends.native.attention.block_tables import BlockTables
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.vision import encoder
 from infer_engines.backends.native.worker import ModelWorker
@@ -13,6 +14,7 @@ from infer_engines.models.local import LocalModel, LocalWriter
 from swiftlite import InferRequest
 from tests.support import models, oracle, vision
 from tests.support.engines import ENDLESS, probe, request, rollout
+from tests.support.memory import stub_memory
 
 
 class Stream:
@@ -112,6 +114,33 @@ def test_sharing_engine_stays_on_the_trainers_stream_until_it_has_a_copy(streams
     streams.default.queued = []
     probe(engine)
     assert (streams.default.queued, streams.own.queued[-1]) == ([], "execute")
+
+
+def test_no_step_reads_block_tables_of_the_trainers_stream(streams, load, monkeypatch):
+    """When they grow, torch would give their memory to the trainer while the step before still reads it."""
+    owners, update = {}, BlockTables.update
+
+    def watched(self, tables):
+        starts = update(self, tables)
+        assert owners.setdefault(self.on_device, streams.current()) is streams.current()
+        return starts
+
+    monkeypatch.setattr(BlockTables, "update", watched)
+    probe(engine := load(models.small(), overlap=True))
+    engine.update_weights(other := models.small(seed=1))
+    oracle.assert_matches(other, probe(engine))
+    assert {*owners.values()} == {streams.default, streams.own}
+
+
+@pytest.mark.parametrize(("shared", "blocks"), [(True, 40), (False, 30)])
+def test_gaps_between_a_trainers_tensors_are_free_only_on_its_stream(streams, load, monkeypatch, shared, blocks):
+    engine = load(models.small(), share_weights=shared, max_model_len=128)
+    room = 2 * engine.core.backend.native.worker.budget.block_bytes  # for each block, as it takes half
+    stub_memory(monkeypatch, 40 * room)
+    monkeypatch.setattr(devices, "fragmented_bytes", lambda device: 10 * room)
+    engine.sleep()
+    engine.wake_up()
+    assert engine.stats().kv_blocks_total == blocks
 
 
 def test_images_are_encoded_on_the_stream_that_reads_them(streams, load):

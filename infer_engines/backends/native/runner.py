@@ -38,7 +38,11 @@ class Runner:
         self.tile_tokens = max(
             _TILE_QUERIES // max((shape.heads // shape.kv_heads for shape in cache.shapes), default=1), 1
         )
-        self.packer = Packer(cache, self.tile_tokens)
+        self.drop_block_tables()
+
+    def drop_block_tables(self) -> None:
+        """Those of the steps without a graph. The next allocates them again, on its stream."""
+        self.packer = Packer(self.cache, self.tile_tokens)
 
     def run(self, view: Any, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
         """The logits of each span from its `logits_from` on, laid end to end. The next run may overwrite them.

@@ -12,7 +12,7 @@ class EngineStream:
     """An engine that shares a trainer's tensors stays on the default stream, in order with what writes to them.
 
     What the engine allocates belongs to this stream, so torch gives it to nobody else while a step may still use it.
-    What it was given at load is freed only inside `joined`.
+    What it was given at load, or while it shared, is freed only inside `joined`.
     """
 
     def __init__(self, model: LocalModel) -> None:
@@ -34,6 +34,10 @@ class EngineStream:
                 yield
         finally:
             self.wait()
+
+    def unreachable_bytes(self) -> int:
+        """Of the memory that counts as free."""
+        return 0 if self._stream is None else devices.fragmented_bytes(self._model.device)
 
     def wait(self) -> None:
         if self._stream is not None:

@@ -69,6 +69,9 @@ class ModelWorker:
 
     def refresh(self, adapter: Adapter | None) -> None:
         self._views.drop(adapter)
+        if adapter is None:  # an update that ends the sharing changes the stream
+            for runner in (self.runner, self._eager, *(slot.runner for _, slot in self._slots)):
+                runner.drop_block_tables()
         if adapter is not None and self._has_graphs:
             self._slots.assign(adapter)
             self.capture_graphs()
@@ -96,7 +99,8 @@ class ModelWorker:
     def wake_up(self) -> None:
         """If there is no room, it raises and leaves the weights where they were."""
         is_offloaded = not self._model.is_on_device
-        blocks = self.budget.blocks_at_wake_up(weight_bytes(self._model) if is_offloaded else 0)
+        weights = weight_bytes(self._model) if is_offloaded else 0
+        blocks = self.budget.blocks_at_wake_up(weights + self.stream.unreachable_bytes())
         try:
             self._model.restore()
             if self.budget.fills_device:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import re
 import sys
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+from infer_engines import devices
 from infer_engines.backends.native.graphs.host_reads import HostReadError
 
 _NON_BLOCKING = 1  # or the trainer could not use its default stream during a capture
@@ -74,7 +76,7 @@ class CudaRecorder:
                 self._warm_up(step)
             torch.cuda.empty_cache()  # a capture cannot, if it runs short
             self._graphs.append(torch.cuda.CUDAGraph())  # and it stays if it fails
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), _collector_paused():
                 # By default a capture forbids some CUDA calls to every thread, the trainer's included.
                 self._graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
@@ -108,6 +110,18 @@ class _WaitOfThisThread:
         return threading.get_ident() == self._thread and message.startswith(_WAITED)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage may hold anybody's graph, and CUDA ends a capture in which its thread destroys one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _discard(filters: list[object], entry: object) -> None:
     with contextlib.suppress(ValueError):  # another thread has reset them
         filters.remove(entry)
@@ -116,10 +130,11 @@ def _discard(filters: list[object], entry: object) -> None:
 def _new_stream() -> Any:
     """From the driver, since `torch.cuda.Stream` hands the same 32 to everybody in turn."""
     if torch.version.hip:
-        create = ctypes.CDLL("libamdhip64.so").hipStreamCreateWithFlags
+        create = ctypes.CDLL("libamdhip64.so").hipStreamCreateWithPriority
     else:
-        create = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuStreamCreate
+        create = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuStreamCreateWithPriority
     handle = ctypes.c_void_p()
-    if status := create(ctypes.byref(handle), _NON_BLOCKING):
+    # A replayed kernel has the priority of the stream that captured it, and not of the one that replays it.
+    if status := create(ctypes.byref(handle), _NON_BLOCKING, devices.STREAM_PRIORITY):
         raise RuntimeError(f"the driver gives no stream (error {status})")
     return torch.cuda.ExternalStream(handle.value)

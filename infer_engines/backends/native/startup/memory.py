@@ -84,11 +84,11 @@ class CacheBudget:
         """For an engine that is awake while the trainer works."""
         return self._blocks(self.fixed_bytes or self._share_of(self.free_bytes))
 
-    def blocks_at_wake_up(self, weight_bytes: int) -> int:
-        """At least one context. `weight_bytes` are those of the weights that have yet to come back to the device."""
+    def blocks_at_wake_up(self, taken_bytes: int) -> int:
+        """At least one context. `taken_bytes` look free and are not, as those of weights that have yet to come back."""
         if self.fixed_bytes:
             return self._blocks(self.fixed_bytes)
-        free = max(self.free_bytes - weight_bytes, 0)
+        free = max(self.free_bytes - taken_bytes, 0)
         if (most := self.blocks_within(free)) < self.context_blocks:
             raise EngineError(
                 f"the engine stays asleep, because the {free / 2**30:.2f} GiB that are free on {self.device} have room "
