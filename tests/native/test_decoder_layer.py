@@ -71,6 +71,26 @@ def test_difference_that_a_short_sequence_hides_is_found(load, fused_layers, cha
     assert fused_layers == {0}
 
 
+@pytest.mark.parametrize("path", ["", "mlp", "input_layernorm"])
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_steering_vector_that_starts_at_zero_is_followed(load, fused_layers, path, is_buffer):
+    module, vector = (model := models.small()).model.layers[0].get_submodule(path), torch.zeros(1)
+    own = type(module).forward
+
+    def of_a_part(self, x):
+        return own(self, x) + self.steering
+
+    def of_the_layer(self, x, **options):
+        return own(self, x, **options) + self.steering
+
+    module.__class__ = type("Steered", (type(module),), {"forward": of_a_part if path else of_the_layer})
+    (module.register_buffer if is_buffer else module.__setattr__)("steering", vector)
+    engine = load(model, kernels=True)
+    vector += 1
+    oracle.assert_matches(model, probe(engine))
+    assert fused_layers == {1}
+
+
 def test_hook_inside_a_layer_still_runs(load, fused_layers):
     model = models.small()
     model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, values: 2 * values)

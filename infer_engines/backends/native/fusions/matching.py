@@ -7,15 +7,37 @@ import copy
 import inspect
 import itertools
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PretrainedConfig
 
 from infer_engines.backends.native.attention.rotation import rotate_halves
 from infer_engines.backends.native.fusions.forms import ACTIVATIONS, NormForm, gated_experts
+
+_CONSTANTS = int, float, str, Enum, torch.dtype, torch.device, PretrainedConfig
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_HIDDEN = object()
+
+
+def without_state(module: Any) -> Any:
+    """A copy that fails if it uses a buffer, a plain tensor or another object, whose value may be neutral just now."""
+    clone = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(clone)[name] = value if name in _OF_EVERY_MODULE or _is_code_or_constant(value) else _HIDDEN
+    clone._buffers = {name: None if buffer is None else _HIDDEN for name, buffer in module._buffers.items()}
+    clone._modules = {name: None if child is None else without_state(child) for name, child in module._modules.items()}
+    return clone
+
+
+def _is_code_or_constant(value: object) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return all(map(_is_code_or_constant, value.values() if isinstance(value, dict) else value))
+    return value is None or callable(value) or isinstance(value, _CONSTANTS)
 
 
 def inputs_of(module: Any) -> int:

@@ -148,7 +148,8 @@ class Fusions:
         """What `test` finds out about a module whose `forward` has one of these numbers of parameters."""
         shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
         if (key := (test, *map(signature_of, module.modules()), *shapes)) not in self._matches:
-            self._matches[key] = test(module, *options) if matching.inputs_of(module) in inputs else None
+            may_match = matching.inputs_of(module) in inputs
+            self._matches[key] = test(matching.without_state(module), *options) if may_match else None
         return self._matches[key]
 
 
