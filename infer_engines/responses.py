@@ -64,7 +64,7 @@ class _WithColumns:
 
 @dataclass(frozen=True, slots=True)
 class Logprobs(_WithColumns):
-    """An engine's makes `content` when that is first read. It is three objects a token, and trainers read none."""
+    """From an engine, `content` is built at its first read: it is three objects a token, and trainers read none."""
 
     content: list[TokenLogprob]
     mode: str  # the request's `logprobs_mode`

@@ -62,7 +62,7 @@ class Sampler:
 
     @torch.inference_mode()
     def launch(self, logits: Tensor, samples: Sequence[Sample]) -> Draw:
-        """Queues the device's work, for which kernels never wait. Each sample's earlier draw must have been read."""
+        """Queues the device's work, and with kernels never waits for it. Each sample's last draw must be read first."""
         if len(logits) != len(samples):
             raise ValueError(f"there are {len(logits)} rows of logits for {len(samples)} samples")
         if not samples:
