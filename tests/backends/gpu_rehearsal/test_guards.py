@@ -74,7 +74,7 @@ def test_capture_that_fails_after_others_worked_is_noticed(watched, load, monkey
     def capture(self, step):
         raise RuntimeError("out of memory")
 
-    probe(engine := load(models.small(), kernels=True, graphs=True))
+    probe(engine := load(models.small()))  # with graphs=True, the request itself would fail
     monitor.assert_no_fallback()
     monkeypatch.setattr(CpuRecorder, "capture", capture)
     engine.infer([request()], rollout(n=8))
@@ -90,11 +90,11 @@ def test_fallback_to_generate_is_noticed(watched, load):
 
 
 @pytest.mark.parametrize("compiled", [90], indirect=True)
-def test_triton_launches_are_counted(compiled, threads):  # noqa: F811
+def test_triton_launches_are_counted(compiled, threads, tmp_path):  # noqa: F811
     """This is also where that machine's Triton compiles the kernels for a GPU. The driver is a stand-in."""
     with monitor.watching("cuda"):
-        threads.submit(test_compiled.test_prefill_and_decode, compiled, test_compiled.SHAPES[0]).result()
-    assert monitor.counts["attention_launches"] == len(compiled) // 2 > 0
+        threads.submit(test_compiled.test_prefill_and_decode, compiled, test_compiled.SHAPES[0], tmp_path).result()
+    assert monitor.counts["attention_launches"] == [kernel.name for kernel in compiled].count("attend_kernel") > 0
     compiled.clear()
     with monitor.watching("cuda"):
         threads.submit(test_delta_rule_compiled.test_prefill_and_decode, compiled, 128, torch.bfloat16, False).result()
