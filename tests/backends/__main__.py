@@ -19,7 +19,7 @@ SUITES = {suite.name: suite for suite in all_suites()}
 # These go first, so that both cores end together. Those that follow vllm run while its kernels are compiled.
 LONGEST = ("vllm", "executors", "gpu-rehearsal", "sglang-conformance", "sglang", "turbomind", "oldest-native")
 LONGEST += ("ray-conformance", "server", "vllm-integrations", "vllm-0.7.3", "ms-swift", "xllm", "vllm-conformance")
-LONGEST += ("ms-swift-training", "lmdeploy", "app", "remote", "distributed", "smolvlm", "trl", "generate")
+LONGEST += ("ms-swift-training", "lmdeploy", "app", "remote", "distributed", "smolvlm", "trl", "generate", "compilers")
 
 
 def turn_of(suite):

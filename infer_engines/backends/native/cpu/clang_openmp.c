@@ -1,6 +1,7 @@
 // clang turns OpenMP's pragmas into calls to LLVM's runtime, but torch's threads usually belong to GNU's. These are
 // those calls in terms of GNU's interface, which LLVM's and Intel's runtimes have too.
 // clang has already rewritten each loop to count up from 0 in steps of 1. Its upper bounds are inclusive.
+// No loop may use `lastprivate`, since `is_last` is never set.
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>

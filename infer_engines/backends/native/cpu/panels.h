@@ -30,7 +30,7 @@ INLINE int64_t padded_rank(const Lora *lora) { return lora ? (lora->rank + PANEL
 // Adds the products of STEP pairs of elements to the lanes of `sum`.
 INLINE vec add_products(vec sum, vec a, vec b) {
 #if !defined(BFLOAT16)
-    return sum + a * b;
+    return multiply_add(sum, a, b);
 #elif defined(__AVX512BF16__)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else

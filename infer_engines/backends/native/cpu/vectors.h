@@ -85,9 +85,25 @@ INLINE element narrow(float value) { return value; }
 INLINE void store(element *to, vec values) { *(vec *)to = values; }
 #endif
 
+// With AVX2, a tile fills all 16 registers. clang would reorder its steps and spill sums, at half the rate.
+#if defined(__clang__) && defined(__FMA__) && LANES == 8
+#define IN_ORDER
+#endif
+
+INLINE vec multiply_add(vec sum, vec a, vec b) {
+#ifdef IN_ORDER
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 // Or GCC loads an operand again for each use, which halves the rate.
 INLINE vec in_register(vec v) {
-#ifdef __x86_64__
+#ifdef IN_ORDER
+    __asm__ volatile("" : "+v"(v));
+#elif defined(__x86_64__)
     __asm__("" : "+v"(v));
 #elif defined(__aarch64__)
     __asm__("" : "+w"(v));
