@@ -1,13 +1,8 @@
-"""How the native engine's costs grow: with ten times the requests, ten times the length, and a quarter of the cache.
-
-Bookkeeping is all the time outside the model and the sampler: scheduling, page tables, detokenising and responses.
-"""
+"""The native engine's costs with ten times the requests, ten times the length, and a quarter of the cache."""
 
 import argparse
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
 
 import workloads
 from contenders import run_on
@@ -16,10 +11,7 @@ from rollout import peak_gb
 from transformers.utils.logging import disable_progress_bar
 from workloads import Workload
 
-from infer_engines.backends.native import runner
-from infer_engines.backends.native.graphs import runner as graphs
 from infer_engines.backends.native.scheduler import Step
-from infer_engines.sampling.sampler import Sampler
 from swiftlite import load_engine
 
 REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS = 32, 32, 48
@@ -31,17 +23,6 @@ def measure(model: str, workload: Workload, cache_bytes: int | None) -> dict[str
     engine = load_engine(model, device="cpu", dtype="float32", max_model_len=longest, kv_cache_bytes=cache_bytes)
     totals: Counter[str] = Counter()
 
-    def timed(owner: object, name: str) -> None:
-        function: Callable[..., Any] = getattr(owner, name)
-
-        def wrapper(*arguments: Any, **options: Any) -> Any:
-            started = time.perf_counter()
-            result = function(*arguments, **options)
-            totals[name] += time.perf_counter() - started
-            return result
-
-        setattr(owner, name, wrapper)
-
     def counted() -> Step:
         step, cache = schedule(), native.worker.cache
         block_bytes = sum(layer.nbytes for layer in cache.layers) // (cache.num_blocks + 1)
@@ -51,16 +32,11 @@ def measure(model: str, workload: Workload, cache_bytes: int | None) -> dict[str
 
     native = engine.core.backend.native
     schedule, native.scheduler.schedule = native.scheduler.schedule, counted
-    sampler = [(Sampler, "launch"), (Sampler, "read")]
-    for owner, name in [(native.worker.runner, "run"), *sampler, (runner, "pack"), (graphs, "pack")]:
-        timed(owner, name)
     started = time.perf_counter()
     tokens = run_on(engine, workload)
     seconds = time.perf_counter() - started
-    bookkeeping = seconds - totals["run"] - totals["launch"] - totals["read"] + totals["pack"]
     return {
         "tokens/s": tokens / seconds,
-        "bookkeeping us/token": 1e6 * bookkeeping / tokens,
         "computed tokens": totals["computed"],
         "preemptions": engine.stats().preemptions,
         "peak cache MB": totals["cache"] / 1e6,

@@ -245,7 +245,7 @@ void attend(const element *query, int64_t query_head_stride, int64_t query_token
 
     // Whole tokens where they fit, and few enough that each thread gets several tasks.
     int64_t part = 2 * PAGE * dim, group = heads / kv_heads, rows = tokens * group;
-    int64_t task_rows = MIN(MAX(MIN(tokens * kv_heads / threads, TASK_ROWS / group), 1) * group, TASK_ROWS);
+    int64_t task_rows = MIN(MAX(MIN(tokens * kv_heads / (3 * threads), TASK_ROWS / group), 1) * group, TASK_ROWS);
     Attention by_head[kv_heads];
     for (int64_t head = 0; head < kv_heads; head++) {
         by_head[head] = (Attention){
@@ -258,7 +258,7 @@ void attend(const element *query, int64_t query_head_stride, int64_t query_token
     int32_t turns = 0, first;
     for (int64_t row = 0; row < rows; row += task_rows)
         turns = MAX(turns, count_splits(contexts, group, row, MIN(task_rows, rows - row), &first));
-    int64_t each = (rows + task_rows - 1) / task_rows, next = 0;
+    int64_t each = CEIL_DIV(rows, task_rows), next = 0;
 
 #pragma omp parallel num_threads(threads)
     {

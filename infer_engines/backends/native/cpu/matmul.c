@@ -33,7 +33,8 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
             const Lora *gate_lora, float *low_rank, int64_t threads) {
     Linear layer = {weight, bias, columns, lora, low_rank};
     Linear gate = {gate_weight, gate_bias, columns, gate_lora, lora ? low_rank + rows * padded_rank(lora) : low_rank};
-    int64_t most = most_rows(depth), blocks = (rows + most - 1) / most, panels = (columns + PANEL - 1) / PANEL;
+    int64_t blocks = MAX(CEIL_DIV(rows, most_rows(depth)), 1), panels = CEIL_DIV(columns, PANEL);
+    int64_t most = CEIL_DIV(rows, blocks * TILE_ROWS) * TILE_ROWS;  // a last block of few rows would wait for memory
     struct { _Alignas(64) int64_t count; } taken[threads];  // each in a cache line of its own
     memset(taken, 0, sizeof taken);
     prefer_huge_pages(out, rows * columns * sizeof(element));
@@ -51,8 +52,8 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
                 int64_t share = (own + turn) % threads, first = panels * share / threads;
                 int64_t width = panels * (share + 1) / threads - first, task;
                 while ((task = __atomic_fetch_add(&taken[share].count, 1, __ATOMIC_RELAXED)) < width * blocks) {
-                    int64_t row = task / width * most;
-                    write_panel(x, out, row, MIN(most, rows - row), depth, &layer, &gate, (first + task % width) * PANEL);
+                    int64_t row = task / width * most, column = (first + task % width) * PANEL;
+                    if (row < rows) write_panel(x, out, row, MIN(most, rows - row), depth, &layer, &gate, column);
                 }
             }
     }

@@ -7,9 +7,9 @@
 #define STEP (int)(sizeof(vec) / sizeof(element))
 #define WEIGHT_BYTES(wide) (int64_t)((wide) ? sizeof(float) : sizeof(element))
 #define PANEL 16                       // columns that are finished together
-#define CHUNK_BYTES 4096               // of a weight's row at a time, so that a tile's stay in the first cache
+#define CHUNK_BYTES 2048               // of a long row at a time, so that a tile's weights stay in the first cache
 #define MOST_ROWS 128                  // of x at a time,
-#define MOST_ROW_BYTES (300 * 1024)    // and so few that they stay in the second cache
+#define MOST_ROW_BYTES (200 * 1024)    // and so few that they stay in the second cache
 
 // Adds scale * x @ down.T @ up.T, in float32 whatever the elements are.
 typedef struct {
@@ -89,8 +89,8 @@ INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char 
 // PANEL columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
 INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, int wide,
                              int64_t columns, int64_t first, float *out, int64_t out_width) {
-    int64_t size = WEIGHT_BYTES(wide), chunks = (depth * size + CHUNK_BYTES - 1) / CHUNK_BYTES;
-    int64_t chunk = ((depth + chunks - 1) / chunks + STEP - 1) / STEP * STEP;
+    int64_t size = WEIGHT_BYTES(wide), chunks = depth * size > 2 * CHUNK_BYTES ? CEIL_DIV(depth * size, CHUNK_BYTES) : 1;
+    int64_t chunk = CEIL_DIV(depth, chunks * STEP) * STEP;
     int64_t pace = (sizeof(vec) * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
     for (int64_t row = 0; row < rows; row++) memset(out + row * out_width, 0, PANEL * sizeof(float));
     for (int64_t k = 0; k < depth; k += chunk)
@@ -98,10 +98,11 @@ INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, cons
             const char *weights[TILE_COLUMNS];
             for (int column = 0; column < TILE_COLUMNS; column++)
                 weights[column] = (const char *)weight + (MIN(first + start + column, columns - 1) * depth + k) * size;
-            // The weights of the tile after next arrive evenly while all rows pass over this one's.
-            int64_t ahead = 2 * TILE_COLUMNS * depth, count = MIN(chunk, depth - k);
-            if (start + 2 * TILE_COLUMNS >= PANEL) ahead += k + chunk < depth ? chunk - PANEL * depth : -k;
-            ahead *= size;
+            // The next tile's weights arrive evenly while all rows pass over this one's.
+            int64_t next_start = start + TILE_COLUMNS, next_k = k, count = MIN(chunk, depth - k);
+            if (next_start == PANEL && k + chunk < depth) next_start = 0, next_k = k + chunk;
+            else if (next_start == PANEL) next_k = 0;
+            int64_t ahead = ((next_start - start) * depth + next_k - k) * size;
             for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * (count * size / sizeof(vec)))
                 WITH_ROWS(rows - row, multiply_tile, x + row * depth + k, depth, weights, wide, count,
                           out + row * out_width + start, out_width, ahead, pace)

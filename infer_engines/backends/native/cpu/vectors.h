@@ -13,6 +13,7 @@
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define WORTH_THREADS (1 << 14)  // elements
 
 // A tile of TILE_ROWS by TILE_COLUMNS running sums fits in the registers, beside its operands.
