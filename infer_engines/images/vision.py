@@ -131,6 +131,11 @@ class Vision:
                     inputs[name][row, start : start + len(values)] = values
         return inputs
 
+    def extents(self, images: Sequence[PreparedImage]) -> dict[str, int]:
+        """How much of the first axis these images take, in the `model_inputs` that have no entry for each prompt."""
+        by_image = [name for name, stack in self._stackers.items() if stack is _stack_by_image]
+        return {name: sum(len(image.inputs[name]) for image in images) for name in by_image}
+
     def _find(self, token_ids: tuple[int, ...], images: Sequence[PreparedImage]) -> list[int] | None:
         starts, end = [], 0
         for image in images:
@@ -153,7 +158,7 @@ class Vision:
         if not (places := [at for at, token_id in enumerate(token_ids) if token_id == self.placeholder_id]):
             raise InvalidRequestError("the model's processor makes no tokens of it")
         body = slice(places[0], places[-1] + 1)
-        by_token = [name for name in inputs if name.endswith("token_type_ids")]
+        by_token = [name for name in inputs if is_by_token(name)]
         token_inputs = {name: inputs.pop(name)[0, body] for name in by_token}
         decode = self.processor.tokenizer.decode
         text = "".join(decode([token_id], clean_up_tokenization_spaces=False) for token_id in token_ids)
@@ -185,6 +190,11 @@ class Vision:
         if ours.keys() != theirs.keys() or not all(torch.equal(ours[name], theirs[name]) for name in ours):
             raise UnsupportedError("its processor prepares an image differently beside another")
         return self._stackers
+
+
+def is_by_token(name: str) -> bool:
+    """Whether this output of a processor has the shape of `input_ids`."""
+    return name.endswith("token_type_ids")
 
 
 def _column(rows: Sequence[Sequence[PreparedImage]], name: str) -> list[list[Tensor]]:

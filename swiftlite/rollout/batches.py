@@ -8,18 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.vision import PreparedImage
-from infer_engines.protocol import InferEngine
+from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, LogprobsMode, RequestConfig, RequestLike
-from infer_engines.responses import Choice, FinishReason, TopPairs, top_pairs
+from infer_engines.responses import Choice, FinishReason, InferResponse, TopPairs, top_pairs
 from infer_engines.routing.records import NO_EXPERT
 from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN
 from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, vision_of, with_images_read
+from swiftlite.rollout.tensors import ImageExtents, ModelInputs, distinct_groups, joined, joined_inputs, row_numbers
 
 NO_VERSION = -1
 NO_ID = -1
 _MAX_MASK_ENTRIES = 1 << 28  # 2 GiB
+# What pads the fields that are not padded with 0, apart from the ids.
+_FILLERS = {
+    "weight_versions": NO_VERSION,
+    "sampling_mask": NO_ID,
+    "top_token_ids": NO_ID,
+    "top_logprobs": -torch.inf,
+    "routed_experts": NO_EXPERT,
+}
+_FROM_PROMPT_ON = ("prompt_ids", "prompt_mask", "attention_mask", "routed_experts")  # so padded on the left too
 
 
 @dataclass(frozen=True)
@@ -43,10 +54,109 @@ class RolloutBatch:
     top_token_ids: Tensor | None = None  # [rows, completion, top_logprobs], likeliest first and padded with -1
     top_logprobs: Tensor | None = None  # of those ids, padded with -inf
     routed_experts: Tensor | None = None  # int16, [rows, prompt + completion, layers, top_k], padded with -1
+    rewards: Tensor | None = None  # [rows], NaN for a row that has none
+    _pad_id: int = field(default=0, repr=False)
+    _image_extents: list[ImageExtents] | None = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.group)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """A batch of these rows, as wide as this one."""
+        rows = row_numbers(index, len(self))
+        selected: dict[str, Any] = {
+            name: value[rows] if isinstance(value, Tensor) else [value[row] for row in rows]
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | list)
+        }
+        return replace(self, **selected, model_inputs=self._model_inputs().select(rows))
+
+    @classmethod
+    def cat(cls, batches: Iterable[Self]) -> Self:
+        """The rows of all, padded to the widest. Rows of different batches never share a `group`."""
+        parts = list(checks.many("batches", batches))
+        if not parts or not all(isinstance(part, cls) for part in parts):
+            raise checks.refusal("batches", "a list of one or more RolloutBatch", parts)
+        parts = [part for part in parts if len(part)] or parts[:1]
+        _check_alike(parts)
+        first: Self = parts[0]
+        prompt_width = max(part.prompt_ids.shape[1] for part in parts)
+        width = prompt_width + max(part.completion_ids.shape[1] for part in parts)
+        shifts = [prompt_width - part.prompt_ids.shape[1] for part in parts]
+        merged: dict[str, Any] = {}
+        for name, value in vars(first).items():
+            values = [getattr(part, name) for part in parts]
+            filler = first._pad_id if name in ("prompt_ids", "completion_ids") else _FILLERS.get(name, 0)
+            if isinstance(value, Tensor) and name in _FROM_PROMPT_ON:
+                merged[name] = joined(values, filler, shifts, prompt_width if name.startswith("prompt") else width)
+            elif isinstance(value, Tensor):
+                merged[name] = joined(values, filler)
+            elif isinstance(value, list):
+                merged[name] = [item for items in values for item in items]
+        if first.sampling_mask is not None:
+            _give_own_token(merged["sampling_mask"], merged["completion_ids"])
+        merged["group"] = distinct_groups([part.group for part in parts])
+        merged["model_inputs"] = joined_inputs([part._model_inputs() for part in parts], shifts, width)
+        return replace(first, **merged)
+
+    @staticmethod
+    def from_responses(
+        engine: InferEngine,
+        responses: Iterable[InferResponse],
+        prompts: Iterable[RequestLike | Sequence[Mapping[str, Any]]] | None = None,
+    ) -> "RolloutBatch":
+        """A group for each response. If any has images, `prompts` are the requests that the responses answer."""
+        if not is_engine(engine):
+            raise checks.refusal("engine", "the engine that gave the responses", engine)
+        responses = list(checks.many("responses", responses))
+        config = _config_of(responses)
+        images: list[list[PreparedImage]] = [[] for _ in responses]
+        if prompts is not None:
+            images = [*map(images_in, with_images_read(engine, as_requests(prompts)))]
+        if len(images) != len(responses):
+            raise InvalidRequestError(f"there are {len(images)} prompts for {len(responses)} responses")
+        vision, rows = vision_of(engine), []
+        for group, response in enumerate(responses):
+            if vision and vision.placeholder_id in response.prompt_token_ids and not images[group]:
+                raise InvalidRequestError(f"response {group} had images: pass the prompts too, for their pixels")
+            rows += rows_of(response, group, images[group])
+        return collate(engine, config, rows)
 
     def to(self, device: str | torch.device) -> Self:
         moved: dict[str, Any] = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}
         return replace(self, **moved, model_inputs={name: v.to(device) for name, v in self.model_inputs.items()})
+
+    def _model_inputs(self) -> ModelInputs:
+        return ModelInputs(self.model_inputs, self._image_extents or [None] * len(self))
+
+
+def _check_alike(batches: Sequence[RolloutBatch]) -> None:
+    if len(modes := {batch.logprobs_mode for batch in batches}) > 1:
+        raise InvalidRequestError(f"the batches differ in logprobs_mode: {' and '.join(sorted(modes))}")
+    for name in vars(batches[0]):
+        if len({getattr(batch, name) is None for batch in batches}) > 1:
+            raise InvalidRequestError(f"only some of the batches have {name}, so they cannot be joined")
+
+
+def _config_of(responses: Sequence[InferResponse]) -> RequestConfig:
+    """The settings that `collate` reads, as the choices show them."""
+    kinds, top_logprobs = set(), 0
+    for response in responses:
+        if not isinstance(response, InferResponse):
+            raise checks.refusal("a response", "an InferResponse", response)
+        for choice in response.choices:
+            if choice.logprobs is None:
+                raise InvalidRequestError("a batch needs logprobs: sample with RequestConfig.for_rollout()")
+            kinds.add((choice.logprobs.mode, choice.sampling_mask is not None, choice.routed_experts is not None))
+            top_logprobs = max([top_logprobs, *map(len, top_pairs(choice.logprobs))])
+    if len(kinds) > 1:
+        raise InvalidRequestError(
+            "the responses of a batch must agree in logprobs_mode, return_sampling_mask and return_routed_experts"
+        )
+    mode, masks, experts = kinds.pop() if kinds else ("temperature", False, False)
+    return RequestConfig.for_rollout(
+        logprobs_mode=mode, top_logprobs=top_logprobs, return_sampling_mask=masks, return_routed_experts=experts
+    )
 
 
 @dataclass
@@ -64,6 +174,7 @@ class Row:
     routed_experts: list[Tensor] = field(default_factory=list)  # each turn's new tokens, from the prompt's first on
     text: str = ""
     finish_reason: FinishReason = "stop"
+    reward: float | None = None
 
     def add_sampled(self, choice: Choice) -> Self:
         assert choice.token_logprobs is not None
@@ -87,6 +198,10 @@ class Row:
         self.weight_versions += [NO_VERSION] * len(token_ids)
         self.sampling_mask += [()] * len(token_ids)
         self.top_logprobs += [()] * len(token_ids)
+
+
+def rows_of(response: InferResponse, group: int, images: Sequence[PreparedImage]) -> list[Row]:
+    return [Row(group, response.prompt_token_ids, [*images]).add_sampled(choice) for choice in response.choices]
 
 
 def collate(
@@ -114,12 +229,21 @@ def collate(
         model_inputs=vision.model_inputs(input_ids, [row.images for row in rows]) if vision else {},
         sampling_mask=_sampling_mask(rows, completion_ids) if config.return_sampling_mask else None,
         routed_experts=_routed_experts(rows, prompt_ids, input_ids) if config.return_routed_experts else None,
+        rewards=_rewards(rows),
+        _pad_id=pad_id,
+        _image_extents=[vision.extents(row.images) if vision and row.images else None for row in rows],
         **_top_logprobs(rows, config.top_logprobs) if config.top_logprobs else {},
     )
 
 
+def _rewards(rows: Sequence[Row]) -> Tensor | None:
+    if all(row.reward is None for row in rows):
+        return None
+    rewards = [torch.nan if row.reward is None else row.reward for row in rows]
+    return torch.tensor(rewards, dtype=torch.float32, device="cpu")
+
+
 def _sampling_mask(rows: Sequence[Row], completion_ids: Tensor) -> Tensor:
-    """A position that was not sampled gets its own token, so that normalising there gives 0 and not NaN."""
     width = max((len(ids) for row in rows for ids in row.sampling_mask), default=1)
     is_unbounded = width > 2 * MASK_IDS_PER_TOKEN  # ties can take a mask somewhat past its top_k
     if is_unbounded and completion_ids.numel() * width > _MAX_MASK_ENTRIES:
@@ -128,8 +252,13 @@ def _sampling_mask(rows: Sequence[Row], completion_ids: Tensor) -> Tensor:
             f"{completion_ids.nbytes * width / 2**30:.1f} GiB: set a top_k of at most {MASK_IDS_PER_TOKEN}"
         )
     table = _padded_lists([row.sampling_mask for row in rows], width, NO_ID)
-    table[..., 0] = completion_ids.where(table[..., 0] == NO_ID, table[..., 0])
+    _give_own_token(table, completion_ids)
     return table
+
+
+def _give_own_token(masks: Tensor, completion_ids: Tensor) -> None:
+    """To each position that was not sampled, so that normalising there gives 0 and not NaN."""
+    masks[..., :1] = completion_ids[..., None].where(masks[..., :1] == NO_ID, masks[..., :1])
 
 
 def _routed_experts(rows: Sequence[Row], prompt_ids: Tensor, input_ids: Tensor) -> Tensor:
@@ -184,9 +313,5 @@ def generate(
     config = config_for_step(config, step)
     requests = with_images_read(engine, as_requests(prompts))
     responses = engine.infer(requests, config, adapter_request=adapter_request)
-    rows = [
-        Row(group, response.prompt_token_ids, images_in(requests[group])).add_sampled(choice)
-        for group, response in enumerate(responses)
-        for choice in response.choices
-    ]
+    rows = [row for group, each in enumerate(responses) for row in rows_of(each, group, images_in(requests[group]))]
     return collate(engine, config, rows)
