@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,10 @@ MAX_TOP_LOGPROBS = 1024
 MAX_BIASED_IDS = 1024
 MAX_BIAS = 100  # as at OpenAI
 MAX_SCALE = 1e6  # of a temperature or a penalty
+MAX_CONSTRAINT_CHARACTERS = 200_000
+MAX_CHOICES = 10_000
+
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 
 class _KnownFields:
@@ -120,6 +125,10 @@ class RequestConfig(_KnownFields):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    json_schema: Mapping[str, Any] | str | type | None = field(default=None, hash=False)
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
     n: int = 1
     seed: int | None = None
     stop: Sequence[str] | str | None = None
@@ -147,6 +156,8 @@ class RequestConfig(_KnownFields):
             raise InvalidRequestError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs=True")
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise InvalidRequestError(f"a request takes one constraint, not {' and '.join(given)}")
 
     @property
     def takes_checkpoint_filters(self) -> bool:
@@ -197,6 +208,40 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
     return biases
 
 
+def _constraint_text(name: str, value: object) -> str:
+    text = checks.label(name, value)
+    if len(text) > MAX_CONSTRAINT_CHARACTERS:
+        raise InvalidRequestError(f"{name} has {len(text)} characters, and the limit is {MAX_CONSTRAINT_CHARACTERS}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{name} is not valid Unicode: {error}") from None
+    return text
+
+
+def _json_schema(name: str, value: Any) -> dict[str, Any]:
+    """A copy, from a dict, its JSON text or a pydantic model."""
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    try:
+        schema = json.loads(_constraint_text(name, value)) if isinstance(value, str) else value
+        if isinstance(schema, Mapping):
+            text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+            return dict(json.loads(_constraint_text(name, text)))
+    except InvalidRequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not JSON: {error}") from None
+    raise checks.refusal(name, "a dict, the text of a JSON object, or a pydantic model", value)
+
+
+def _choices(name: str, value: object) -> tuple[str, ...]:
+    if not (choices := checks.sized(name, value, MAX_CHOICES)):
+        raise checks.refusal(name, "a list of at least one text", value)
+    _constraint_text(name, "".join(checks.label(f"each {name}", choice) for choice in choices))
+    return tuple(choices)
+
+
 _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "max_tokens": partial(checks.integer, low=1),
     "min_tokens": partial(checks.integer, low=0),
@@ -208,6 +253,10 @@ _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "presence_penalty": partial(checks.number, low=-MAX_SCALE, high=MAX_SCALE),
     "frequency_penalty": partial(checks.number, low=-MAX_SCALE, high=MAX_SCALE),
     "logit_bias": _logit_bias,
+    "json_schema": _json_schema,
+    "regex": _constraint_text,
+    "choice": _choices,
+    "grammar": _constraint_text,
     "n": partial(checks.integer, low=1, high=MAX_SAMPLES),
     "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
     "stop": _stop_strings,

@@ -1,11 +1,13 @@
 """What changes a batch's logits before the temperature: biases, penalties, the checkpoint's processors, and bans."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from infer_engines import devices
+from infer_engines.sampling.allowed import Bitmask, allowed_ids, has_rules
 from infer_engines.sampling.counts import TokenCounts
 from infer_engines.sampling.extras import processors_for
 from infer_engines.sampling.kernels import SamplingKernels
@@ -20,6 +22,7 @@ class Restrictions:
         vocab, self._device = counts.table.shape[1], counts.table.device
         decodings = [sample.job.decoding for sample in samples]
         self._with_extras = [row for row, decoding in enumerate(decodings) if decoding.extras]
+        self._with_rules = [row for row, sample in enumerate(samples) if has_rules(sample.job)]
 
         biases = {
             (row, token_id): bias
@@ -50,7 +53,8 @@ class Restrictions:
 
     def applied(self, logits: Tensor, samples: Sequence[Sample], step: int) -> Tensor:
         """A float32 copy, or the very same tensor when there is nothing to apply."""
-        if not (self._biases or self._penalized or self._with_extras or step < self._steps_with_bans):
+        allowed = {row: ids for row in self._with_rules if (ids := allowed_ids(samples[row])) is not None}
+        if not (self._biases or self._penalized or self._with_extras or allowed or step < self._steps_with_bans):
             return logits
         logits = logits.to(torch.float32, copy=True)
         if self._biases:
@@ -60,14 +64,14 @@ class Restrictions:
             self._kernels.penalize_(logits, self._counts.table, self._rows, self._slots, self._penalties)
         for row in self._with_extras:
             _process_(logits[row], samples[row])
-        self._ban_(logits, step)
+        self._ban_(logits, step, allowed)
         return logits
 
     def count(self, samples: Sequence[Sample], token_ids: Tensor) -> None:
         if self._penalized:
             self._counts.add([samples[row] for row in self._penalized], self._slots, token_ids[self._rows])
 
-    def _ban_(self, logits: Tensor, step: int) -> None:
+    def _ban_(self, logits: Tensor, step: int, allowed: Mapping[int, Bitmask | int]) -> None:
         """The one place where a row loses the ids that it may not take in this step."""
         if step < self._steps_with_bans:
             rows, token_ids, steps, has_extras = self._stops
@@ -75,6 +79,19 @@ class Restrictions:
             if self._with_extras:  # an EOS that the checkpoint forces stands
                 is_banned &= (has_extras == 0) | (logits.isfinite().sum(-1)[rows] != 1)
             logits[rows, token_ids] = logits[rows, token_ids].masked_fill_(is_banned, -torch.inf)
+        if masks := {row: ids for row, ids in allowed.items() if not isinstance(ids, int)}:
+            self._keep_(logits, masks)
+        if forced := [(row, ids) for row, ids in allowed.items() if isinstance(ids, int)]:
+            rows, token_ids = self._columns(forced)
+            logits.index_fill_(0, rows, -torch.inf)
+            logits[rows, token_ids] = logits.new_zeros(())
+
+    def _keep_(self, logits: Tensor, masks: Mapping[int, Bitmask]) -> None:
+        bits = np.full((len(logits), -(-logits.shape[1] // 8)), 255, np.uint8)
+        for row, mask in masks.items():
+            bits[row, : len(mask)], bits[row, len(mask) :] = mask[: bits.shape[1]], 0
+        banned = np.unpackbits(~bits, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
+        logits.masked_fill_(devices.send(banned, self._device), -torch.inf)
 
     def _columns(self, entries: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
         return devices.send([*zip(*entries, strict=True)], self._device, torch.long).unbind()
