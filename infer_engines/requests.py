@@ -135,6 +135,9 @@ class RequestConfig(_KnownFields):
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    split_reasoning: bool = False
+    max_reasoning_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
     logprobs_mode: LogprobsMode = "raw"
@@ -263,6 +266,9 @@ _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "stop_token_ids": partial(checks.token_ids, limit=MAX_STOPS),
     "ignore_eos": checks.flag,
     "skip_special_tokens": checks.flag,
+    "include_stop_str_in_output": checks.flag,
+    "split_reasoning": checks.flag,
+    "max_reasoning_tokens": partial(checks.integer, low=0),
     "logprobs": checks.flag,
     "top_logprobs": partial(checks.integer, low=0, high=MAX_TOP_LOGPROBS),
     "logprobs_mode": partial(checks.one_of, choices=get_args(LogprobsMode)),

@@ -12,6 +12,7 @@ class Message:
     role: str
     content: str
     tool_calls: list[dict[str, Any]] | None = None  # OpenAI's, whose arguments are JSON text
+    reasoning_content: str | None = None  # with `split_reasoning`, the thought without its markers
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,9 +135,10 @@ class Choice:
     token_logprobs: list[float] | None  # None unless logprobs were asked for
     weight_versions: list[int]
     logprobs: Logprobs | None
-    text: str  # as the model wrote it. `message.content` is this without the tool calls
+    text: str  # as the model wrote it. `message.content` is this without the tool calls and a split thought
     sampling_mask: list[list[int]] | None = None  # for each token, the ids that it was drawn from
     routed_experts: RoutedExperts | None = None  # of the prompt's tokens, and of the answer's but the last
+    forced: list[bool] | None = None  # with `max_reasoning_tokens`, for each token, whether it was not sampled
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +162,7 @@ class ChunkChoice:
     text: str
     sampling_mask: list[list[int]] | None = None
     routed_experts: RoutedExperts | None = None  # a sample's first chunk has the prompt's
+    forced: list[bool] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,9 +15,10 @@ class TokenStreamer:
         *,
         hidden_ids: frozenset[int] = frozenset(),
         continues_text: bool = False,
+        includes_stop: bool = False,
     ) -> None:
         self._detokenizer = Detokenizer(vocabulary, continues_text=continues_text)
-        self._stops = stops
+        self._stops, self._includes_stop = stops, includes_stop
         self._first_characters = frozenset(stop[0] for stop in stops)
         self._hidden_ids = hidden_ids
         self._held = ""  # text that may yet become a stop string
@@ -32,9 +33,10 @@ class TokenStreamer:
         if may_stop:
             # Only a match that ends in the fresh text counts: an earlier one came before `min_tokens`.
             starts = [text.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stops]
-            if found := [start for start in starts if start >= 0]:
+            if found := [(at, at + len(stop)) for at, stop in zip(starts, self._stops, strict=True) if at >= 0]:
                 self.stopped, self._held = True, ""
-                return text[: min(found)]
+                start, end = min(found)
+                return text[: end if self._includes_stop else start]
         safe = 0
         while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -22,7 +23,7 @@ from infer_engines.responses import (
     Usage,
     lazy_logprobs,
 )
-from infer_engines.sampling.jobs import Routing
+from infer_engines.sampling.jobs import Decoding, Routing
 from infer_engines.streamer import TokenStreamer
 from infer_engines.tokenization.tool_calls import CallFormat, CallReader, ToolCall
 from infer_engines.tokenization.vocabulary import Vocabulary
@@ -142,13 +143,15 @@ class GenerateState(RequestState):
         self._decodes_late = not (streaming or decoding.stop or calls)  # nobody reads the text before its end
         self._unfinished = decoding.n
         self._cached_tokens = 0
-        hidden = vocabulary.special_ids.union(decoding.stop_token_ids) if decoding.skip_special_tokens else frozenset()
-        self.hidden_ids = hidden
+        self.hidden_ids = hidden = _hidden_ids(decoding, vocabulary)
         readers = calls.readers(vocabulary, job.token_ids, hidden, decoding.n) if calls else [None] * decoding.n
-        self._answers = [
-            _Answer(TokenStreamer(vocabulary, decoding.stop, hidden_ids=hidden, continues_text=continues_text), reader)
-            for reader in readers
-        ]
+        streamer = partial(
+            TokenStreamer,
+            hidden_ids=hidden,
+            continues_text=continues_text,
+            includes_stop=decoding.include_stop_str_in_output,
+        )
+        self._answers = [_Answer(streamer(vocabulary, decoding.stop), reader) for reader in readers]
 
     def accept(self, output: Token, weight_version: int) -> int | None:
         answer = self._answers[output.index]
@@ -232,6 +235,14 @@ class GenerateState(RequestState):
             "sampling_mask": answer.sampling_masks[start:] if decoding.return_sampling_mask else None,
             "routed_experts": _routed_experts(answer.routings[start:]) if decoding.return_routed_experts else None,
         }
+
+
+def _hidden_ids(decoding: Decoding, vocabulary: Vocabulary) -> frozenset[int]:
+    if not decoding.skip_special_tokens:
+        return frozenset()
+    if decoding.include_stop_str_in_output:
+        return vocabulary.special_ids.difference(map(vocabulary.special_id_of.get, decoding.stop))
+    return vocabulary.special_ids.union(decoding.stop_token_ids)
 
 
 def _routed_experts(routings: list[Routing | None]) -> RoutedExperts:

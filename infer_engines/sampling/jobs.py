@@ -36,6 +36,9 @@ class Decoding:
     stop: tuple[str, ...]
     stop_token_ids: tuple[int, ...]  # every id that ends a sample, EOS included
     skip_special_tokens: bool
+    include_stop_str_in_output: bool
+    split_reasoning: bool
+    max_reasoning_tokens: int | None
     logprobs_mode: LogprobsMode | None  # None when no logprobs are wanted
     top_logprobs: int
     return_sampling_mask: bool
