@@ -24,6 +24,7 @@ from infer_engines.requests import InferRequest, RequestConfig, as_request
 from infer_engines.sampling.jobs import Decoding
 from infer_engines.sampling.seeds import seed_for
 from infer_engines.tokenization.chat_template import ChatTemplate, Messages, text_of
+from infer_engines.tokenization.reasoning import Reasoning
 from infer_engines.tokenization.tool_calls import CallFormat, can_parse_calls
 from infer_engines.tokenization.vocabulary import Vocabulary
 
@@ -159,6 +160,7 @@ class InputProcessor:
         self._info = backend.info
         self._prompts = PromptEncoder(backend.info)
         self._vocabulary = Vocabulary(backend.info.tokenizer)
+        self._reasoning = Reasoning(backend.info.tokenizer, self._vocabulary)
         self._notices = Notices()
 
     def require(self, capability: Capability, option: str) -> None:
@@ -211,6 +213,7 @@ class InputProcessor:
             job,
             model=self._info.name,
             vocabulary=self._vocabulary,
+            reasoning=self._reasoning,
             continues_text=continues_text,
             streaming=streaming,
             calls=calls,

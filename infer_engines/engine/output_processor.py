@@ -25,7 +25,9 @@ from infer_engines.responses import (
 )
 from infer_engines.sampling.jobs import Decoding, Routing
 from infer_engines.streamer import TokenStreamer
-from infer_engines.tokenization.tool_calls import CallFormat, CallReader, ToolCall
+from infer_engines.tokenization.message_reader import MessageReader, SpecialTokens
+from infer_engines.tokenization.reasoning import Reasoning, Thought
+from infer_engines.tokenization.tool_calls import CallFormat, ToolCall
 from infer_engines.tokenization.vocabulary import Vocabulary
 
 
@@ -103,21 +105,24 @@ class _Answer:
     """It keeps columns and not the tokens themselves, which every full garbage collection would have to visit."""
 
     streamer: TokenStreamer
-    reader: CallReader | None
+    reader: MessageReader | None
+    thought: Thought | None  # under a budget. It repeats the sampler's steps, and so knows which tokens were forced
     texts: list[str] = field(default_factory=list)
     contents: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Any] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
-    # These three stay empty unless the request asks for them.
+    # These four stay empty unless the request asks for them.
     tops: list[TopPairs] = field(default_factory=list)
     sampling_masks: list[list[int] | None] = field(default_factory=list)
     routings: list[Routing | None] = field(default_factory=list)
+    forced: list[bool] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
     def message(self) -> Message:
-        return Message("assistant", "".join(self.contents), self.calls or None)
+        return Message("assistant", "".join(self.contents), self.calls or None, "".join(self.thoughts) or None)
 
 
 class GenerateState(RequestState):
@@ -130,6 +135,7 @@ class GenerateState(RequestState):
         *,
         model: str,
         vocabulary: Vocabulary,
+        reasoning: Reasoning,
         continues_text: bool,
         streaming: bool,
         calls: CallFormat | None = None,
@@ -140,18 +146,30 @@ class GenerateState(RequestState):
         self._model = model
         self._vocabulary = vocabulary
         self._streaming = streaming
-        self._decodes_late = not (streaming or decoding.stop or calls)  # nobody reads the text before its end
+        reads = bool(calls or decoding.split_reasoning)
+        self._decodes_late = not (streaming or decoding.stop or reads)  # nobody reads the text before its end
         self._unfinished = decoding.n
         self._cached_tokens = 0
         self.hidden_ids = hidden = _hidden_ids(decoding, vocabulary)
-        readers = calls.readers(vocabulary, job.token_ids, hidden, decoding.n) if calls else [None] * decoding.n
+        readers = self._readers(reasoning, calls) if reads else [None] * decoding.n
+        budget = decoding.max_reasoning_tokens
+        thought = None if budget is None else reasoning.follow(job.token_ids, budget)
         streamer = partial(
             TokenStreamer,
             hidden_ids=hidden,
             continues_text=continues_text,
             includes_stop=decoding.include_stop_str_in_output,
         )
-        self._answers = [_Answer(streamer(vocabulary, decoding.stop), reader) for reader in readers]
+        self._answers = [
+            _Answer(streamer(vocabulary, decoding.stop), reader, thought and thought.copy()) for reader in readers
+        ]
+
+    def _readers(self, reasoning: Reasoning, calls: CallFormat | None) -> Sequence[MessageReader | None]:
+        prompt, n, splits = self.job.token_ids, self._decoding.n, self._decoding.split_reasoning
+        begun = "".join(reasoning.begun(prompt))
+        specials = partial(SpecialTokens, self._vocabulary, self.hidden_ids, continues_text=self.continues_text)
+        call_readers = calls.readers(self._vocabulary, prompt, n) if calls else [None] * n
+        return [MessageReader(specials(), reasoning.form, begun, each, splits=splits) for each in call_readers]
 
     def accept(self, output: Token, weight_version: int) -> int | None:
         answer = self._answers[output.index]
@@ -170,6 +188,9 @@ class GenerateState(RequestState):
             answer.sampling_masks.append(output.sampling_mask)
         if decoding.return_routed_experts:
             answer.routings.append(output.routing)
+        if answer.thought:
+            answer.forced.append(answer.thought.forced_id is not None)
+            answer.thought.push(output.token_id)
         if self._decodes_late:
             if output.finish_reason is not None:
                 self._advance(output.index, "", output.token_id, output.finish_reason)
@@ -191,17 +212,16 @@ class GenerateState(RequestState):
             text += answer.streamer.flush()
             answer.finish_reason = finish_reason
             self._unfinished -= 1
-        content = text
-        calls: list[ToolCall] = []
+        delta = None
         if answer.reader:
-            content, calls = answer.reader.push(token_id, text, finish_reason, is_cut=answer.streamer.stopped)
+            delta = answer.reader.push(token_id, text, finish_reason, is_cut=answer.streamer.stopped)
+            answer.thoughts.append(delta.reasoning_content or "")
+            answer.calls += delta.tool_calls or ()
         answer.texts.append(text)
-        answer.contents.append(content)
-        answer.calls += calls
+        answer.contents.append(delta.content if delta else text)
         if self._streaming:
             fields = self._token_fields(answer, start=len(answer.token_ids) - (token_id is not None))
-            delta = Message("assistant", content, calls or None)
-            choices = [ChunkChoice(index, delta, finish_reason, text=text, **fields)]
+            choices = [ChunkChoice(index, delta or Message("assistant", text), finish_reason, text=text, **fields)]
             if self._unfinished:
                 self.deliver(InferChunk(self.request_id, self._model, choices, usage=None))
             else:
@@ -234,6 +254,7 @@ class GenerateState(RequestState):
             "logprobs": logprobs,
             "sampling_mask": answer.sampling_masks[start:] if decoding.return_sampling_mask else None,
             "routed_experts": _routed_experts(answer.routings[start:]) if decoding.return_routed_experts else None,
+            "forced": answer.forced[start:] if answer.thought else None,
         }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +10,13 @@ import xxhash
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.responses import FinishReason
-from infer_engines.tokenization.vocabulary import Detokenizer, Vocabulary
+from infer_engines.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 ToolCall = dict[str, Any]
+Pieces = list[tuple[str, bool]]  # texts, each with whether it is hidden from the content
 
 _CALLS = "tool_calls"  # the template's field
 _REST = "(the rest)"
@@ -49,49 +49,22 @@ class CallFormat:
             raise InvalidRequestError(f"the tokenizer's response_template is not valid: {error}") from None
         self._tokenizer, self._tools = tokenizer, list(tools)
 
-    def readers(
-        self, vocabulary: Vocabulary, prompt: Sequence[int], hidden: frozenset[int], n: int
-    ) -> list[CallReader]:
+    def readers(self, vocabulary: Vocabulary, prompt: Sequence[int], n: int) -> list[CallReader]:
         text = vocabulary.decode(prompt)
         begun = self.template.truncate_past_last_anchor(text) if self.template.start_anchor_re.search(text) else ""
         salt = xxhash.xxh3_64_intdigest(text.encode())
-        return [CallReader(self, begun, _SpecialTokens(vocabulary, hidden), salt ^ index) for index in range(n)]
+        return [CallReader(self, begun, salt ^ index) for index in range(n)]
 
     def parser(self) -> Any:
         return self._tokenizer.get_response_parser(self.template, prefix="", tools=self._tools)
 
 
-class _SpecialTokens:
-    """Puts the hidden tokens back into an answer's text, since a call's delimiters are often among them."""
-
-    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
-        self._vocabulary, self._hidden = vocabulary, hidden
-        self._detokenizer = Detokenizer(vocabulary, continues_text=False)
-        self._waiting: deque[tuple[int, str]] = deque()  # a token's place in the text, and its spelling
-        self._written = self._released = 0  # they differ by the text that may yet become a stop string
-
-    def pieces(self, token_id: int | None, text: str) -> list[tuple[str, bool]]:
-        """Each with whether it is hidden."""
-        if token_id in self._hidden:
-            self._waiting.append((self._written, self._vocabulary.decode([token_id])))
-        elif token_id is not None:
-            self._written += len(self._detokenizer.push(token_id))
-        pieces = []
-        while self._waiting and self._waiting[0][0] <= self._released + len(text):
-            place, spelling = self._waiting.popleft()
-            cut = place - self._released
-            pieces += [(text[:cut], False), (spelling, True)]
-            text, self._released = text[cut:], place
-        self._released += len(text)
-        return [*pieces, (text, False)]
-
-
 class CallReader:
     """Splits one sample into its calls and the text around them. A call that is cut off or malformed stays text."""
 
-    def __init__(self, form: CallFormat, begun: str, specials: _SpecialTokens, salt: int) -> None:
+    def __init__(self, form: CallFormat, begun: str, salt: int) -> None:
         self._fields, self._parser = form.template.fields, form.parser()
-        self._specials, self._salt = specials, salt
+        self._salt = salt
         self._raw = ""  # the answer with its hidden tokens
         self._hidden: list[bool] = []  # for each of its characters
         self._given = self._parsed = 0  # how much of it the parser has, and how much its events have covered
@@ -103,11 +76,9 @@ class CallReader:
         self._feed()
         self._calls.clear()
 
-    def push(
-        self, token_id: int | None, text: str, finish_reason: FinishReason | None, *, is_cut: bool
-    ) -> tuple[str, list[ToolCall]]:
-        """Takes a token and the text that came out with it. `is_cut` is whether a stop string has ended the text."""
-        for piece, hidden in self._specials.pieces(token_id, text):
+    def push(self, pieces: Pieces, finish_reason: FinishReason | None, *, is_cut: bool) -> tuple[str, list[ToolCall]]:
+        """`is_cut` is whether a stop string has ended the text."""
+        for piece, hidden in pieces:
             self._add(piece, hidden=hidden)
         # Each feed scans all that the parser holds back, which with some templates is the whole answer.
         if finish_reason is not None or len(self._raw) - self._given > (self._given - self._parsed) // _BACKLOG_SHARE:

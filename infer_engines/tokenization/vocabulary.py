@@ -153,9 +153,12 @@ class Detokenizer:
                 at += 1
         return "".join(texts)
 
+    def held(self) -> str:
+        """The text still held back, which is an unfinished character."""
+        return self._pending_text()[self._released :] if self._pending else ""
+
     def flush(self) -> str:
-        """The text still held back, which is a character that the answer ended inside."""
-        fresh = self._pending_text()[self._released :] if self._pending else ""
+        fresh = self.held()
         self._released += len(fresh)
         return fresh
 

@@ -12,6 +12,7 @@ from infer_engines.backends.base import GenerateJob, Token
 from infer_engines.engine.output_processor import GenerateState
 from infer_engines.generation_config import resolve
 from infer_engines.responses import Logprobs, TokenLogprob, TopLogprob
+from infer_engines.tokenization.reasoning import Reasoning
 from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite import RequestConfig
 from swiftlite.rollout.batches import Row
@@ -30,7 +31,8 @@ def running(token_ids, vocabulary=None, **settings):
     decoding = resolve(RequestConfig(logprobs=True, top_logprobs=1, **settings), None, TOKENIZER)
     job, results = GenerateJob((A,), decoding, len(token_ids) + 1, 0, 0), []
     vocabulary = vocabulary or Vocabulary(TOKENIZER)
-    request = GenerateState("", job, model="", vocabulary=vocabulary, continues_text=False, streaming=False)
+    shared = {"model": "", "vocabulary": vocabulary, "reasoning": Reasoning(TOKENIZER, vocabulary)}
+    request = GenerateState("", job, continues_text=False, streaming=False, **shared)
     request.deliver = results.append
     for token_id in token_ids:
         request.accept(Token(job.id, 0, token_id, -0.5, [(B, -2.0)], None), 0)

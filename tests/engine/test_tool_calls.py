@@ -9,6 +9,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from infer_engines.backends.base import GenerateJob, Token
 from infer_engines.engine.output_processor import GenerateState
 from infer_engines.generation_config import resolve
+from infer_engines.tokenization.reasoning import Reasoning
 from infer_engines.tokenization.tool_calls import CallFormat
 from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite import InferRequest, InvalidRequestError, RequestConfig
@@ -39,10 +40,12 @@ def answer(tokenizer, text, ending="stop", **settings):
     """The choice that the engine makes of a backend that writes `text`. A stream must add up to the same."""
     prompt, token_ids = (tokenizer.encode(each, add_special_tokens=False) for each in (prompt_of(tokenizer), text))
     job = GenerateJob(tuple(prompt), resolve(RequestConfig(**settings), None, tokenizer), len(token_ids), 0, 0)
-    shared = {"model": "", "vocabulary": Vocabulary(tokenizer), "continues_text": False}
+    vocabulary = Vocabulary(tokenizer)
+    shared = {"model": "", "vocabulary": vocabulary, "reasoning": Reasoning(tokenizer, vocabulary)}
     results = []
     for streaming in (False, True):
-        task = GenerateState("", job, streaming=streaming, calls=CallFormat(tokenizer, TOOLS), **shared)
+        calls = CallFormat(tokenizer, TOOLS)
+        task = GenerateState("", job, streaming=streaming, continues_text=False, calls=calls, **shared)
         task.deliver = results.append
         for count, token_id in enumerate(token_ids, 1):
             reason = ending if count == len(token_ids) and ending != "abort" else None
