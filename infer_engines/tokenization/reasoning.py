@@ -6,8 +6,10 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
+from infer_engines.errors import UnsupportedError
 from infer_engines.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -156,13 +158,19 @@ class Reasoning:
         named = form_in_template(tokenizer)
         self.is_in_template = named is not None
         self.form = form = named or form_in_vocabulary(tokenizer) or THINK
-        self._vocabulary = vocabulary
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
         markers = "".join([form.open, form.close, form.turn, *form.headers])
         self._turn_ids = {token_id for text, token_id in vocabulary.special_id_of.items() if text not in markers}
-        # The first leaves the model free to call a tool. The second is for one that starts another thought instead.
-        closings = form.close + form.turn, "".join([form.close, form.turn, *form.headers[:1]])
-        self.closings = [tuple(tokenizer.encode(text, add_special_tokens=False)) for text in closings]
-        self.can_close = closings[1] in "".join(map(self.text_of, self.closings[1]))
+
+    @cached_property
+    def closings(self) -> list[tuple[int, ...]]:
+        """The first leaves the model free to call a tool. The second is for one that starts another thought instead."""
+        tokenizer, form = copy.deepcopy(self._tokenizer), self.form  # `encode` resets a truncation that others may use
+        texts = form.close + form.turn, "".join([form.close, form.turn, *form.headers[:1]])
+        closings = [tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        if texts[1] not in "".join(map(self.text_of, closings[1])):
+            raise UnsupportedError(f"max_reasoning_tokens needs a tokenizer that can write {texts[1]!r}")
+        return closings
 
     def text_of(self, token_id: int) -> str:
         return self._vocabulary.piece(token_id).decode(errors="replace")
@@ -195,6 +203,7 @@ class Thought:
 
     def __init__(self, reasoning: Reasoning, budget: int | None) -> None:
         self._reasoning, self._budget = reasoning, budget
+        self._closings = [] if budget is None else reasoning.closings
         self._parser = ThoughtParser(reasoning.form)
         self._tokens = 0
         self._has_just_opened = self._was_closed = False
@@ -227,4 +236,4 @@ class Thought:
         self._was_closed |= self._closing == (token_id,)
         self._closing = self._closing[1:] if token_id == self.forced_id else ()
         if self._budget is not None and self._tokens >= self._budget and self.phase == "thought" and not self._closing:
-            self._closing = self._reasoning.closings[self._was_closed]
+            self._closing = self._closings[self._was_closed]
