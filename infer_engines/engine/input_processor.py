@@ -54,6 +54,27 @@ class PromptEncoder:
 
     def encode(self, request: InferRequest, *, finished: bool = False) -> Prompt:
         """With `finished`, a chat that ends in the assistant's turn gets no opening of another. Reads no file."""
+        prompt = self._read(request, finished)
+        self._check_ids(prompt.token_ids, None if prompt.images else ())
+        if prompt.images:
+            from infer_engines.images.decoding import as_it_is_now
+
+            prompt = replace(prompt, images=tuple(map(as_it_is_now, prompt.images)))
+        return prompt
+
+    def ids_of_any_length(self, request: InferRequest) -> tuple[int, ...]:
+        """Only a prompt with images must fit the context, which bounds the work of reading them."""
+        return (self.prepare(self.encode(request)) if has_images(request) else self._read(request, False)).token_ids
+
+    def ids_of_text(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
+        self._check_size(len(text))
+        return self._tokenize(text, add_special_tokens)
+
+    def checked_ids(self, name: str, values: object) -> tuple[int, ...]:
+        checks.in_vocabulary(name, ids := checks.token_ids(name, values, self._character_limit), self._info.vocab_size)
+        return ids
+
+    def _read(self, request: InferRequest, finished: bool) -> Prompt:
         if not isinstance(request.tools, list | tuple | None):
             raise checks.refusal("tools", "a list", request.tools)
         options = request.chat_template_kwargs
@@ -73,11 +94,6 @@ class PromptEncoder:
             raise checks.refusal("token_ids", "a list, which has an order", request.token_ids)
         else:
             prompt = Prompt(checks.token_ids("token_ids", request.token_ids, self._character_limit), tuple(images))
-        self._check_ids(prompt.token_ids, None if prompt.images else ())
-        if prompt.images:
-            from infer_engines.images.decoding import as_it_is_now
-
-            prompt = replace(prompt, images=tuple(map(as_it_is_now, prompt.images)))
         return prompt
 
     def prepare(self, prompt: Prompt) -> Prompt:
@@ -163,6 +179,14 @@ class InputProcessor:
         self._reasoning = Reasoning(backend.info.tokenizer, self._vocabulary)
         self._notices = Notices()
 
+    @property
+    def prompt_encoder(self) -> PromptEncoder:
+        return self._prompts
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
     def require(self, capability: Capability, option: str) -> None:
         if capability not in self._backend.capabilities:
             refusal = f"the {self._backend.name} backend does not support {option} for {self._info.name}"
@@ -189,7 +213,8 @@ class InputProcessor:
         except SwiftliteError as error:
             error.request_id = request.request_id
             raise
-        continues_text = request.messages is None and not self._info.is_encoder_decoder
+        is_open = request.messages is None or bool((request.chat_template_kwargs or {}).get("continue_final_message"))
+        continues_text = is_open and not self._info.is_encoder_decoder
         state = self.of_job(_id_of(request), job, continues_text=continues_text, streaming=streaming, calls=calls)
         if prompt.images:
             state.prepare = lambda: make_job(self._prompts.prepare(prompt))

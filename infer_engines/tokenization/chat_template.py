@@ -38,7 +38,9 @@ class ChatTemplate:
         if request.tools and text == self._apply(messages, **arguments):
             raise UnsupportedError(f"the chat template of {self._name} ignores tools")
         for name in options.keys() - _RENDER_OPTIONS:
-            if name not in _variables(self._tokenizer.get_chat_template(options.get("chat_template"), request.tools)):
+            if name not in template_variables(
+                self._tokenizer.get_chat_template(options.get("chat_template"), request.tools)
+            ):
                 raise UnsupportedError(f"the chat template of {self._name} ignores chat_template_kwargs[{name!r}]")
         return text
 
@@ -94,7 +96,7 @@ def text_of(message: Mapping[str, Any], *, beside_images: bool = False) -> str:
 
 
 @lru_cache(maxsize=8)
-def _variables(template: str) -> set[str]:
+def template_variables(template: str) -> set[str]:
     """Lexed and not parsed, because transformers adds tags of its own to Jinja."""
     tokens = [(kind, text) for _, kind, text in jinja2.Environment().lex(template) if kind != "whitespace"]
     return {text for (_, before), (kind, text) in itertools.pairwise(tokens) if kind == "name" and before != "."}

@@ -16,6 +16,7 @@ from swiftlite.server.models import Model
 from swiftlite.server.openai.chat import ChatReply
 from swiftlite.server.openai.completions import CompletionReply
 from swiftlite.server.openai.generation import Generation
+from swiftlite.server.openai.tokenization import Tokenization
 from swiftlite.server.origins import Refusal, is_loopback
 from swiftlite.server.rpc.routes import Routes
 from swiftlite.server.service import Service
@@ -88,11 +89,11 @@ class _CheckOrigin:
 
 
 def _openai_routes(service: Service, metrics: Metrics) -> APIRouter:
-    generation, started = Generation(service, metrics), int(time.time())
+    generation, tokenization, started = Generation(service, metrics), Tokenization(service), int(time.time())
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with contextlib.closing(generation):
+        with contextlib.closing(generation), contextlib.closing(tokenization):
             yield
 
     def card(model: Model) -> dict[str, Any]:
@@ -109,6 +110,14 @@ def _openai_routes(service: Service, metrics: Metrics) -> APIRouter:
     @router.post("/v1/completions")
     async def complete() -> Response:
         return service.admission.admit(partial(generation.answer, CompletionReply))
+
+    @router.post("/tokenize")
+    async def tokenize() -> Response:
+        return service.admission.admit(tokenization.tokenize)
+
+    @router.post("/detokenize")
+    async def detokenize() -> Response:
+        return service.admission.admit(tokenization.detokenize)
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:

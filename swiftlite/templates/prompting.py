@@ -52,7 +52,7 @@ class Prompting:
             raise UnsupportedError(f"ms-swift's template {self.template!r} cannot be reproduced, and {lack}: {hint}")
         if self.system and not self.use_chat_template:
             raise InvalidRequestError("raw text has no system prompt: drop --system or --use_chat_template false")
-        if self.response_prefix and self._uses_own_template:
+        if self.response_prefix and self.uses_own_template:
             raise UnsupportedError(
                 "the model's own chat template takes no response prefix: "
                 "name one of ms-swift's with --template, or pass --response_prefix ''"
@@ -83,7 +83,7 @@ class Prompting:
             raise checks.refusal("chat_template_kwargs", "a dict of names and values", chat_template_kwargs)
         if sizes := [name for name in sorted(_IMAGE_OPTIONS) if (chat_template_kwargs or {}).get(name) is not None]:
             raise UnsupportedError(f"chat_template_kwargs cannot set {sizes[0]}: one max_pixels holds for all requests")
-        if self._uses_own_template:
+        if self.uses_own_template:
             own = self._own_request(with_default_tags(messages, len(images)), tools, chat_template_kwargs)
             return replace(own, images=images)
         if self.needs_ms_swift:
@@ -106,7 +106,7 @@ class Prompting:
 
     def answer(self, text: str, chat_template_kwargs: Options | None = None) -> str:
         """The response as ms-swift reports it. A row's own `chat_template_kwargs` may change its prefix."""
-        if self._decoder_drops_first_space and not self._uses_own_template:
+        if self._decoder_drops_first_space and not self.uses_own_template:
             text = text.removeprefix(" ")  # the engine keeps it after a prompt of ids
         if self.needs_ms_swift:
             return self._installed.answer(text, chat_template_kwargs or {})
@@ -127,7 +127,7 @@ class Prompting:
         )
 
     @property
-    def _uses_own_template(self) -> bool:
+    def uses_own_template(self) -> bool:
         return self.use_chat_template and (self.template_backend == "jinja" or self.template in (None, "dummy"))
 
     @cached_property

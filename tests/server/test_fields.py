@@ -45,6 +45,7 @@ def test_bias_has_string_keys_and_masks_come_with_each_choice(server, path):
 def test_null_and_values_that_ask_for_nothing_pass(server):
     nulls = dict.fromkeys(typing.get_type_hints(ChatFields))
     idle = {"logit_bias": {}, "response_format": {"type": "text"}, "store": False, "tools": [], "user": "me"}
+    idle |= {"add_special_tokens": False, "echo": False, "priority": 0, "use_beam_search": False}
     assert server.post(CHAT, nulls | idle | BODIES[CHAT]).json()["usage"]["completion_tokens"] == 1
 
 
@@ -54,7 +55,6 @@ def test_null_and_values_that_ask_for_nothing_pass(server):
         (CHAT, {"temprature": 1}, "unknown_parameter", "did you mean 'temperature'"),
         (CHAT, {"_checkpoint_filters": False}, "unknown_parameter", "_checkpoint_filters"),
         (CHAT, {"logit_bias": {"five": 1}}, "invalid_value", "logit_bias"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
         (CHAT, {"tools": TOOLS}, "unsupported_parameter", "response_template"),
         (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "unsupported_parameter", "tool_choice"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "Hi"}}, "unsupported_parameter", "its own chat_template"),
@@ -71,7 +71,7 @@ def test_null_and_values_that_ask_for_nothing_pass(server):
         (CHAT, {"stream_options": {"include_usage": True}}, "invalid_value", "stream=true"),
         (CHAT, {"logprobs_mode": "sampled"}, "invalid_value", "needs logprobs"),
         (CHAT, {"tool_choice": "required"}, "unsupported_parameter", "tool_choice"),
-        (COMPLETIONS, {"echo": True}, "unsupported_parameter", "echo"),
+        (CHAT, {"echo": True}, "unsupported_parameter", "echo"),
         (COMPLETIONS, {"best_of": 2}, "unsupported_parameter", "best_of"),
         (COMPLETIONS, {"prompt": []}, "invalid_value", "empty"),
         (COMPLETIONS, {"prompt": [[5], [10**6]], "stream": True}, "invalid_value", "1000000"),

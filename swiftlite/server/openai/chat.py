@@ -12,19 +12,22 @@ from infer_engines.responses import TopLogprob
 from infer_engines.tokenization.tool_calls import can_parse_calls
 from swiftlite.server.bodies import load_json
 from swiftlite.server.openai.fields import ApiRequest, Body, checked_body, config_of, given, unsupported
+from swiftlite.server.openai.formats import FORMAT_FIELDS, with_constraint
 from swiftlite.server.openai.replies import Part, Reply, finite
+from swiftlite.server.openai.template_options import TEMPLATE_FIELDS, template_options
 from swiftlite.server.service import Service
 
-_FIELDS = ("messages", "max_completion_tokens", "tools", "tool_choice", "chat_template_kwargs")
+_FIELDS = ("messages", "max_completion_tokens", "tools", "tool_choice")
 _LABELS = ("metadata", "safety_identifier", "prompt_cache_key")  # like `user`, they ask nothing of the answer
 _NO_OPS: dict[str, list[Any]] = {
-    **{name: [] for name in ("audio", "moderation", "prediction", "reasoning_effort", "web_search_options")},
+    **{name: [] for name in ("audio", "moderation", "prediction", "web_search_options")},
     **{name: [] for name in ("prompt_cache_options", "prompt_cache_retention")},
+    "add_special_tokens": [False],
+    "echo": [False],
     "function_call": ["none"],
     "functions": [[]],
     "modalities": [["text"]],
     "parallel_tool_calls": [True],
-    "response_format": [{"type": "text"}],
     "service_tier": ["auto", "default"],
     "store": [False],
     "verbosity": ["medium"],
@@ -39,16 +42,15 @@ class ChatReply(Reply):
 
     @staticmethod
     def parse(body: Body, service: Service) -> ApiRequest:
-        body = checked_body(body, [*_FIELDS, *_LABELS], _NO_OPS)
+        body = with_constraint(checked_body(body, [*_FIELDS, *TEMPLATE_FIELDS, *FORMAT_FIELDS, *_LABELS], _NO_OPS))
         model = service.models.find(body.get("model"))
         limit = body.get("max_completion_tokens")
         if limit is not None and body.setdefault("max_tokens", limit) != limit:
             raise InvalidRequestError("max_tokens and max_completion_tokens differ: send one")
         config = model.prompting.config(config_of(body, service.defaults))
 
-        options, tools = body.get("chat_template_kwargs"), _tools(body)
-        if isinstance(options, Mapping) and "chat_template" in options:
-            raise unsupported("chat_template_kwargs", "a request cannot bring its own chat_template, which is code")
+        options = body["chat_template_kwargs"] = template_options(body, model, service.engine.tokenizer)
+        tools = _tools(body)
         messages = [_message(message) for message in checks.many("messages", body.get("messages"))]
         request = model.prompting.request(messages, tools, options)
         if tools and not (request.tools and can_parse_calls(service.engine.tokenizer)):
@@ -77,8 +79,8 @@ class ChatReply(Reply):
             "finish_reason": "tool_calls" if called else part.finish_reason,
         }
 
-    def add_prompt_ids(self, reply: dict[str, Any], choice: dict[str, Any], token_ids: list[int]) -> None:
-        reply["prompt_token_ids"] = token_ids
+    def add_prompt_fields(self, reply: dict[str, Any], choice: dict[str, Any], fields: dict[str, Any]) -> None:
+        reply |= fields
 
 
 def _token(token: TopLogprob) -> dict[str, Any]:
@@ -98,7 +100,8 @@ def _tools(body: Body) -> list[Any] | None:
 
 def _message(raw: object) -> dict[str, Any]:
     """In the form that chat templates read."""
-    message = given("a message", raw, _MESSAGE_FIELDS, _MESSAGE_NO_OPS)
+    message = given("a message", raw, [*_MESSAGE_FIELDS, "parsed"], _MESSAGE_NO_OPS)
+    message.pop("parsed", None)  # the official client's own reading of the content
     if checks.one_of("a message's role", message.get("role"), _ROLES) == "developer":
         message["role"] = "system"
     if calls := [*map(_call, checks.many("tool_calls", message.pop("tool_calls", [])))]:

@@ -8,7 +8,7 @@ from typing import Any
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, name_choices
 from infer_engines.generation_config import SAMPLING_FIELDS, amounts_to_greedy
-from infer_engines.requests import MAX_SAMPLES, InferRequest, RequestConfig
+from infer_engines.requests import CONSTRAINTS, MAX_SAMPLES, MAX_TOP_LOGPROBS, InferRequest, RequestConfig
 from swiftlite.server.errors import HttpError
 from swiftlite.server.models import Model
 
@@ -17,7 +17,8 @@ Body = Mapping[str, Any]
 MAX_ID_CHARACTERS = 128
 
 _CONFIG = tuple(spec.name for spec in fields(RequestConfig) if not spec.name.startswith("_"))
-_SHARED = ("model", "stream", "stream_options", "return_token_ids", "request_id", "user", *_CONFIG)
+_SHARED = ("model", "stream", "stream_options", "return_token_ids", "prompt_logprobs", "request_id", "user", *_CONFIG)
+_VLLM_NO_OPS: dict[str, list[Any]] = {"priority": [0], "use_beam_search": [False]}
 _STREAM_NO_OPS = {"include_obfuscation": [False], "continuous_usage_stats": [False]}
 
 
@@ -33,6 +34,20 @@ class ApiRequest:
     returns_ids: bool
     label: str | None  # the client's `request_id`. It is echoed, and the engine never sees it
     template_options: Body | None
+    prompt_logprobs: int | None  # how many of the likeliest tokens to list at each position
+    echoes: bool = False
+    generates: bool = True  # unless max_tokens is 0
+
+    @property
+    def tells_prompts(self) -> bool:
+        return self.echoes or self.prompt_logprobs is not None
+
+    @property
+    def scored_rivals(self) -> int | None:
+        """How many of the likeliest tokens the prompts are scored with. None if they are not scored."""
+        if self.echoes and self.config.logprobs:
+            return max(self.config.top_logprobs or 0, self.prompt_logprobs or 0)
+        return self.prompt_logprobs if self.generates else self.prompt_logprobs or 0
 
     @classmethod
     def of(cls, body: Body, model: Model, requests: list[InferRequest], config: RequestConfig) -> "ApiRequest":
@@ -45,6 +60,8 @@ class ApiRequest:
         label = body.get("request_id")
         if label is not None and len(checks.label("request_id", label)) > MAX_ID_CHARACTERS:
             raise checks.refusal("request_id", f"at most {MAX_ID_CHARACTERS} characters", label)
+        if (rivals := body.get("prompt_logprobs")) is not None:
+            rivals = checks.integer("prompt_logprobs", rivals, low=0, high=MAX_TOP_LOGPROBS)
         return cls(
             model,
             requests,
@@ -54,11 +71,12 @@ class ApiRequest:
             checks.flag("return_token_ids", body.get("return_token_ids", False)),
             label,
             body.get("chat_template_kwargs"),
+            rivals,
         )
 
 
 def checked_body(body: Body, own: Collection[str], no_ops: Mapping[str, list[Any]]) -> dict[str, Any]:
-    return given("the request", body, [*_SHARED, *own], no_ops)
+    return given("the request", body, [*_SHARED, *own], {**_VLLM_NO_OPS, **no_ops})
 
 
 def given(what: str, values: object, known: Collection[str], no_ops: Mapping[str, list[Any]]) -> dict[str, Any]:
@@ -93,6 +111,8 @@ def _giving_way(defaults: RequestConfig, asked: RequestConfig) -> dict[str, Any]
     is_greedy = amounts_to_greedy(asked.temperature or defaults.temperature, defaults.top_k)
     if (asked.num_beams or 1) > 1 or (samples and is_greedy):
         changes |= dict.fromkeys(SAMPLING_FIELDS)
+    if any(getattr(asked, name) is not None for name in CONSTRAINTS):
+        changes |= dict.fromkeys(CONSTRAINTS)
     if defaults.max_tokens and asked.min_tokens:
         changes["max_tokens"] = max(defaults.max_tokens, asked.min_tokens)
     return changes

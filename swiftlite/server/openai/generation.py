@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from fastapi import Response
 
 from infer_engines.engine.loop import EngineLoop
-from infer_engines.engine.output_processor import RequestState
+from infer_engines.engine.output_processor import RequestState, ScoreState
 from infer_engines.errors import EngineError, SwiftliteError, WeightSyncError
 from infer_engines.protocol import Capability
+from infer_engines.responses import Choice, InferResponse, Message, TokenLogprob, Usage
 from swiftlite.server.errors import HttpError
 from swiftlite.server.metrics import Metrics
 from swiftlite.server.openai.events import EventStream
 from swiftlite.server.openai.fields import ApiRequest, Body, unsupported
+from swiftlite.server.openai.prompts import check_size, echo_of, scorings
 from swiftlite.server.openai.replies import Reply, Result
 from swiftlite.server.service import Service
 
@@ -30,12 +33,41 @@ _QUICK_VALUES = 1024  # ids and logprobs that are written in about a millisecond
 _THREADS = 64  # enough that a few slow image hosts hold up nobody else
 
 
+@dataclass(frozen=True)
+class _Work:
+    """Each list has a state for each prompt, or is empty."""
+
+    request: ApiRequest
+    answers: list[RequestState]
+    scorings: list[ScoreState]
+
+    @property
+    def states(self) -> Sequence[RequestState]:
+        return self.answers or self.scorings
+
+    @property
+    def prompts(self) -> list[Sequence[int]]:
+        return [state.job.token_ids for state in self.states]
+
+    def unanswered(self) -> list[Result]:
+        """The results under max_tokens=0."""
+        request, message = self.request, Message("assistant", "")
+        choices = [Choice(index, message, "length", [], None, [], None, "") for index in range(request.config.n)]
+        return [
+            (position, InferResponse("", request.model.name, list(ids), choices, Usage(len(ids), 0, len(ids), 0)))
+            for position, ids in enumerate(self.prompts)
+        ]
+
+
 class OutputCollector:
     """Runs the requests until the block is left. Each wake-up takes time from the engine, so results may gather."""
 
-    def __init__(self, engine_loop: EngineLoop, states: Sequence[RequestState]) -> None:
+    def __init__(
+        self, engine_loop: EngineLoop, states: Sequence[RequestState], scorings: Sequence[ScoreState] = ()
+    ) -> None:
         self.unfinished = len(states)
-        self._engine_loop, self._states = engine_loop, states
+        self._engine_loop, self._states, self._scorings = engine_loop, states, scorings
+        self._scores: list[Future[Any]] = [Future() for _ in scorings]
         self._event_loop = asyncio.get_running_loop()
         self._items: deque[tuple[int, Any]] = deque()
         self._arrived = asyncio.Event()
@@ -45,12 +77,28 @@ class OutputCollector:
     def __enter__(self) -> Self:
         for position, state in enumerate(self._states):
             state.deliver = partial(self._put, position)
-        self._engine_loop.submit(self._states)
+        self._states = started = [*self._states]
+        for scoring, scores in zip(self._scorings, self._scores, strict=True):
+            scores.set_running_or_notify_cancel()  # so that a client which leaves cannot cancel it under the engine
+            scoring.deliver = scores.set_result
+            if scoring.wanted or scoring.prepare:
+                started.append(scoring)
+            else:
+                scores.set_result([])
+        self._engine_loop.submit(self._states)  # together, so that no update of the weights comes between them
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._engine_loop.cancel(self._states)
         self._states = ()  # they refer to this, and the cycle would keep their images until a collection
+
+    async def scores(self) -> list[list[TokenLogprob]]:
+        results = []
+        for scores in self._scores:
+            if isinstance(result := await asyncio.wrap_future(scores), SwiftliteError):
+                raise result
+            results.append(result)
+        return results
 
     async def take(self, not_before: float = 0) -> list[Result]:
         """At least one result. Unless a request ends, it lets them gather until `not_before`, on the loop's clock."""
@@ -100,40 +148,55 @@ class Generation:
     async def answer(self, api: type[Reply], body: Body) -> Response:
         arrived = asyncio.get_running_loop().time()
         self._service.state()  # for its error
-        request, states = await self._off_loop(lambda: self._prepare(api, body))
+        work = await self._off_loop(lambda: self._prepare(api, body))
         self._service.state()  # the engine may have closed meanwhile
-        reply = api(request, states[0].hidden_ids)
-        if request.streams:
-            return EventStream(self._events(reply, request, states, arrived))
-        results: list[Result] = []
-        with self._running(states) as collector:
+        reply = api(work.request, work.states[0].hidden_ids)
+        if work.request.streams:
+            return EventStream(self._events(reply, work, arrived))
+        with self._running(work) as collector:
+            results = await self._first_results(reply, work, collector)
             while collector.unfinished:
                 results += await collector.take()
         self._metrics.count_prompts(result.usage for _, result in results)
-        text = await self._written(reply.whole, request, states, results)
-        return Response(text, media_type="application/json")
+        return Response(await self._written(reply.whole, work, results), media_type="application/json")
 
-    def _prepare(self, api: type[Reply], body: Body) -> tuple[ApiRequest, list[RequestState]]:
+    def _prepare(self, api: type[Reply], body: Body) -> _Work:
         engine, request = self._service.engine, api.parse(body, self._service)
         if request.streams and Capability.STREAMING not in engine.capabilities:
             raise unsupported("stream", "this backend cannot stream")
         adapter = engine.core.find_adapter(request.model.adapter)
-        states = [
+        answers = [
             engine.core.input_processor.generation(prompt, request.config, adapter, position, streaming=request.streams)
-            for position, prompt in enumerate(request.requests)
+            for position, prompt in enumerate(request.requests if request.generates else ())
         ]
-        return request, states
+        work = _Work(request, answers, scorings(request, engine, adapter))
+        check_size(request, work.states, engine.max_model_len)
+        return work
 
-    async def _events(
-        self, reply: Reply, request: ApiRequest, states: list[RequestState], arrived: float
-    ) -> AsyncGenerator[list[str], None]:
+    async def _first_results(self, reply: Reply, work: _Work, collector: OutputCollector) -> list[Result]:
+        """It first gives the reply what it tells of the prompts."""
+        request, scores = work.request, await collector.scores()
+
+        def begin() -> None:
+            vocabulary = self._service.engine.core.input_processor.vocabulary
+            echoes = [
+                echo_of(request, position, token_ids, scores[position] if scores else [], vocabulary)
+                for position, token_ids in enumerate(work.prompts if request.echoes else ())
+            ]
+            reply.begin(scores, echoes)
+
+        if request.tells_prompts:
+            await self._off_loop(begin)
+        return await collector.take() if work.answers else work.unanswered()
+
+    async def _events(self, reply: Reply, work: _Work, arrived: float) -> AsyncGenerator[list[str], None]:
         clock = asyncio.get_running_loop().time
-        with self._running(states) as collector:
-            results = await collector.take()
+        with self._running(work) as collector:
+            results = await self._first_results(reply, work, collector)
             self._metrics.first_token_seconds.observe(clock() - arrived)
             while True:
                 self._metrics.count_prompts(result.usage for _, result in results)
-                yield await self._written(reply.events, request, states, results)
+                yield await self._written(reply.events, work, results)
                 if not collector.unfinished:
                     return
                 # On a grid that all streams share, so that one wake-up writes them all.
@@ -141,9 +204,9 @@ class Generation:
                 results = await collector.take(not_before=(clock() // pause + 1) * pause)
 
     @contextlib.contextmanager
-    def _running(self, states: Sequence[RequestState]) -> Iterator[OutputCollector]:
-        loop = self._service.engine.core.loop
-        with self._metrics.counting_tokens(states), OutputCollector(loop, states) as collector:
+    def _running(self, work: _Work) -> Iterator[OutputCollector]:
+        collector = OutputCollector(self._service.engine.core.loop, work.answers, work.scorings)
+        with self._metrics.counting_tokens(work.answers), collector:
             try:
                 yield collector
             except (EngineError, WeightSyncError) as error:
@@ -152,16 +215,12 @@ class Generation:
                 raise HttpError(503, "engine_unavailable", str(error)) from None
 
     async def _written(
-        self,
-        write: Callable[[list[Result], list[Sequence[int]]], T],
-        request: ApiRequest,
-        states: list[RequestState],
-        results: list[Result],
+        self, write: Callable[[list[Result], list[Sequence[int]]], T], work: _Work, results: list[Result]
     ) -> T:
-        prompts: list[Sequence[int]] = [state.job.token_ids for state in states]
+        request, prompts = work.request, work.prompts
         tokens = sum(len(choice.token_ids) for _, result in results for choice in result.choices)
         values = tokens * (1 + (request.config.top_logprobs or 0))
-        if values > _QUICK_VALUES or len(states) * request.config.n > _QUICK_VALUES // 16:
+        if request.tells_prompts or values > _QUICK_VALUES or len(prompts) * request.config.n > _QUICK_VALUES // 16:
             return await self._off_loop(lambda: write(results, prompts))
         return write(results, prompts)
 

@@ -9,8 +9,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from infer_engines.responses import Choice, ChunkChoice, FinishReason, InferChunk, InferResponse, TokenLogprob, Usage
+from infer_engines.responses import (
+    Choice,
+    ChunkChoice,
+    FinishReason,
+    InferChunk,
+    InferResponse,
+    TokenLogprob,
+    TopLogprob,
+    Usage,
+)
 from swiftlite.server.openai.fields import ApiRequest, Body
+from swiftlite.server.openai.prompts import Echo
 from swiftlite.server.service import Service
 
 LOWEST_LOGPROB = -9999.0  # what OpenAI sends for a token that cannot be drawn. JSON has no infinity
@@ -80,6 +90,7 @@ class Reply(ABC):
         }
         self._parts = [Part() for _ in range(len(request.requests) * request.config.n)]
         self._usages: list[Usage] = []
+        self._prompt_logprobs: list[list[dict[int, Any] | None]] = []
 
     @staticmethod
     @abstractmethod
@@ -90,8 +101,18 @@ class Reply(ABC):
     def choice(self, part: Part) -> dict[str, Any]: ...
 
     @abstractmethod
-    def add_prompt_ids(self, reply: dict[str, Any], choice: dict[str, Any], token_ids: list[int]) -> None:
+    def add_prompt_fields(self, reply: dict[str, Any], choice: dict[str, Any], fields: dict[str, Any]) -> None:
         """Where vLLM puts them."""
+
+    def begin(self, scores: Sequence[list[TokenLogprob]], echoes: Sequence[Echo]) -> None:
+        """Before any result. Each has an item for each prompt, or is empty."""
+        n = self._request.config.n
+        if (rivals := self._request.prompt_logprobs) is not None:
+            self._prompt_logprobs = [_prompt_logprobs(each, rivals) for each in scores]
+        for position, echo in enumerate(echoes):
+            for part in self._parts[position * n : (position + 1) * n]:
+                part.text, part.characters = echo.text, len(echo.text)
+                part.logprobs, part.offsets = [*echo.tokens], [*echo.offsets]
 
     def whole(self, results: Sequence[Result], prompts: Sequence[Sequence[int]]) -> str:
         reply = dict(self._head)
@@ -131,8 +152,11 @@ class Reply(ABC):
             choice["routed_experts"] = part.routed_experts
         if self._request.returns_ids:
             choice |= {"token_ids": part.token_ids, "weight_versions": part.weight_versions}
-            if part.is_first:
-                self.add_prompt_ids(reply, choice, list(prompts[index // self._request.config.n]))
+        position = index // self._request.config.n
+        if part.is_first and self._request.returns_ids:
+            self.add_prompt_fields(reply, choice, {"prompt_token_ids": list(prompts[position])})
+        if part.is_first and self._prompt_logprobs:
+            self.add_prompt_fields(reply, choice, {"prompt_logprobs": self._prompt_logprobs[position]})
         return choice
 
     def _usage(self) -> dict[str, Any]:
@@ -141,3 +165,17 @@ class Reply(ABC):
             **{name: sum(getattr(usage, name) for usage in self._usages) for name in counts},
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in self._usages)},
         }
+
+
+def _prompt_logprobs(scores: list[TokenLogprob], rivals: int) -> list[dict[int, Any] | None]:
+    """Each position has its own token first. That has a rank only if it is among the likeliest."""
+
+    def entry(token: TopLogprob, rank: int | None) -> dict[int, Any]:
+        return {token.token_id: {"logprob": finite(token.logprob), "rank": rank, "decoded_token": token.token}}
+
+    positions: list[dict[int, Any] | None] = [None]
+    for token in scores:
+        positions.append(position := entry(token, None))
+        for rank, rival in enumerate(token.top_logprobs[:rivals], 1):
+            position |= entry(rival, rank)
+    return positions

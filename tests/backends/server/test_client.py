@@ -110,8 +110,8 @@ def test_errors_are_the_clients_own(client, server):
     with pytest.raises(openai.NotFoundError, match="choose from org/tiny, tuned"):
         client.chat.completions.create(model="gpt", **HELLO)
     with pytest.raises(openai.BadRequestError) as refused:
-        client.chat.completions.create(model=MODEL, **HELLO, response_format={"type": "json_object"}, stream=True)
-    assert (refused.value.code, refused.value.param) == ("unsupported_parameter", "response_format")
+        client.chat.completions.create(model=MODEL, **HELLO, verbosity="low", stream=True)
+    assert (refused.value.code, refused.value.param) == ("unsupported_parameter", "verbosity")
     with pytest.raises(openai.AuthenticationError):
         client_of(server, "wrong").models.list()
 
