@@ -1,3 +1,4 @@
+from tests.backends.environments import Environment
 from tests.backends.suite import Suite
 
-SUITES = [Suite("server", None, ["tests/backends/server"])]
+SUITES = [Suite("server", Environment("server"), ["tests/backends/server"])]
