@@ -131,3 +131,13 @@ def test_policy_that_could_never_match_is_refused(tmp_path):
         ImagePolicy(("https://images.example",))
     with pytest.raises(InvalidRequestError, match="no folder"):
         ImagePolicy(folder=tmp_path / "absent")
+
+
+def test_image_has_its_ids_in_the_prompts_logprobs_and_when_tokenized(server, engine):
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_uri(PNG)}}]}]
+    reply = ask(server, data_uri(PNG), messages=messages, prompt_logprobs=0).json()
+    [expected] = engine.score([InferRequest(messages)])
+    assert [int(*position) for position in reply["prompt_logprobs"][1:]] == reply["prompt_token_ids"][1:]
+    logprobs = [entry["logprob"] for position in reply["prompt_logprobs"][1:] for entry in position.values()]
+    assert logprobs == pytest.approx(expected, abs=1e-4)
+    assert server.post("/tokenize", {"messages": messages}).json()["tokens"] == reply["prompt_token_ids"]

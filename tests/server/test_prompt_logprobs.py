@@ -41,6 +41,11 @@ def test_echo_has_each_prompts_logprobs_before_each_samples(server, model):
             assert [*top.values()][:2] == pytest.approx(values, abs=oracle.TOLERANCE)
 
 
+def test_answer_reuses_the_prefill_that_scored_its_prompt(server):
+    usage = server.post(COMPLETIONS, ECHO | {"prompt": models.random_ids(200, seed=19)}).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] > 150
+
+
 def test_offsets_point_at_the_tokens(server):
     [choice] = server.post(COMPLETIONS, ECHO | {"prompt": TEXT, "logit_bias": {"70": 100}}).json()["choices"]
     pairs = [*zip(choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"], strict=True)]

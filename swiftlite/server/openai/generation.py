@@ -77,7 +77,7 @@ class OutputCollector:
     def __enter__(self) -> Self:
         for position, state in enumerate(self._states):
             state.deliver = partial(self._put, position)
-        self._states = started = [*self._states]
+        started: list[RequestState] = []
         for scoring, scores in zip(self._scorings, self._scores, strict=True):
             scores.set_running_or_notify_cancel()  # so that a client which leaves cannot cancel it under the engine
             scoring.deliver = scores.set_result
@@ -85,7 +85,9 @@ class OutputCollector:
                 started.append(scoring)
             else:
                 scores.set_result([])
-        self._engine_loop.submit(self._states)  # together, so that no update of the weights comes between them
+        # Together, so that no update of the weights comes between them. An answer can reuse its scoring's prefill.
+        self._states = [*started, *self._states]
+        self._engine_loop.submit(self._states)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
