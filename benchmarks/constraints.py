@@ -66,12 +66,16 @@ def main() -> None:
         rounds = [[rates(engine, workload, schema) for schema in (None, SOLUTION)] for _ in range(arguments.rounds)]
         for column, clock in enumerate(["wall", "CPU"]) if rounds else ():
             free, held = (statistics.median(each[kind][column] for each in rounds) for kind in (0, 1))
-            print(f"Tokens a second of {clock} time: {free:.1f} free, {held:.1f} constrained, cost {1 - held / free:.1%}")
+            print(
+                f"Tokens a second of {clock} time: {free:.1f} free, {held:.1f} constrained, cost {1 - held / free:.1%}"
+            )
         if arguments.samples:
             config = RequestConfig(json_schema=PERSON, n=arguments.samples, temperature=1.0, seed=0, max_tokens=200)
             [response] = engine.infer(["Invent a person, and describe them in JSON."], config, use_tqdm=False)
             finished = [choice.text for choice in response.choices if choice.finish_reason == "stop"]
-            print(f"Of {arguments.samples} samples, {len(finished)} finished and {sum(map(is_valid, finished))} are valid.")
+            print(
+                f"Of {arguments.samples} samples, {len(finished)} finished and {sum(map(is_valid, finished))} are valid."
+            )
 
 
 if __name__ == "__main__":

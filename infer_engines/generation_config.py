@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.requests import RequestConfig
+from infer_engines.requests import CONSTRAINTS, RequestConfig
 from infer_engines.sampling.jobs import Decoding
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ def resolve(config: RequestConfig, checkpoint: GenerationConfig | None, tokenize
         presence_penalty=merged.presence_penalty or 0.0,
         frequency_penalty=merged.frequency_penalty or 0.0,
         logit_bias=config.logit_bias or {},
+        **{name: getattr(config, name) for name in CONSTRAINTS},
         n=config.n,
         stop=tuple(merged.stop or ()),
         stop_token_ids=tuple(dict.fromkeys([*([] if config.ignore_eos else eos_ids), *config.stop_token_ids])),
@@ -201,6 +202,8 @@ def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None
     for name in ("presence_penalty", "frequency_penalty", "return_sampling_mask", "return_routed_experts"):
         if getattr(decoding, name):
             raise UnsupportedError(f"transformers' GenerationConfig has no {name}")
+    if decoding.constrained_by:
+        raise UnsupportedError(f"transformers' GenerationConfig has no {decoding.constrained_by}")
     saved = _saved_fields(checkpoint)
     fields: dict[str, Any] = {
         "do_sample": False,

@@ -30,6 +30,7 @@ class Capability(StrEnum):
     LOGPROBS_TEMPERATURE = auto()
     LOGPROBS_SAMPLED = auto()
     LOGIT_BIAS = auto()
+    CONSTRAINTS = auto()
     SAMPLING_MASK = auto()
     ROUTED_EXPERTS = auto()
     SCORE = auto()

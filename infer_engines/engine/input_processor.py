@@ -12,6 +12,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.backends.base import Backend, GenerateJob, Job, ScoreJob
+from infer_engines.engine.constraints import Constraints
 from infer_engines.engine.output_processor import GenerateState, RequestState, ScoreState
 from infer_engines.errors import ContextFullError, InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.generation_config import resolve, taken_from_checkpoint
@@ -177,6 +178,7 @@ class InputProcessor:
         self._prompts = PromptEncoder(backend.info)
         self._vocabulary = Vocabulary(backend.info.tokenizer)
         self._reasoning = Reasoning(backend.info.tokenizer, self._vocabulary)
+        self._constraints = Constraints(backend.info, self._reasoning)
         self._notices = Notices()
 
     @property
@@ -297,6 +299,8 @@ class InputProcessor:
         min_tokens = min(max(decoding.min_tokens, decoding.min_length - used), max_tokens)
         seed = secrets.randbits(64) if config.seed is None else seed_for(config.seed, position)
         job = GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed, adapter=adapter, images=prompt.images)
+        if constraint := self._constraints.of(decoding, token_ids):
+            job = replace(job, constraint=constraint)
         self._backend.check(job)
         return job
 
@@ -310,6 +314,8 @@ class InputProcessor:
             self.require(Capability.BEAM_SEARCH, "num_beams")
         if decoding.logit_bias:
             self.require(Capability.LOGIT_BIAS, "logit_bias")
+        if decoding.constrained_by:
+            self.require(Capability.CONSTRAINTS, decoding.constrained_by)
         if decoding.return_sampling_mask:
             self.require(Capability.SAMPLING_MASK, "return_sampling_mask")
         if decoding.return_routed_experts:

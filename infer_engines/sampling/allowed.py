@@ -1,16 +1,12 @@
 """The rules that narrow a sample's next token by the tokens that it has so far."""
 
-import numpy as np
-from numpy.typing import NDArray
-
+from infer_engines.sampling.constraints.matcher import Bitmask
 from infer_engines.sampling.jobs import GenerateJob
 from infer_engines.sampling.samples import Sample
 
-Bitmask = NDArray[np.uint8]  # a bit for each id, the lowest first. Ids past its end are not allowed
-
 
 def has_rules(job: GenerateJob) -> bool:
-    return False
+    return job.constraint is not None
 
 
 def allowed_ids(sample: Sample) -> Bitmask | int | None:
@@ -18,4 +14,8 @@ def allowed_ids(sample: Sample) -> Bitmask | int | None:
 
     A backend may take tokens back or build the sample anew, so the answer must follow from `sample.token_ids`.
     """
-    return None
+    if sample.matcher is None:
+        return None
+    return sample.matcher.allowed(
+        sample.token_ids, sample.generated, may_stop=sample.generated >= sample.job.min_tokens
+    )

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from infer_engines.requests import CONSTRAINTS
 from infer_engines.responses import FinishReason  # at run time too, where the wire form of `Token` is derived
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from infer_engines.images.vision import PreparedImage
     from infer_engines.lora import Adapter
     from infer_engines.requests import LogprobsMode
+    from infer_engines.sampling.constraints.grammars import Constraint
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Decoding:
     presence_penalty: float
     frequency_penalty: float
     logit_bias: Mapping[int, float]
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    choice: tuple[str, ...] | None
+    grammar: str | None
     n: int
     stop: tuple[str, ...]
     stop_token_ids: tuple[int, ...]  # every id that ends a sample, EOS included
@@ -55,6 +61,10 @@ class Decoding:
     @property
     def truncates(self) -> bool:
         return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+    @property
+    def constrained_by(self) -> str | None:
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
     def penalizes(self) -> bool:
@@ -81,6 +91,7 @@ class GenerateJob(Job):
     max_tokens: int
     min_tokens: int
     seed: int
+    constraint: Constraint | None = field(default=None, kw_only=True)
 
     @property
     def wants_routing(self) -> bool:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.sampling.allowed import Bitmask, allowed_ids, has_rules
+from infer_engines.sampling.allowed import allowed_ids, has_rules
+from infer_engines.sampling.constraints.matcher import Bitmask
 from infer_engines.sampling.counts import TokenCounts
 from infer_engines.sampling.extras import processors_for
 from infer_engines.sampling.kernels import SamplingKernels

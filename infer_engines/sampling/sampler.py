@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 from weakref import ref
 
 import numpy as np
@@ -15,6 +16,8 @@ from infer_engines import devices
 from infer_engines.errors import EngineError
 from infer_engines.sampling import filters
 from infer_engines.sampling.batch import Batch, Launched
+from infer_engines.sampling.constraints.grammars import Grammars
+from infer_engines.sampling.constraints.matcher import Matcher
 from infer_engines.sampling.counts import TokenCounts
 from infer_engines.sampling.jobs import Decoding, Failure, ScoreJob, Scores, Token
 from infer_engines.sampling.kernels import RULED_OUT, SamplingKernels
@@ -45,10 +48,13 @@ class _Model(Protocol):
     def vocab_size(self) -> int: ...
     @property
     def unsampleable_ids(self) -> tuple[int, ...]: ...
+    @property
+    def tokenizer(self) -> Any: ...
 
 
 class Sampler:
     def __init__(self, info: _Model, device: torch.device, kernels: SamplingKernels | None = None) -> None:
+        self._info = info
         self._vocab_size, self._unsampleable_ids = info.vocab_size, info.unsampleable_ids
         self._device, self._kernels = device, kernels or SamplingKernels()
         self._unsampleable: dict[int, Tensor | None] = {}  # by the number of logits
@@ -90,6 +96,8 @@ class Sampler:
                     ended.append(sample)
             else:
                 cause = "the request's settings rule out every token" if token_id == RULED_OUT else _NOT_FINITE
+                if sample.matcher and sample.matcher.error:
+                    cause = f"{sample.job.decoding.constrained_by} cannot be followed further: {sample.matcher.error}"
                 outputs.append(Failure(sample.job.id, EngineError(cause)))
                 ended.append(sample)
         if masks := [mask for part in draw.parts if part.masks for mask in part.masks.read()]:
@@ -109,7 +117,19 @@ class Sampler:
         banned = self._unsampleable_mask(logits.shape[1])
         return logits if banned is None else logits.masked_fill_(banned, -torch.inf)
 
+    def give_matcher(self, sample: Sample) -> None:
+        """A job from another process comes without its compiled grammar. It has compiled there."""
+        if sample.matcher is None and (constraint := sample.job.constraint):
+            grammar = constraint.compiled or self._grammars.compile(constraint.lark)
+            sample.matcher = Matcher(constraint, grammar, sample.job.decoding.stop_token_ids)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._info.tokenizer, self._vocab_size)
+
     def _start_batch(self, logits: Tensor, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            self.give_matcher(sample)
         vocab, size = logits.shape[1], self._kernels.rows_at_a_time(logits)
         if self._counts is None or self._counts.table.shape[1] != vocab:
             self._counts = TokenCounts(vocab, logits.device)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from infer_engines.responses import FinishReason
+from infer_engines.sampling.constraints.matcher import Matcher
 from infer_engines.sampling.extras import Processor
 from infer_engines.sampling.jobs import GenerateJob
 
@@ -17,10 +18,11 @@ class Sample:
     generated: int = 0
     extras: list[Processor] | None = None
     mask_ids: int = 0  # in all its sampling masks so far
+    matcher: Matcher | None = None  # the sampler makes it, for a job with a constraint
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
         self.generated += 1
-        if token_id in self.job.decoding.stop_token_ids:
+        if token_id in self.job.decoding.stop_token_ids or (self.matcher and self.matcher.is_exhausted):
             return "stop"
         return "length" if self.generated >= self.job.max_tokens else None

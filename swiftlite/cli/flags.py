@@ -115,11 +115,20 @@ class DecodingFlags:
     stop_words: tuple[str, ...] | None = flag("Texts that end an answer.")
 
     def config(self) -> RequestConfig:
-        given = {_CONFIG_NAMES.get(name, name): getattr(self, name) for name in _SAMPLING if hasattr(self, name)}
+        given = {_CONFIG_NAMES.get(name, name): self._setting(name) for name in _SAMPLING if hasattr(self, name)}
         try:
             return RequestConfig(**given)
         except InvalidRequestError as error:
             raise InvalidRequestError(str(error).replace("max_tokens", "max_new_tokens")) from None
+
+    def _setting(self, name: str) -> Any:
+        """A file's text and not its name, so that a job does not resume under another constraint."""
+        value = getattr(self, name)
+        if not (isinstance(value, str) and value.endswith(_FILE_ENDINGS.get(name, ()))):
+            return value
+        if not os.path.isfile(value):  # noqa: PTH113, as pathlib raises for a name that is too long
+            raise InvalidRequestError(f"--{name} ends like a file's name, and there is no file {value}")
+        return read_text(Path(value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,12 +139,17 @@ class SamplingFlags(DecodingFlags):
     logprobs: bool = flag("Record each token's logprob.", False)
     top_logprobs: int | None = flag("And those of the likeliest N others.")
     n: int = flag("Samples for each row.", 1)
+    json_schema: str | None = flag("Each answer is JSON by this schema, or by that in a .json file.")
+    regex: str | None = flag("Each answer matches this pattern in full.")
+    choice: tuple[str, ...] | None = flag("Each answer is one of these texts.")
+    grammar: str | None = flag("Each answer follows this grammar, or that in a .lark or .gbnf file.")
     seed: int = flag("With a row's number, it seeds that row (default: 42).", 42)
 
     def sampling(self) -> dict[str, Any]:
         """Those that are not at their defaults."""
-        return {name: value for name in _SAMPLING if (value := getattr(self, name)) != getattr(SamplingFlags, name)}
+        return {name: value for name in _SAMPLING if (value := self._setting(name)) != getattr(SamplingFlags, name)}
 
 
 _SAMPLING = tuple(SamplingFlags.__dataclass_fields__)
+_FILE_ENDINGS = {"json_schema": (".json",), "grammar": (".lark", ".gbnf")}
 _CONFIG_NAMES = {"max_new_tokens": "max_tokens", "stop_words": "stop"}

@@ -149,3 +149,17 @@ def test_greedy_samples_are_written_when_nothing_scores_them(infer):
     assert infer("--n", 2, "--temperature", 0, dataset="sums.jsonl#1").status == 0
     first, second = records()[0]["samples"]
     assert first == second
+
+
+def test_constraint_from_a_file_holds_and_is_part_of_the_job(infer):
+    write("schema.json", '{"enum": [1, 2]}')
+    assert infer("--json_schema", "schema.json").status == 0
+    assert {record["response"] for record in records()} <= {"1", "2"}
+    write("schema.json", '{"enum": [3]}')
+    assert "json_schema was" in infer("--json_schema", "schema.json").status
+    assert "there is no file lost.lark" in infer("--grammar", "lost.lark").status
+
+
+def test_job_with_choices_resumes(infer):
+    assert [infer("--choice", "7", "8").status for _ in range(2)] == [0, 0]
+    assert {record["response"] for record in records()} <= {"7", "8"}

@@ -1,6 +1,7 @@
 """What the conformance suite runs on. `--target=MODULE` names a module whose `TARGETS` it takes instead of these."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import pytest
 
@@ -52,10 +53,13 @@ def engine_only(*cases):
     return [pytest.param(case, marks=pytest.mark.engine_only) for case in cases]
 
 
+# A GPU machine may lack the package.
+CONSTRAINTS = frozenset({Capability.CONSTRAINTS} if find_spec("llguidance") else ())
 TRAINER_OPTIONS = frozenset({Capability.LOGIT_BIAS, Capability.SAMPLING_MASK, Capability.SCORE_TOP_LOGPROBS})
 _IN_PROCESS = (
     CORE
     | TRAINER_OPTIONS
+    | CONSTRAINTS
     | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
 )
 TARGETS = [

@@ -49,7 +49,9 @@ def test_each_kind_holds_beside_a_free_answer(engine):
     assert all(re.fullmatch(r"\d{2}/[a-c]", choice.text) for choice in by_regex)
     assert all(choice.text == "(" * (depth := len(choice.text) // 2) + "x" + ")" * depth for choice in by_grammar)
     assert {choice.finish_reason for choice in [*by_schema, *by_regex, *by_grammar]} == {"stop"}
-    assert [each.token_ids for each in free] == [each.token_ids for each in engine.infer([request()], configs[3])[0].choices]
+    assert [each.token_ids for each in free] == [
+        each.token_ids for each in engine.infer([request()], configs[3])[0].choices
+    ]
 
 
 @pytest.mark.parametrize("mode", ["sampled", "temperature", "raw"])

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,9 +16,8 @@ from infer_engines.sampling.jobs import Failure, GenerateJob
 from infer_engines.sampling.sampler import Sample, Sampler
 from infer_engines.tokenization.reasoning import Reasoning
 from infer_engines.tokenization.vocabulary import Vocabulary
-from swiftlite import InvalidRequestError, RequestConfig, UnsupportedError, load_engine
+from swiftlite import InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import models
-from tests.support.engines import ids_of, request
 
 pytest.importorskip("llguidance")
 
@@ -204,11 +202,3 @@ def test_grammar_that_passes_a_limit_fails_its_sample_alone(plain):
         assert wide.generated < 4
     assert "grammar cannot be followed further" in str(outputs[0].error)
     assert [outputs[1].token_id] == models.encode("7")
-
-
-def test_preempted_sample_keeps_its_place(checkpoint):
-    config = RequestConfig(regex="([0-9][a-c]){20}", n=4, temperature=1.0, seed=0, max_tokens=50)
-    with load_engine(checkpoint, max_model_len=80, kv_cache_bytes=SMALL_CACHE) as engine:
-        together = engine.infer([request()], config)
-        assert PREEMPTED
-    assert all(re.fullmatch(config.regex, choice.text) for choice in together[0].choices)

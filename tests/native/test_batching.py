@@ -1,6 +1,7 @@
 """Batching, paging and caching on a real model: they change the cost of an answer, and never the answer."""
 
 import random
+import re
 
 import pytest
 
@@ -103,3 +104,15 @@ def test_graphs_without_kernels_are_refused(load, model):
 def test_shared_weights_are_never_packed(load, model):
     with pytest.raises(UnsupportedError, match="pack_weights"):
         load(model, pack_weights=True)
+
+
+def test_preempted_sample_keeps_its_place_in_its_constraint(load, model):
+    pytest.importorskip("llguidance")
+    requests, config = (
+        [InferRequest(token_ids=models.random_ids(40))],
+        rollout(n=6, max_tokens=50, regex=r"(\d[a-c]){20}"),
+    )
+    tight = load(model, kv_cache_bytes=12 * BLOCK_BYTES, max_model_len=100)  # the answers need 20 blocks
+    [choices, roomy] = (engine.infer(requests, config)[0].choices for engine in (tight, load(model)))
+    assert [choice.text for choice in choices] == [choice.text for choice in roomy]
+    assert all(re.fullmatch(config.regex, choice.text) for choice in choices)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from infer_engines.backends.base import Failure, ModelInfo, ScoreJob, Scores, Token
 from infer_engines.errors import EngineError
+from infer_engines.sampling.allowed import allowed_ids
+from infer_engines.sampling.constraints.matcher import Bitmask
 from infer_engines.sampling.sampler import Sample, Sampler, likeliest, not_finite
 
 
@@ -51,6 +53,10 @@ class Resampler:
 
     def rejects(self, token_id: int) -> bool:
         return token_id in self._unsampleable or token_id >= self._vocab_size
+
+    def allowed(self, sample: Sample) -> Bitmask | int | None:
+        self._sampler.give_matcher(sample)
+        return allowed_ids(sample)
 
     def advance(self, sample: Sample, logits: Tensor) -> Token | Failure:
         """Add a token from our sampler to the sample. logits: [1, vocab], on the CPU."""

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import json
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,7 @@ from infer_engines.images.vision import PreparedImage
 from infer_engines.requests import RequestConfig
 
 # Every other field of a job and of its `Decoding` travels, and one that the request has no place for is an error.
-_SENT_APART = {"id", "token_ids", "images", "adapter", "decoding"}
+_SENT_APART = {"id", "token_ids", "images", "adapter", "constraint", "decoding"}
 _LEFT_TO_THE_SERVER = {"max_length", "min_length", "pad_token_id", "extras"}  # it has the same checkpoint
 
 _ID_BYTES = 8
@@ -46,7 +47,9 @@ class Batcher:
                 if image not in self._last_images:
                     self._last_images[image] = fresh[image.digest.hex()] = known.get(image) or _in_base64(image)
             size += _SETTINGS_BYTES + _ID_BYTES * len(job.token_ids) + sum(map(len, fresh.values()))
-            size += _BIAS_BYTES * len(job.decoding.logit_bias) if isinstance(job, GenerateJob) else 0
+            if isinstance(job, GenerateJob):
+                size += _BIAS_BYTES * len(job.decoding.logit_bias)
+                size += len(json.dumps(getattr(job.decoding, kind))) if (kind := job.decoding.constrained_by) else 0
             if jobs and size > self._max_bytes:
                 break
             jobs.append(job)

@@ -89,10 +89,19 @@ class Driver:
             raise WeightSyncError(f"SGLang did not take the weights: {message}")
 
 
+def _plain(tokenizer: Any) -> Any:
+    """For constraints. The scheduler's process could not import a class from a model's own code."""
+    from transformers import PreTrainedTokenizerFast
+
+    if not tokenizer.is_fast:
+        return None
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, eos_token=tokenizer.eos_token)
+
+
 def _engine_class(info: ModelInfo, last_error: Path) -> Any:
     from sglang.srt.entrypoints.engine import Engine, init_tokenizer_manager
 
-    for_sampler = replace(info, tokenizer=None, generation_config=None, vision=None)
+    for_sampler = replace(info, tokenizer=_plain(info.tokenizer), generation_config=None, vision=None)
 
     class IdsEngine(Engine):  # type: ignore[misc]
         run_scheduler_process_func = staticmethod(partial(scheduler.run, for_sampler, last_error))

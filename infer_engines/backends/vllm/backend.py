@@ -109,7 +109,8 @@ class VllmBackend(ExternalBackend):
         if self._driver.logprobs_mode != "sampled":
             lacking[Capability.SAMPLING_MASK] = 'load the engine with logprobs_mode="processed_logprobs"'
         if self._driver.config.speculative_config is not None:
-            lacking |= dict.fromkeys([Capability.LOGIT_BIAS, Capability.SAMPLING_MASK], "turn speculative decoding off")
+            refused = [Capability.LOGIT_BIAS, Capability.CONSTRAINTS, Capability.SAMPLING_MASK]
+            lacking |= dict.fromkeys(refused, "turn speculative decoding off")
         if self._images is None:
             lacking[Capability.IMAGES] = "the engine's options allow no image"
         if self._loras is None:

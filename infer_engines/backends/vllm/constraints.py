@@ -58,4 +58,6 @@ def _can_start(sample: Sample) -> bool:
     job, matcher = sample.job, sample.matcher
     assert matcher is not None
     ends_plainly = matcher.end_id in job.decoding.stop_token_ids and not matcher.text_stop_ids
-    return matcher.is_fresh and ends_plainly and sample.generated >= job.min_tokens and not matcher.grammar.needs_tokenizer
+    return (
+        matcher.is_fresh and ends_plainly and sample.generated >= job.min_tokens and not matcher.grammar.needs_tokenizer
+    )

@@ -73,6 +73,10 @@ class Driver:
     def add(self, request_id: str, prompt: dict[str, Any], settings: dict[str, Any], lora: Any) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        if grammar := settings.get("structured_outputs"):
+            from vllm.sampling_params import StructuredOutputsParams
+
+            settings = settings | {"structured_outputs": StructuredOutputsParams(**grammar)}
         params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA)
         with self._using() as engine:
             if self.colocated_group is not None:

@@ -205,7 +205,7 @@ class LegacyBackend(VllmBackend):
 
     def _lacking(self) -> dict[Capability, str]:
         lacking, model = super()._lacking(), self._driver.config.model_config
-        lacking[Capability.IMAGES] = "they need a later vLLM than 0.7.3"
+        lacking |= dict.fromkeys([Capability.IMAGES, Capability.CONSTRAINTS], "they need a later vLLM than 0.7.3")
         repacked = {
             "quantised weights": model.quantization is not None,
             "latent attention, unless VLLM_MLA_DISABLE=1": model.use_mla,

@@ -44,6 +44,7 @@ _RESERVED = {
     "override_generation_config",
     "skip_tokenizer_init",
     "stream_interval",
+    "structured_outputs_config",
     "weight_transfer_config",
 }
 # They would reach vLLM, and not the tokenizer and the config that we read.
@@ -178,7 +179,18 @@ def _fixed(checkpoint: Checkpoint, request: ModelRequest) -> dict[str, Any]:
         "generation_config": "vllm",
         "max_logprobs": MAX_TOP_LOGPROBS,  # vLLM may warm up with this many for each token of a step
         **({} if checkpoint.has_weights else {"load_format": "dummy"}),
+        **(_for_constraints(checkpoint) if checkpoint.info.tokenizer.is_fast and not RELEASES.is_in(LEGACY) else {}),
         **(_for_images(checkpoint) if has_vision(checkpoint.config) else {}),
+    }
+
+
+def _for_constraints(checkpoint: Checkpoint) -> dict[str, Any]:
+    from vllm.config import StructuredOutputsConfig
+
+    return {
+        "skip_tokenizer_init": False,
+        "tokenizer": checkpoint.save_without_weights(),
+        "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
     }
 
 

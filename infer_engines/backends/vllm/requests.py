@@ -13,11 +13,13 @@ import torch
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Token
 from infer_engines.backends.external import outputs
 from infer_engines.backends.external.settings import check_ranges, check_score_temperature, why_modes_differ
+from infer_engines.backends.vllm import constraints
 from infer_engines.backends.vllm.adapters import LoraAdapters
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
 from infer_engines.errors import EngineError, UnsupportedError, as_swiftlite_error
 from infer_engines.requests import LogprobsMode
+from infer_engines.sampling.constraints.matcher import has
 from infer_engines.sampling.jobs import Decoding
 from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN, Sample, not_finite
 from infer_engines.sampling.seeds import hashed_seed
@@ -83,11 +85,20 @@ class Requests:
         failures = list(self._release())
         return [*failures, *(output for result in self._driver.step() for output in self._read(result))]
 
-    def _continue(self, sample: Sample, *, resampled: bool = False) -> None:
+    def _continue(self, sample: Sample, *, resampled: bool = False, skips_markers: bool = False) -> None:
+        more: dict[str, Any] | None = {}
+        if sample.job.constraint:
+            self._resampler.allowed(sample)
+            more = constraints.settings_for(sample, skips_markers=skips_markers)
+        # These two count only an answer's tokens, which a new request would take for its prompt.
+        decoding = sample.job.decoding
+        resampled |= more is None or bool(
+            sample.generated and (decoding.presence_penalty or decoding.frequency_penalty)
+        )
         if resampled:
             fields = whole_distribution(self._vocab_size)
         else:
-            fields = to_sampling_params(sample.job, sample.index, sample.generated)
+            fields = to_sampling_params(sample.job, sample.index, sample.generated) | (more or {})
             if sample.job.decoding.return_sampling_mask:
                 fields["logprobs"] = self._logprobs_for_mask(sample.job.decoding)
         self._submit(_Request(sample.job, sample, sample.token_ids.copy(), fields, resampled), sample.index)
@@ -148,7 +159,7 @@ class Requests:
             logprobs = [row[token_id] for row, token_id in zip(rows, job.token_ids[job.start :], strict=True)]
             yield outputs.scores(job, logprobs, map(dict.items, rows))
         elif request.is_resampled:
-            yield self._resample(request.sample, completion.logprobs[0])
+            yield from self._resample(request.sample, completion.logprobs[0])
         else:
             yield from self._tokens(request.sample, result)
 
@@ -163,25 +174,34 @@ class Requests:
             if job.decoding.return_sampling_mask:
                 mask = sorted(each for each, value in logprobs.items() if value > -math.inf)
             may_be_cut = mask is not None and len(mask) >= self._logprobs_for_mask(job.decoding)
-            if may_be_cut or self._resampler.rejects(token_id):
+            # vLLM knows no end of a thought, and ends an answer in silence if its grammar passes a limit.
+            is_ruled_out = sample.matcher is not None and not has(self._resampler.allowed(sample), token_id)
+            is_thinking = constraints.is_thinking(sample)
+            if may_be_cut or is_ruled_out or self._resampler.rejects(token_id):
                 self.cancel(job.id, sample.index)
                 self._continue(sample, resampled=True)
                 return
             token = outputs.append_token(sample, token_id, logprob, logprobs.items(), result.num_cached_tokens or 0)
             token.sampling_mask, reason = mask, token.finish_reason
             yield token
+            if is_thinking and reason is None and not constraints.is_thinking(sample):
+                self.cancel(job.id, sample.index)
+                self._continue(sample)
+                return
         if result.finished and reason is None:
             yield Failure(job.id, outputs.ended_early("vLLM", completion.finish_reason))
 
-    def _resample(self, sample: Sample, logprobs: dict[int, Any]) -> Output:
+    def _resample(self, sample: Sample, logprobs: dict[int, Any]) -> Iterator[Output]:
         logits = torch.full((1, self._vocab_size), -torch.inf, device="cpu")
         logits[0, list(logprobs)] = torch.tensor([entry.logprob for entry in logprobs.values()], device="cpu")
+        may_hand_over = constraints.may_hand_over(sample)
         output = self._resampler.advance(sample, logits)
         if isinstance(output, Token) and output.finish_reason is None:
-            # These two count only an answer's tokens, which a new request would take for its prompt.
-            decoding = sample.job.decoding
-            self._continue(sample, resampled=bool(decoding.presence_penalty or decoding.frequency_penalty))
-        return output
+            if may_hand_over and constraints.take_back_first_token(sample):
+                self._continue(sample, skips_markers=True)
+                return
+            self._continue(sample)
+        yield output
 
 
 def check_generation(job: GenerateJob, have: LogprobsMode) -> None:
@@ -201,6 +221,7 @@ def check_generation(job: GenerateJob, have: LogprobsMode) -> None:
                 f"the vllm backend cannot apply {name} from the checkpoint's generation config: "
                 "remove it there, or start from RequestConfig.for_rollout(), which turns it off"
             )
+    constraints.check(job)
     if setting := why_modes_differ(job, have):
         other: LogprobsMode = "raw" if have == "sampled" else "sampled"
         option = "raw_logprobs" if other == "raw" else "processed_logprobs"

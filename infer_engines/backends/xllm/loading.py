@@ -156,6 +156,7 @@ def _lacking(
         Capability.ABORT: "xLLM cannot stop a request",
         Capability.SEED: "xLLM takes none",
         Capability.LOGIT_BIAS: "xLLM takes none",
+        Capability.CONSTRAINTS: "xLLM takes none",
         Capability.SAMPLING_MASK: "xLLM returns none",
         **dict.fromkeys([Capability.SCORE, Capability.SCORE_TOP_LOGPROBS], "xLLM gives no logprobs of a prompt"),
     }

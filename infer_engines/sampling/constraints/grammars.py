@@ -36,6 +36,7 @@ class Constraint:
 class Grammar:
     def __init__(self, lark: str, tokens: Tokens) -> None:
         self._lark, self.tokens = lark, tokens
+        self.compilations = 0
         self.compile()
 
     def compile(self) -> None:
@@ -47,6 +48,7 @@ class Grammar:
         if fault := error_of(parser) or "\n".join(parser.get_grammar_warnings())[:_MAX_ERROR_CHARACTERS]:
             raise InvalidRequestError(fault)
         self._unused = parser
+        self.compilations += 1
 
     def parser(self) -> LLMatcher:
         return self._unused.deep_copy()

@@ -53,7 +53,8 @@ class Matcher:
 
     def _recompile(self) -> None:
         try:
-            self.grammar.compile()
+            if self._compilation == self.grammar.compilations:  # or another sample has just seen to it
+                self.grammar.compile()
         except SwiftliteError:  # it has compiled before, so this is a lack of resources, and the old error stands
             return
         self._restart()
@@ -65,7 +66,7 @@ class Matcher:
             self._push(token_id)
 
     def _enter(self, phase: str) -> None:
-        self.phase, self._parser = phase, self.grammar.parser()
+        self.phase, self._compilation, self._parser = phase, self.grammar.compilations, self.grammar.parser()
         self._markers = self._constraint.markers.get(phase, {})  # what is left of those that still fit
         self._fits_grammar, self._taken, self._names_token = True, 0, False
         self._tail = b""
@@ -118,9 +119,9 @@ class Matcher:
         return mask
 
 
-def has(allowed: Bitmask | int, token_id: int) -> bool:
-    if isinstance(allowed, int):
-        return token_id == allowed
+def has(allowed: Bitmask | int | None, token_id: int) -> bool:
+    if allowed is None or isinstance(allowed, int):
+        return allowed in (None, token_id)
     return token_id < 8 * len(allowed) and bool(allowed[token_id >> 3] >> (token_id & 7) & 1)
 
 

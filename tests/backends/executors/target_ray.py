@@ -1,7 +1,7 @@
 """Replicas of the native backend on a local Ray cluster."""
 
 from swiftlite import Capability
-from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
+from tests.conformance.targets import CONSTRAINTS, CORE, TRAINER_OPTIONS, Target
 
 
 class OnRay(Target):
@@ -15,6 +15,7 @@ class OnRay(Target):
 REQUIRED = (
     CORE
     | TRAINER_OPTIONS
+    | CONSTRAINTS
     | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
 )
 TARGETS = [OnRay("native", REQUIRED, vision_kinds=("qwen2_vl",))]

@@ -2,7 +2,7 @@
 
 from swiftlite import Capability
 from tests.backends.lmdeploy import cpu_engine
-from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
+from tests.conformance.targets import CONSTRAINTS, CORE, TRAINER_OPTIONS, Target
 
 cpu_engine.install()
 
@@ -12,7 +12,7 @@ OPTIONS = {"engine": "pytorch", "block_size": 16, "max_prefill_token_num": 256, 
 TARGETS = [
     Target(
         "lmdeploy",
-        CORE | TRAINER_OPTIONS | {Capability.SLEEP},
+        CORE | TRAINER_OPTIONS | CONSTRAINTS | {Capability.SLEEP},
         options=OPTIONS,
         vision_kinds=("llava", "qwen2_vl", "qwen2_5_vl"),
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from swiftlite import Capability, load_engine
 from swiftlite.server.models import Model
-from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
+from tests.conformance.targets import CONSTRAINTS, CORE, TRAINER_OPTIONS, Target
 from tests.support.servers import served
 
 ADMIN_KEY = "for-admins"
@@ -61,6 +61,7 @@ TARGETS = [
         "remote",
         CORE
         | TRAINER_OPTIONS
+        | CONSTRAINTS
         | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP},
         # Small buckets, so that the server has begun to write by the time that a source fails.
         options={"admin_key": ADMIN_KEY, "bucket_bytes": 1 << 16},

@@ -1,7 +1,7 @@
 """Real SGLang on the CPU. Sleep is over a stand-in for the library that unmaps memory."""
 
 from swiftlite import Capability
-from tests.conformance.targets import CORE, TRAINER_OPTIONS, Target
+from tests.conformance.targets import CONSTRAINTS, CORE, TRAINER_OPTIONS, Target
 
 OPTIONS = {
     "attention_backend": "torch_native",
@@ -14,7 +14,7 @@ OPTIONS = {
 
 SGLANG = Target(
     "sglang",
-    CORE | TRAINER_OPTIONS | {Capability.SLEEP},
+    CORE | TRAINER_OPTIONS | CONSTRAINTS | {Capability.SLEEP},
     options=OPTIONS,
     scores_at_any_temperature=False,
     vision_kinds=("qwen2_vl", "qwen2_5_vl"),
