@@ -73,9 +73,8 @@ def main() -> None:
             config = RequestConfig(json_schema=PERSON, n=arguments.samples, temperature=1.0, seed=0, max_tokens=200)
             [response] = engine.infer(["Invent a person, and describe them in JSON."], config, use_tqdm=False)
             finished = [choice.text for choice in response.choices if choice.finish_reason == "stop"]
-            print(
-                f"Of {arguments.samples} samples, {len(finished)} finished and {sum(map(is_valid, finished))} are valid."
-            )
+            valid = sum(map(is_valid, finished))
+            print(f"Of {arguments.samples} samples, {len(finished)} finished and {valid} are valid.")
 
 
 if __name__ == "__main__":

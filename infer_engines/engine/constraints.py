@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
@@ -55,12 +55,7 @@ class Constraints:
         form = self._reasoning.form
         spaced = [f" {form.open}"] if any(header.startswith(" ") for header in form.headers) else []
         start = dict.fromkeys([form.open, *spaced], "thought") | dict.fromkeys(form.headers, "answer")
-        between = {form.turn: "start"} | start if form.turn else dict.fromkeys(["\n", "\n\n"], "answer")
-        return {"start": self._in_ids(start), "between": self._in_ids(between)}
-
-    def _in_ids(self, markers: dict[str, str]) -> dict[tuple[int, ...], str]:
-        """Of two that start alike, the shorter would always win, so it is left out."""
-        encode = self._info.tokenizer.encode
-        found = {tuple(encode(text, add_special_tokens=False)): phase for text, phase in markers.items()}
-        starts = {ids[:length] for ids in found for length in range(len(ids))}
-        return {ids: phase for ids, phase in found.items() if ids not in starts}
+        between = {form.turn: "start"} | start if form.turn else {"\n\n": "answer", "\n": "line break"}
+        phases = {"start": start, "between": between, "line break": {"\n": "answer"}}
+        encode = partial(self._info.tokenizer.encode, add_special_tokens=False)
+        return {phase: {tuple(encode(text)): to for text, to in ways.items()} for phase, ways in phases.items()}

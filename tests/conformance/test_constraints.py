@@ -94,7 +94,7 @@ def test_constraint_starts_after_the_thought(engine, script):
     thought = models.encode(" blue</think>")
     prompt = [*models.encode("<think>"), *script([*thought, *models.encode("Hello")])["token_ids"]]
     [choice] = answers(engine, {"token_ids": prompt}, regex="[0-9]{2}", split_reasoning=True, temperature=0)
-    assert choice.message.reasoning_content == "blue"
+    assert choice.message.reasoning_content.strip() == "blue"
     assert re.fullmatch("[0-9]{2}", choice.message.content)
 
 

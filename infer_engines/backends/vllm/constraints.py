@@ -38,7 +38,7 @@ def may_hand_over(sample: Sample) -> bool:
     """Whether vLLM can draw this token again, should it start the answer. Its logprob would lack the markers' share."""
     decoding = sample.job.decoding
     needs_our_sampler = decoding.logprobs_mode or decoding.return_sampling_mask or decoding.penalizes
-    at_markers = sample.matcher is not None and sample.matcher.phase in ("start", "between")
+    at_markers = sample.matcher is not None and sample.matcher.phase not in ("thought", "answer")
     return at_markers and not needs_our_sampler and _can_start(sample)
 
 
