@@ -108,10 +108,8 @@ def test_shared_weights_are_never_packed(load, model):
 
 def test_preempted_sample_keeps_its_place_in_its_constraint(load, model):
     pytest.importorskip("llguidance")
-    requests, config = (
-        [InferRequest(token_ids=models.random_ids(40))],
-        rollout(n=6, max_tokens=50, regex=r"(\d[a-c]){20}"),
-    )
+    requests = [InferRequest(token_ids=models.random_ids(40))]
+    config = rollout(n=6, max_tokens=50, regex=r"(\d[a-c]){20}")
     tight = load(model, kv_cache_bytes=12 * BLOCK_BYTES, max_model_len=100)  # the answers need 20 blocks
     [choices, roomy] = (engine.infer(requests, config)[0].choices for engine in (tight, load(model)))
     assert [choice.text for choice in choices] == [choice.text for choice in roomy]

@@ -42,7 +42,7 @@ def of_regex(regex: str) -> str:
 
     if (len(regex) - len(regex.rstrip("\\"))) % 2:
         raise InvalidRequestError("regex ends in a backslash that escapes nothing")
-    return f"start: /{regex_to_lark(regex)}/\n{_EVERY_SPELLING}"
+    return f"start: /{regex_to_lark(regex, 'd')}/\n{_EVERY_SPELLING}"
 
 
 def of_choice(choices: Sequence[str]) -> str:
