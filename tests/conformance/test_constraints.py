@@ -57,7 +57,7 @@ def test_each_kind_holds_beside_a_free_answer(engine):
 @pytest.mark.parametrize("mode", ["sampled", "temperature", "raw"])
 def test_logprobs_match_the_oracle(engine, target, reference, mode):
     config = rollout(choice=CHOICES, n=4, max_tokens=12, temperature=0.7, ignore_eos=False, logprobs_mode=mode)
-    if mode != "sampled" and not target.logprobs_precede_filters:
+    if mode != "sampled" and not target.shares_our_sampler:
         with pytest.raises(UnsupportedError, match=f"{target.backend}.*choice.*{mode}"):
             engine.infer([request()], config)
         return

@@ -4,14 +4,15 @@ from typing import Any
 
 from infer_engines.backends.base import GenerateJob
 from infer_engines.errors import UnsupportedError
+from infer_engines.requests import LogprobsMode
 from infer_engines.sampling.samples import Sample
 
 
-def check(job: GenerateJob) -> None:
-    if job.constraint and (mode := job.decoding.logprobs_mode) not in (None, "sampled"):
+def check(job: GenerateJob, have: LogprobsMode) -> None:
+    if job.constraint and (mode := job.decoding.logprobs_mode) and {mode, have} != {"sampled"}:
         raise UnsupportedError(
             f"the vllm backend applies {job.decoding.constrained_by} before it takes logprobs, so it cannot give "
-            f"logprobs_mode={mode!r}: ask for logprobs_mode='sampled'"
+            f"logprobs_mode={mode!r}: ask for logprobs_mode='sampled', from an engine on processed_logprobs"
         )
 
 

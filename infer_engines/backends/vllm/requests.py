@@ -221,7 +221,7 @@ def check_generation(job: GenerateJob, have: LogprobsMode) -> None:
                 f"the vllm backend cannot apply {name} from the checkpoint's generation config: "
                 "remove it there, or start from RequestConfig.for_rollout(), which turns it off"
             )
-    constraints.check(job)
+    constraints.check(job, have)
     if setting := why_modes_differ(job, have):
         other: LogprobsMode = "raw" if have == "sampled" else "sampled"
         option = "raw_logprobs" if other == "raw" else "processed_logprobs"
