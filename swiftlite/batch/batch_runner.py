@@ -114,7 +114,7 @@ class BatchRunner:
         if any(choice.finish_reason == "abort" for choice in outcome.choices):
             raise EngineError(f"row {row} was aborted")
         self.check_versions(version for choice in outcome.choices for version in choice.weight_versions)
-        return answer_record(row, example, outcome, self.prompting)
+        return answer_record(row, example, outcome, self.prompting, split=self.config.split_reasoning)
 
 
 @dataclass(frozen=True)

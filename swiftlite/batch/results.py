@@ -25,8 +25,9 @@ Record = dict[str, Any]
 
 STAMP = "swiftlite"  # the field that says which job wrote a record
 
+_SPLIT_OFF = ("reasoning_content", "tool_calls")  # what `split_reasoning` takes out of a response
 _SOMETIMES = ("samples", "error", "dataset", "scores", STAMP)
-_OF_THE_RUN = ("row", "response", "logprobs", "finish_reason", "usage", *_SOMETIMES)
+_OF_THE_RUN = ("row", "response", "logprobs", "finish_reason", "usage", *_SPLIT_OFF, *_SOMETIMES)
 _NOT_COMPARED = ("rows", "distinct", "default_dtype")
 # What ms-swift writes in place of a value that JSON cannot hold, such as "<<<bytes>>>" for every inline image.
 _PLACEHOLDER = re.compile(r'"<<<[^"]*>>>"|"<PIL\.')
@@ -36,8 +37,8 @@ FORMAT = 1
 _SYNC_SECONDS = 5.0
 
 
-def answer_record(row: int, example: Example, response: InferResponse, prompting: Prompting) -> Record:
-    samples = [_sample(choice, example, prompting) for choice in response.choices]
+def answer_record(row: int, example: Example, response: InferResponse, prompting: Prompting, *, split: bool) -> Record:
+    samples = [_sample(choice, example, prompting, split) for choice in response.choices]
     usage = asdict(response.usage)
     del usage["cached_tokens"]  # it depends on what ran before, so a resumed job would differ
     return _record(row, example, samples[0], usage, {"samples": samples} if len(samples) > 1 else {})
@@ -52,9 +53,12 @@ def samples_of(record: Record) -> list[dict[str, Any]]:
     return record.get("samples") or [record]
 
 
-def _sample(choice: Choice, example: Example, prompting: Prompting) -> dict[str, Any]:
+def _sample(choice: Choice, example: Example, prompting: Prompting, split: bool) -> dict[str, Any]:
+    message, options = choice.message, example.template_options
+    text = prompting.answer_after_thought(message.content, options) if split else prompting.answer(choice.text, options)
     return {
-        "response": prompting.answer(choice.text, example.template_options),
+        "response": text,
+        **({name: getattr(message, name) for name in _SPLIT_OFF} if split else {}),
         "logprobs": choice.logprobs and asdict(choice.logprobs),
         "finish_reason": choice.finish_reason,
     }
@@ -66,6 +70,7 @@ def _record(row: int, example: Example, sample: dict[str, Any], usage: object, m
     record = {
         "row": row,
         "response": sample["response"],
+        **{name: sample[name] for name in _SPLIT_OFF if name in sample},
         "labels": example.label,
         "logprobs": sample["logprobs"],
         "messages": [*example.messages, *answer],

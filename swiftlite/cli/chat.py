@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
@@ -10,8 +11,9 @@ from infer_engines.images.references import TAG
 from infer_engines.images.sources import file_bytes
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
+from infer_engines.responses import Message as Delta
 from swiftlite.batch.batch_runner import BatchRunner
-from swiftlite.batch.results import ResultFile
+from swiftlite.batch.results import Record, ResultFile
 from swiftlite.cli.output import say
 from swiftlite.data.examples import Message
 from swiftlite.templates.images import find_image
@@ -60,36 +62,42 @@ class Chat:
         images = [*self._images, *attached]
         request = self._runner.prompting.request(messages, images=[content for _, content in images])
         config = self._runner.config_for(next(self._turns))  # so that asking again gives another sample
-        shown, reason = "", "abort"
+        prompting = self._runner.prompting
+        as_answer = prompting.answer_after_thought if config.split_reasoning else prompting.answer
+        written, shown, thought, reason = "", "", "", "abort"
         try:
-            written = ""
-            for piece, finish_reason in self._pieces(request, config):
-                written += piece
-                whole = self._runner.prompting.answer(written)
-                fresh, shown, reason = whole[len(shown) :], whole, finish_reason or reason
+            for delta, finish_reason in self._pieces(request, config):
+                thought, reason = thought + (delta.reasoning_content or ""), finish_reason or reason
+                print(delta.reasoning_content or "", end="", file=sys.stderr, flush=True)  # a pipe gets the answer
+                if thought and not written and (delta.content or finish_reason):
+                    print("\n", file=sys.stderr, flush=True)
+                written += delta.content
+                whole = as_answer(written)
+                fresh, shown = whole[len(shown) :], whole
                 print(fresh, end="", file=self._stdout, flush=True)
         finally:
             if shown or reason != "abort":
-                self._keep([*messages, {"role": "assistant", "content": shown}], images, reason)
+                more = {"reasoning_content": thought or None} if config.split_reasoning else {}
+                self._keep([*messages, {"role": "assistant", "content": shown}], images, reason, more)
                 print(file=self._stdout)
         if reason == "length":
             say("[cut at the token limit]")
 
-    def _pieces(self, request: InferRequest, config: RequestConfig) -> Iterator[tuple[str, str | None]]:
+    def _pieces(self, request: InferRequest, config: RequestConfig) -> Iterator[tuple[Delta, str | None]]:
         engine, adapter = self._runner.engine, self._runner.adapter
         if not self._streams:
             [response] = engine.infer([request], config, adapter_request=adapter, use_tqdm=False)
-            yield response.choices[0].message.content, response.choices[0].finish_reason
+            yield response.choices[0].message, response.choices[0].finish_reason
             return
         with contextlib.closing(engine.stream(request, config, adapter_request=adapter)) as stream:
-            yield from ((choice.delta.content, choice.finish_reason) for chunk in stream for choice in chunk.choices)
+            yield from ((choice.delta, choice.finish_reason) for chunk in stream for choice in chunk.choices)
 
-    def _keep(self, messages: list[Message], images: list[_Image], reason: str) -> None:
+    def _keep(self, messages: list[Message], images: list[_Image], reason: str, more: Record) -> None:
         self._history, self._images = messages[len(self._system) :], images
         if self._results:
             record = {"response": messages[-1]["content"], "messages": messages, "finish_reason": reason}
             named = {"images": [name for name, _ in images]} if images else {}
-            self._results.append({"row": self._results.rows, **record, **named})
+            self._results.append({"row": self._results.rows, **record, **more, **named})
 
     def _handle(self, text: str) -> None:
         match text.strip().lower():

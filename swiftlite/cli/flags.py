@@ -113,6 +113,8 @@ class DecodingFlags:
     min_p: float | None = flag("Leave out tokens under this share of the likeliest one's probability.")
     repetition_penalty: float | None = flag("1 is off.")
     stop_words: tuple[str, ...] | None = flag("Texts that end an answer.")
+    split_reasoning: bool = flag("Give a model's thought as reasoning_content, apart from its answer.", False)
+    max_reasoning_tokens: int | None = flag("Close a thought that reaches N tokens, so that the answer starts.")
 
     def config(self) -> RequestConfig:
         given = {_CONFIG_NAMES.get(name, name): self._setting(name) for name in _SAMPLING if hasattr(self, name)}

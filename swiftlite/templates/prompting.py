@@ -11,6 +11,7 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images
 from infer_engines.requests import InferRequest, RequestConfig
+from infer_engines.tokenization.reasoning import split_text
 from swiftlite.templates.images import with_default_tags
 from swiftlite.templates.installed import InstalledTemplate, has_ms_swift, is_installed
 from swiftlite.templates.rendering import JINJA_HINT, Message, Renderer, read_rounds
@@ -111,6 +112,11 @@ class Prompting:
         if self.needs_ms_swift:
             return self._installed.answer(text, chat_template_kwargs or {})
         return self._prefix(chat_template_kwargs or {}) + text
+
+    def answer_after_thought(self, content: str, chat_template_kwargs: Options | None = None) -> str:
+        """For `split_reasoning`, under which a thought that the prefix opens or closes is no part of the answer."""
+        prefix = self.answer("", chat_template_kwargs)
+        return split_text(prefix)[1] + self.answer(content, chat_template_kwargs).removeprefix(prefix)
 
     @property
     def needs_ms_swift(self) -> bool:

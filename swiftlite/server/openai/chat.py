@@ -65,12 +65,16 @@ class ChatReply(Reply):
         request, calls = self._request, part.tool_calls
         text = part.text
         if part.starts_text:
-            text = request.model.prompting.answer(text, request.template_options)
+            prompting = request.model.prompting
+            answer = prompting.answer_after_thought if request.config.split_reasoning else prompting.answer
+            text = answer(text, request.template_options)
         if request.streams:
             message: dict[str, Any] = {"role": "assistant", "content": text} if part.is_first else {"content": text}
             calls = [{"index": index, **call} for index, call in enumerate(calls, part.earlier_calls)]
         else:
             message = {"role": "assistant", "content": text or (None if calls else "")}
+        if request.config.split_reasoning and (part.reasoning or not request.streams):
+            message["reasoning_content"] = part.reasoning or None
         called = part.finish_reason == "stop" and (calls or part.earlier_calls)
         tokens = [{**_token(token), "top_logprobs": [*map(_token, token.top_logprobs)]} for token in part.logprobs]
         return {

@@ -25,6 +25,8 @@ class CompletionReply(Reply):
         model = service.models.find(body.get("model"))
         if not has_limit:
             body["max_tokens"] = max(DEFAULT_MAX_TOKENS, checks.integer("min_tokens", body.get("min_tokens", 0), low=0))
+        if body.setdefault("split_reasoning", False) is not False:  # whatever the server's default
+            raise unsupported("split_reasoning", "this API gives raw text: split_reasoning is for chat completions")
         if "top_logprobs" in body:
             raise unsupported("top_logprobs", "in this API, logprobs=N asks for the likeliest N tokens")
         if "logprobs" in body:

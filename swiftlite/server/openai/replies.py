@@ -43,9 +43,11 @@ class Part:
     earlier_calls: int = 0
     characters: int = 0  # of all its tokens so far
     text: str = ""
+    reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
+    forced: list[bool] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     sampling_mask: list[list[int]] = field(default_factory=list)
     routed_experts: list[list[list[int]]] = field(default_factory=list)
@@ -59,6 +61,8 @@ class Part:
     def add(self, choice: Choice | ChunkChoice, hidden_ids: frozenset[int]) -> None:
         message = choice.message if isinstance(choice, Choice) else choice.delta
         self.text += message.content
+        self.reasoning += message.reasoning_content or ""
+        self.forced += choice.forced or ()
         self.tool_calls += message.tool_calls or ()
         self.token_ids += choice.token_ids
         self.weight_versions += choice.weight_versions
@@ -152,6 +156,8 @@ class Reply(ABC):
             choice["routed_experts"] = part.routed_experts
         if self._request.returns_ids:
             choice |= {"token_ids": part.token_ids, "weight_versions": part.weight_versions}
+            if self._request.config.max_reasoning_tokens is not None:
+                choice["forced"] = part.forced
         position = index // self._request.config.n
         if part.is_first and self._request.returns_ids:
             self.add_prompt_fields(reply, choice, {"prompt_token_ids": list(prompts[position])})
