@@ -271,6 +271,11 @@ def test_wrong_arguments(tmp_path, load):
         attach(trainer)
 
 
+def test_reasoning_budget_is_refused_since_the_trainer_would_learn_from_forced_tokens(tmp_path):
+    with pytest.raises(UnsupportedError, match="max_reasoning_tokens"):
+        attach(make_trainer(tmp_path, generation_kwargs={"max_reasoning_tokens": 4}))
+
+
 def test_asynchronous_trainer_is_refused():
     from trl import AsyncGRPOTrainer
 

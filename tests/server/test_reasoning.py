@@ -32,7 +32,7 @@ def test_reply_and_stream_have_the_same_thought(thinking):
 
 
 def test_prefix_that_opens_the_thought_stays_out_of_the_answer(thinking):
-    model = Model("tiny", prompting=Prompting(response_prefix="<think>").bound_to(thinking))
+    model = Model("tiny", prompting=Prompting(response_prefix="<think>").with_tokenizer(thinking.tokenizer))
     with served(thinking, base=model, defaults=DEFAULTS) as server:
         message = server.post(CHAT, HELLO).json()["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("HmHm", "Yes")
