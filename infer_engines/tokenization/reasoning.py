@@ -220,7 +220,7 @@ class Thought:
 
     def copy(self) -> Thought:
         twin = copy.copy(self)
-        twin._parser = copy.copy(self._parser)
+        twin._parser = copy.copy(self._parser)  # noqa: SLF001
         return twin
 
     def push(self, token_id: int) -> None:

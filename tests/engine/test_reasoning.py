@@ -85,13 +85,13 @@ def test_every_template_that_shows_a_thought_has_its_form():
     vocabulary = Vocabulary(tokenizer)
     for name, template in vars(chat_template_utils).items():
         shows = name.endswith("_chat_template") and re.search("reasoning_content|thinking", str(template))
-        if not shows or not isinstance(template, str) or "training" in name or "_v" in name:
+        if not shows or not isinstance(template, str) or "training" in name:
             continue
         tokenizer.chat_template = template
         whole = prompt_of(tokenizer, [{"role": "user", "content": "Hi"}, turn], add_generation_prompt=False)
         if "Recall" in whole:
             form = Reasoning(tokenizer, vocabulary).form
-            written = whole[whole.rindex(form.open, 0, whole.index("Recall")) : whole.index("Paris") + len("Paris")]
+            written = whole[whole.rindex(form.open, 0, whole.index("Recall")) : whole.rindex("Paris") + len("Paris")]
             assert split_text(written) == ("Recall", "Paris"), name
             checked += 1
     assert checked > 10

@@ -27,7 +27,10 @@ def test_reply_and_stream_have_the_same_thought(thinking):
         assert refusal(server.post(COMPLETIONS, {"prompt": "\n", "split_reasoning": True}))[0] == 400
     assert choice["message"] == {"role": "assistant", "content": "Yes", "reasoning_content": "HmHm"}
     assert choice["forced"] == [False, False, False, True, False, False]
-    assert ["".join(each.get(name, "") for each in deltas) for name in ("reasoning_content", "content")] == ["HmHm", "Yes"]
+    assert ["".join(each.get(name, "") for each in deltas) for name in ("reasoning_content", "content")] == [
+        "HmHm",
+        "Yes",
+    ]
     assert (unsplit["message"], raw["text"]) == ({"role": "assistant", "content": "HmHmYes"}, "HmHmYes")
 
 
