@@ -202,6 +202,8 @@ def to_generation_config(decoding: Decoding, checkpoint: GenerationConfig | None
     for name in ("presence_penalty", "frequency_penalty", "return_sampling_mask", "return_routed_experts"):
         if getattr(decoding, name):
             raise UnsupportedError(f"transformers' GenerationConfig has no {name}")
+    if decoding.max_reasoning_tokens is not None:
+        raise UnsupportedError("transformers' GenerationConfig has no max_reasoning_tokens")
     if decoding.constrained_by:
         raise UnsupportedError(f"transformers' GenerationConfig has no {decoding.constrained_by}")
     saved = _saved_fields(checkpoint)

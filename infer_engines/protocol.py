@@ -31,6 +31,7 @@ class Capability(StrEnum):
     LOGPROBS_SAMPLED = auto()
     LOGIT_BIAS = auto()
     CONSTRAINTS = auto()
+    REASONING_BUDGET = auto()
     SAMPLING_MASK = auto()
     ROUTED_EXPERTS = auto()
     SCORE = auto()

@@ -301,6 +301,8 @@ class InputProcessor:
         job = GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed, adapter=adapter, images=prompt.images)
         if constraint := self._constraints.of(decoding, token_ids):
             job = replace(job, constraint=constraint)
+        if (budget := decoding.max_reasoning_tokens) is not None:
+            job = replace(job, thought=self._reasoning.follow(token_ids, budget))
         self._backend.check(job)
         return job
 
@@ -316,6 +318,10 @@ class InputProcessor:
             self.require(Capability.LOGIT_BIAS, "logit_bias")
         if decoding.constrained_by:
             self.require(Capability.CONSTRAINTS, decoding.constrained_by)
+        if decoding.max_reasoning_tokens is not None:
+            self.require(Capability.REASONING_BUDGET, "max_reasoning_tokens")
+            if decoding.num_beams > 1:
+                raise UnsupportedError("beam search cannot use max_reasoning_tokens: set num_beams=1")
         if decoding.return_sampling_mask:
             self.require(Capability.SAMPLING_MASK, "return_sampling_mask")
         if decoding.return_routed_experts:

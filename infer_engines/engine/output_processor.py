@@ -152,8 +152,6 @@ class GenerateState(RequestState):
         self._cached_tokens = 0
         self.hidden_ids = hidden = _hidden_ids(decoding, vocabulary)
         readers = self._readers(reasoning, calls) if reads else [None] * decoding.n
-        budget = decoding.max_reasoning_tokens
-        thought = None if budget is None else reasoning.follow(job.token_ids, budget)
         streamer = partial(
             TokenStreamer,
             hidden_ids=hidden,
@@ -161,7 +159,8 @@ class GenerateState(RequestState):
             includes_stop=decoding.include_stop_str_in_output,
         )
         self._answers = [
-            _Answer(streamer(vocabulary, decoding.stop), reader, thought and thought.copy()) for reader in readers
+            _Answer(streamer(vocabulary, decoding.stop), reader, job.thought and job.thought.copy())
+            for reader in readers
         ]
 
     def _readers(self, reasoning: Reasoning, calls: CallFormat | None) -> Sequence[MessageReader | None]:
@@ -190,7 +189,7 @@ class GenerateState(RequestState):
             answer.routings.append(output.routing)
         if answer.thought:
             answer.forced.append(answer.thought.forced_id is not None)
-            answer.thought.push(output.token_id)
+            answer.thought.push(output.token_id, self._vocabulary)
         if self._decodes_late:
             if output.finish_reason is not None:
                 self._advance(output.index, "", output.token_id, output.finish_reason)

@@ -6,7 +6,7 @@ from infer_engines.sampling.samples import Sample
 
 
 def has_rules(job: GenerateJob) -> bool:
-    return job.constraint is not None
+    return job.constraint is not None or job.thought is not None
 
 
 def allowed_ids(sample: Sample) -> Bitmask | int | None:
@@ -14,6 +14,8 @@ def allowed_ids(sample: Sample) -> Bitmask | int | None:
 
     A backend may take tokens back or build the sample anew, so the answer must follow from `sample.token_ids`.
     """
+    if sample.budget and (forced := sample.budget.forced_id(sample.token_ids, sample.generated)) is not None:
+        return forced
     if sample.matcher is None:
         return None
     return sample.matcher.allowed(

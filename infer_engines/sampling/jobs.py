@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from infer_engines.lora import Adapter
     from infer_engines.requests import LogprobsMode
     from infer_engines.sampling.constraints.grammars import Constraint
+    from infer_engines.tokenization.reasoning import Thought
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class GenerateJob(Job):
     min_tokens: int
     seed: int
     constraint: Constraint | None = field(default=None, kw_only=True)
+    thought: Thought | None = field(default=None, kw_only=True)  # under a budget, as the prompt leaves it
 
     @property
     def wants_routing(self) -> bool:

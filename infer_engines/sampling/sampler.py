@@ -16,6 +16,7 @@ from infer_engines import devices
 from infer_engines.errors import EngineError
 from infer_engines.sampling import filters
 from infer_engines.sampling.batch import Batch, Launched
+from infer_engines.sampling.budget import Budget
 from infer_engines.sampling.constraints.grammars import Grammars
 from infer_engines.sampling.constraints.matcher import Matcher
 from infer_engines.sampling.counts import TokenCounts
@@ -23,6 +24,7 @@ from infer_engines.sampling.jobs import Decoding, Failure, ScoreJob, Scores, Tok
 from infer_engines.sampling.kernels import RULED_OUT, SamplingKernels
 from infer_engines.sampling.samples import Sample
 from infer_engines.sampling.settings import MIN_TEMPERATURE
+from infer_engines.tokenization.vocabulary import Vocabulary
 
 _NOT_FINITE = "the model gave NaN or infinite logits: its weights have diverged, or it overflows in this dtype"
 # Top-p alone keeps most of the vocabulary where the model is unsure, and such masks would soon fill the memory.
@@ -127,9 +129,15 @@ class Sampler:
     def _grammars(self) -> Grammars:
         return Grammars(self._info.tokenizer, self._vocab_size)
 
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._info.tokenizer)
+
     def _start_batch(self, logits: Tensor, samples: Sequence[Sample]) -> None:
         for sample in samples:
             self.give_matcher(sample)
+            if sample.budget is None and sample.job.thought:
+                sample.budget = Budget(sample.job.thought, self._vocabulary)
         vocab, size = logits.shape[1], self._kernels.rows_at_a_time(logits)
         if self._counts is None or self._counts.table.shape[1] != vocab:
             self._counts = TokenCounts(vocab, logits.device)

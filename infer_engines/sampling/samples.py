@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from infer_engines.responses import FinishReason
+from infer_engines.sampling.budget import Budget
 from infer_engines.sampling.constraints.matcher import Matcher
 from infer_engines.sampling.extras import Processor
 from infer_engines.sampling.jobs import GenerateJob
@@ -19,6 +20,7 @@ class Sample:
     extras: list[Processor] | None = None
     mask_ids: int = 0  # in all its sampling masks so far
     matcher: Matcher | None = None  # the sampler makes it, for a job with a constraint
+    budget: Budget | None = None  # likewise, for one with `max_reasoning_tokens`
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)

@@ -192,7 +192,7 @@ class Reasoning:
         return [texts[first][skipped:], *texts[first + 1 :]]
 
     def follow(self, prompt: Sequence[int], budget: int | None = None) -> Thought:
-        thought, texts = Thought(self, budget), self.begun(prompt)
+        thought, texts = Thought(self.form, budget, [] if budget is None else self.closings), self.begun(prompt)
         for token_id, text in zip(prompt[len(prompt) - len(texts) :], texts, strict=True):
             thought.advance(token_id, text)
         return thought
@@ -201,10 +201,9 @@ class Reasoning:
 class Thought:
     """Follows one sample's ids. The budget counts the prompt's part of a thought too, so that an answer can resume."""
 
-    def __init__(self, reasoning: Reasoning, budget: int | None) -> None:
-        self._reasoning, self._budget = reasoning, budget
-        self._closings = [] if budget is None else reasoning.closings
-        self._parser = ThoughtParser(reasoning.form)
+    def __init__(self, form: ThoughtForm, budget: int | None, closings: Sequence[tuple[int, ...]]) -> None:
+        self._budget, self._closings = budget, closings
+        self._parser = ThoughtParser(form)
         self._tokens = 0
         self._has_just_opened = self._was_closed = False
         self._closing: tuple[int, ...] = ()  # the ids still to be forced
@@ -223,9 +222,10 @@ class Thought:
         twin._parser = copy.copy(self._parser)  # noqa: SLF001
         return twin
 
-    def push(self, token_id: int) -> None:
+    def push(self, token_id: int, vocabulary: Vocabulary) -> None:
+        """It keeps no vocabulary, since it travels with a job to other processes."""
         if self._closing or self.phase != "answer":
-            self.advance(token_id, self._reasoning.text_of(token_id))
+            self.advance(token_id, vocabulary.piece(token_id).decode(errors="replace"))
 
     def advance(self, token_id: int, text: str) -> None:
         was_open = self.phase == "thought"

@@ -60,6 +60,7 @@ _IN_PROCESS = (
     CORE
     | TRAINER_OPTIONS
     | CONSTRAINTS
+    | {Capability.REASONING_BUDGET}
     | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
 )
 TARGETS = [

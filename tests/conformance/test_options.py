@@ -37,6 +37,10 @@ def test_what_it_lacks_is_refused_by_name(engine, backend):
         Capability.SCORE_TOP_LOGPROBS: ("score", lambda: engine.score([[5, 6]], top_logprobs=2)),
         Capability.LOGIT_BIAS: ("logit_bias", lambda: engine.infer(["Hi"], replace(ONE_TOKEN, logit_bias={5: 1}))),
         Capability.CONSTRAINTS: ("regex", lambda: engine.infer(["Hi"], replace(ONE_TOKEN, regex="a"))),
+        Capability.REASONING_BUDGET: (
+            "max_reasoning_tokens",
+            lambda: engine.infer(["Hi"], replace(ONE_TOKEN, max_reasoning_tokens=1)),
+        ),
         Capability.ROUTED_EXPERTS: (
             "return_routed_experts",
             lambda: engine.infer(["Hi"], replace(ONE_TOKEN, return_routed_experts=True)),

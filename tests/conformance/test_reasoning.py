@@ -25,5 +25,5 @@ def test_budget_closes_each_samples_thought(engine, reference):
 
 @pytest.mark.needs(Capability.REASONING_BUDGET, Capability.BEAM_SEARCH)
 def test_beam_search_refuses_a_budget(engine):
-    with pytest.raises(UnsupportedError, match="max_reasoning_tokens with num_beams"):
+    with pytest.raises(UnsupportedError, match="beam search cannot use max_reasoning_tokens"):
         engine.infer([OPENED], RequestConfig(num_beams=2, max_tokens=1, max_reasoning_tokens=0))

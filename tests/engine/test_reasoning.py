@@ -49,7 +49,8 @@ def answer(family, text, prompt=None, special=(), **settings):
     tokenizer, reasoning = reasoning_of(family, *special)
     prompt, token_ids = map(tokenizer.encode, [prompt or prompt_of(tokenizer), text])
     decoding = resolve(RequestConfig(**{"split_reasoning": True} | settings), None, tokenizer)
-    job, results = GenerateJob(tuple(prompt), decoding, len(token_ids), 0, 0), []
+    thought = reasoning.follow(prompt, decoding.max_reasoning_tokens)
+    job, results = GenerateJob(tuple(prompt), decoding, len(token_ids), 0, 0, thought=thought), []
     shared = {"model": "", "vocabulary": Vocabulary(tokenizer), "reasoning": reasoning, "continues_text": False}
     for streaming in (False, True):
         state = GenerateState("", job, streaming=streaming, **shared)
@@ -147,12 +148,12 @@ def test_labels_do_not_depend_on_how_the_text_arrives(form):
 @pytest.mark.parametrize("family", WRITTEN)
 def test_budget_is_the_same_wherever_an_answer_resumes(family):
     tokenizer, reasoning = reasoning_of(family)
-    prompt = tokenizer.encode(prompt_of(tokenizer))
+    prompt, vocabulary = tokenizer.encode(prompt_of(tokenizer)), Vocabulary(tokenizer)
     opening = [] if reasoning.follow(prompt).phase == "thought" else tokenizer.encode(WRITTEN[family][0])
     token_ids, thought = prompt + opening, reasoning.follow(prompt + opening, 3)
     while thought.forced_id is not None or thought.phase == "thought":
         token_ids.append(thought.forced_id or tokenizer.encode("a")[0])
-        thought.push(token_ids[-1])
+        thought.push(token_ids[-1], vocabulary)
         assert reasoning.follow(token_ids, 3).forced_id == thought.forced_id
     assert tokenizer.decode(token_ids[len(prompt + opening) :]) == "aaa" + reasoning.form.close + reasoning.form.turn
 

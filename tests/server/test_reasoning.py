@@ -1,8 +1,10 @@
 """A thinking model, through the engine, the server and a rollout."""
 
+from dataclasses import replace
+
 import pytest
 
-from swiftlite import RequestConfig, load_engine, rollout
+from swiftlite import RequestConfig, load_engine
 from swiftlite.server.models import Model
 from swiftlite.templates.prompting import Prompting
 from tests.support.reasoning import thinker
@@ -35,13 +37,13 @@ def test_reply_and_stream_have_the_same_thought(thinking):
 
 
 def test_prefix_that_opens_the_thought_stays_out_of_the_answer(thinking):
-    model = Model("tiny", prompting=Prompting(response_prefix="<think>").with_tokenizer(thinking.tokenizer))
+    prompting = Prompting(template="chatml", template_backend="swift", response_prefix="<think>")
+    model = Model("tiny", prompting.with_tokenizer(thinking.tokenizer))
     with served(thinking, base=model, defaults=DEFAULTS) as server:
         message = server.post(CHAT, HELLO).json()["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("HmHm", "Yes")
 
 
-def test_forced_token_is_left_out_of_the_loss_mask(thinking):
-    batch = rollout.generate(thinking, ["Hi"], RequestConfig.for_rollout(max_tokens=9, max_reasoning_tokens=1))
-    assert thinking.tokenizer.decode(batch.completion_ids[0]) == "<think>Hm</think>Yes<|im_end|>"
-    assert batch.loss_mask[0].tolist() == [1, 1, 0, 1, 1]
+def test_constraint_starts_once_the_budget_has_closed_the_thought(thinking):
+    [response] = thinking.infer(["Hi"], replace(DEFAULTS, choice=["No"], n=2))
+    assert {(each.message.reasoning_content, each.message.content) for each in response.choices} == {("HmHm", "No")}

@@ -48,7 +48,13 @@ def lacking(*, has_experts: bool = False, is_quantised: bool = False) -> dict[Ca
 
 
 def lacking_for(checkpoint: Checkpoint, config: Any) -> dict[Capability, str]:
-    pytorch_only = [Capability.IMAGES, Capability.LOGIT_BIAS, Capability.CONSTRAINTS, Capability.SAMPLING_MASK]
+    pytorch_only = [
+        Capability.IMAGES,
+        Capability.LOGIT_BIAS,
+        Capability.CONSTRAINTS,
+        Capability.REASONING_BUDGET,
+        Capability.SAMPLING_MASK,
+    ]
     return dict.fromkeys(pytorch_only, 'use engine="pytorch"') | lacking(
         has_experts=any(".experts." in name for name in checkpoint.layout.specs),
         is_quantised=checkpoint.is_quantised or config.model_format not in (None, "hf"),

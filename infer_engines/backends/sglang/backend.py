@@ -98,6 +98,8 @@ class SglangBackend(ExternalBackend):
 
     def _lacking(self, *, is_packed: bool) -> dict[Capability, str]:
         lacking = USUALLY_LACKING.copy()
+        if not self._checkpoint.info.tokenizer.is_fast:
+            lacking[Capability.REASONING_BUDGET] = "it needs a fast tokenizer"
         if self._checkpoint.config.model_type not in IMAGE_MODEL_TYPES:
             lacking[Capability.IMAGES] = f"it takes them only for {' and '.join(IMAGE_MODEL_TYPES)} models"
         if not self._driver.arguments["enable_memory_saver"]:

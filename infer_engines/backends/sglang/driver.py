@@ -90,7 +90,7 @@ class Driver:
 
 
 def _plain(tokenizer: Any) -> Any:
-    """For constraints. The scheduler's process could not import a class from a model's own code."""
+    """For constraints and thoughts. The scheduler's process could not import a class from a model's own code."""
     from transformers import PreTrainedTokenizerFast
 
     if not tokenizer.is_fast:

@@ -105,7 +105,7 @@ class VllmBackend(ExternalBackend):
             super().close()
 
     def _lacking(self) -> dict[Capability, str]:
-        lacking = {Capability.BEAM_SEARCH: ""}
+        lacking = {Capability.BEAM_SEARCH: "", Capability.REASONING_BUDGET: ""}
         if self._driver.logprobs_mode != "sampled":
             lacking[Capability.SAMPLING_MASK] = 'load the engine with logprobs_mode="processed_logprobs"'
         if self._driver.config.speculative_config is not None:

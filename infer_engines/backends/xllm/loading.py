@@ -157,6 +157,7 @@ def _lacking(
         Capability.SEED: "xLLM takes none",
         Capability.LOGIT_BIAS: "xLLM takes none",
         Capability.CONSTRAINTS: "xLLM takes none",
+        Capability.REASONING_BUDGET: "xLLM takes none",
         Capability.SAMPLING_MASK: "xLLM returns none",
         **dict.fromkeys([Capability.SCORE, Capability.SCORE_TOP_LOGPROBS], "xLLM gives no logprobs of a prompt"),
     }

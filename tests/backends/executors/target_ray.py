@@ -16,6 +16,7 @@ REQUIRED = (
     CORE
     | TRAINER_OPTIONS
     | CONSTRAINTS
+    | {Capability.REASONING_BUDGET}
     | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP}
 )
 TARGETS = [OnRay("native", REQUIRED, vision_kinds=("qwen2_vl",))]

@@ -12,7 +12,7 @@ OPTIONS = {"engine": "pytorch", "block_size": 16, "max_prefill_token_num": 256, 
 TARGETS = [
     Target(
         "lmdeploy",
-        CORE | TRAINER_OPTIONS | CONSTRAINTS | {Capability.SLEEP},
+        CORE | TRAINER_OPTIONS | CONSTRAINTS | {Capability.REASONING_BUDGET, Capability.SLEEP},
         options=OPTIONS,
         vision_kinds=("llava", "qwen2_vl", "qwen2_5_vl"),
     )

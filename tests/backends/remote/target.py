@@ -62,6 +62,7 @@ TARGETS = [
         CORE
         | TRAINER_OPTIONS
         | CONSTRAINTS
+        | {Capability.REASONING_BUDGET}
         | {Capability.BEAM_SEARCH, Capability.ADAPTERS, Capability.WEIGHT_READ_BACK, Capability.SLEEP},
         # Small buckets, so that the server has begun to write by the time that a source fails.
         options={"admin_key": ADMIN_KEY, "bucket_bytes": 1 << 16},

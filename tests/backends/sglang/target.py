@@ -14,7 +14,7 @@ OPTIONS = {
 
 SGLANG = Target(
     "sglang",
-    CORE | TRAINER_OPTIONS | CONSTRAINTS | {Capability.SLEEP},
+    CORE | TRAINER_OPTIONS | CONSTRAINTS | {Capability.REASONING_BUDGET, Capability.SLEEP},
     options=OPTIONS,
     scores_at_any_temperature=False,
     vision_kinds=("qwen2_vl", "qwen2_5_vl"),

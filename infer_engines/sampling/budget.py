@@ -1,0 +1,21 @@
+"""Closes a sample's thought once it has `max_reasoning_tokens` tokens."""
+
+from collections.abc import Sequence
+
+from infer_engines.tokenization.reasoning import Thought
+from infer_engines.tokenization.vocabulary import Vocabulary
+
+
+class Budget:
+    def __init__(self, after_prompt: Thought, vocabulary: Vocabulary) -> None:
+        self._after_prompt, self._vocabulary = after_prompt, vocabulary
+        self._thought, self._read = after_prompt.copy(), 0
+
+    def forced_id(self, token_ids: Sequence[int], generated: int) -> int | None:
+        """`token_ids` ends in the `generated` ids of the answer."""
+        if generated < self._read:  # the backend has taken tokens back
+            self._thought, self._read = self._after_prompt.copy(), 0
+        for token_id in token_ids[len(token_ids) - generated + self._read :]:
+            self._thought.push(token_id, self._vocabulary)
+        self._read = generated
+        return self._thought.forced_id
