@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.models.spec import ModelInfo
-from infer_engines.sampling.constraints import lark
+from infer_engines.sampling.constraints import lark, trial
 from infer_engines.sampling.constraints.grammars import Constraint, Grammars
 from infer_engines.sampling.jobs import Decoding
 from infer_engines.tokenization.reasoning import Reasoning, form_in_vocabulary
@@ -33,6 +33,8 @@ class Constraints:
         if find_spec("llguidance") is None:
             raise UnsupportedError(f"{kind} needs a package: pip install llguidance")
         text = _TO_LARK[kind](getattr(decoding, kind))  # type: ignore[operator]
+        if reason := trial.why_unsafe(text, self._info.vocab_size):
+            raise InvalidRequestError(f"{kind} cannot be compiled: {reason}")
         try:
             grammar = self._grammars.compile(text)
         except InvalidRequestError as error:

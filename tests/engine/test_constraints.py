@@ -11,6 +11,7 @@ import torch
 from infer_engines.engine.constraints import Constraints
 from infer_engines.generation_config import resolve
 from infer_engines.sampling.allowed import allowed_ids
+from infer_engines.sampling.constraints import trial
 from infer_engines.sampling.constraints.matcher import has
 from infer_engines.sampling.jobs import Failure, GenerateJob
 from infer_engines.sampling.sampler import Sample, Sampler
@@ -91,6 +92,8 @@ def nested(depth):
         ({"grammar": "start: missing"}, "grammar cannot be compiled"),
         ({"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "grammar cannot be compiled"),
         ({"grammar": "root ::= ("}, "GBNF"),
+        ({"grammar": "root ::= " + '"a" ' * 5000}, "GBNF has at most"),
+        ({"grammar": "start: <|im_start|> r0" + "".join(f"\nr{n}: r{n + 1}" for n in range(12_000))}, "too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -115,6 +118,12 @@ def test_bad_constraint_is_refused(plain, given, cause):
 def test_what_cannot_be_enforced_is_refused(plain, given, cause):
     with pytest.raises(UnsupportedError, match=cause):
         plain.sample(**given)
+
+
+def test_grammar_that_takes_long_to_compile_is_refused(plain, monkeypatch):
+    monkeypatch.setattr(trial, "CPU_SECONDS", 0.05)
+    with pytest.raises(InvalidRequestError, match="seconds of CPU time"):
+        plain.sample(regex="a?" * 90_000)
 
 
 def test_generation_config_has_no_constraint(plain):

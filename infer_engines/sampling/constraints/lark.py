@@ -9,6 +9,7 @@ from typing import Any
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 
 _MAX_DEPTH = 50  # of a schema. llguidance reads JSON of up to 128 levels
+_MAX_GBNF_CHARACTERS = 16_000  # the time of its conversion grows faster than its length
 # Or where the text is fixed, only its usual tokens would be allowed, and not all that spell it.
 _EVERY_SPELLING = '%llguidance {"no_forcing": true}'
 # With free white space, a small model may write nothing else.
@@ -55,6 +56,8 @@ def of_grammar(grammar: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     if re.search(r"^[ \t]*root\s*::=", grammar, re.MULTILINE):
+        if len(grammar) > _MAX_GBNF_CHARACTERS:
+            raise InvalidRequestError(f"a grammar in GBNF has at most {_MAX_GBNF_CHARACTERS} characters: use Lark")
         try:
             grammar = gbnf_to_lark(grammar)
         except Exception as error:  # it raises no narrower kind
