@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
@@ -39,6 +39,7 @@ class EngineLoop:
         self._held: dict[RequestState, None] = {}  # those that it has not got yet
         self._images = ImagePool(lambda request, done: self.thread.post(lambda: self._take_prepared(request, done)))
         self._pause: _Pause | None = None
+        self._abort_watchers: list[Callable[[str | None], None]] = []
         self.thread = EngineThread(self._step, self._shut_down)
 
     # Called from any thread.
@@ -62,7 +63,21 @@ class EngineLoop:
         def abort_matching() -> None:
             self._abort([request for request in self._requests.values() if request_id in (None, request.request_id)])
 
+        self._tell_abort_watchers(request_id)
         self.thread.post(abort_matching)
+
+    @contextlib.contextmanager
+    def watching_aborts(self, watcher: Callable[[str | None], None]) -> Iterator[None]:
+        """For work that is between two requests. Any thread may call `watcher`, with None when the engine closes."""
+        self._abort_watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self._abort_watchers.remove(watcher)
+
+    def _tell_abort_watchers(self, request_id: str | None) -> None:
+        for watcher in [*self._abort_watchers]:
+            watcher(request_id)
 
     def stats(self) -> EngineStats:
         def read() -> EngineStats:
@@ -129,6 +144,7 @@ class EngineLoop:
         return self._polls
 
     def _shut_down(self) -> None:
+        self._tell_abort_watchers(None)
         if self._pause is not None and not self._pause.granted.done():
             self._pause.granted.set_exception(EngineError("the engine is closed"))
         for request in self._requests.values():

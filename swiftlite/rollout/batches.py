@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from infer_engines.routing.records import NO_EXPERT
 from infer_engines.sampling.sampler import MASK_IDS_PER_TOKEN
 from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, vision_of, with_images_read
 from swiftlite.rollout.tensors import ImageExtents, ModelInputs, distinct_groups, joined, joined_inputs, row_numbers
+
+EndReason = Literal["done", "cut", "max_turns", "context", "abort", "error"]
 
 NO_VERSION = -1
 NO_ID = -1
@@ -55,6 +57,8 @@ class RolloutBatch:
     top_logprobs: Tensor | None = None  # of those ids, padded with -inf
     routed_experts: Tensor | None = None  # int16, [rows, prompt + completion, layers, top_k], padded with -1
     rewards: Tensor | None = None  # [rows], NaN for a row that has none
+    end_reasons: list[EndReason] | None = None  # of episodes
+    errors: list[Exception | None] | None = None  # what each episode's environment raised
     _pad_id: int = field(default=0, repr=False)
     _image_extents: list[ImageExtents] | None = field(default=None, repr=False)
 

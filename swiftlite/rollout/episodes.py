@@ -2,189 +2,276 @@
 
 import asyncio
 import contextlib
-import copy
-import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+import math
+import uuid
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 from infer_engines import checks
 from infer_engines.engine.commands import result_of
 from infer_engines.errors import ContextFullError, InvalidRequestError, UnsupportedError
-from infer_engines.images.references import has_images, images_of, listed_images, separate_images
-from infer_engines.images.vision import PreparedImage
-from infer_engines.protocol import InferEngine
+from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig, RequestLike
-from infer_engines.responses import InferResponse
-from infer_engines.tokenization.chat_template import ChatTemplate, Messages, text_of
-from swiftlite.rollout.batches import RolloutBatch, Row, collate
-from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, reseeded, vision_of, with_images_read
+from infer_engines.responses import Choice, FinishReason, InferResponse
+from infer_engines.tokenization.chat_template import ChatTemplate, Messages
+from infer_engines.tokenization.vocabulary import Vocabulary
+from swiftlite.rollout.batches import EndReason, RolloutBatch, Row, collate
+from swiftlite.rollout.environments import AbortedError, EnvCaller, ToolEnv
+from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, reseeded, with_images_read
+from swiftlite.rollout.turns import TurnEncoder, TurnReader
 
 T = TypeVar("T")
-Ask = Callable[[InferRequest], Awaitable[InferResponse]]
 
-_PLACEHOLDER = "XQZsampledturnZQX"
+_FINISH_REASONS: dict[EndReason, FinishReason] = {
+    "done": "stop",
+    "cut": "length",
+    "max_turns": "length",
+    "context": "length",
+    "abort": "abort",
+    "error": "abort",
+}
 
 
 def run_episodes(
     engine: InferEngine,
     prompts: Iterable[RequestLike | Sequence[Mapping[str, Any]]],
-    make_env: Callable[..., Any],
+    make_env: Callable[..., Any] | Sequence[Callable[..., Any]],
     config: RequestConfig | None = None,
     *,
     max_turns: int,
     step: int = 0,
     adapter_request: AdapterRequest | None = None,
+    timeout: float | None = None,
+    return_exceptions: bool = False,
 ) -> RolloutBatch:
     """`config.n` episodes of each prompt, each with its own `make_env()`, or `make_env(prompt)` if that needs one.
 
     After each of the model's turns, `env.step(messages)`, plain or async, gets the conversation so far and returns
-    the next messages, or None to end the episode.
+    the next messages, or None to end the episode, alone or paired with a reward. A list of functions in place of
+    `make_env` is the model's tools. With `return_exceptions`, an environment that raises, or that takes more than
+    `timeout` seconds for a call, fails only its own row.
     """
     max_turns = checks.integer("max_turns", max_turns, low=1)
+    checks.flag("return_exceptions", return_exceptions)
+    if timeout is not None:
+        timeout = checks.number("timeout", timeout, low=0, high=math.inf, open_low=True)
     config = config_for_step(config, step)
     if config.n > 1 and (config.num_beams or 1) > 1:
         raise InvalidRequestError(f"beam search would give n={config.n} equal episodes: leave num_beams out to sample")
     prompts = list(checks.many("prompts", prompts))
-    requests = as_requests(prompts)
+    requests = as_requests(map(_without_other_columns, prompts))
     if any(request.messages is None for request in requests):
         raise InvalidRequestError("an episode is a chat, so its prompt must be messages, not raw text or ids")
+    if isinstance(make_env, list | tuple):
+        tools = ToolEnv(make_env)
+        make_env = lambda: tools  # noqa: E731
     if not callable(make_env):
-        raise checks.refusal("make_env", "a function or class that makes an environment", make_env)
-    wants_prompt = _needs_an_argument(make_env)
-    read = with_images_read(engine, requests)
+        raise checks.refusal("make_env", "a function or class that makes an environment, or a list of tools", make_env)
 
-    async def run_one(group: int, index: int) -> tuple[Row, Messages]:
-        own = reseeded(replace(config, n=1), group, index)
-        ask = partial(engine.infer_async, config=own, adapter_request=adapter_request)
-        env = make_env(prompts[group]) if wants_prompt else make_env()
-        history = [dict(message) for message in requests[group].messages or ()]  # type: ignore[arg-type]
-        return await _run_episode(ask, TurnEncoder(engine, read[group]), history, env, group, max_turns)
-
-    async def run_all() -> list[tuple[Row, Messages]]:
-        return await asyncio.gather(
-            *(run_one(group, index) for group in range(len(requests)) for index in range(config.n))
+    template, vocabulary = ChatTemplate(engine.tokenizer, "the model"), Vocabulary(engine.tokenizer)
+    run = _Run(engine, template, vocabulary, adapter_request, max_turns, return_exceptions)
+    episodes = [
+        _Episode(
+            run,
+            group,
+            requests[group],
+            read,
+            reseeded(replace(config, n=1), group, index),
+            EnvCaller(make_env, prompts[group], timeout),
         )
-
-    episodes = _run_to_end(run_all())
-    return collate(engine, config, [row for row, _ in episodes], [messages for _, messages in episodes])
-
-
-class TurnEncoder:
-    """The ids that a chat template puts between sampled turns, for the episodes that start from `request`."""
-
-    def __init__(self, engine: InferEngine, request: InferRequest) -> None:
-        self.request = request
-        self._tokenizer = engine.tokenizer
-        self._template = ChatTemplate(engine.tokenizer, "the model")
-        self._vision = vision_of(engine)
-
-    async def read_images(self, reply: Messages) -> Sequence[PreparedImage]:
-        if not has_images(request := InferRequest(reply)):
-            return ()
-        if self._vision is None:
-            raise UnsupportedError("the environment replied with an image, and this engine takes none")
-        return await asyncio.to_thread(self._vision.prepare, images_of(request))
-
-    def ids_between(
-        self, history: Messages, sampled: list[int], reply: Messages, images: Sequence[PreparedImage]
-    ) -> list[int]:
-        """What follows `sampled`, the assistant's turn after `history`: its ending, the reply, and the next opening.
-
-        Rendering the conversation afresh would not do: text does not always encode to the ids that it was decoded
-        from, and some templates rewrite earlier turns.
-        """
-        text = self._render([*history, {"role": "assistant", "content": _PLACEHOLDER}, *reply])
-        if text.count(_PLACEHOLDER) != 1:
-            raise UnsupportedError(
-                "the chat template does not show an earlier answer as it was, so it cannot run episodes"
-            )
-        after = text.partition(_PLACEHOLDER)[2]
-        after = self._vision.expand_text(after, images) if self._vision else after
-        # Encoded behind some text, since SentencePiece puts a space before whatever comes first.
-        lead, whole = self._encode(_PLACEHOLDER), self._encode(_PLACEHOLDER + after)
-        ids = whole[len(lead) :] if whole[: len(lead)] == lead else self._encode(after)
-        # The model has usually closed its own turn. Some templates put white space before that token.
-        closing = next((index for index, token_id in enumerate(ids) if self._tokenizer.decode([token_id]).strip()), 0)
-        if sampled[-1:] == ids[closing : closing + 1] and sampled[-1] in self._tokenizer.added_tokens_decoder:
-            return ids[closing + 1 :]
-        return ids
-
-    def _render(self, chat: Messages) -> str:
-        request = self.request
-        options = {**(request.chat_template_kwargs or {}), "add_generation_prompt": True}
-        options |= {"continue_final_message": False, "tools": request.tools or None}
-        if self._vision:
-            chat = separate_images(chat, listed_images(request))[0]
-        try:
-            return str(self._tokenizer.apply_chat_template(self._template.fit(chat), tokenize=False, **options))
-        except Exception as error:  # a template can raise anything
-            raise InvalidRequestError(f"the chat template refused the environment's messages: {error}") from error
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-async def _run_episode(
-    ask: Ask, encoder: TurnEncoder, history: Messages, env: Any, group: int, max_turns: int
-) -> tuple[Row, Messages]:
-    response = await ask(replace(encoder.request, request_id=None))
-    row = Row(group, response.prompt_token_ids, images_in(encoder.request))
-    for turn in range(1, max_turns + 1):
-        [choice] = response.choices
-        row.add_sampled(choice)
-        messages = [*history, {"role": "assistant", "content": choice.text}]
-        if choice.finish_reason != "stop" or (reply := await _step(env, messages)) is None:
-            return row, messages
-        if turn == max_turns:
-            break
-        images = await encoder.read_images(reply)
-        between = encoder.ids_between(history, choice.token_ids, reply, images)
-        token_ids = [*row.prompt_ids, *row.completion_ids, *between]
-        try:
-            response = await ask(InferRequest(token_ids=token_ids, images=[*row.images, *images]))
-        except ContextFullError:
-            break
-        row.add_given(between)
-        row.images += images
-        history = [*messages, *reply]
-    row.finish_reason = "length"
-    return row, messages
-
-
-async def _step(env: Any, messages: Messages) -> Messages | None:
-    reply = env.step(copy.deepcopy(messages))
-    if inspect.isawaitable(reply):
-        reply = await reply
-    if reply is None:
-        return None
-    if isinstance(reply, str):
-        reply = {"role": "user", "content": reply}
-    reply = [reply] if isinstance(reply, Mapping) else reply
-    if isinstance(reply, list) and reply[: len(messages)] == messages:  # it appended to what it was given
-        reply = reply[len(messages) :]
-    if not (reply and isinstance(reply, list | tuple) and all(isinstance(m, Mapping) and "role" in m for m in reply)):
-        raise checks.refusal("what env.step returns", "one or more new messages, or None to end", reply)
-    return [
-        dict(message) if has_images(InferRequest([message])) else {**message, "content": text_of(message)}
-        for message in reply
+        for group, read in enumerate(with_images_read(engine, requests))
+        for index in range(config.n)
     ]
+    _run_to_end(_play_all(engine, episodes))
+    if any(episode.env.reward is not None for episode in episodes):
+        for episode in episodes:
+            episode.row.reward = math.nan if episode.row.finish_reason == "abort" else episode.env.reward or 0.0
+    batch = collate(engine, config, [each.row for each in episodes], [each.messages for each in episodes])
+    return replace(batch, end_reasons=[each.end_reason for each in episodes], errors=[each.error for each in episodes])
 
 
-def _needs_an_argument(function: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return True
-    except ValueError:  # it has no signature
-        pass
-    return False
+def _without_other_columns(prompt: object) -> object:
+    """A dataset's row has the chat as `messages`, or as `prompt` in TRL's form."""
+    if not isinstance(prompt, Mapping):
+        return prompt
+    row = {name: value for name, value in prompt.items() if value is not None}
+    if "messages" in row:
+        row.pop("prompt", None)
+    elif isinstance(row.get("prompt"), list | tuple):
+        row["messages"] = row.pop("prompt")
+    if "image" in row:
+        row.setdefault("images", [row["image"]])
+    known = {spec.name for spec in fields(InferRequest)} | {"prompt_token_ids", "multi_modal_data"}
+    return {name: value for name, value in row.items() if name in known}
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What the episodes of one call share."""
+
+    engine: InferEngine
+    template: ChatTemplate
+    vocabulary: Vocabulary
+    adapter_request: AdapterRequest | None
+    max_turns: int
+    return_exceptions: bool
+
+
+class _EnvFailedError(Exception):
+    """Ends one episode, which has kept the cause as its `error`."""
+
+
+class _Episode:
+    def __init__(
+        self, run: _Run, group: int, given: InferRequest, read: InferRequest, config: RequestConfig, env: EnvCaller
+    ) -> None:
+        """`read` is the `given` request with its images read."""
+        self._run, self._config, self.env = run, config, env
+        self._turn_id = f"episode-{uuid.uuid4().hex}"
+        self.request = read
+        self.row = Row(group, [])
+        self.messages: Messages = [dict(message) for message in given.messages or ()]  # type: ignore[arg-type]
+        self.end_reason: EndReason = "error"
+        self.error: Exception | None = None
+
+    async def play(self) -> None:
+        try:
+            self.end_reason = await self._take_turns(await self._open())
+        except AbortedError:
+            self.end_reason = "abort"
+        except _EnvFailedError:
+            pass
+        except BaseException:
+            with contextlib.suppress(Exception):  # it would hide the first error
+                await self.env.close()
+            raise
+        with contextlib.suppress(_EnvFailedError), self._env_may_fail():
+            await self.env.close()
+        if not self.row.prompt_ids:
+            self.row.prompt_ids, self.row.images = self._encoder().prompt_ids(), images_in(self.request)
+        self.row.finish_reason = _FINISH_REASONS[self.end_reason]
+
+    def interrupt(self) -> None:
+        self.env.interrupt()
+        if Capability.ABORT in self._run.engine.capabilities:  # a turn may have been sent just after the abort
+            self._run.engine.abort(self._turn_id)
+
+    async def _open(self) -> TurnEncoder:
+        """Lets the environment add its messages and tools to the prompt."""
+        with self._env_may_fail():
+            opening = await self.env.reset()
+            [read] = with_images_read(self._run.engine, [InferRequest(opening)])
+        self.messages += opening
+        chat: list[Any] = [*(self.request.messages or ()), *(read.messages or ())]
+        self.request = replace(self.request, messages=chat)
+        if isinstance(env := self.env.env, ToolEnv):
+            self.request = replace(self.request, tools=_with_schemas(self.request.tools, env.schemas))
+        encoder = self._encoder()
+        if opening:
+            encoder.check_opening(len(opening))
+        return encoder
+
+    async def _take_turns(self, encoder: TurnEncoder) -> EndReason:
+        row, reader = self.row, TurnReader(self._run.engine, self._run.vocabulary, self.request)
+        if isinstance(self.env.env, ToolEnv) and not reader.parses_calls:
+            raise UnsupportedError("this model's tool calls cannot be parsed: give its tokenizer a response_template")
+        response = await self._ask(self.request)
+        row.prompt_ids, row.images = response.prompt_token_ids, images_in(self.request)
+        for turn in range(1, self._run.max_turns + 1):
+            [choice] = response.choices
+            stop = self._stop_in(choice)
+            row.add_sampled(choice)
+            if not self._config.include_stop_str_in_output:
+                row.text = row.text.removesuffix(stop)
+            self.messages.append(said := reader.message(response, is_cut=stop in (self._config.stop or ())))
+            if choice.finish_reason != "stop":
+                return "cut" if choice.finish_reason == "length" else "abort"
+            with self._env_may_fail():
+                if (reply := await self.env.step(self.messages)) is None:
+                    return "done"
+                if turn == self._run.max_turns:
+                    break
+                images = await encoder.read_images(reply)
+            between = encoder.ids_between(choice.token_ids, said.get("tool_calls", ()), reply, images)
+            token_ids = [*row.prompt_ids, *row.completion_ids, *between]
+            if len(token_ids) >= getattr(self._run.engine, "max_model_len", math.inf):
+                return "context"  # the engine has another error for a prompt that is many times too long
+            try:
+                response = await self._ask(InferRequest(token_ids=token_ids, images=[*row.images, *images]))
+            except ContextFullError:
+                return "context"
+            row.add_given(between)
+            row.images += images
+            self.messages += reply
+        return "max_turns"
+
+    async def _ask(self, request: InferRequest) -> InferResponse:
+        if self.env.is_aborted:
+            raise AbortedError
+        request = replace(request, request_id=self._turn_id)
+        config = replace(self._config, include_stop_str_in_output=True)
+        response = await self._run.engine.infer_async(request, config, adapter_request=self._run.adapter_request)
+        if not response.choices[0].token_ids:  # aborted before it began, so the row ends with the turn before
+            raise AbortedError
+        return response
+
+    def _stop_in(self, choice: Choice) -> str:
+        """The stop string or stop token that the text ends in, if any."""
+        stops = [*(self._config.stop or ())]
+        if choice.token_ids[-1] in self._config.stop_token_ids:
+            stops.append(self._run.vocabulary.decode(choice.token_ids[-1:]))
+        return max(filter(choice.text.endswith, stops), key=len, default="") if choice.finish_reason == "stop" else ""
+
+    def _encoder(self) -> TurnEncoder:
+        return TurnEncoder(self._run.engine, self._run.template, self.request)
+
+    @contextlib.contextmanager
+    def _env_may_fail(self) -> Iterator[None]:
+        try:
+            yield
+        except AbortedError:
+            raise
+        except Exception as error:
+            if not self._run.return_exceptions:
+                error.add_note(f"This is an episode of prompt {self.row.group}.")
+                raise
+            self.error, self.end_reason = self.error or error, "error"
+            raise _EnvFailedError from None
+
+
+def _with_schemas(listed: Sequence[Any] | None, schemas: list[dict[str, Any]]) -> list[Any]:
+    """A prompt's own description of a tool wins."""
+    own = checks.many("tools", listed or ())
+    names = {tool.get("function", tool).get("name") if isinstance(tool, Mapping) else tool.__name__ for tool in own}
+    return [*own, *(schema for schema in schemas if schema["function"]["name"] not in names)]
+
+
+async def _play_all(engine: InferEngine, episodes: Sequence[_Episode]) -> None:
+    loop = asyncio.get_running_loop()
+
+    def on_abort(request_id: str | None) -> None:
+        for episode in episodes:
+            if request_id in (None, episode.request.request_id):
+                episode.env.is_aborted = True  # at once, since a plain `step` may be holding up the loop
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(episode.interrupt)
+
+    core = getattr(engine, "core", None)  # a user's wrapper may not forward it
+    with core.loop.watching_aborts(on_abort) if core else contextlib.nullcontext():
+        tasks = [loop.create_task(episode.play()) for episode in episodes]
+        try:
+            for task in asyncio.as_completed(tasks):
+                await task
+        finally:
+            for episode, unfinished in zip(episodes, tasks, strict=True):
+                if not episode.env.is_closing:
+                    unfinished.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """If one episode raises, the loop's shutdown cancels the others, and so their requests."""
     if not _in_event_loop():
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # leaves the thread's own loop as it is
             return runner.run(work)

@@ -1,16 +1,10 @@
 """`rollout.run_episodes`: the trained tokens are the sampled ones, and the rest is the template's."""
 
 import asyncio
-import copy
-from types import SimpleNamespace
 
 import pytest
-from tokenizers import Tokenizer, decoders, pre_tokenizers
-from tokenizers.models import BPE
-from transformers import PreTrainedTokenizerFast
 
-from swiftlite import InferRequest, InvalidRequestError, RequestConfig, UnsupportedError, rollout
-from swiftlite.rollout.episodes import TurnEncoder
+from swiftlite import InvalidRequestError, RequestConfig, rollout
 from tests.support import models
 from tests.support.engines import assert_idle
 from tests.support.models import EOS, encode
@@ -73,15 +67,17 @@ def test_episodes_of_different_lengths_make_one_trainable_batch(load, assert_tra
 
 
 @pytest.mark.parametrize(
-    ("limit", "turns"), [({"max_turns": 2}, 2), ({"max_model_len": 45}, 1), ({"max_tokens": 1}, 1)], ids=str
+    ("limit", "turns", "reason"),
+    [({"max_turns": 2}, 2, "max_turns"), ({"max_model_len": 45}, 1, "context"), ({"max_tokens": 1}, 1, "cut")],
+    ids=str,
 )
-def test_limit_ends_an_episode_on_the_models_turn(load, greeter, limit, turns):
+def test_limit_ends_an_episode_on_the_models_turn(load, greeter, limit, turns, reason):
     engine = load(greeter, max_model_len=limit.get("max_model_len"))
     config = RequestConfig.for_rollout(max_tokens=limit.get("max_tokens"))
     batch = rollout.run_episodes(
         engine, ["Hi"], lambda: Replies(*[TOOL] * 9), config, max_turns=limit.get("max_turns", 9)
     )
-    assert batch.finish_reasons == ["length"]
+    assert (batch.finish_reasons, batch.end_reasons) == (["length"], [reason])
     assert [message["role"] for message in batch.messages[0]].count("assistant") == turns
     assert (batch.messages[0][-1]["role"], batch.completion_mask[0, -1]) == ("assistant", 1)
 
@@ -132,6 +128,11 @@ def test_error_in_one_environment_stops_the_others(load, greeter):
         ({"make_env": Replies()}, "make_env"),
         ({"make_env": lambda: Replies(([TOOL], 1.0, False))}, "env.step"),
         ({"make_env": lambda: Replies([])}, "env.step"),
+        ({"make_env": lambda: Replies((None, float("nan")))}, "finite"),
+        ({"make_env": []}, "no tools"),
+        ({"make_env": [lambda x: x]}, "cannot be described"),
+        ({"make_env": [{"type": "function"}]}, "a tool must be"),
+        ({"timeout": 0}, "timeout"),
         ({"make_env": lambda: Replies({"role": "tool", "content": 42})}, "content"),
     ],
 )
@@ -144,29 +145,3 @@ def test_episodes_are_samples_with_no_temperature_given(load):
     config = RequestConfig(n=3, max_tokens=4, seed=0)
     batch = rollout.run_episodes(load(models.tiny()), ["Hi"], Replies, config, max_turns=1)
     assert len(set(batch.texts)) == 3
-
-
-def between(tokenizer, sampled):
-    turns = TurnEncoder(SimpleNamespace(tokenizer=tokenizer, capabilities=()), InferRequest("Hi"))
-    return turns.ids_between([{"role": "user", "content": "Hi"}], sampled, [TOOL], ())
-
-
-def test_sentencepiece_gets_no_space_that_the_template_lacks():
-    pieces = ["</s>", "▁", *map(chr, range(33, 127))]
-    backend = Tokenizer(BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    backend.decoder = decoders.Metaspace(prepend_scheme="never")
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-
-    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-    assert tokenizer.decode(between(tokenizer, [5])) == "[tool]42"
-    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }} </s>{% endfor %}"
-    assert tokenizer.decode(between(tokenizer, [5, 0])) == "[tool]42 </s>"
-    assert tokenizer.decode(between(tokenizer, [5])) == " </s>[tool]42 </s>"
-
-
-def test_template_that_hides_earlier_answers_is_refused():
-    tokenizer = copy.copy(models.smol_tokenizer())
-    tokenizer.chat_template = "{{ messages[-1].content }}"
-    with pytest.raises(UnsupportedError, match="earlier answer"):
-        between(tokenizer, [5])
