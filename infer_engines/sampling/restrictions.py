@@ -14,12 +14,16 @@ from infer_engines.sampling.extras import processors_for
 from infer_engines.sampling.kernels import SamplingKernels
 from infer_engines.sampling.samples import Sample
 
+# [256, 8]: for each byte of a bitmask, the highest that the logits of its ids may be
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
+
 
 class Restrictions:
     """Its tensors are sent once, and serve for as long as the same samples gain a token in each step."""
 
     def __init__(self, samples: Sequence[Sample], counts: TokenCounts, kernels: SamplingKernels) -> None:
         self._counts, self._kernels = counts, kernels
+        self._copy: Tensor | None = None
         vocab, self._device = counts.table.shape[1], counts.table.device
         decodings = [sample.job.decoding for sample in samples]
         self._with_extras = [row for row, decoding in enumerate(decodings) if decoding.extras]
@@ -57,7 +61,7 @@ class Restrictions:
         allowed = {row: ids for row in self._with_rules if (ids := allowed_ids(samples[row])) is not None}
         if not (self._biases or self._penalized or self._with_extras or allowed or step < self._steps_with_bans):
             return logits
-        logits = logits.to(torch.float32, copy=True)
+        logits = self._copy_of(logits)
         if self._biases:
             rows, token_ids, biases = self._biases
             logits[rows, token_ids] += biases
@@ -71,6 +75,12 @@ class Restrictions:
     def count(self, samples: Sequence[Sample], token_ids: Tensor) -> None:
         if self._penalized:
             self._counts.add([samples[row] for row in self._penalized], self._slots, token_ids[self._rows])
+
+    def _copy_of(self, logits: Tensor) -> Tensor:
+        """On a CPU, new memory in each step would cost more in page faults than the copy itself."""
+        copy = logits.to(torch.float32, copy=True) if self._copy is None else self._copy.copy_(logits)
+        self._copy = copy if copy.is_cpu else None
+        return copy
 
     def _ban_(self, logits: Tensor, step: int, allowed: Mapping[int, Bitmask | int]) -> None:
         """The one place where a row loses the ids that it may not take in this step."""
@@ -91,6 +101,11 @@ class Restrictions:
         bits = np.full((len(logits), -(-logits.shape[1] // 8)), 255, np.uint8)
         for row, mask in masks.items():
             bits[row, : len(mask)], bits[row, len(mask) :] = mask[: bits.shape[1]], 0
+        if logits.is_cpu:  # several times as fast as `masked_fill_`, which is not vectorised
+            for row in masks:
+                values = logits[row].numpy()
+                np.minimum(values, _CEILINGS.take(bits[row], 0).ravel()[: len(values)], out=values)
+            return
         banned = np.unpackbits(~bits, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
         logits.masked_fill_(devices.send(banned, self._device), -torch.inf)
 

@@ -92,10 +92,8 @@ class Requests:
             more = constraints.settings_for(sample, skips_markers=skips_markers)
         # These two count only an answer's tokens, which a new request would take for its prompt.
         decoding = sample.job.decoding
-        resampled |= more is None or bool(
-            sample.generated and (decoding.presence_penalty or decoding.frequency_penalty)
-        )
-        if resampled:
+        counts_answer = sample.generated > 0 and bool(decoding.presence_penalty or decoding.frequency_penalty)
+        if resampled := resampled or counts_answer or more is None:
             fields = whole_distribution(self._vocab_size)
         else:
             fields = to_sampling_params(sample.job, sample.index, sample.generated) | (more or {})
