@@ -12,7 +12,7 @@ from infer_engines.responses import TopLogprob
 from infer_engines.tokenization.tool_calls import can_parse_calls
 from swiftlite.server.bodies import load_json
 from swiftlite.server.openai.fields import ApiRequest, Body, checked_body, config_of, given, unsupported
-from swiftlite.server.openai.formats import FORMAT_FIELDS, with_constraint
+from swiftlite.server.openai.formats import FORMAT_FIELDS, apart_from_thought, with_constraint
 from swiftlite.server.openai.replies import Part, Reply, finite
 from swiftlite.server.openai.template_options import TEMPLATE_FIELDS, template_options
 from swiftlite.server.service import Service
@@ -53,6 +53,7 @@ class ChatReply(Reply):
         tools = _tools(body)
         messages = [_message(message) for message in checks.many("messages", body.get("messages"))]
         request = model.prompting.request(messages, tools, options)
+        config = apart_from_thought(config, body, model, service.engine.tokenizer)
         if tools and not (request.tools and can_parse_calls(service.engine.tokenizer)):
             lack = "its tokenizer has no response_template for them" if request.tools else "of ms-swift's template"
             raise unsupported("tools", f"the tool calls of {model.name} cannot be read, because {lack}")

@@ -1,12 +1,15 @@
 """OpenAI's `response_format` and vLLM's `structured_outputs`, as the constraints of a `RequestConfig`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
-from infer_engines.requests import CONSTRAINTS
+from infer_engines.requests import CONSTRAINTS, RequestConfig
+from swiftlite.server.models import Model
 from swiftlite.server.openai.fields import Body, given, unsupported
+from swiftlite.server.openai.template_options import has_thought_markers
 
 FORMAT_FIELDS = ("response_format", "structured_outputs")
 
@@ -29,6 +32,20 @@ def with_constraint(body: Body) -> dict[str, Any]:
     if len(names := [name for name in asked if asked[name]]) > 1:
         raise InvalidRequestError(f"{' and '.join(names)} each constrain the answer: send one")
     return {**body, **(asked[names[0]] if names else {})}
+
+
+def apart_from_thought(config: RequestConfig, body: Body, model: Model, tokenizer: Any) -> RequestConfig:
+    """For a chat, whose client parses all of `content`. A thought may come before the constrained text."""
+    if all(getattr(config, name) is None for name in CONSTRAINTS):
+        return config
+    prompting, options = model.prompting, body.get("chat_template_kwargs")
+    if config.json_schema is not None and (prefix := prompting.answer_after_thought("", options).strip()):
+        advice = "set response_prefix to '' in chat_template_kwargs"
+        raise unsupported("response_format", f"the JSON would follow the response prefix {prefix[:100]!r}: {advice}")
+    # Not for every model, since splitting also allows a thought where the constraint would not.
+    thinks = has_thought_markers(tokenizer) or config.max_reasoning_tokens is not None
+    thinks = thinks or prompting.answer("", options) != prompting.answer_after_thought("", options)
+    return replace(config, split_reasoning=True) if thinks and "split_reasoning" not in body else config
 
 
 def _of_response_format(raw: object) -> dict[str, Any]:

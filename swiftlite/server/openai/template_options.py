@@ -33,6 +33,10 @@ def template_options(body: Body, model: Model, tokenizer: Any) -> dict[str, Any]
     return {**options, **asked} or None
 
 
+def has_thought_markers(tokenizer: Any) -> bool:
+    return bool(form_in_template(tokenizer) or form_in_vocabulary(tokenizer))
+
+
 def _ending(body: Body) -> dict[str, Any]:
     names = ("add_generation_prompt", "continue_final_message")
     flags = {name: checks.flag(name, body[name]) for name in names if name in body}
@@ -55,7 +59,7 @@ def _effort(body: Body, model: Model, tokenizer: Any) -> dict[str, Any]:
         options["reasoning_effort"] = effort
         if _passes_over_effort(tokenizer, options):
             raise unsupported("reasoning_effort", f"the chat template of {model.name} has no effort {effort!r}")
-    if not options and (effort != "none" or form_in_template(tokenizer) or form_in_vocabulary(tokenizer)):
+    if not options and (effort != "none" or has_thought_markers(tokenizer)):
         lack = f"the chat template of {model.name} has no use for reasoning_effort"
         raise unsupported("reasoning_effort", f"{lack}: max_reasoning_tokens limits a thought")
     return options
