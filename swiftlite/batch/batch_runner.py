@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import Capability, InferEngine
@@ -11,6 +12,7 @@ from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.responses import InferResponse
 from infer_engines.sampling.seeds import seed_for
 from swiftlite.batch.results import Record, answer_record, error_record
+from swiftlite.batch.thoughts import ThoughtFinder
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.examples import Example
 from swiftlite.templates.prompting import Prompting
@@ -28,6 +30,7 @@ class BatchRunner:
     prompting: Prompting
     adapter: AdapterRequest | None = None
     weight_version: int | None = None  # that every answer must come from, where others can update the engine
+    records_ids: bool = False
 
     def check(self) -> None:
         """Raises what would fail every row, which is no row's fault: a setting, the adapter, a broken engine."""
@@ -114,7 +117,11 @@ class BatchRunner:
         if any(choice.finish_reason == "abort" for choice in outcome.choices):
             raise EngineError(f"row {row} was aborted")
         self.check_versions(version for choice in outcome.choices for version in choice.weight_versions)
-        return answer_record(row, example, outcome, self.prompting, split=self.config.split_reasoning)
+        return answer_record(row, example, outcome, self.prompting, self._thoughts, ids=self.records_ids)
+
+    @cached_property
+    def _thoughts(self) -> ThoughtFinder | None:
+        return None if self.config.split_reasoning else ThoughtFinder(self.engine.tokenizer)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from typing import Any, Self
 import xxhash
 
 from infer_engines.errors import InvalidRequestError, SwiftliteError
-from infer_engines.responses import Choice, InferResponse
+from infer_engines.responses import InferResponse
 from swiftlite.batch.locking import WriterLock
+from swiftlite.batch.thoughts import ThoughtFinder, starts_in_a_thought, without_thoughts
 from swiftlite.data.examples import Example
 from swiftlite.data.text import open_text
 from swiftlite.templates.prompting import Prompting
@@ -26,7 +27,7 @@ Record = dict[str, Any]
 STAMP = "swiftlite"  # the field that says which job wrote a record
 
 _SPLIT_OFF = ("reasoning_content", "tool_calls")  # what `split_reasoning` takes out of a response
-_SOMETIMES = ("samples", "error", "dataset", "scores", STAMP)
+_SOMETIMES = ("samples", "error", "dataset", "scores", "thought_end", "completion_ids", STAMP)
 _OF_THE_RUN = ("row", "response", "logprobs", "finish_reason", "usage", *_SPLIT_OFF, *_SOMETIMES)
 _NOT_COMPARED = ("rows", "distinct", "default_dtype")
 # What ms-swift writes in place of a value that JSON cannot hold, such as "<<<bytes>>>" for every inline image.
@@ -37,8 +38,28 @@ FORMAT = 1
 _SYNC_SECONDS = 5.0
 
 
-def answer_record(row: int, example: Example, response: InferResponse, prompting: Prompting, *, split: bool) -> Record:
-    samples = [_sample(choice, example, prompting, split) for choice in response.choices]
+def answer_record(
+    row: int,
+    example: Example,
+    response: InferResponse,
+    prompting: Prompting,
+    thoughts: ThoughtFinder | None,
+    *,
+    ids: bool,
+) -> Record:
+    """`thoughts` is None where the engine has split them off."""
+    samples, options = [], example.template_options
+    for choice in response.choices:
+        sample: dict[str, Any] = {}
+        if thoughts is None:
+            sample["response"] = prompting.answer_after_thought(choice.message.content, options)
+            sample |= {name: getattr(choice.message, name) for name in _SPLIT_OFF}
+        else:
+            sample["response"] = text = prompting.answer(choice.text, options)
+            if (length := thoughts.answer_length(response.prompt_token_ids, choice)) is not None:
+                sample["thought_end"] = max(len(text) - length, 0)
+        sample |= {"logprobs": choice.logprobs and asdict(choice.logprobs), "finish_reason": choice.finish_reason}
+        samples.append(sample | ({"completion_ids": choice.token_ids} if ids else {}))
     usage = asdict(response.usage)
     del usage["cached_tokens"]  # it depends on what ran before, so a resumed job would differ
     return _record(row, example, samples[0], usage, {"samples": samples} if len(samples) > 1 else {})
@@ -53,15 +74,23 @@ def samples_of(record: Record) -> list[dict[str, Any]]:
     return record.get("samples") or [record]
 
 
-def _sample(choice: Choice, example: Example, prompting: Prompting, split: bool) -> dict[str, Any]:
-    message, options = choice.message, example.template_options
-    text = prompting.answer_after_thought(message.content, options) if split else prompting.answer(choice.text, options)
-    return {
-        "response": text,
-        **({name: getattr(message, name) for name in _SPLIT_OFF} if split else {}),
-        "logprobs": choice.logprobs and asdict(choice.logprobs),
-        "finish_reason": choice.finish_reason,
-    }
+def final_answer_of(sample: dict[str, Any]) -> str:
+    """Empty after a thought that was cut off."""
+    end = sample.get("thought_end")
+    return without_thoughts(sample["response"][end if isinstance(end, int) else 0 :])
+
+
+def prompt_of(record: Record) -> list[Any]:
+    if not (isinstance(messages := record.get("messages"), list) and messages):
+        return []
+    has_answer = isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
+    return messages[:-1] if has_answer and len(messages) > 1 else messages
+
+
+def columns_of(record: Record) -> dict[str, Any]:
+    """The fields that come from the dataset."""
+    own = {name: value for name, value in record.items() if name not in _OF_THE_RUN}
+    return own | ({"messages": prompt} if (prompt := prompt_of(record)) else {})
 
 
 def _record(row: int, example: Example, sample: dict[str, Any], usage: object, more: dict[str, Any]) -> Record:
@@ -76,6 +105,7 @@ def _record(row: int, example: Example, sample: dict[str, Any], usage: object, m
         "messages": [*example.messages, *answer],
         "finish_reason": sample["finish_reason"],
         "usage": usage,
+        **sample,
         **more,
         **({"dataset": example.dataset} if example.dataset else {}),
     }
@@ -222,14 +252,11 @@ def dataset_row_of(record: Record) -> Hashable | None:
     """What the records of one row of a dataset have in common, or None if nothing shows which row it was."""
     if isinstance(stamp := record.get(STAMP), dict) and stamp.get("distinct"):
         return str(stamp.get("data")), str(record.get("row"))
-    own = {name: value for name, value in record.items() if name not in _OF_THE_RUN}
-    if isinstance(messages := own.get("messages"), list) and messages:
-        has_answer = isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
-        own["messages"] = messages[:-1] if has_answer and len(messages) > 1 else messages
-    elif record.get("error") and stamp:  # it could not be read
-        own |= {"error": record["error"], "dataset": record.get("dataset")}
-    else:
-        return None
+    own = columns_of(record)
+    if not prompt_of(record):
+        if not (record.get("error") and stamp):
+            return None
+        own |= {"error": record["error"], "dataset": record.get("dataset")}  # it could not be read
     content = json.dumps(own, sort_keys=True)
     return None if _PLACEHOLDER.search(content) else xxhash.xxh3_128_digest(content.encode())
 
@@ -243,7 +270,10 @@ def read_records(path: Path) -> Iterator[Record]:
         raise InvalidRequestError(f"there is no result file {path}")
     count = 0
     written: dict[tuple[str, int], set[str]] = defaultdict(set)  # by each job's data and size
+    thinkers = {_model_of(record) for record in itertools.islice(_records_in(path), wanted) if _was_opened(record)}
     for record in itertools.islice(_records_in(path), wanted):
+        if _model_of(record) in thinkers:
+            _mark_cut_thoughts(record)
         if isinstance(stamp := record.get(STAMP), dict) and isinstance(stamp.get("rows"), int):
             written[str(stamp.get("data")), stamp["rows"]].add(str(record.get("row")))
         count += 1
@@ -256,6 +286,27 @@ def read_records(path: Path) -> Iterator[Record]:
                 f"{path} has {len(rows)} of its job's {size} rows: finish the job by running its command again, "
                 f"or score just those as '{path}#{count}'"
             )
+
+
+def _model_of(record: Record) -> str:
+    return str(stamp.get("model") if isinstance(stamp := record.get(STAMP), dict) else None)
+
+
+def _is_unmarked(sample: dict[str, Any]) -> bool:
+    return "thought_end" not in sample and not sample.get("reasoning_content")
+
+
+def _was_opened(record: Record) -> bool:
+    """Where the writer recorded no `thought_end`, only the thoughts that end show that the template opens them."""
+    unmarked = [sample.get("response") for sample in samples_of(record) if _is_unmarked(sample)]
+    return any(isinstance(text, str) and starts_in_a_thought(text) for text in unmarked)
+
+
+def _mark_cut_thoughts(record: Record) -> None:
+    for sample in filter(_is_unmarked, samples_of(record)):
+        text = sample.get("response")
+        if sample.get("finish_reason") == "length" and isinstance(text, str) and without_thoughts(text) == text:
+            sample["thought_end"] = len(text)
 
 
 def _records_in(path: Path) -> Iterator[Record]:

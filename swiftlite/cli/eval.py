@@ -3,26 +3,28 @@
 import contextlib
 import json
 import os
+import re
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import ClassVar, TextIO
+from typing import Any, ClassVar, TextIO
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from swiftlite.batch.results import ResultFile
+from swiftlite.batch.results import ResultFile, read_records
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.first_release import plan_jobs
 from swiftlite.cli.job_flags import DATASET_FLAGS, JobFlags
-from swiftlite.cli.jobs import ROWS_FAILED, run_job
-from swiftlite.cli.output import Column, own_stdout, print_table, say, score_file
+from swiftlite.cli.jobs import ROWS_FAILED, JobScores, run_job
+from swiftlite.cli.output import Column, column_of, own_stdout, print_table, say
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.cli.planning import distinct
 from swiftlite.data.rows import jsonable
 from swiftlite.data.text import expanded
-from swiftlite.evaluation.aggregation import Score
+from swiftlite.evaluation.aggregation import Evaluation, Score, score_records
 from swiftlite.evaluation.metrics import find_metrics
 from swiftlite.evaluation.tasks import Tasks
 from swiftlite.templates.prompting import Prompting
@@ -65,24 +67,47 @@ def run(arguments: Sequence[str]) -> int:
     if not (flags.metric or flags.eval_dataset):
         raise InvalidRequestError("choose a --metric (acc, exact_match, math, rouge or FILE.py:FUNCTION)")
     with own_stdout() as stdout:
+        differences: dict[str, Column] = {}
         if flags.eval_dataset:
             columns = _run_tasks(flags)
-        elif flags.result_path and not (flags.model or flags.adapters):
-            columns = _score_files(flags)
         else:
-            columns = _run_jobs(flags)
-        (_print_json if flags.json else print_table)(columns, stdout)
+            has_model = flags.model or flags.adapters
+            evaluations = _score_files(flags) if flags.result_path and not has_model else _run_jobs(flags)
+            columns = {name: column_of(evaluation) for name, evaluation in evaluations.items()}
+            differences = _differences({name: evaluations[name] for name in _in_natural_order(evaluations)})
+        columns = {name: columns[name] for name in _in_natural_order(columns)}
+        (_print_json if flags.json else _print_tables)(columns, differences, stdout)
     return ROWS_FAILED if any(column.get("failed") for column in columns.values()) else 0
 
 
-def _score_files(flags: EvalFlags) -> dict[str, Column]:
+def _in_natural_order(names: Iterable[str]) -> list[str]:
+    """A shell puts checkpoint-1000 before checkpoint-500. Only names that are alike but for numbers move."""
+    shapes = {name: tuple(re.split(r"\d+", name)) for name in names}
+    alike = defaultdict(list)
+    for name in sorted(shapes, key=lambda name: list(map(int, re.findall(r"\d+", name)))):
+        alike[shapes[name]].append(name)
+    return [alike[shape].pop(0) for shape in shapes.values()]
+
+
+def _differences(evaluations: dict[str, Evaluation]) -> dict[str, Column]:
+    (first, baseline), *others = evaluations.items()
+    differences: dict[str, Column] = {}
+    for name, evaluation in others:
+        try:
+            differences[name] = evaluation.difference_from(baseline) | {"total": min(evaluation.total, baseline.total)}
+        except InvalidRequestError as error:
+            say(f"{name} is not compared with {first}: {error}.")
+    return differences
+
+
+def _score_files(flags: EvalFlags) -> dict[str, Evaluation]:
     others = [spec.name for spec in fields(flags) if spec.name not in ("result_path", "metric", "json")]
     flags.refuse("needs a model: result files are scored as they are", *others)
     metrics = find_metrics(flags.metric)
-    return {path: score_file(expanded(path), metrics) for path in flags.result_path}
+    return {path: score_records(read_records(expanded(path)), metrics) for path in flags.result_path}
 
 
-def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
+def _run_jobs(flags: EvalFlags) -> dict[str, Evaluation]:
     flags.refuse("is for the tasks of --eval_dataset", "include_path", "num_fewshot")
     if not (flags.val_dataset or flags.load_data_args):
         raise InvalidRequestError("name the data with --val_dataset, or tasks with --eval_dataset")
@@ -90,12 +115,12 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Column]:
     with contextlib.ExitStack() as stack:
         jobs = plan_jobs(flags, metrics, stack)
         files = [stack.enter_context(ResultFile(job.path, job.stamp)) for job in jobs]
-        columns: dict[str, Column] = {job.checkpoint.name: {} for job in jobs}
+        evaluations = {}
         # A job that resumes may need an engine of its own, so it runs before the shared one takes up memory.
         for job, results in sorted(zip(jobs, files, strict=True), key=lambda pair: not pair[1].rows):
-            run_job(job, results)
-            columns[job.checkpoint.name] = score_file(job.path, metrics, distinct=not job.dataset.has_repeats)
-    return columns
+            run_job(job, results, scores := JobScores(job, metrics))
+            evaluations[job.checkpoint.name] = scores.evaluation()
+    return {job.checkpoint.name: evaluations[job.checkpoint.name] for job in jobs}
 
 
 def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
@@ -144,9 +169,18 @@ def _check_prompting(prompting: Prompting) -> None:
         raise UnsupportedError("--enable_thinking and --response_prefix do not go with --eval_dataset")
 
 
-def _print_json(columns: dict[str, Column], stdout: TextIO) -> None:
-    content = {
-        name: {key: asdict(cell) if isinstance(cell, Score) else cell for key, cell in column.items()}
-        for name, column in columns.items()
-    }
+def _print_tables(columns: dict[str, Column], differences: dict[str, Column], stdout: TextIO) -> None:
+    print_table(columns, stdout)
+    if differences:
+        print(file=stdout)
+        print_table(differences, stdout, f"paired difference from {next(iter(columns))}")
+
+
+def _print_json(columns: dict[str, Column], differences: dict[str, Column], stdout: TextIO) -> None:
+    def cells(column: Column) -> dict[str, Any]:
+        return {key: asdict(cell) if isinstance(cell, Score) else cell for key, cell in column.items()}
+
+    content = {name: cells(column) for name, column in columns.items()}
+    for name, column in differences.items():
+        content[name]["paired_difference"] = {"baseline": next(iter(columns)), **cells(column)}
     print(json.dumps(jsonable(content), indent=2), file=stdout)

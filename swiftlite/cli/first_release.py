@@ -19,7 +19,7 @@ from swiftlite.cli.output import say
 from swiftlite.cli.planning import Planner, distinct
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.reading import Reading
-from swiftlite.evaluation.metrics import Metric
+from swiftlite.evaluation.scoring import Metric
 
 _FILTERS = ("top_k", "top_p", "min_p")
 

@@ -16,8 +16,8 @@ from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import EngineLoader
 from swiftlite.cli.first_release import plan_jobs
 from swiftlite.cli.job_flags import DATASET_FLAGS, JobFlags
-from swiftlite.cli.jobs import ROWS_FAILED, run_job
-from swiftlite.cli.output import own_stdout, print_table, score_file
+from swiftlite.cli.jobs import ROWS_FAILED, JobScores, run_job
+from swiftlite.cli.output import column_of, own_stdout, print_table
 from swiftlite.cli.parsing import flag, parse
 from swiftlite.data.rows import MAX_ROW_CHARACTERS
 from swiftlite.evaluation.metrics import find_metrics
@@ -59,10 +59,10 @@ def _answer_dataset(flags: InferFlags, stdout: TextIO) -> int:
     with contextlib.ExitStack() as stack:
         [job] = plan_jobs(flags, metrics, stack)
         results = stack.enter_context(ResultFile(job.path, job.stamp))
-        run_job(job, results, partial(_show, stdout) if flags.stream else None)
+        scores = JobScores(job, metrics)
+        run_job(job, results, scores, partial(_show, stdout) if flags.stream else None)
     if metrics:
-        column = score_file(job.path, metrics, distinct=not job.dataset.has_repeats)
-        print_table({job.checkpoint.name: column}, stdout)
+        print_table({job.checkpoint.name: column_of(scores.evaluation())}, stdout)
     return ROWS_FAILED if results.totals["failed"] else 0
 
 

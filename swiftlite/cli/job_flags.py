@@ -33,7 +33,7 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
     load_data_args: bool = flag("Use the validation data that an ms-swift checkpoint was trained with.", False)
     allowed_media_domains: tuple[str, ...] = flag("Private hosts that a hub dataset may name, as HOST[:PORT].", ())
     allowed_local_media_path: Path | None = flag("A folder whose images a hub dataset may name.")
-    metric: tuple[str, ...] = flag("acc, exact_match, math, rouge, or FILE.py:FUNCTION.", ())
+    metric: tuple[str, ...] = flag("acc, exact_match, math, rouge, FILE.py:FUNCTION or MODULE:FUNCTION.", ())
 
     @abstractmethod
     def result_paths(self) -> list[Path]:

@@ -4,13 +4,10 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import TextIO
 
-from swiftlite.batch.results import read_records
-from swiftlite.evaluation.aggregation import COUNTS, Score, score_records
-from swiftlite.evaluation.metrics import Metric
+from swiftlite.evaluation.aggregation import COUNTS, Evaluation, Score
 
 Column = Mapping[str, Score | int]
 
@@ -36,15 +33,15 @@ def own_stdout() -> Iterator[TextIO]:
         os.close(real)
 
 
-def score_file(path: Path, metrics: Sequence[Metric], *, distinct: bool = False) -> Column:
-    evaluation = score_records(read_records(path), metrics, distinct=distinct)
-    return evaluation.scores | {name: getattr(evaluation, name) for name in COUNTS}
+def column_of(evaluation: Evaluation) -> Column:
+    counts = {name: getattr(evaluation, name) for name in COUNTS if name != "skipped" or evaluation.skipped}
+    return evaluation.scores | counts
 
 
-def print_table(columns: Mapping[str, Column], stdout: TextIO) -> None:
+def print_table(columns: Mapping[str, Column], stdout: TextIO, title: str = "mean") -> None:
     from rich import box, console, table
 
-    headers = [table.Column(name, overflow="fold") for name in ("mean [95% interval]", *columns)]
+    headers = [table.Column(name, overflow="fold") for name in (f"{title} [95% interval]", *columns)]
     grid = table.Table(*headers, box=box.MARKDOWN, show_edge=False)
     names = dict.fromkeys(name for column in columns.values() for name in column)
     if not any(column.get("timed_out") for column in columns.values()):

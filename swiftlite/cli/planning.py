@@ -18,7 +18,7 @@ from swiftlite.cli.jobs import Job
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.reading import Reading
 from swiftlite.evaluation.aggregation import check_labelled
-from swiftlite.evaluation.metrics import Metric
+from swiftlite.evaluation.scoring import Metric
 
 DEFAULTS = 2  # it goes up in a release that gives the same command other records
 

@@ -61,7 +61,8 @@ def evaluate(
     else:
         examples = Dataset.of_rows(dataset, columns)
     check_labelled(examples, found)
-    runner = BatchRunner(engine, config, Prompting(system=system), adapter_request)
+    needs_ids = any(metric.needs_ids for metric in found)
+    runner = BatchRunner(engine, config, Prompting(system=system), adapter_request, records_ids=needs_ids)
     with contextlib.closing(runner.records(examples)) as records:
         return score_records(records, found, keep_rows=True, distinct=True)
 

@@ -17,20 +17,23 @@ from functools import lru_cache
 from typing import Any
 
 from infer_engines.errors import SwiftliteError
-from swiftlite.evaluation.math_text import differ_in_half_of_day, final_answer, reference_texts, response_text
+from swiftlite.evaluation.math_text import Prepared, differ_in_half_of_day, final_answer, reference_texts, response_text
 
 SECONDS = 5.0  # of CPU time, so that a busy machine gives the same scores
 
 
 def is_right(label: str, response: str) -> bool | None:
     """None if the time ran out."""
-    if final_answer(label) == response.strip():
-        return True
-    return not differ_in_half_of_day(final_answer(label), response) and _worker().ask(label, response, is_label=True)
+    expected, given = final_answer(label), final_answer(response)
+    if not given or expected == given:
+        return bool(given)
+    return not differ_in_half_of_day(expected, given) and _worker().ask(label, response, is_label=True)
 
 
 def same(one: str, other: str) -> bool:
-    return not differ_in_half_of_day(one, other) and bool(_worker().ask(one, other, is_label=False))
+    if differ_in_half_of_day(final_answer(one), final_answer(other)):
+        return False
+    return bool(_worker().ask(one, other, is_label=False))
 
 
 class _Worker:
@@ -93,15 +96,19 @@ def serve() -> None:
     os.dup2(2, 1)
     import math_verify
 
+    from swiftlite.evaluation.math_values import differ
+
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limit is off
     latex = math_verify.LatexExtractionConfig()
     latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
 
     @lru_cache(maxsize=4096)
-    def parse(text: str) -> Any:
-        return math_verify.parse(text, [latex, math_verify.ExprExtractionConfig()], parsing_timeout=None)
+    def parse(answer: Prepared) -> Any:
+        if answer.is_formula:
+            return math_verify.parse(answer.text, [latex], extraction_mode="first_match", parsing_timeout=None)
+        return math_verify.parse(answer.text, [latex, math_verify.ExprExtractionConfig()], parsing_timeout=None)
 
-    parse(r"$\frac{x}{2}$")  # the first is slow, and no answer should pay for that
+    parse(Prepared(r"$\frac{x}{2}$", True))  # the first is slow, and no answer should pay for that
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
@@ -110,6 +117,7 @@ def serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         texts = reference_texts(first) if is_label else [response_text(first)]
         expected: Any = next(filter(None, map(parse, texts)), [])
-        is_equal = math_verify.verify(expected, parse(response_text(response)), timeout_seconds=None)
+        given = parse(response_text(response))
+        is_equal = math_verify.verify(expected, given, timeout_seconds=None) and not differ(expected[0], given[0])
         signal.setitimer(signal.ITIMER_PROF, 0)
         os.write(replies, b"1\n" if is_equal else b"0\n")

@@ -7,7 +7,9 @@ expression that is more than a number is marked as a formula.
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from swiftlite.evaluation.math_forms import starts_as_mathematics, stated_answer
 from swiftlite.evaluation.math_words import CHANGE_THE_NUMBER, FUNCTIONS, GREEK_LETTERS, NOT_UNITS, is_unit
 
 
@@ -20,6 +22,13 @@ def _word_in(words: Iterable[str]) -> str:
 
 
 _FINAL_LINE = re.compile(r"^####(.+)\s*\Z", re.MULTILINE)  # GSM8K's solutions end so
+_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|</s>")
+# Around a formula: "about", punctuation, degrees, and emoji.
+_TRIMMINGS = re.compile(r"\A(?:\\approx|[~\u2248`])|(?:[.,;?` \u2600-\u27bf\ufe0f\U0001f300-\U0001faff]|°[CF]?){1,9}\Z")
+_THOUSANDS = re.compile(r"(?<=\d)\\,(?=\d{3}(?!\d))")
+_CURRENCY = re.compile(r"\\\$|[€£¥₹]")
+_CHINESE_UNIT = re.compile(r"(?<=\d) ?(?![\u5341\u767e\u5343\u4e07\u4ebf])[\u4e00-\u9fff]\Z")  # and no power of ten
+_ONE_FORMULA = re.compile(r"\$\$?([^$]+)\$\$?\.?|\\[(\[]((?:(?!\\[(\[]).)+)\\[)\]]\.?", re.DOTALL)
 _COUNTED_IN_DOZENS = re.compile(r"\bdozens? (?=[a-z]{3})")  # "7 dozen eggs" answers "how many dozen eggs?"
 _HALF_OF_DAY = re.compile(r"\d(?:\W|text|mathrm|mbox)*([ap])\.?m\b", re.IGNORECASE)
 
@@ -79,20 +88,32 @@ _PIECE = re.compile(rf"(?P<marked>{_MARKED})|(?<![\w\\{{^.$])-?{_TERM}{_CONTINUA
 _NUMBER_AND_LETTERS = re.compile(rf"{_NUMBER}([A-Za-z]*)(?:(?<=[a-z])/[a-z]+)?")  # 3t, 3km, 3km/h
 
 
-def reference_texts(label: str) -> list[str]:
+class Prepared(NamedTuple):
+    text: str
+    is_formula: bool  # which is read whole or not at all, since any number in it is only a part
+
+
+def reference_texts(label: str) -> list[Prepared]:
     """The first of them that has an answer counts."""
-    bare = _without_units(label := final_answer(label))
-    return [_in_prose(label), _delimited(bare)] if _PROSE.search(bare) else [_delimited(bare)]
+    if stated_answer(label := final[1] if (final := _FINAL_LINE.search(label)) else label):
+        return [response_text(label)]
+    bare = _without_units(label := label.strip())
+    return [Prepared(_in_prose(label), False), _delimited(bare)] if _is_prose(bare) else [_delimited(bare)]
 
 
-def response_text(response: str) -> str:
-    bare = _without_units(text := response.strip())
-    return _in_prose(text) if _PROSE.search(bare) or _DECORATED.search(bare) else _delimited(bare)
+def response_text(response: str) -> Prepared:
+    final = stated_answer(response)
+    bare = _without_units(text := _SPECIAL_TOKEN.sub("", final.text if final else response).strip())
+    if (final and final.is_formula) or not (_is_prose(bare) or _DECORATED.search(bare)):
+        return _delimited(bare)
+    leads = final and starts_as_mathematics(text) and "\n" not in text
+    return Prepared("Answer: " * bool(leads) + _in_prose(text), False)  # so that math-verify takes the first number
 
 
-def final_answer(label: str) -> str:
-    final = _FINAL_LINE.search(label)
-    return (final[1] if final else label).strip()
+def final_answer(text: str) -> str:
+    if final := stated_answer(text):
+        return final.text
+    return (line[1] if (line := _FINAL_LINE.search(text)) else text).strip()
 
 
 def differ_in_half_of_day(one: str, other: str) -> bool:
@@ -100,12 +121,19 @@ def differ_in_half_of_day(one: str, other: str) -> bool:
     return len({half for text in (one, other) for half in _HALF_OF_DAY.findall(text.lower())[-1:]}) > 1
 
 
+def _is_prose(text: str) -> bool:
+    return bool(_PROSE.search(text)) and not _ONE_FORMULA.fullmatch(text)
+
+
 def _plain(text: str) -> str:
-    return _COUNTED_IN_DOZENS.sub("", text.replace(r"\$", ""))
+    return _COUNTED_IN_DOZENS.sub("", _CHINESE_UNIT.sub("", _CURRENCY.sub("", text)))
 
 
-def _delimited(text: str) -> str:
-    return f"${_in_latex(text.removesuffix('.'))}$"
+def _delimited(text: str) -> Prepared:
+    if marked := _ONE_FORMULA.fullmatch(text):
+        text = marked[1] or marked[2]
+    formula = _TRIMMINGS.sub("", _THOUSANDS.sub("", " ".join(text.replace("$", "").split())))
+    return Prepared(f"${_in_latex(formula)}$", True)
 
 
 def _in_prose(text: str) -> str:
@@ -129,6 +157,7 @@ def _has_only_a_unit(term: re.Match[str]) -> bool:
 
 def _in_latex(formula: str) -> str:
     """With commands for the characters that math-verify cannot parse."""
+    formula = re.sub(r"\\?sqrt ?\(([^()]*)\)", r"\\sqrt{\1}", formula.replace("\u2212", "-"))
     formula = re.sub(rf"√ ?({_ARGUMENT})", r"\\sqrt{\1}", formula)
     return re.sub(_GREEK, lambda letter: _command_for(letter[0]), formula)
 

@@ -1,39 +1,24 @@
-"""How one answer is scored against its row."""
+"""The built-in metrics, which grade a response's final answer, and finding a metric by its name."""
 
 import importlib.util
-import inspect
-import json
-import math
 import runpy
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from decimal import Decimal
-from numbers import Real
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
-from swiftlite.batch.results import Record
+from swiftlite.batch.results import Record, final_answer_of, samples_of
+from swiftlite.batch.thoughts import without_thoughts
 from swiftlite.data.text import expanded
 from swiftlite.evaluation import math_judge
+from swiftlite.evaluation.functions import metric_of
+from swiftlite.evaluation.scoring import Metric, SampleScores, TimedOut, spelled
 
 MetricLike = str | Callable[..., Any]
 
 # Scripts written without spaces count a character a word. The library's own tokenizer drops all but a-z and 0-9.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
-
-
-class OutOfTimeError(Exception):
-    """A metric gave up on an answer, which then scores 0."""
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    score: Callable[[str, Record], dict[str, float]]
-    same_answer: Callable[[str, str], bool] | None = None  # for voting. A text with no answer differs from itself
-    needs_label: bool = True
-    can_pass: bool = True  # values that are all 0 or 1 mean wrong and right
 
 
 def find_metrics(given: MetricLike | Iterable[MetricLike]) -> list[Metric]:
@@ -47,7 +32,8 @@ def find_metrics(given: MetricLike | Iterable[MetricLike]) -> list[Metric]:
 
 def _find(given: object) -> Metric:
     if callable(given):
-        return _of_function(getattr(given, "__name__", type(given).__name__), given)
+        named = getattr(given, "func", given)  # of a partial
+        return metric_of(getattr(given, "__name__", getattr(named, "__name__", type(named).__name__)), given)
     name = checks.label("a metric", given)
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
@@ -59,53 +45,31 @@ def _find(given: object) -> Metric:
     try:
         file = expanded(f"{place.removesuffix('.py')}.py")
         is_file = place.endswith(".py") or file.is_file()
-        names = runpy.run_path(str(file)) if is_file else vars(importlib.import_module(place))
+        module = SimpleNamespace(**runpy.run_path(str(file))) if is_file else importlib.import_module(place)
+        found = getattr(module, function, None)  # which a lazy module, such as TRL's, imports only now
     except Exception as error:  # it is the user's code
         raise InvalidRequestError(f"cannot load {place}: {type(error).__name__}: {error}") from error
-    if not callable(names.get(function)):
+    if not callable(found):
         raise InvalidRequestError(f"{place} has no function {function!r}")
-    return _of_function(function, names[function])
+    return metric_of(function, found)
 
 
-def _of_function(name: str, function: Callable[..., Any]) -> Metric:
-    try:
-        signature = inspect.signature(function)
-        takes_row = "row" in signature.parameters
-        signature.bind("", "", **{"row": {}} if takes_row else {})
-    except (TypeError, ValueError):
-        raise InvalidRequestError(f"the metric {name} must take (response, label) or (response, label, row)") from None
+def _of_answers(score: Callable[[str, list[str]], SampleScores]) -> Callable[[Record], list[SampleScores]]:
+    """A list of labels is several right answers. A reference may have a thought too."""
 
-    def score(response: str, record: Record) -> dict[str, float]:
-        try:
-            result = function(response, record.get("labels"), **{"row": record} if takes_row else {})
-        except Exception as error:
-            raise InvalidRequestError(f"the metric {name} raised {type(error).__name__}: {error}") from error
-        named = result if isinstance(result, Mapping) else {name: result}
-        values = {str(key): value.tolist() if hasattr(value, "tolist") else value for key, value in named.items()}
-        if not (values and all(isinstance(value, Real) and math.isfinite(value) for value in values.values())):
-            raise checks.refusal(f"what the metric {name} returns", "a finite number or a dict of them", result)
-        return {key: float(value) for key, value in values.items()}
+    def score_samples(record: Record) -> list[SampleScores]:
+        labels = record["labels"] if isinstance(record["labels"], list) else [record["labels"]]
+        references = [without_thoughts(label) or label for label in map(spelled, labels)]
+        return [score(final_answer_of(sample), references) for sample in samples_of(record)]
 
-    return Metric(name, score, needs_label=not takes_row)
-
-
-def _references(record: Record) -> list[str]:
-    """A list of labels is several right answers."""
-    labels = record["labels"] if isinstance(record["labels"], list) else [record["labels"]]
-    return list(map(_spelled, labels))
-
-
-def _spelled(label: object) -> str:
-    if isinstance(label, float):
-        return format(Decimal(repr(label)), "f")  # not 1e-05, in which e would be Euler's number
-    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+    return score_samples
 
 
 def _matching(name: str, tidy: Callable[[str], str]) -> Metric:
     return Metric(
         name,
-        lambda response, record: {name: float(tidy(response) in map(tidy, _references(record)))},
-        lambda one, other: tidy(one) == tidy(other),
+        _of_answers(lambda answer, references: {name: float(tidy(answer) in map(tidy, references))}),
+        lambda one, other: bool(one) and tidy(one) == tidy(other),
     )
 
 
@@ -113,13 +77,11 @@ def _math() -> Metric:
     if importlib.util.find_spec("math_verify") is None:  # only the judge's own process imports it
         raise _needs_extra("math", "math-verify is not installed")
 
-    def score(response: str, record: Record) -> dict[str, float]:
-        verdicts = [math_judge.is_right(label, response) for label in _references(record)]
-        if None in verdicts and not any(verdicts):
-            raise OutOfTimeError
-        return {"math": float(any(verdicts))}
+    def score(answer: str, references: list[str]) -> SampleScores:
+        verdicts = [math_judge.is_right(label, answer) for label in references]
+        return TimedOut(math=0.0) if None in verdicts and not any(verdicts) else {"math": float(any(verdicts))}
 
-    return Metric("math", score, math_judge.same)
+    return Metric("math", _of_answers(score), math_judge.same)
 
 
 class _WordTokenizer:
@@ -136,11 +98,11 @@ def _rouge() -> Metric:
     names = {"rouge1": "rouge-1", "rouge2": "rouge-2", "rougeL": "rouge-l"}
     scorer = _import("rouge_score.rouge_scorer", "rouge").RougeScorer(list(names), tokenizer=_WordTokenizer())
 
-    def score(response: str, record: Record) -> dict[str, float]:
-        best = scorer.score_multi(_references(record), response)
+    def score(answer: str, references: list[str]) -> SampleScores:
+        best = scorer.score_multi(references, answer)
         return {ours: float(best[theirs].fmeasure) for theirs, ours in names.items()}
 
-    return Metric("rouge", score, can_pass=False)
+    return Metric("rouge", _of_answers(score), can_pass=False)
 
 
 def _import(module: str, metric: str) -> Any:

@@ -14,21 +14,7 @@ from swiftlite import InvalidRequestError, RequestConfig, evaluate
 from swiftlite.evaluation import math_judge
 from swiftlite.evaluation.intervals import interval_around, interval_of
 from tests.support import models
-from tests.support.files import SUMS, chat, write
-
-
-@pytest.fixture
-def score(tmp_path):
-    """Each row is a label and its answers, or a whole record."""
-
-    def score(metrics, *rows):
-        records = [
-            row if isinstance(row, dict) else {"labels": row[0], "samples": [{"response": text} for text in row[1:]]}
-            for row in rows
-        ]
-        return evaluate(None, write(tmp_path / "results.jsonl", records), metrics)
-
-    return score
+from tests.support.files import SUMS, chat
 
 
 def values(evaluation):

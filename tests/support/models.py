@@ -74,10 +74,10 @@ def with_lora(model, seed=0, **options):
 
 
 @torch.no_grad()
-def scripted(token_ids):
+def scripted(token_ids, **overrides):
     """A `tiny()` in which each of these distinct ids is all but surely followed by the next, on any backend."""
     assert len(set(token_ids[:-1])) == len(token_ids) - 1
-    model = tiny()
+    model = tiny(**overrides)
     for name, parameter in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
             parameter.zero_()

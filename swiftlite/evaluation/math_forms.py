@@ -1,0 +1,101 @@
+"""Finds a final answer in the forms that prompts ask for. The last one counts."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]", re.DOTALL)
+_SPACING = r"(?:[\s$]|\\[()\[\] ,]|\\q?quad|\\text\{|\})*+"
+_LISTED = re.compile(rf"{_SPACING}(?:(?:[,;]|and|or){_SPACING})+(?:\w+ ?= ?{_SPACING})?")  # between a list's boxes
+_PERCENT = re.compile(r"\$? ?(?:\\?%|percent)")
+
+_ENCLOSED = (
+    re.compile(r"<(?:final_)?answer>(?! tag)((?:(?!</?(?:final_)?answer>).)*+)(?:</|\Z)", re.DOTALL | re.IGNORECASE),
+    re.compile(r"<\|begin_of_box\|>([^<]*+)<\|end_of_box\|>"),
+    re.compile(r'"(?:final[_ ])?answer"\s*:\s*(?:"([^"\n]*)"|(-?[\d.]+(?:e[-+]?\d+)?))', re.IGNORECASE),
+)
+# GSM8K's, and not a heading of Markdown such as "#### 2. Check".
+_HASHES = re.compile(r"####(?!#) *+(?!\d+[.)] +\S)([-$\\(]*+\d.*|[$\\].+)")
+_ANNOUNCED = re.compile(
+    r"(?P<phrase>(?<!if the )(?<!whether the )\banswer(?: to [\w ]{1,40}?)? (?:is|would be|will be)\b[* ]*+:?)"
+    r"|(?:\banswer|\u7b54\u6848)[* ]*+[:\uff1a=]|\u7b54\u6848[\u662f\u4e3a][:\uff1a]?"
+    r"|^[#* ]*+(?:final )?answer[* ]*+$",
+    re.IGNORECASE | re.MULTILINE,
+)
+_MAX_ANNOUNCED = 100
+_NEXT_LINE = re.compile(r"(?:\s|\*\*)*+(\$\$.{1,999}?\$\$|\\\[.{1,999}?\\\]|[^\n]{0,999})", re.DOTALL)
+_MATHEMATICS = re.compile(r"[-+\u2212\u00b1\u221a\u03c0\u20ac\u00a3(\[{.]*+[\d$\\]|[A-Za-z](?:\(\w\))? ?[=^<>+/]")
+_PARAGRAPH_END = re.compile(r"\n\s*\n|\s*\Z")
+_FIRST_STEP = re.compile(r"1[.)] +\w.*\n+2[.)] ")
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_NUMBERS = re.compile(r"-?[\d.]+(?:,? (?:and|or) -?[\d.]+|, -?[\d.]+)+")
+_WORD = re.compile(r"\(?\w+\)?\.?")
+_VERDICT = re.compile(r"\(?(?:\w|yes|no|true|false|even|odd|none|undefined|infinity)\)?\.?", re.IGNORECASE)
+_CLAUSE_END = re.compile(
+    r"(?<!\b[ap]\.m)\.\s|\u3002|</|,? (?:because|since|which|not|where|when|but|so)\b| \((?=[A-Za-z]{2,}[ .,:])"
+)
+
+
+class Final(NamedTuple):
+    start: int
+    text: str
+    is_formula: bool = False
+
+
+def starts_as_mathematics(text: str) -> bool:
+    return bool(_MATHEMATICS.match(text))
+
+
+def stated_answer(text: str) -> Final | None:
+    boxes = list(_boxes(text))
+    last = _last_boxes(text, boxes) if boxes else None
+    later = [each for each in _unboxed(text) if not boxes or each.start >= boxes[-1][1]]
+    return max(later, default=last)
+
+
+def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
+    """The start, end and content of each that is closed and not empty."""
+    opened: list[re.Match[str]] = []
+    for brace in _BRACE.finditer(text):
+        if brace["box"] or brace[0] == "{":
+            opened.append(brace)
+        elif brace[0] == "}" and opened and (start := opened.pop())["box"]:
+            content = text[start.end() : brace.start()].strip()
+            if content:
+                yield start.start(), brace.end(), content
+
+
+def _last_boxes(text: str, boxes: list[tuple[int, int, str]]) -> Final:
+    first = len(boxes) - 1
+    while first and _LISTED.fullmatch(text, boxes[first - 1][1], boxes[first][0]):
+        first -= 1
+    formula = ", ".join(dict.fromkeys(content for _, _, content in boxes[first:]))
+    return Final(boxes[-1][0], formula + r"\%" * bool(_PERCENT.match(text, boxes[-1][1])), is_formula=True)
+
+
+def _unboxed(text: str) -> Iterator[Final]:
+    for pattern in (*_ENCLOSED, _HASHES):
+        for match in pattern.finditer(text):
+            if content := match[match.lastindex or 0].strip():
+                is_json = match[0].startswith('"')
+                yield Final(match.start(), content.replace("\\\\", "\\") if is_json else content)
+    yield from itertools.islice(_announced(text), 1)
+
+
+def _announced(text: str) -> Iterator[Final]:
+    """From the last to the first, since a model that loops announces thousands."""
+    has_numbers = bool(_NUMBER.search(text))
+    for match in reversed(list(_ANNOUNCED.finditer(text))[-_MAX_ANNOUNCED:]):
+        line = _NEXT_LINE.match(text, match.end())
+        assert line
+        content = re.sub(r"\*\*(?!\w)|(?<![\w)])\*\*|`|\A\*|\*(?=\.?\Z)", "", line[1]).strip()  # Markdown's
+        if starts_as_mathematics(content):
+            clause = _CLAUSE_END.split(content)[0].strip()
+            if not _FIRST_STEP.match(text, line.start(1)):
+                yield Final(match.start(), clause, is_formula=bool(_NUMBERS.fullmatch(clause)))
+        elif _WORD.fullmatch(content):
+            if not (match["phrase"] and has_numbers) or _VERDICT.fullmatch(content):  # not "the answer is correct"
+                yield Final(match.start(), content)
+        elif not match["phrase"] and len(_NUMBER.findall(content)) == 1 and _PARAGRAPH_END.match(text, line.end()):
+            yield Final(match.start(), content)
