@@ -20,7 +20,7 @@ from infer_engines.weights.transfer.buckets import PAGE_BYTES
 from infer_engines.weights.transfer.receiver import Choice, Offer
 from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, dtype_name, dtype_named
 
-FORMAT = 3  # raise it with any change that the other side's last release would refuse or misread
+FORMAT = 4  # raise it with any change that the other side's last release would refuse or misread
 MAX_TIMEOUT = 86_400
 
 T = TypeVar("T")
