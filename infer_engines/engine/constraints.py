@@ -39,7 +39,7 @@ class Constraints:
             grammar = self._grammars.compile(text)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"{kind} cannot be compiled: {error}") from None
-        constraint = Constraint(text, compiled=grammar)
+        constraint = Constraint(text, grammar.tokens.tokenizer.eos_token, compiled=grammar)
         phase = "start" if self._info.is_encoder_decoder else self._reasoning.follow(prompt).phase
         thinks = self._has_thoughts or decoding.split_reasoning or decoding.max_reasoning_tokens is not None
         if phase == "answer" or (phase == "start" and not thinks):

@@ -25,6 +25,7 @@ class Sample:
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
         self.generated += 1
-        if token_id in self.job.decoding.stop_token_ids or (self.matcher and self.matcher.is_exhausted):
+        constraint = self.job.constraint
+        if token_id in self.job.decoding.stop_token_ids or (constraint and token_id == constraint.end_id):
             return "stop"
         return "length" if self.generated >= self.job.max_tokens else None

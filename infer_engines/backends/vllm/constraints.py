@@ -57,8 +57,9 @@ def take_back_first_token(sample: Sample) -> bool:
 def _can_start(sample: Sample) -> bool:
     """vLLM ends a grammar with the tokenizer's EOS, whatever the settings say, and refuses special tokens in it."""
     job, matcher = sample.job, sample.matcher
+    assert job.constraint is not None
     assert matcher is not None
-    ends_plainly = matcher.end_id in job.decoding.stop_token_ids and not matcher.text_stop_ids
+    ends_plainly = job.constraint.end_id in job.decoding.stop_token_ids and not matcher.text_stop_ids
     return (
         matcher.is_fresh and ends_plainly and sample.generated >= job.min_tokens and not matcher.grammar.needs_tokenizer
     )

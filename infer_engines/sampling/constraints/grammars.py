@@ -23,6 +23,7 @@ class Constraint:
     """A job's grammar, and what may come before it: a thought, and the markers around that."""
 
     lark: str
+    end_id: int  # llguidance's EOS. It ends an answer that cannot go on, even with `ignore_eos`
     phase: str = "answer"  # at the end of the prompt, as in `tokenization.reasoning`
     markers: Mapping[str, Mapping[tuple[int, ...], str]] = field(default_factory=dict)  # from a phase to the next
     close: bytes = b""  # what ends a thought

@@ -21,10 +21,9 @@ class Matcher:
     def __init__(self, constraint: Constraint, grammar: Grammar, stop_ids: Sequence[int]) -> None:
         self._constraint, self.grammar, self._stop_ids = constraint, grammar, stop_ids
         self._tokenizer = tokenizer = grammar.tokens.tokenizer
-        self.end_id = tokenizer.eos_token  # llguidance allows it where the grammar may end
+        self._ending_ids = [*stop_ids, constraint.end_id]
         # The grammar could take these for text, and the answer would end unfinished.
-        self.text_stop_ids = [token_id for token_id in stop_ids if not tokenizer.is_special_token(token_id)]
-        self.is_exhausted = False  # whether the last mask left nothing but to end
+        self.text_stop_ids = [token_id for token_id in self._ending_ids if not tokenizer.is_special_token(token_id)]
         self.error = ""
         self._restart()
 
@@ -93,17 +92,15 @@ class Matcher:
                 self._enter(self._markers[()])
 
     def _allowed(self, may_stop: bool) -> Bitmask | int:
-        self.is_exhausted = False
         if self.phase == "thought":
             return self._in_thought()
         mask = np.frombuffer(self._parser.compute_bitmask(), np.uint8).copy()
         if not self._fits_grammar:
             mask[:] = 0
         elif self._parser.is_accepting():
-            _clear(mask, [self.end_id, *self._stop_ids])
-            self.is_exhausted = not (mask.any() or self._markers)
-            if self.is_exhausted and not (may_stop and self._stop_ids):
-                return self._stop_ids[0] if self._stop_ids else self.end_id
+            _clear(mask, self._ending_ids)
+            if not (mask.any() or self._markers or (may_stop and self._stop_ids)):
+                return self._ending_ids[0]  # whatever would hold the end back
             _set(mask, self._stop_ids)
         else:
             _clear(mask, self.text_stop_ids)
@@ -115,7 +112,7 @@ class Matcher:
         close = self._constraint.close
         begun = next(length for length in reversed(range(len(close))) if self._tail.endswith(close[:length]))
         mask = np.full(-(-self._tokenizer.vocab_size // 8), 255, np.uint8)
-        _clear(mask, [*self._stop_ids, *self.grammar.tokens.overshooting(close, begun)])
+        _clear(mask, [*self._ending_ids, *self.grammar.tokens.overshooting(close, begun)])
         return mask
 
 
