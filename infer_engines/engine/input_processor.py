@@ -211,7 +211,9 @@ class InputProcessor:
             make_job = partial(self._generate_job, config, self._decoding(config), adapter, position)
             job = make_job(replace(prompt, images=()))
             tokenizer = self._info.tokenizer
-            calls = CallFormat(tokenizer, request.tools) if request.tools and can_parse_calls(tokenizer) else None
+            source, calls = (request.chat_template_kwargs or {}).get("chat_template"), None
+            if request.tools and can_parse_calls(tokenizer, source):
+                calls = CallFormat(tokenizer, request.tools, source)
         except SwiftliteError as error:
             error.request_id = request.request_id
             raise

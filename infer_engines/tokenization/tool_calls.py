@@ -1,4 +1,4 @@
-"""Reads tool calls out of an answer as it is written, by the tokenizer's `response_template`."""
+"""Reads tool calls out of an answer as it is written, with transformers' response parser."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import xxhash
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.responses import FinishReason
+from infer_engines.tokenization.call_syntaxes import syntax_of
 from infer_engines.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -23,20 +24,72 @@ _REST = "(the rest)"
 _BACKLOG_SHARE = 16
 
 
-def can_parse_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
-    template = getattr(tokenizer, "response_template", None)
-    if not (isinstance(template, Mapping) and hasattr(tokenizer, "get_response_parser")):
-        return False
-    return bool({"open", "open_pattern"}.intersection(template.get("fields", {}).get(_CALLS, ())))
+def can_parse_calls(tokenizer: PreTrainedTokenizerBase, chat_template: str | None = None) -> bool:
+    return _response_template(tokenizer, chat_template) is not None
+
+
+def _response_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> Any:
+    """The tokenizer's own if that reads calls, or else the one that fits the chat template."""
+    if not hasattr(tokenizer, "get_response_parser"):
+        return None
+    own = getattr(tokenizer, "response_template", None)
+    if isinstance(own, Mapping) and {"open", "open_pattern"}.intersection(own.get("fields", {}).get(_CALLS, ())):
+        return own
+    syntax = syntax_of(tokenizer, chat_template)
+    return syntax and syntax.response_template
+
+
+def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The plain schemas that a value may fit, behind its references and unions. Each has at most one type."""
+    plain: list[Mapping[str, Any]] = []
+    waiting, followed = [schema], set()
+    while waiting:
+        schema = waiting.pop()
+        if not isinstance(schema, Mapping):
+            plain.append({})
+        elif isinstance(reference := schema.get("$ref"), str):
+            if reference not in followed:
+                followed.add(reference)
+                waiting.append(_referred(reference, root))
+        elif isinstance(union := schema.get("anyOf") or schema.get("oneOf"), list):
+            waiting += reversed(union)
+        elif isinstance(both := schema.get("allOf"), list) and len(both) == 1:
+            waiting += both
+        elif isinstance(kinds := schema.get("type"), list):
+            plain += [{**schema, "type": kind} for kind in kinds]
+        else:
+            plain.append(schema)
+    return plain
+
+
+def _referred(reference: str, root: Any) -> Any:
+    for key in reference.split("/")[1:]:
+        root = root.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
+    return root
+
+
+def _with_plain_types(tool: Any) -> Any:
+    """The parser casts a bare argument to its type, but does not look for that behind pydantic's references."""
+    try:
+        function = tool.get("function", tool)
+        root = function["parameters"]
+        properties = {key: {"anyOf": alternatives(schema, root)} for key, schema in root["properties"].items()}
+        for key, schema in properties.items():
+            schema["nullable"] = root["properties"][key].get("nullable")
+        return {"name": function["name"], "parameters": {"properties": properties}}
+    except (AttributeError, KeyError, TypeError):  # a Python function, or a tool without parameters
+        return tool
 
 
 class CallFormat:
     """How a model writes calls to one request's tools."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Sequence[Any]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, tools: Sequence[Any], chat_template: str | None = None
+    ) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
-        template = tokenizer.response_template
+        template = _response_template(tokenizer, chat_template)
         # With a field that takes whatever the others leave, each character is either in an event or in a delimiter.
         fields = {
             name: {**field, "optional": True}
@@ -47,7 +100,7 @@ class CallFormat:
             self.template = load_response_template({**template, "fields": fields | {_REST: {}}})
         except ValueError as error:
             raise InvalidRequestError(f"the tokenizer's response_template is not valid: {error}") from None
-        self._tokenizer, self._tools = tokenizer, list(tools)
+        self._tokenizer, self._tools = tokenizer, [*map(_with_plain_types, tools)]
 
     def readers(self, vocabulary: Vocabulary, prompt: Sequence[int], n: int) -> list[CallReader]:
         text = vocabulary.decode(prompt)

@@ -36,7 +36,7 @@ def as_written(tokenizer, arguments):
     return whole.removeprefix(prompt)
 
 
-def answer(tokenizer, text, ending="stop", **settings):
+def answer(tokenizer, text, ending="stop", tools=TOOLS, **settings):
     """The choice that the engine makes of a backend that writes `text`. A stream must add up to the same."""
     prompt, token_ids = (tokenizer.encode(each, add_special_tokens=False) for each in (prompt_of(tokenizer), text))
     job = GenerateJob(tuple(prompt), resolve(RequestConfig(**settings), None, tokenizer), len(token_ids), 0, 0)
@@ -44,7 +44,7 @@ def answer(tokenizer, text, ending="stop", **settings):
     shared = {"model": "", "vocabulary": vocabulary, "reasoning": Reasoning(tokenizer, vocabulary)}
     results = []
     for streaming in (False, True):
-        calls = CallFormat(tokenizer, TOOLS)
+        calls = CallFormat(tokenizer, tools)
         task = GenerateState("", job, streaming=streaming, continues_text=False, calls=calls, **shared)
         task.deliver = results.append
         for count, token_id in enumerate(token_ids, 1):
@@ -147,8 +147,9 @@ def test_engine_reads_calls_only_for_a_request_with_tools(load):
     assert first.text == plain.text == plain.message.content == "".join(PIECES)
     assert plain.message.tool_calls is None
 
-    tokenizer.response_template = tokenizer.response_template | {"version": 99}
+    tokenizer.response_template = tokenizer_of("qwen3").response_template | {"version": 99}
     with pytest.raises(InvalidRequestError, match="response_template is not valid"):
         engine.infer(requests)
     tokenizer.response_template = None
+    tokenizer.chat_template = "{{ tools }}{{ messages[0].content }}\n\n"  # it does not say how a call is written
     assert engine.infer(requests)[0].choices[0].message == plain.message

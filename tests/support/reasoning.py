@@ -9,9 +9,9 @@ from trl import chat_template_utils
 from tests.support.models import scripted
 
 
-def byte_tokenizer(template):
+def byte_tokenizer(template, eos="<|im_end|>"):
     """One token a byte, so that `<think>` comes in pieces, except for the template's control tokens."""
-    first = ["<pad>", "<s>", "<|im_end|>"]  # the last has the tiny models' EOS id
+    first = ["<pad>", "<s>", eos]  # the last has the tiny models' EOS id
     alphabet = [*first, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     rules = Tokenizer(models.BPE({piece: rank for rank, piece in enumerate(alphabet)}, []))
     rules.pre_tokenizer, rules.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -1,6 +1,7 @@
 """/v1/chat/completions: its requests, and the shape of its choices."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from infer_engines import checks
@@ -9,15 +10,17 @@ from infer_engines.images.references import has_images
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest
 from infer_engines.responses import TopLogprob
+from infer_engines.tokenization.chat_template import ChatTemplate
 from infer_engines.tokenization.tool_calls import can_parse_calls
 from swiftlite.server.bodies import load_json
 from swiftlite.server.openai.fields import ApiRequest, Body, checked_body, config_of, given, unsupported
 from swiftlite.server.openai.formats import FORMAT_FIELDS, apart_from_thought, with_constraint
 from swiftlite.server.openai.replies import Part, Reply, finite
 from swiftlite.server.openai.template_options import TEMPLATE_FIELDS, template_options
+from swiftlite.server.openai.tools import TOOL_FIELDS, ToolUse
 from swiftlite.server.service import Service
 
-_FIELDS = ("messages", "max_completion_tokens", "tools", "tool_choice")
+_FIELDS = ("messages", "max_completion_tokens", *TOOL_FIELDS)
 _LABELS = ("metadata", "safety_identifier", "prompt_cache_key")  # like `user`, they ask nothing of the answer
 _NO_OPS: dict[str, list[Any]] = {
     **{name: [] for name in ("audio", "moderation", "prediction", "web_search_options")},
@@ -27,7 +30,6 @@ _NO_OPS: dict[str, list[Any]] = {
     "function_call": ["none"],
     "functions": [[]],
     "modalities": [["text"]],
-    "parallel_tool_calls": [True],
     "service_tier": ["auto", "default"],
     "store": [False],
     "verbosity": ["medium"],
@@ -50,20 +52,25 @@ class ChatReply(Reply):
         config = model.prompting.config(config_of(body, service.defaults))
 
         options = body["chat_template_kwargs"] = template_options(body, model, service.engine.tokenizer)
-        tools = _tools(body)
+        tools = ToolUse.of(body)
         messages = [_message(message) for message in checks.many("messages", body.get("messages"))]
-        request = model.prompting.request(messages, tools, options)
-        config = apart_from_thought(config, body, model, service.engine.tokenizer)
-        if tools and not (request.tools and can_parse_calls(service.engine.tokenizer)):
-            lack = "its tokenizer has no response_template for them" if request.tools else "of ms-swift's template"
+        request = model.prompting.request(messages, tools.shown, options)
+        if tools.shown and not (request.tools and can_parse_calls(service.engine.tokenizer)):
+            lack = (
+                "it has neither a known syntax nor a response_template" if request.tools else "of ms-swift's template"
+            )
             raise unsupported("tools", f"the tool calls of {model.name} cannot be read, because {lack}")
         _check_history_is_shown(request, service)
         if has_images(request) and Capability.IMAGES not in service.engine.capabilities:
             raise unsupported("messages", f"{model.name} does not take images")
-        return ApiRequest.of(body, model, [service.settings.images.admit(request, service.state)], config)
+        config = apart_from_thought(tools.constrain(config, service), body, model, service.engine.tokenizer)
+        asked = ApiRequest.of(body, model, [service.settings.images.admit(request, service.state)], config)
+        return replace(asked, check_calls=tools.check)
 
     def choice(self, part: Part) -> dict[str, Any]:
         request, calls = self._request, part.tool_calls
+        if request.check_calls:
+            request.check_calls(calls)
         text = part.text
         if part.starts_text:
             prompting = request.model.prompting
@@ -90,17 +97,6 @@ class ChatReply(Reply):
 
 def _token(token: TopLogprob) -> dict[str, Any]:
     return {"token": token.token, "logprob": finite(token.logprob), "bytes": token.bytes}
-
-
-def _tools(body: Body) -> list[Any] | None:
-    tools = list(checks.many("tools", body.get("tools", [])))
-    for tool in tools:
-        tool = given("a tool", tool, ["function"], {"type": ["function"], "custom": []})
-        named = ["name", "description", "parameters", "return"]  # the last is in transformers' schemas
-        checks.label("a tool's name", given("a function", tool.get("function"), named, {"strict": [False]}).get("name"))
-    if (choice := body.get("tool_choice", "auto")) not in ("auto", "none"):
-        raise unsupported("tool_choice", "tool_choice is 'auto' or 'none': nothing can force the model to call a tool")
-    return tools if tools and choice == "auto" else None
 
 
 def _message(raw: object) -> dict[str, Any]:
@@ -131,5 +127,5 @@ def _call(raw: object) -> dict[str, Any]:
 
 def _check_history_is_shown(request: InferRequest, service: Service) -> None:
     has_calls = any(isinstance(message, Mapping) and "tool_calls" in message for message in request.messages or ())
-    if has_calls and "tool_calls" not in str(service.engine.tokenizer.chat_template):
+    if has_calls and not ChatTemplate(service.engine.tokenizer, "").sample_call:
         raise unsupported("messages", "the model's chat template ignores a message's tool_calls")

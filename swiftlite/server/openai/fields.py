@@ -1,7 +1,7 @@
 """The fields that both of OpenAI's generation APIs have. One that cannot be honoured is refused by name."""
 
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -37,6 +37,7 @@ class ApiRequest:
     prompt_logprobs: int | None  # how many of the likeliest tokens to list at each position
     echoes: bool = False
     generates: bool = True  # unless max_tokens is 0
+    check_calls: Callable[[list[dict[str, Any]]], None] | None = None  # raises for one that the client must not get
 
     @property
     def tells_prompts(self) -> bool:
