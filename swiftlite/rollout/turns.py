@@ -15,6 +15,8 @@ from infer_engines.requests import InferRequest
 from infer_engines.responses import InferResponse
 from infer_engines.streamer import TokenStreamer
 from infer_engines.tokenization.chat_template import ChatTemplate, Messages
+from infer_engines.tokenization.message_reader import MessageReader, SpecialTokens
+from infer_engines.tokenization.reasoning import Reasoning
 from infer_engines.tokenization.tool_calls import CallFormat, ToolCall, can_parse_calls
 from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite.rollout.inputs import images_in, vision_of
@@ -28,7 +30,8 @@ class TurnReader:
     """The engine parses calls only after a chat, and an episode's later prompts are ids."""
 
     def __init__(self, engine: InferEngine, vocabulary: Vocabulary, request: InferRequest) -> None:
-        tokenizer, self._vocabulary = engine.tokenizer, vocabulary
+        self._tokenizer = tokenizer = engine.tokenizer
+        self._vocabulary = vocabulary
         self._calls = CallFormat(tokenizer, request.tools) if request.tools and can_parse_calls(tokenizer) else None
 
     @property
@@ -47,9 +50,12 @@ class TurnReader:
 
     def _parse(self, form: CallFormat, response: InferResponse, is_cut: bool) -> list[ToolCall]:
         [choice] = response.choices
-        [reader] = form.readers(self._vocabulary, response.prompt_token_ids, 1)
+        prompt, reasoning = response.prompt_token_ids, Reasoning(self._tokenizer, self._vocabulary)
+        [calls] = form.readers(self._vocabulary, prompt, 1)
+        specials = SpecialTokens(self._vocabulary, frozenset(), continues_text=False)
+        reader = MessageReader(specials, reasoning.form, "".join(reasoning.begun(prompt)), calls, splits=False)
         text = TokenStreamer(self._vocabulary).push_all(choice.token_ids)
-        return reader.push([(text, False)], choice.finish_reason, is_cut=is_cut)[1]
+        return reader.push(None, text, choice.finish_reason, is_cut=is_cut).tool_calls or []
 
 
 class TurnEncoder:

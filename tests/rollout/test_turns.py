@@ -11,10 +11,11 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from infer_engines.tokenization.chat_template import ChatTemplate
+from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite import InferRequest, SwiftliteError, UnsupportedError
-from swiftlite.rollout.turns import TurnEncoder
+from swiftlite.rollout.turns import TurnEncoder, TurnReader
 from tests.support import models
-from tests.support.tools import TOOLS
+from tests.support.tools import TOOLS, stock_tokenizer
 
 FOLDER = files("trl") / "chat_templates"
 TEMPLATES = sorted(file.name.removesuffix(".jinja") for file in FOLDER.iterdir() if file.name.endswith(".jinja"))
@@ -55,7 +56,7 @@ def rendered(tokenizer, chat):
 
 
 def shows_call_and_result(text, result):
-    is_left_open = re.search("call.end.><.tool.outputs", text)  # DeepSeek V3 closes only a turn of several calls
+    is_left_open = re.search(r"call.end.>\n?<.tool.output", text)  # DeepSeek V3 closes only a turn of several calls
     return "Bern" in text and result in text and not is_left_open
 
 
@@ -138,3 +139,19 @@ def test_template_that_hides_earlier_answers_is_refused():
     tokenizer = with_template("{{ messages[-1].content }}")
     with pytest.raises(UnsupportedError, match="earlier answer"):
         between(tokenizer, [5])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "opening"), [("<|im_start|>assistant\n", "<think>"), ("<|im_start|>assistant\n<think>\n", "")]
+)
+def test_call_inside_a_thought_is_not_made(prompt, opening):
+    tokenizer = stock_tokenizer("qwen3")
+    written = '<tool_call>\n{"name": "weather", "arguments": {"city": "Bern"}}\n</tool_call>'
+    text = f"{opening}{written.replace('Bern', 'Oslo')}</think>{written}"
+    choice = SimpleNamespace(text=text, token_ids=tokenizer.encode(text), finish_reason="stop")
+    choice.message = SimpleNamespace(reasoning_content=None)
+    reader = TurnReader(
+        SimpleNamespace(tokenizer=tokenizer), Vocabulary(tokenizer), InferRequest([QUESTION], tools=TOOLS)
+    )
+    message = reader.message(SimpleNamespace(choices=[choice], prompt_token_ids=tokenizer.encode(prompt)), is_cut=False)
+    assert [each["function"]["arguments"] for each in message["tool_calls"]] == [{"city": "Bern"}]
