@@ -1,5 +1,6 @@
 """Samples answers, and pads them into the tensors that a trainer needs."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -59,8 +60,9 @@ class RolloutBatch:
     rewards: Tensor | None = None  # [rows], NaN for a row that has none
     end_reasons: list[EndReason] | None = None  # of episodes
     errors: list[Exception | None] | None = None  # what each episode's environment raised
-    _pad_id: int = field(default=0, repr=False)
-    _image_extents: list[ImageExtents] | None = field(default=None, repr=False)
+    # Internal: what indexing and `cat` need to know.
+    pad_id: int = field(default=0, repr=False)
+    image_extents: list[ImageExtents] | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.group)
@@ -73,7 +75,7 @@ class RolloutBatch:
             for name, value in vars(self).items()
             if isinstance(value, Tensor | list)
         }
-        return replace(self, **selected, model_inputs=self._model_inputs().select(rows))
+        return replace(self, **selected, model_inputs=_model_inputs(self).select(rows))
 
     @classmethod
     def cat(cls, batches: Iterable[Self]) -> Self:
@@ -90,7 +92,7 @@ class RolloutBatch:
         merged: dict[str, Any] = {}
         for name, value in vars(first).items():
             values = [getattr(part, name) for part in parts]
-            filler = first._pad_id if name in ("prompt_ids", "completion_ids") else _FILLERS.get(name, 0)
+            filler = first.pad_id if name in ("prompt_ids", "completion_ids") else _FILLERS.get(name, 0)
             if isinstance(value, Tensor) and name in _FROM_PROMPT_ON:
                 merged[name] = joined(values, filler, shifts, prompt_width if name.startswith("prompt") else width)
             elif isinstance(value, Tensor):
@@ -100,7 +102,7 @@ class RolloutBatch:
         if first.sampling_mask is not None:
             _give_own_token(merged["sampling_mask"], merged["completion_ids"])
         merged["group"] = distinct_groups([part.group for part in parts])
-        merged["model_inputs"] = joined_inputs([part._model_inputs() for part in parts], shifts, width)
+        merged["model_inputs"] = joined_inputs([_model_inputs(part) for part in parts], shifts, width)
         return replace(first, **merged)
 
     @staticmethod
@@ -130,8 +132,9 @@ class RolloutBatch:
         moved: dict[str, Any] = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}
         return replace(self, **moved, model_inputs={name: v.to(device) for name, v in self.model_inputs.items()})
 
-    def _model_inputs(self) -> ModelInputs:
-        return ModelInputs(self.model_inputs, self._image_extents or [None] * len(self))
+
+def _model_inputs(batch: RolloutBatch) -> ModelInputs:
+    return ModelInputs(batch.model_inputs, batch.image_extents or [None] * len(batch))
 
 
 def _check_alike(batches: Sequence[RolloutBatch]) -> None:
@@ -182,6 +185,7 @@ class Row:
 
     def add_sampled(self, choice: Choice) -> Self:
         assert choice.token_logprobs is not None
+        start = len(self.completion_ids)
         self.completion_ids += choice.token_ids
         self.mask += [1] * len(choice.token_ids)
         self.logprobs += choice.token_logprobs
@@ -189,6 +193,9 @@ class Row:
         nothing = [()] * len(choice.token_ids)
         self.sampling_mask += choice.sampling_mask or nothing
         self.top_logprobs += top_pairs(choice.logprobs) if choice.logprobs else nothing
+        for at in itertools.compress(itertools.count(start), choice.forced or ()):  # the policy did not choose these
+            self.mask[at], self.logprobs[at], self.weight_versions[at] = 0, 0.0, NO_VERSION
+            self.sampling_mask[at] = self.top_logprobs[at] = ()
         if choice.routed_experts:
             known = sum(map(len, self.routed_experts))
             self.routed_experts.append(torch.from_numpy(np.asarray(choice.routed_experts)[known:].copy()))
@@ -202,6 +209,13 @@ class Row:
         self.weight_versions += [NO_VERSION] * len(token_ids)
         self.sampling_mask += [()] * len(token_ids)
         self.top_logprobs += [()] * len(token_ids)
+
+    def truncate(self, length: int) -> None:
+        """As if the completion had ended after this many tokens."""
+        del self.completion_ids[length:], self.mask[length:], self.logprobs[length:], self.weight_versions[length:]
+        del self.sampling_mask[length:], self.top_logprobs[length:]
+        if self.routed_experts:
+            self.routed_experts = [torch.cat(self.routed_experts)[: len(self.prompt_ids) + length - 1]]
 
 
 def rows_of(response: InferResponse, group: int, images: Sequence[PreparedImage]) -> list[Row]:
@@ -234,8 +248,8 @@ def collate(
         sampling_mask=_sampling_mask(rows, completion_ids) if config.return_sampling_mask else None,
         routed_experts=_routed_experts(rows, prompt_ids, input_ids) if config.return_routed_experts else None,
         rewards=_rewards(rows),
-        _pad_id=pad_id,
-        _image_extents=[vision.extents(row.images) if vision and row.images else None for row in rows],
+        pad_id=pad_id,
+        image_extents=[vision.extents(row.images) if vision and row.images else None for row in rows],
         **_top_logprobs(rows, config.top_logprobs) if config.top_logprobs else {},
     )
 
@@ -277,7 +291,7 @@ def _routed_experts(rows: Sequence[Row], prompt_ids: Tensor, input_ids: Tensor) 
     return table
 
 
-def _top_logprobs(rows: Sequence[Row], count: int) -> dict[str, Tensor]:
+def _top_logprobs(rows: Sequence[Row], count: int) -> dict[str, Any]:
     token_ids = [[[token_id for token_id, _ in top] for top in row.top_logprobs] for row in rows]
     logprobs = [[[logprob for _, logprob in top] for top in row.top_logprobs] for row in rows]
     return {

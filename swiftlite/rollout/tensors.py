@@ -25,6 +25,8 @@ class ModelInputs:
         selected = {}
         for name, tensor in self.tensors.items():
             if not self.is_by_image(name):
+                if len(tensor) != len(self.extents):
+                    raise InvalidRequestError(f"model_inputs[{name!r}] lacks one entry for each row of the batch")
                 selected[name] = tensor[rows]
                 continue
             parts = tensor.split([extents[name] if extents else 0 for extents in self.extents])
