@@ -150,7 +150,7 @@ class GenerateState(RequestState):
         self._decodes_late = not (streaming or decoding.stop or reads)  # nobody reads the text before its end
         self._unfinished = decoding.n
         self._cached_tokens = 0
-        self.hidden_ids = hidden = _hidden_ids(decoding, vocabulary)
+        self.hidden_ids = hidden = hidden_ids(decoding, vocabulary)
         readers = self._readers(reasoning, calls) if reads else [None] * decoding.n
         streamer = partial(
             TokenStreamer,
@@ -257,7 +257,7 @@ class GenerateState(RequestState):
         }
 
 
-def _hidden_ids(decoding: Decoding, vocabulary: Vocabulary) -> frozenset[int]:
+def hidden_ids(decoding: Decoding, vocabulary: Vocabulary) -> frozenset[int]:
     if not decoding.skip_special_tokens:
         return frozenset()
     if decoding.include_stop_str_in_output:

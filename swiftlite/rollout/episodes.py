@@ -6,7 +6,7 @@ import math
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from infer_engines import checks
@@ -19,7 +19,14 @@ from infer_engines.tokenization.chat_template import ChatTemplate, Messages
 from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite.rollout.batches import EndReason, RolloutBatch, Row, collate
 from swiftlite.rollout.environments import AbortedError, EnvCaller, ToolEnv
-from swiftlite.rollout.inputs import as_requests, config_for_step, images_in, reseeded, with_images_read
+from swiftlite.rollout.inputs import (
+    as_requests,
+    config_for_step,
+    images_in,
+    reseeded,
+    with_images_read,
+    without_other_columns,
+)
 from swiftlite.rollout.turns import TurnEncoder, TurnReader
 
 T = TypeVar("T")
@@ -61,7 +68,7 @@ def run_episodes(
     if config.n > 1 and (config.num_beams or 1) > 1:
         raise InvalidRequestError(f"beam search would give n={config.n} equal episodes: leave num_beams out to sample")
     prompts = list(checks.many("prompts", prompts))
-    requests = as_requests(map(_without_other_columns, prompts))
+    requests = as_requests(map(without_other_columns, prompts))
     if any(request.messages is None for request in requests):
         raise InvalidRequestError("an episode is a chat, so its prompt must be messages, not raw text or ids")
     if isinstance(make_env, list | tuple):
@@ -90,21 +97,6 @@ def run_episodes(
             episode.row.reward = math.nan if episode.row.finish_reason == "abort" else episode.env.reward or 0.0
     batch = collate(engine, config, [each.row for each in episodes], [each.messages for each in episodes])
     return replace(batch, end_reasons=[each.end_reason for each in episodes], errors=[each.error for each in episodes])
-
-
-def _without_other_columns(prompt: object) -> object:
-    """A dataset's row has the chat as `messages`, or as `prompt` in TRL's form."""
-    if not isinstance(prompt, Mapping):
-        return prompt
-    row = {name: value for name, value in prompt.items() if value is not None}
-    if "messages" in row:
-        row.pop("prompt", None)
-    elif isinstance(row.get("prompt"), list | tuple):
-        row["messages"] = row.pop("prompt")
-    if "image" in row:
-        row.setdefault("images", [row["image"]])
-    known = {spec.name for spec in fields(InferRequest)} | {"prompt_token_ids", "multi_modal_data"}
-    return {name: value for name, value in row.items() if name in known}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The requests, images and config of one step's rollouts."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 
 from torch import distributed
@@ -24,6 +25,21 @@ def as_requests(prompts: object) -> list[InferRequest]:
         InferRequest(prompt) if isinstance(prompt, list | tuple) else as_request(prompt)
         for prompt in checks.many("prompts", prompts)
     ]
+
+
+def without_other_columns(prompt: object) -> object:
+    """A dataset's row has the chat as `messages`, or as `prompt` in TRL's form."""
+    if not isinstance(prompt, Mapping):
+        return prompt
+    row = {name: value for name, value in prompt.items() if value is not None}
+    if "messages" in row:
+        row.pop("prompt", None)
+    elif isinstance(row.get("prompt"), list | tuple):
+        row["messages"] = row.pop("prompt")
+    if "image" in row:
+        row.setdefault("images", [row["image"]])
+    known = {spec.name for spec in fields(InferRequest)} | {"prompt_token_ids", "multi_modal_data"}
+    return {name: value for name, value in row.items() if name in known}
 
 
 def config_for_step(config: object, step: int) -> RequestConfig:

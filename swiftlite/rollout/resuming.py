@@ -1,0 +1,59 @@
+"""Continues an aborted answer from its ids, as if it had not been interrupted."""
+
+from dataclasses import replace
+
+from infer_engines.engine.output_processor import hidden_ids
+from infer_engines.generation_config import resolve
+from infer_engines.protocol import InferEngine
+from infer_engines.requests import CONSTRAINTS, InferRequest, RequestConfig
+from infer_engines.responses import Choice
+from infer_engines.streamer import TokenStreamer
+from infer_engines.tokenization.vocabulary import Vocabulary
+from swiftlite.rollout.batches import Row
+
+
+class Resumer:
+    def __init__(self, engine: InferEngine, config: RequestConfig) -> None:
+        self._config = config
+        self._vocabulary = Vocabulary(engine.tokenizer)
+        self._decoding = decoding = resolve(config, engine.generation_config, engine.tokenizer)
+        # These treat a prompt and an answer differently, and a resumed answer's first part is in the prompt.
+        obstacles = {
+            **{name: getattr(config, name) is not None for name in CONSTRAINTS},
+            "presence_penalty": decoding.presence_penalty != 0,
+            "frequency_penalty": decoding.frequency_penalty != 0,
+            "num_beams": decoding.num_beams > 1,
+            **{f"the checkpoint's {name}": True for name in decoding.extras},
+            "an encoder-decoder model": getattr(engine.generation_config, "decoder_start_token_id", None) is not None,
+        }
+        self.obstacle = next((name for name, applies in obstacles.items() if applies), None)
+
+    def rest_of(self, row: Row) -> tuple[InferRequest, RequestConfig]:
+        decoding, done = self._decoding, len(row.completion_ids)
+        config = replace(self._config, n=1)
+        if decoding.min_tokens:
+            config = replace(config, min_tokens=max(decoding.min_tokens - done, 0))
+        if decoding.max_tokens:
+            config = replace(config, max_tokens=decoding.max_tokens - done)
+        return InferRequest(token_ids=row.prompt_ids + row.completion_ids, images=row.images), config
+
+    def extend(self, row: Row, choice: Choice, *, continues_text: bool) -> None:
+        """Decodes the whole answer again, since a character or a stop string may lie across the interruption."""
+        row.add_sampled(choice)
+        decoding = self._decoding
+        streamer = TokenStreamer(
+            self._vocabulary,
+            decoding.stop,
+            hidden_ids=hidden_ids(decoding, self._vocabulary),
+            continues_text=continues_text,
+            includes_stop=decoding.include_stop_str_in_output,
+        )
+        min_tokens = max(decoding.min_tokens, decoding.min_length - len(row.prompt_ids))
+        texts = []
+        for length, token_id in enumerate(row.completion_ids, 1):
+            texts.append(streamer.push(token_id, may_stop=length > min_tokens))
+            if streamer.stopped:
+                row.truncate(length)
+                row.finish_reason = "stop"
+                break
+        row.text = "".join(texts) + streamer.flush()
