@@ -98,6 +98,13 @@ def test_constraint_starts_after_the_thought(engine, script):
     assert re.fullmatch("[0-9]{2}", choice.message.content)
 
 
+@pytest.mark.engine_only
+def test_constraint_starts_after_a_thought_that_its_budget_closed(engine):
+    [choice] = answers(engine, {"prompt": "<think>"}, regex="[0-9]{2}", split_reasoning=True, max_reasoning_tokens=3)
+    assert any(choice.forced)
+    assert re.fullmatch("[0-9]{2}", choice.message.content)
+
+
 def test_model_that_could_think_may_answer_at_once(engine):
     [opening, *_] = models.encode("<think>")
     [choice] = answers(engine, regex="[0-9]{3}", split_reasoning=True, logit_bias={opening: -100})

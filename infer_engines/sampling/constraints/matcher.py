@@ -18,6 +18,8 @@ NOTHING: Bitmask = np.zeros(0, np.uint8)
 class Matcher:
     """In the phases before and after a thought, a marker and the grammar compete until the ids fit only one."""
 
+    _read: int  # tokens of the answer
+
     def __init__(self, constraint: Constraint, grammar: Grammar, stop_ids: Sequence[int]) -> None:
         self._constraint, self.grammar, self._stop_ids = constraint, grammar, stop_ids
         self._tokenizer = tokenizer = grammar.tokens.tokenizer

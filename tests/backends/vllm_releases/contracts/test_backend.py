@@ -167,7 +167,8 @@ def test_prompt_with_images(version):
 @pytest.mark.parametrize("version", RECENT)
 def test_engine_arguments_and_sampling_parameters(version):
     source = vllm(version)
-    arguments = keys_in(BACKEND / "loading.py", "_defaults", "_fixed", "_for_images") | loading._RESERVED
+    arguments = keys_in(BACKEND / "loading.py", "_defaults", "_fixed", "_for_images", "_for_constraints")
+    arguments |= loading._RESERVED
     source.assert_binds("vllm:EngineArgs", 0, arguments, partial=True)
     fields = keys_in(BACKEND / "requests.py", "to_sampling_params", "whole_distribution") | requests.SCORING.keys()
     source.assert_binds("vllm.sampling_params:SamplingParams", 0, fields)
