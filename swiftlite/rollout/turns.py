@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from infer_engines.errors import InvalidRequestError, UnsupportedError
@@ -32,7 +32,8 @@ class TurnReader:
     def __init__(self, engine: InferEngine, vocabulary: Vocabulary, request: InferRequest) -> None:
         self._tokenizer = tokenizer = engine.tokenizer
         self._vocabulary = vocabulary
-        self._calls = CallFormat(tokenizer, request.tools) if request.tools and can_parse_calls(tokenizer) else None
+        tools, source = request.tools, _own_template(request)
+        self._calls = CallFormat(tokenizer, tools, source) if tools and can_parse_calls(tokenizer, source) else None
 
     @property
     def parses_calls(self) -> bool:
@@ -67,7 +68,8 @@ class TurnEncoder:
 
     def __init__(self, engine: InferEngine, template: ChatTemplate, request: InferRequest) -> None:
         self._tokenizer, self._vision = engine.tokenizer, vision_of(engine)
-        self._template, self._request = template, request
+        source, self._request = _own_template(request), request
+        self._template = ChatTemplate(engine.tokenizer, "the model", source) if source else template
         self._chat: Messages = [dict(message) for message in request.messages or ()]  # type: ignore[arg-type]
 
     async def read_images(self, reply: Messages) -> Sequence[PreparedImage]:
@@ -166,6 +168,12 @@ class TurnEncoder:
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _own_template(request: InferRequest) -> str | None:
+    options = request.chat_template_kwargs
+    source = options.get("chat_template") if isinstance(options, Mapping) else None
+    return source if isinstance(source, str) else None  # the engine refuses anything else
 
 
 def _with_arguments_loaded(call: ToolCall) -> ToolCall:

@@ -10,6 +10,7 @@ from swiftlite import InferRequest, RequestConfig, UnsupportedError, load_engine
 from tests.support import models, tools
 from tests.support.engines import assert_idle
 from tests.support.models import EOS, encode
+from tests.support.reasoning import thinker
 from tests.support.servers import served
 
 CONFIG = RequestConfig.for_rollout(max_tokens=16, seed=0)
@@ -56,6 +57,24 @@ def test_every_turn_has_its_parsed_calls_beside_its_whole_text(caller):
     assert [message["content"] for message in seen] == ["".join(tools.PIECES)] * 2
     assert [[call["function"]["arguments"] for call in each["tool_calls"]] for each in seen] == [tools.ARGUMENTS] * 2
     assert len({call["id"] for message in seen for call in message["tool_calls"]}) == 4
+
+
+def test_calls_are_parsed_by_the_requests_own_template(load):
+    model, tokenizer = tools.caller()
+    options = {"chat_template": tokenizer.chat_template}
+    tokenizer.chat_template, tokenizer.response_template = models.smol_tokenizer().chat_template, None
+    request = InferRequest("Rain?", chat_template_kwargs=options)
+    batch = rollout.run_episodes(load(model, tokenizer=tokenizer), [request], [weather], CONFIG, max_turns=2)
+    assert [message["role"] for message in batch.messages[0]] == ["user", "assistant", "tool", "tool", "assistant"]
+
+
+def test_every_turns_forced_tokens_are_outside_the_loss_mask(load):
+    (model, tokenizer), seen = thinker(), []
+    config = RequestConfig.for_rollout(max_tokens=9, max_reasoning_tokens=2, split_reasoning=True)
+    batch = rollout.run_episodes(load(model, tokenizer=tokenizer), ["Hi"], watching(seen), config, max_turns=2)
+    assert tokenizer.decode(batch.completion_ids[0]).count("HmHm</think>Yes") == 2
+    assert tokenizer.decode(batch.completion_ids[batch.completion_mask == 1]) == "<think>HmHmYes<|im_end|>" * 2
+    assert [message["reasoning_content"] for message in seen] == ["HmHm"] * 2
 
 
 def test_turn_keeps_its_stop_string(caller):
