@@ -53,6 +53,8 @@ class ChatTemplate:
         if isinstance(source := options.get("chat_template"), str):
             fitter = ChatTemplate(self._tokenizer, self._name, source)
         messages = fitter.fit(fitter._with_every_call_shown(messages))
+        if not fitter._shows_calls(messages, tools=request.tools or None, **arguments):
+            raise UnsupportedError(f"the chat template of {self._name} ignores a message's tool_calls")
         text = self._apply(messages, tools=request.tools or None, **arguments)
 
         if request.tools and text == self._apply(messages, **arguments):
@@ -72,6 +74,16 @@ class ChatTemplate:
     def sample_call(self) -> str:
         """How it writes a turn that calls `SAMPLE_TOOL`. Empty if it does not show calls."""
         return self._sample_turn(self._call_form, [SAMPLE_ARGUMENTS]) if self._call_form else ""
+
+    def _shows_calls(self, messages: Messages, /, **arguments: Any) -> bool:
+        if not any("tool_calls" in message for message in messages) or self._call_form:
+            return True
+        called = [{**message, "content": message.get("content") or ""} for message in messages]
+        bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in called]
+        try:
+            return self._apply(called, **arguments) != self._apply(bare, **arguments)
+        except InvalidRequestError:  # which is for the real rendering to report
+            return True
 
     def _with_fitted_calls(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         if "tool_calls" not in message:

@@ -12,8 +12,9 @@ from infer_engines.sampling.constraints import lark
 from infer_engines.tokenization.call_grammar import CallGrammar
 from infer_engines.tokenization.call_syntaxes import syntax_of
 from infer_engines.tokenization.chat_template import ChatTemplate
-from swiftlite import InferRequest
+from swiftlite import InferRequest, UnsupportedError
 from tests.engine.test_tool_calls import QUESTION, answer, arguments_of, prompt_of
+from tests.support import models
 from tests.support.tools import CHAT_TEMPLATES, stock_tokenizer
 
 CONSTRAINED = ["qwen2_5", "qwen3", "qwen3_5_nothink", "qwen3_coder", "glm4moe", "glm5", "llama3_1", "gemma4"]
@@ -174,3 +175,17 @@ def test_grammar_takes_what_the_template_writes_and_no_call_that_breaks_the_requ
             assert not takes(kind, prose + calls(FULL, SHORT), parallel=False)
     for text, fits in [("12", True), (calls(SHORT), True), ("true", False)]:
         assert takes("forced", text, parallel=True, or_json={"type": "integer"}) == fits
+
+
+def test_calls_that_the_template_leaves_out_are_refused():
+    call = {"type": "function", "function": {"name": "find", "arguments": {"word": "rain"}}}
+    question, answer = {"role": "user", "content": "Will it rain?"}, {"role": "assistant", "content": "Wait."}
+    template = ChatTemplate(models.smol_tokenizer(), "SmolLM2")
+
+    def render(calls):
+        messages = [question, answer | {"tool_calls": calls}, question]
+        return template.render(messages, InferRequest(messages=messages), finished=False)
+
+    assert "Wait." in render([])
+    with pytest.raises(UnsupportedError, match="SmolLM2 ignores a message's tool_calls"):
+        render([call])

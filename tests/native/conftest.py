@@ -31,7 +31,14 @@ def start(load, captured):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
+    """The C attention and the CPU's recorder stand in for Triton's and for CUDA graphs. Nothing is fused."""
+    attend = Kernels(torch.float32).attend
+
+    def kernels(model, shapes):
+        kernel_selection._compare_attention(attend, shapes, model.device)
+        return kernel_selection.KernelSelection(attend)
+
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
-    selection = kernel_selection.KernelSelection(Kernels(torch.float32).attend)
-    monkeypatch.setattr(kernel_selection, "_triton_kernels", lambda *arguments: selection)
+    monkeypatch.setattr(kernel_selection, "_triton_kernels", kernels)
+    monkeypatch.setattr(kernel_selection, "_with_triton_fusions", lambda selection, *_: selection)
     monkeypatch.setattr(kernel_selection, "CudaRecorder", recorder.CpuRecorder)

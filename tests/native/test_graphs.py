@@ -211,4 +211,4 @@ def test_a_step_waits_for_a_gpu_once(load, monkeypatch):
         RequestConfig(max_tokens=3, min_tokens=3, temperature=0, logprobs=True),
     ]
     engine.infer([request(seed=seed) for seed in range(3)], configs)
-    assert waits == [[], *[["tolist"]] * 3]
+    assert waits == [[], *[["numpy"]] * 3]

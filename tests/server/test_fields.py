@@ -59,7 +59,12 @@ def test_null_and_values_that_ask_for_nothing_pass(server):
         (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "unsupported_parameter", "cannot be read"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "Hi"}}, "unsupported_parameter", "its own chat_template"),
         (CHAT, {"chat_template_kwargs": {"enable_thinking": True}}, "unsupported_parameter", "ignores"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "unsupported_parameter", "tool_calls"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "4"}]},
+            "unsupported_parameter",
+            "tool_calls",
+        ),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "unsupported_parameter", "'file'"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "unsupported_parameter", "images"),
         (CHAT, {"messages": [{"role": "usr", "content": "Hi"}]}, "invalid_value", "role"),

@@ -1,6 +1,5 @@
 """/v1/chat/completions: its requests, and the shape of its choices."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +7,7 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.images.references import has_images
 from infer_engines.protocol import Capability
-from infer_engines.requests import InferRequest
 from infer_engines.responses import TopLogprob
-from infer_engines.tokenization.chat_template import ChatTemplate
 from infer_engines.tokenization.tool_calls import can_parse_calls
 from swiftlite.server.bodies import load_json
 from swiftlite.server.openai.fields import ApiRequest, Body, checked_body, config_of, given, unsupported
@@ -60,7 +57,6 @@ class ChatReply(Reply):
                 "it has neither a known syntax nor a response_template" if request.tools else "of ms-swift's template"
             )
             raise unsupported("tools", f"the tool calls of {model.name} cannot be read, because {lack}")
-        _check_history_is_shown(request, service)
         if has_images(request) and Capability.IMAGES not in service.engine.capabilities:
             raise unsupported("messages", f"{model.name} does not take images")
         config = apart_from_thought(tools.constrain(config, service), body, model, service.engine.tokenizer)
@@ -123,9 +119,3 @@ def _call(raw: object) -> dict[str, Any]:
         raise checks.refusal("a call's arguments", "a JSON object", arguments)
     known_as = {"id": call["id"]} if "id" in call else {}
     return {**known_as, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _check_history_is_shown(request: InferRequest, service: Service) -> None:
-    has_calls = any(isinstance(message, Mapping) and "tool_calls" in message for message in request.messages or ())
-    if has_calls and not ChatTemplate(service.engine.tokenizer, "").sample_call:
-        raise unsupported("messages", "the model's chat template ignores a message's tool_calls")
