@@ -1,5 +1,6 @@
-"""Makes a request's constraint, on the caller's thread: its compiled grammar, and the thought that may precede it."""
+"""Makes a request's constraint, off the engine's thread: its compiled grammar, and the thought that may precede it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -59,5 +60,6 @@ class Constraints:
         start = dict.fromkeys([form.open, *spaced], "thought") | dict.fromkeys(form.headers, "answer")
         between = {form.turn: "start"} | start if form.turn else {"\n\n": "answer", "\n": "line break"}
         phases = {"start": start, "between": between, "line break": {"\n": "answer"}}
-        encode = partial(self._info.tokenizer.encode, add_special_tokens=False)
+        tokenizer = copy.deepcopy(self._info.tokenizer)  # `encode` resets a truncation that others may use
+        encode = partial(tokenizer.encode, add_special_tokens=False)
         return {phase: {tuple(encode(text)): to for text, to in ways.items()} for phase, ways in phases.items()}

@@ -96,7 +96,7 @@ class Engine:
         adapter_request: AdapterRequest | None = None,
     ) -> InferResponse:
         self.core.check_nonblocking("infer_async")
-        state = self._inputs.generation(request, config, self.core.find_adapter(adapter_request))
+        state = self._inputs.generation(request, config, self.core.find_adapter(adapter_request), on_event_loop=True)
         response: InferResponse = await anext(ResultStream(self.core.loop, state, self))
         return response
 
@@ -107,11 +107,16 @@ class Engine:
         *,
         adapter_request: AdapterRequest | None = None,
     ) -> Stream:
-        adapter = self.core.find_adapter(adapter_request)
-        self._inputs.require(Capability.STREAMING, "streaming")
-        return ResultStream(self.core.loop, self._inputs.generation(request, config, adapter, streaming=True), self)
+        return self._stream(request, config, adapter_request, on_event_loop=False)
 
-    stream_async = stream
+    def stream_async(
+        self,
+        request: RequestLike,
+        config: RequestConfig | None = None,
+        *,
+        adapter_request: AdapterRequest | None = None,
+    ) -> Stream:
+        return self._stream(request, config, adapter_request, on_event_loop=True)
 
     def score(
         self,
@@ -212,6 +217,14 @@ class Engine:
 
     def close(self) -> None:
         self.core.close()
+
+    def _stream(
+        self, request: object, config: object, adapter_request: AdapterRequest | None, *, on_event_loop: bool
+    ) -> Stream:
+        adapter = self.core.find_adapter(adapter_request)
+        self._inputs.require(Capability.STREAMING, "streaming")
+        state = self._inputs.generation(request, config, adapter, streaming=True, on_event_loop=on_event_loop)
+        return ResultStream(self.core.loop, state, self)
 
     def _prepare(
         self, paired: Iterable[tuple[object, object, int]], adapter: Adapter | None

@@ -1,4 +1,4 @@
-"""Prepares the images of waiting requests, away from the caller and from the engine's step."""
+"""Prepares waiting requests' images, and async calls' grammars, away from the caller and from the engine's step."""
 
 import contextvars
 import os

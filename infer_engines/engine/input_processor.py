@@ -198,8 +198,16 @@ class InputProcessor:
             raise UnsupportedError(": ".join(filter(None, [refusal, reason])))
 
     def generation(
-        self, given: object, config: object, adapter: Adapter | None, position: int = 0, *, streaming: bool = False
+        self,
+        given: object,
+        config: object,
+        adapter: Adapter | None,
+        position: int = 0,
+        *,
+        streaming: bool = False,
+        on_event_loop: bool = False,
     ) -> RequestState:
+        """A grammar may take seconds to compile, so `on_event_loop` leaves that to the request's `prepare`."""
         request, config = as_request(given), RequestConfig() if config is None else config
         try:
             if not isinstance(config, RequestConfig):
@@ -208,8 +216,8 @@ class InputProcessor:
             if config.logit_bias:
                 checks.in_vocabulary("logit_bias", config.logit_bias, self._info.vocab_size)
             prompt = self._encode(request)
-            make_job = partial(self._generate_job, config, self._decoding(config), adapter, position)
-            job = make_job(replace(prompt, images=()))
+            make_job = partial(self._generate_job, config, decoding := self._decoding(config), adapter, position)
+            job = make_job(replace(prompt, images=()), compiles=not on_event_loop)
             tokenizer = self._info.tokenizer
             source, calls = (request.chat_template_kwargs or {}).get("chat_template"), None
             if request.tools and can_parse_calls(tokenizer, source):
@@ -222,6 +230,8 @@ class InputProcessor:
         state = self.of_job(_id_of(request), job, continues_text=continues_text, streaming=streaming, calls=calls)
         if prompt.images:
             state.prepare = lambda: make_job(self._prompts.prepare(prompt))
+        elif on_event_loop and decoding.constrained_by:
+            state.prepare = partial(make_job, prompt)
         return state
 
     def of_job(
@@ -279,7 +289,14 @@ class InputProcessor:
         return self._prompts.encode(request, finished=finished)
 
     def _generate_job(
-        self, config: RequestConfig, decoding: Decoding, adapter: Adapter | None, position: int, prompt: Prompt
+        self,
+        config: RequestConfig,
+        decoding: Decoding,
+        adapter: Adapter | None,
+        position: int,
+        prompt: Prompt,
+        *,
+        compiles: bool = True,
     ) -> GenerateJob:
         token_ids = prompt.token_ids
         used = 1 if self._info.is_encoder_decoder else len(token_ids)  # a decoder starts from one token of its own
@@ -301,7 +318,7 @@ class InputProcessor:
         min_tokens = min(max(decoding.min_tokens, decoding.min_length - used), max_tokens)
         seed = secrets.randbits(64) if config.seed is None else seed_for(config.seed, position)
         job = GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed, adapter=adapter, images=prompt.images)
-        if constraint := self._constraints.of(decoding, token_ids):
+        if compiles and (constraint := self._constraints.of(decoding, token_ids)):
             job = replace(job, constraint=constraint)
         if (budget := decoding.max_reasoning_tokens) is not None:
             job = replace(job, thought=self._reasoning.follow(token_ids, budget))

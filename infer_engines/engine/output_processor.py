@@ -35,7 +35,7 @@ class RequestState(ABC):
     """Changed only on the engine's thread. Sends its results, or one error, to `deliver`."""
 
     deliver: Callable[[Any], None]
-    prepare: Callable[[], Job] | None = None  # reads its images, and makes the job that replaces the provisional one
+    prepare: Callable[[], Job] | None = None  # reads its images or compiles its grammar, and makes the final job
     hidden_ids: frozenset[int] = frozenset()  # the tokens that add nothing to the text
     continues_text = False  # whether the answer follows raw text, rather than starts a message
 

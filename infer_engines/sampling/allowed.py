@@ -14,10 +14,8 @@ def allowed_ids(sample: Sample) -> Bitmask | int | None:
 
     A backend may take tokens back or build the sample anew, so the answer must follow from `sample.token_ids`.
     """
-    if sample.budget and (forced := sample.budget.forced_id(sample.token_ids, sample.generated)) is not None:
+    if sample.budget and (forced := sample.budget.forced_id(sample.token_ids, sample.answered)) is not None:
         return forced
     if sample.matcher is None:
         return None
-    return sample.matcher.allowed(
-        sample.token_ids, sample.generated, may_stop=sample.generated >= sample.job.min_tokens
-    )
+    return sample.matcher.allowed(sample.token_ids, sample.answered, may_stop=sample.generated >= sample.job.min_tokens)

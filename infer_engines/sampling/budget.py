@@ -11,11 +11,11 @@ class Budget:
         self._after_prompt, self._vocabulary = after_prompt, vocabulary
         self._thought, self._read = after_prompt.copy(), 0
 
-    def forced_id(self, token_ids: Sequence[int], generated: int) -> int | None:
-        """`token_ids` ends in the `generated` ids of the answer."""
-        if generated < self._read:  # the backend has taken tokens back
+    def forced_id(self, token_ids: Sequence[int], answered: int) -> int | None:
+        """`token_ids` ends in the `answered` ids of the answer."""
+        if answered < self._read:  # the backend has taken tokens back
             self._thought, self._read = self._after_prompt.copy(), 0
-        for token_id in token_ids[len(token_ids) - generated + self._read :]:
+        for token_id in token_ids[len(token_ids) - answered + self._read :]:
             self._thought.push(token_id, self._vocabulary)
-        self._read = generated
+        self._read = answered
         return self._thought.forced_id

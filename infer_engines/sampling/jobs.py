@@ -94,6 +94,7 @@ class GenerateJob(Job):
     seed: int
     constraint: Constraint | None = field(default=None, kw_only=True)
     thought: Thought | None = field(default=None, kw_only=True)  # under a budget, as the prompt leaves it
+    written: int = field(default=0, kw_only=True)  # how many of the last `token_ids` a lost run has answered
 
     @property
     def wants_routing(self) -> bool:

@@ -22,6 +22,11 @@ class Sample:
     matcher: Matcher | None = None  # the sampler makes it, for a job with a constraint
     budget: Budget | None = None  # likewise, for one with `max_reasoning_tokens`
 
+    @property
+    def answered(self) -> int:
+        """The length of the whole answer, over which a constraint and a budget hold."""
+        return self.job.written + self.generated
+
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
         self.generated += 1

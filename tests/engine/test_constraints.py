@@ -1,7 +1,9 @@
 """What a constraint refuses, and how it follows a sample. The conformance suite has it on each backend."""
 
+import asyncio
 import copy
 import pickle
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,8 +19,9 @@ from infer_engines.sampling.jobs import Failure, GenerateJob
 from infer_engines.sampling.sampler import Sample, Sampler
 from infer_engines.tokenization.reasoning import Reasoning
 from infer_engines.tokenization.vocabulary import Vocabulary
-from swiftlite import InvalidRequestError, RequestConfig, UnsupportedError
+from swiftlite import InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
 from tests.support import models
+from tests.support.engines import PATIENCE
 
 pytest.importorskip("llguidance")
 
@@ -198,8 +201,8 @@ def test_sample_can_lose_tokens_move_to_another_process_and_resume(plain):
     del sample.token_ids[-3:]
     sample.generated = 0
     assert plain.can_write("34", sample)
-    job = replace(job, constraint=replace(job.constraint, written=tuple(models.encode("3"))))
-    assert [plain.can_write(text, Sample(job, 0, [5])) for text in ("4", "12")] == [True, False]
+    job, begun = replace(job, written=1), models.encode("3")
+    assert [plain.can_write(text, Sample(job, 0, [5, *begun])) for text in ("4", "12")] == [True, False]
 
 
 def test_grammar_that_passes_a_limit_fails_its_sample_alone(plain):
@@ -211,3 +214,36 @@ def test_grammar_that_passes_a_limit_fails_its_sample_alone(plain):
         assert wide.generated < 4
     assert "grammar cannot be followed further" in str(outputs[0].error)
     assert [outputs[1].token_id] == models.encode("7")
+
+
+def test_truncation_of_the_callers_tokenizer_is_left_alone():
+    model = Model("<think>", "</think>")
+    decoding = resolve(RequestConfig(regex="7"), None, model.tokenizer)
+    model.tokenizer.backend_tokenizer.enable_truncation(5)
+    assert model.constraints.of(decoding, [5]).markers
+    assert model.tokenizer.backend_tokenizer.truncation["max_length"] == 5
+
+
+def test_async_calls_leave_the_event_loop_free_while_a_grammar_compiles(load, reference, monkeypatch):
+    engine, may_compile, config = load(reference), threading.Event(), RequestConfig(regex="77", max_tokens=4)
+
+    def slow_trial(*_):
+        assert threading.current_thread() is not threading.main_thread()
+        assert may_compile.wait(PATIENCE)
+
+    async def main():
+        stream = engine.stream_async("Hello", config)
+        whole, aborted, bad = (
+            asyncio.create_task(engine.infer_async(InferRequest(prompt="Hello", request_id=name), each))
+            for name, each in [("whole", config), ("aborted", config), ("bad", RequestConfig(regex="("))]
+        )
+        await engine.infer_async("Hello", RequestConfig(max_tokens=1))
+        engine.abort("aborted")
+        assert (await aborted).choices[0].finish_reason == "abort"
+        may_compile.set()
+        assert (await whole).choices[0].text == "".join([chunk.choices[0].text async for chunk in stream]) == "77"
+        with pytest.raises(InvalidRequestError, match="regex cannot be compiled"):
+            await bad
+
+    monkeypatch.setattr(trial, "why_unsafe", slow_trial)
+    asyncio.run(main())

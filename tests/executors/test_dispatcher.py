@@ -4,15 +4,19 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from infer_engines.backends.base import GenerateJob, ScoreJob, Scores, Token
 from infer_engines.executors.dispatcher import MAX_LOSSES, Dispatcher
 from infer_engines.executors.replica import Replica
 from infer_engines.generation_config import resolve
 from infer_engines.sampling.jobs import Routing
+from infer_engines.sampling.sampler import Sample, Sampler
+from infer_engines.tokenization.reasoning import Reasoning
+from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite import EngineError
 from tests.support.engines import rollout
-from tests.support.models import smol_tokenizer
+from tests.support.models import encode, smol_tokenizer
 
 CAUSE = EngineError("it was killed")
 
@@ -92,6 +96,22 @@ def test_second_run_that_differs_continues_from_the_tokens_that_the_engine_has()
     assert rest.seed != job.seed
     assert next_message(other)[1] == [(job.id, 1)]
     assert dispatcher.accept(other, token(rest, 9)) == token(job, 9, index=1)
+
+
+def test_run_that_continues_an_answer_has_what_is_left_of_its_reasoning_budget():
+    tokenizer, prompt = smol_tokenizer(), encode("<think>")
+    thought = Reasoning(tokenizer, Vocabulary(tokenizer)).follow(prompt, budget=2)
+    dispatcher = dispatcher_with(job := replace(job_of(*prompt), thought=thought))
+    [(lost, _)] = dispatcher.assign([replica()])
+    for each in encode("one two"):
+        dispatcher.accept(lost, token(job, each))
+    dispatcher.accept(other := move(dispatcher, lost), token(job, 99))
+    [(_, rest)] = dispatcher.assign([other])
+    info = SimpleNamespace(tokenizer=tokenizer, vocab_size=len(tokenizer), unsampleable_ids=())
+    sampler, sample = Sampler(info, torch.device("cpu")), Sample(rest, 0, [*rest.token_ids])
+    for _ in encode("</think>"):
+        sampler.advance(torch.zeros(1, len(tokenizer)), [sample])
+    assert tokenizer.decode(sample.token_ids) == "<think>one two</think>"
 
 
 def test_run_that_continues_an_answer_does_not_report_the_prompts_experts_again():

@@ -16,7 +16,7 @@ from infer_engines.images.vision import PreparedImage
 from infer_engines.requests import RequestConfig
 
 # Every other field of a job and of its `Decoding` travels, and one that the request has no place for is an error.
-_SENT_APART = {"id", "token_ids", "images", "adapter", "constraint", "thought", "decoding"}
+_SENT_APART = {"id", "token_ids", "images", "adapter", "constraint", "thought", "written", "decoding"}
 _LEFT_TO_THE_SERVER = {"max_length", "min_length", "pad_token_id", "extras"}  # it has the same checkpoint
 
 _ID_BYTES = 8

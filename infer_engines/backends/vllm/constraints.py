@@ -31,7 +31,7 @@ def settings_for(sample: Sample, *, skips_markers: bool) -> dict[str, Any] | Non
 def is_thinking(sample: Sample) -> bool:
     if sample.matcher is None:
         return False
-    sample.matcher.read(sample.token_ids, sample.generated)
+    sample.matcher.read(sample.token_ids, sample.answered)
     return sample.matcher.phase == "thought"
 
 
@@ -46,7 +46,7 @@ def may_hand_over(sample: Sample) -> bool:
 def take_back_first_token(sample: Sample) -> bool:
     """If the last token is the grammar's first, since vLLM can follow a grammar only from its start."""
     assert sample.matcher is not None
-    sample.matcher.read(sample.token_ids, sample.generated)
+    sample.matcher.read(sample.token_ids, sample.answered)
     if sample.matcher.phase != "answer" or sample.matcher.is_fresh:
         return False
     sample.token_ids.pop()

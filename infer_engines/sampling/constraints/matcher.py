@@ -34,23 +34,23 @@ class Matcher:
         """Whether the grammar has read nothing, and no marker is begun."""
         return not self._taken
 
-    def allowed(self, token_ids: Sequence[int], generated: int, *, may_stop: bool) -> Bitmask | int:
-        """`token_ids` ends in the `generated` ids of the answer."""
-        self.read(token_ids, generated)
+    def allowed(self, token_ids: Sequence[int], answered: int, *, may_stop: bool) -> Bitmask | int:
+        """`token_ids` ends in the `answered` ids of the answer."""
+        self.read(token_ids, answered)
         allowed = self._allowed(may_stop)
         if self._parser.is_error() and not self.error:  # other samples may have filled the lexer
             self._recompile()
-            self.read(token_ids, generated)
+            self.read(token_ids, answered)
             allowed = self._allowed(may_stop)
             self.error = error_of(self._parser)
         return NOTHING if self.error else allowed
 
-    def read(self, token_ids: Sequence[int], generated: int) -> None:
-        if generated < self._read:
+    def read(self, token_ids: Sequence[int], answered: int) -> None:
+        if answered < self._read:
             self._restart()
-        for token_id in token_ids[len(token_ids) - generated + self._read :]:
+        for token_id in token_ids[len(token_ids) - answered + self._read :]:
             self._push(token_id)
-        self._read = generated
+        self._read = answered
 
     def _recompile(self) -> None:
         try:
@@ -63,8 +63,6 @@ class Matcher:
     def _restart(self) -> None:
         self._read = 0
         self._enter(self._constraint.phase)
-        for token_id in self._constraint.written:
-            self._push(token_id)
 
     def _enter(self, phase: str) -> None:
         self.phase, self._compilation, self._parser = phase, self.grammar.compilations, self.grammar.parser()
