@@ -42,6 +42,7 @@ _RESERVED = {
     "max_logprobs",
     "mm_processor_cache_gb",
     "override_generation_config",
+    "reasoning_parser",  # vLLM would not apply a grammar until it has seen a thought end
     "skip_tokenizer_init",
     "stream_interval",
     "structured_outputs_config",

@@ -97,6 +97,7 @@ def test_missing_capability_says_how_to_get_it(start, checkpoint):
     ("cause", "options"),
     [
         ("stream_interval itself", {"stream_interval": 16}),
+        ("reasoning_parser itself", {"reasoning_parser": "qwen3"}),
         ("revision", {"revision": "v2"}),
         ("share_weights", {"share_weights": True}),
     ],
