@@ -76,7 +76,7 @@ def _checked(flags: AppFlags) -> AppFlags:
     checks.one_of("--lang", flags.lang, ("en", "zh"))
     if flags.share:
         raise UnsupportedError("--share would open the model to anyone: forward the port with `ssh -L` instead")
-    if unshown := flags.sampling().keys() & {"n", "logprobs", "top_logprobs"}:
+    if unshown := flags.sampling().keys() & {"n", "logprobs", "top_logprobs", "split_reasoning"}:
         raise InvalidRequestError(f"--{min(unshown)} does not go with swift app, which shows the text of one answer")
     if len(flags.model) > 1 or len(flags.adapters) > 1:
         raise InvalidRequestError("swift app runs one model and one adapter")

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TextIO
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.requests import CONSTRAINTS
 from swiftlite.batch.results import ResultFile, read_records
 from swiftlite.cli.checkpoints import Checkpoint, find_checkpoints
 from swiftlite.cli.engines import EngineLoader
@@ -126,6 +127,7 @@ def _run_jobs(flags: EvalFlags) -> dict[str, Evaluation]:
 def _run_tasks(flags: EvalFlags) -> dict[str, Column]:
     unused = (*DATASET_FLAGS, "n", "logprobs", "top_logprobs", "result_path")
     flags.refuse("does not go with --eval_dataset, whose tasks settle that", *unused)
+    flags.refuse("does not go with --eval_dataset", *CONSTRAINTS, "split_reasoning", "max_reasoning_tokens")
     if flags.temperature is None and flags.filters():
         raise InvalidRequestError(f"--{flags.filters()[0]} needs a --temperature, since most tasks are greedy")
     config, options, checkpoints = flags.config(), flags.engine_options(), distinct(find_checkpoints(flags))

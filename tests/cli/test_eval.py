@@ -168,6 +168,7 @@ def test_harness_task_on_two_checkpoints(swift, checkpoint, loads):
         ("--model M --metric acc --val_dataset sums.jsonl --result_path a b", "a file for each"),
         ('--model M --metric acc --val_dataset sums.jsonl --columns {"answer":"x"}', "no row has a reference"),
         ("--model M --eval_dataset gsm8k --metric acc", "--metric does not go with"),
+        ("--model M --eval_dataset gsm8k --choice A B", "--choice does not go with"),
         ("--model M --eval_dataset gsm8k --template chatml", "--template_backend jinja"),
         ("--metric acc --result_path sums.jsonl", "line 1: it is not a JSON record with a response"),
         ("--metric acc --result_path absent.jsonl", "no result file"),

@@ -65,6 +65,7 @@ def test_it_stays_private_whatever_the_environment_says_and_cleans_up(load, tmp_
     [
         (["--share", "true"], "would open the model to anyone"),
         (["--n", "2"], "--n does not go with"),
+        (["--split_reasoning", "true"], "--split_reasoning does not go with"),
         (["--lang", "fr"], "--lang must be"),
         (["--server_port", "65536"], "--server_port must be"),
         (["--allowed_hosts", "https://chat.example"], "--allowed_hosts must be HOST or"),
