@@ -17,8 +17,10 @@ _ENCLOSED = (
 )
 # GSM8K's, and not a heading of Markdown such as "#### 2. Check".
 _HASHES = re.compile(r"####(?!#) *+(?!\d+[.)] +\S)([-$\\(]*+\d.*|[$\\].+)")
+_NUMBERED_HEADING = re.compile(r"^#### *+(\d++)(?=.*+\s++\S)", re.MULTILINE)
 _ANNOUNCED = re.compile(
-    r"(?P<phrase>(?<!if the )(?<!whether the )\banswer(?: to [\w ]{1,40}?)? (?:is|would be|will be)\b[* ]*+:?)"
+    r"(?P<phrase>(?<!if the )(?<!whether the )(?<!this )\banswer(?: to [\w ]{1,40}?)? (?:is|would be|will be)"
+    r"(?: (?:therefore|thus|then|indeed|exactly|approximately|about))?\b[* ]*+:?)"
     r"|(?:\banswer|\u7b54\u6848)[* ]*+[:\uff1a=]|\u7b54\u6848[\u662f\u4e3a][:\uff1a]?"
     r"|^[#* ]*+(?:final )?answer[* ]*+$",
     re.IGNORECASE | re.MULTILINE,
@@ -75,12 +77,22 @@ def _last_boxes(text: str, boxes: list[tuple[int, int, str]]) -> Final:
 
 
 def _unboxed(text: str) -> Iterator[Final]:
+    headings = _numbered_headings(text)
     for pattern in (*_ENCLOSED, _HASHES):
         for match in pattern.finditer(text):
-            if content := match[match.lastindex or 0].strip():
+            if match.start() not in headings and (content := match[match.lastindex or 0].strip()):
                 is_json = match[0].startswith('"')
                 yield Final(match.start(), content.replace("\\\\", "\\") if is_json else content)
     yield from itertools.islice(_announced(text), 1)
+
+
+def _numbered_headings(text: str) -> set[int]:
+    """Where "#### 1", "#### 2" and so on start, each with text under it. One alone may be GSM8K's answer."""
+    starts: set[int] = set()
+    for heading in _NUMBERED_HEADING.finditer(text):
+        if heading[1] == str(len(starts) + 1):
+            starts.add(heading.start())
+    return starts if len(starts) > 1 else set()
 
 
 def _announced(text: str) -> Iterator[Final]:

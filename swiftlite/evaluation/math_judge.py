@@ -17,7 +17,14 @@ from functools import lru_cache
 from typing import Any
 
 from infer_engines.errors import SwiftliteError
-from swiftlite.evaluation.math_text import Prepared, differ_in_half_of_day, final_answer, reference_texts, response_text
+from swiftlite.evaluation.math_text import (
+    Prepared,
+    differ_in_half_of_day,
+    final_answer,
+    reference_texts,
+    response_text,
+    with_decimals,
+)
 
 SECONDS = 5.0  # of CPU time, so that a busy machine gives the same scores
 
@@ -27,13 +34,13 @@ def is_right(label: str, response: str) -> bool | None:
     expected, given = final_answer(label), final_answer(response)
     if not given or expected == given:
         return bool(given)
-    return not differ_in_half_of_day(expected, given) and _worker().ask(label, response, is_label=True)
+    return not differ_in_half_of_day(expected, given) and _worker().ask(*with_decimals(label, response), is_label=True)
 
 
 def same(one: str, other: str) -> bool:
     if differ_in_half_of_day(final_answer(one), final_answer(other)):
         return False
-    return bool(_worker().ask(one, other, is_label=False))
+    return bool(_worker().ask(*with_decimals(one, other), is_label=False))
 
 
 class _Worker:

@@ -7,6 +7,7 @@ expression that is more than a number is marked as a formula.
 import re
 import unicodedata
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import NamedTuple
 
 from swiftlite.evaluation.math_forms import starts_as_mathematics, stated_answer
@@ -31,6 +32,10 @@ _CHINESE_UNIT = re.compile(r"(?<=\d) ?(?![\u5341\u767e\u5343\u4e07\u4ebf])[\u4e0
 _ONE_FORMULA = re.compile(r"\$\$?([^$]+)\$\$?\.?|\\[(\[]((?:(?!\\[(\[]).)+)\\[)\]]\.?", re.DOTALL)
 _COUNTED_IN_DOZENS = re.compile(r"\bdozens? (?=[a-z]{3})")  # "7 dozen eggs" answers "how many dozen eggs?"
 _HALF_OF_DAY = re.compile(r"\d(?:\W|text|mathrm|mbox)*([ap])\.?m\b", re.IGNORECASE)
+_SCIENTIFIC = re.compile(r"(?<![\w.^])(?<!frac\{)\d++(?:\.\d++)?[eE][-+]?\d{1,3}(?![\w^]|\.\d)")
+_LARGE = re.compile(r"(?<![\w.^/])(\d++\.\d++) ?\\(?:times|cdot) ?10\^\{(\d\d)\}")  # as a float it would be rounded
+_EULERS_NUMBER = re.compile(r"(?<![A-Za-z.])e(?![A-Za-z]|\.[a-z])")
+_LEAD_IN = re.compile(r"(?<=\A\\text\{)[A-Za-z' ]*(?:\bis|\bare|:) *+(?=[\d}])")  # as in \text{The total is } 18
 
 _SIGNS_OF_PROSE = (
     r"\$|\\boxed|\\[(\[]",  # its mathematics is marked
@@ -116,6 +121,16 @@ def final_answer(text: str) -> str:
     return (line[1] if (line := _FINAL_LINE.search(text)) else text).strip()
 
 
+def with_decimals(one: str, other: str) -> tuple[str, str]:
+    """With 2e-1 as 0.2, unless either answer has an e elsewhere, which shows that it is Euler's number."""
+    if not _SCIENTIFIC.search(f"{one} {other}"):
+        return one, other
+    if any(_EULERS_NUMBER.search(_SCIENTIFIC.sub("", final_answer(text))) for text in (one, other)):
+        return one, other
+    one, other = (_SCIENTIFIC.sub(lambda number: _written_out(number[0]), text) for text in (one, other))
+    return one, other
+
+
 def differ_in_half_of_day(one: str, other: str) -> bool:
     """One ends in a.m. and the other in p.m., both of which are dropped like units."""
     return len({half for text in (one, other) for half in _HALF_OF_DAY.findall(text.lower())[-1:]}) > 1
@@ -133,7 +148,13 @@ def _delimited(text: str) -> Prepared:
     if marked := _ONE_FORMULA.fullmatch(text):
         text = marked[1] or marked[2]
     formula = _TRIMMINGS.sub("", _THOUSANDS.sub("", " ".join(text.replace("$", "").split())))
+    formula = _LEAD_IN.sub("", formula).removeprefix(r"\text{}")
+    formula = _LARGE.sub(lambda number: _written_out(f"{number[1]}e{number[2]}"), formula)
     return Prepared(f"${_in_latex(formula)}$", True)
+
+
+def _written_out(number: str) -> str:
+    return format(Decimal(number), "f")
 
 
 def _in_prose(text: str) -> str:

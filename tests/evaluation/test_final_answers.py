@@ -74,6 +74,9 @@ def test_thought_whose_markers_are_not_in_the_text(load, special, by_template):
         *("Answer: 18<|im_end|>", "Answer: `18`", "The answer is 18\u00b0.", "<answer>She has 3 bags, so 18.</answer>"),
         *("\\boxed{18}\nIf the answer is 14, it fails.", r"\boxed{18} goes in <answer> tags", "\\boxed{18}\n#### Done"),
         *(r"\boxed{18}, and the answer is checked in 3 ways", r"\boxed{18}, so I write \boxed{}"),
+        *(r"\boxed{\text{The total is } 18}", r"\boxed{\text{Total: 18 eggs}}", "The answer is therefore 18."),
+        *("Answer: 18\n#### 1\nCheck it.\n#### 2 Again\nIt holds.", "#### 1\nAdd.\n#### 2\nDouble.\n#### 18\nDone."),
+        "\\boxed{18}\nThis answer is 3 times the price.",
     ],
 )
 def test_last_stated_answer_wins(score, form):
@@ -92,6 +95,8 @@ def test_last_stated_answer_wins(score, form):
         (r"3 \times 10^{-9}", r"5 \times 10^{-8}"),
         (r"1.6 \times 10^{-19}", "0"),
         ("0.0000002", "0.0000004"),
+        ("1e-5", "2e-5"),
+        (r"\text{x is even}", r"\text{y is even}"),
         ("x = 0.0000002", "x = 0.0000004"),
         ("x < 0.0000002", "x < 0.0000004"),
         ("(1, 0.0000002)", "(1, 0.0000004)"),
@@ -130,7 +135,22 @@ def test_math_tells_values_apart(score, one, other):
         ("2 + 2 is even.\n#### even", r"\boxed{even}"),
         ("3, 4", "The answer is 4 or 3."),
         ("B", "Perhaps 3. The answer is B."),
+        ("0.00001", r"\boxed{1e-5}"),
+        ("1e-5", r"\boxed{10^{-5}}"),
+        ("0.00001", "It is 1e-5 in all, i.e. little."),
+        (r"6.02 \times 10^{23}", '{"answer": 6.02e+23}'),
+        (r"1.6 \times 10^{-19}", "Answer: 1.6e-19"),
+        (r"6.02 \times 10^{23}", r"\boxed{60.2 \cdot 10^{22}}"),
+        ("2e-2", r"\boxed{2(e - 1)}"),
+        ("2e-1", r"\boxed{\frac{4e-2}{2}}"),
+        ("18", "#### 1\nAdd them.\n#### 2\nSo we get 18."),
+        ("1", "It is not 3.\n#### 1\nThat took 2 steps."),
     ],
 )
 def test_math_knows_another_spelling(score, label, response):
     assert score("math", (label, response)).scores["math"].value == 1
+
+
+def test_math_keeps_words_that_change_the_answer(score):
+    found = score("math", ("18", r"\boxed{\text{The total is not } 18}", r"\boxed{\text{It is at least } 18}"))
+    assert found.scores["math"].value == 0
