@@ -27,8 +27,9 @@ Record = dict[str, Any]
 STAMP = "swiftlite"  # the field that says which job wrote a record
 
 _SPLIT_OFF = ("reasoning_content", "tool_calls")  # what `split_reasoning` takes out of a response
-_SOMETIMES = ("samples", "error", "dataset", "scores", "thought_end", "completion_ids", STAMP)
-_OF_THE_RUN = ("row", "response", "logprobs", "finish_reason", "usage", *_SPLIT_OFF, *_SOMETIMES)
+_UNSPLIT = "unsplit_response"  # only under `split_reasoning`. Without it, those two fields are the dataset's
+_SOMETIMES = ("samples", "error", "dataset", "scores", "thought_end", "completion_ids", _UNSPLIT, STAMP)
+_OF_THE_RUN = ("row", "response", "logprobs", "finish_reason", "usage", *_SOMETIMES)
 _NOT_COMPARED = ("rows", "distinct", "default_dtype")
 # What ms-swift writes in place of a value that JSON cannot hold, such as "<<<bytes>>>" for every inline image.
 _PLACEHOLDER = re.compile(r'"<<<[^"]*>>>"|"<PIL\.')
@@ -50,14 +51,13 @@ def answer_record(
     """`thoughts` is None where the engine has split them off."""
     samples, options = [], example.template_options
     for choice in response.choices:
-        sample: dict[str, Any] = {}
+        text = prompting.answer(choice.text, options)
+        sample: dict[str, Any] = {"response": text}
         if thoughts is None:
             sample["response"] = prompting.answer_after_thought(choice.message.content, options)
-            sample |= {name: getattr(choice.message, name) for name in _SPLIT_OFF}
-        else:
-            sample["response"] = text = prompting.answer(choice.text, options)
-            if (length := thoughts.answer_length(response.prompt_token_ids, choice)) is not None:
-                sample["thought_end"] = max(len(text) - length, 0)
+            sample |= {name: getattr(choice.message, name) for name in _SPLIT_OFF} | {_UNSPLIT: text}
+        elif (length := thoughts.answer_length(response.prompt_token_ids, choice)) is not None:
+            sample["thought_end"] = max(len(text) - length, 0)
         sample |= {"logprobs": choice.logprobs and asdict(choice.logprobs), "finish_reason": choice.finish_reason}
         samples.append(sample | ({"completion_ids": choice.token_ids} if ids else {}))
     usage = asdict(response.usage)
@@ -72,6 +72,10 @@ def error_record(row: int, example: Example, cause: object) -> Record:
 
 def samples_of(record: Record) -> list[dict[str, Any]]:
     return record.get("samples") or [record]
+
+
+def whole_response_of(sample: dict[str, Any]) -> str:
+    return str(sample.get(_UNSPLIT, sample["response"]))
 
 
 def final_answer_of(sample: dict[str, Any]) -> str:
@@ -89,7 +93,8 @@ def prompt_of(record: Record) -> list[Any]:
 
 def columns_of(record: Record) -> dict[str, Any]:
     """The fields that come from the dataset."""
-    own = {name: value for name, value in record.items() if name not in _OF_THE_RUN}
+    of_the_run = (*_OF_THE_RUN, *_SPLIT_OFF) if _UNSPLIT in record else _OF_THE_RUN
+    own = {name: value for name, value in record.items() if name not in of_the_run}
     return own | ({"messages": prompt} if (prompt := prompt_of(record)) else {})
 
 
@@ -293,7 +298,7 @@ def _model_of(record: Record) -> str:
 
 
 def _is_unmarked(sample: dict[str, Any]) -> bool:
-    return "thought_end" not in sample and not sample.get("reasoning_content")
+    return "thought_end" not in sample and _UNSPLIT not in sample
 
 
 def _was_opened(record: Record) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
-from swiftlite.batch.results import Record, columns_of, prompt_of, samples_of
+from swiftlite.batch.results import Record, columns_of, prompt_of, samples_of, whole_response_of
 from swiftlite.data.columns import LABEL_NAMES
 from swiftlite.evaluation.scoring import Metric, SampleScores, spelled
 
@@ -20,7 +20,7 @@ _OF_A_REWARD = {"prompts", "completions", "completion_ids"}
 def metric_of(name: str, function: Callable[..., Any]) -> Metric:
     try:
         signature = inspect.signature(function)
-        if not _OF_A_REWARD.isdisjoint(signature.parameters):
+        if _is_a_reward(signature):
             return _of_reward(name, function, signature.parameters)
         takes_row = "row" in signature.parameters
         signature.bind("", "", **{"row": {}} if takes_row else {})
@@ -31,12 +31,18 @@ def metric_of(name: str, function: Callable[..., Any]) -> Metric:
 
     def call(record: Record) -> list[Any]:
         row = {"row": record} if takes_row else {}
-        return [function(sample["response"], record.get("labels"), **row) for sample in samples_of(record)]
+        return [function(whole_response_of(sample), record.get("labels"), **row) for sample in samples_of(record)]
 
     def read(results: list[Any], record: Record) -> list[SampleScores]:
         return [_numbers(name, result) for result in results]
 
     return Metric(name, _scorer(name, call, read), needs_label=not takes_row)
+
+
+def _is_a_reward(signature: inspect.Signature) -> bool:
+    """Unlike `judge(response, label, prompts=PROMPTS)`."""
+    parameters = enumerate(signature.parameters.values())
+    return any(each.name in _OF_A_REWARD and (at < 2 or each.default is each.empty) for at, each in parameters)
 
 
 def _of_reward(name: str, function: Callable[..., Any], parameters: Mapping[str, inspect.Parameter]) -> Metric:
@@ -77,7 +83,7 @@ def _reward_arguments(record: Record, label_names: list[str], *, takes_text: boo
     cells |= columns_of(record)
     cells["prompts"] = prompt[-1].get("content") if takes_text and prompt else prompt
     given: dict[str, Any] = {key: [cell] * len(samples) for key, cell in cells.items()}
-    texts = [sample["response"] for sample in samples]
+    texts = list(map(whole_response_of, samples))
     given["completions"] = texts if takes_text else [[{"role": "assistant", "content": text}] for text in texts]
     if None not in (ids := list(map(_ids_of, samples))):
         given["completion_ids"] = ids

@@ -10,6 +10,7 @@ from swiftlite import InvalidRequestError, RequestConfig, evaluate
 from swiftlite.evaluation.scoring import MAX_PENDING_SAMPLES
 from tests.support import models
 from tests.support.files import SUMS, chat
+from tests.support.reasoning import thinker
 
 
 def test_async_calls_overlap_up_to_a_bound_and_keep_their_order(score):
@@ -78,6 +79,35 @@ def test_reward_gets_the_row_as_in_trl(score):
     score(reward, row)
     score(on_text, row)
     assert calls == [([chat("Q")], [chat("Q", "A")[1:]], ["B"], [3]), (["Q"], ["A"])]
+
+
+def test_functions_get_the_thought_that_was_split_off(load):
+    model, tokenizer = thinker()
+    engine, seen = load(model, tokenizer=tokenizer), []
+
+    def plain(response, label, prompts=()):
+        seen.append(response)
+        return 1
+
+    def reward(completions: list[str]):
+        seen.extend(completions)
+        return [1] * len(completions)
+
+    for split in (False, True):
+        config = RequestConfig(temperature=0, max_tokens=9, max_reasoning_tokens=2, split_reasoning=split)
+        [row] = evaluate(engine, [{"query": "Q", "answer": "Yes"}], ["acc", plain, reward], config).rows
+    assert (row["response"], row["scores"]["acc"]) == ("Yes", [1])
+    assert "HmHm" in seen[0]
+    assert seen == [seen[0]] * 4
+
+
+def test_datasets_own_columns_are_not_taken_for_a_split_answer(score):
+    row = {"response": "A", "labels": "A", "messages": chat("Q", "A")}
+    found = score(lambda completions, tool_calls: tool_calls, row | {"tool_calls": 1}, row | {"tool_calls": 0})
+    assert ([each["scores"]["<lambda>"] for each in found.rows], found.total) == ([[1], [0]], 2)
+    own = {"labels": "4", "reasoning_content": "The dataset's."}
+    cut = own | {"response": "4", "finish_reason": "length"}
+    assert score("acc", own | {"response": "5</think>4"}, cut).scores["acc"].value == 0.5
 
 
 @pytest.mark.parametrize(
