@@ -13,6 +13,8 @@ from infer_engines.tokenization.chat_template import SAMPLE_ARGUMENTS, SAMPLE_TO
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+PROSE = "(prose)"  # a field whose delimiters are no part of the content
+
 _BAR, _LOW = "\uff5c", "\u2581"  # DeepSeek's tokens have these for "|" and "_"
 _DSML = f"{_BAR}DSML{_BAR}"
 
@@ -50,11 +52,13 @@ class CallSyntax:
     field: Mapping[str, Any]  # `tool_calls`, in transformers' response templates
     spelling: Spelling | None = None
     ends_turn: bool = False  # a call does, so a turn has at most one
+    header: str | None = None  # a pattern for what starts a message of prose, where a turn may have several
 
     @property
     def response_template(self) -> dict[str, Any]:
         """It reads none of the prompt, and knows no thought, which is taken out before it."""
-        return {"start_anchor_pattern": r"\Z", "fields": {"tool_calls": self.field}}
+        prose = {PROSE: {"open_pattern": self.header, "close_pattern": r"<\|end\|>", "repeats": True}}
+        return {"start_anchor_pattern": r"\Z", "fields": {"tool_calls": self.field, **(prose if self.header else {})}}
 
 
 _NAME = r"(?P<name>[\w.:-]+)"
@@ -137,6 +141,7 @@ SYNTAXES = (
         ),
         Spelling("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>", "", is_as_in_template=False),
         ends_turn=True,
+        header=r"(?:<\|start\|>assistant)?<\|channel\|>(?:commentary|final)<\|message\|>",
     ),
     CallSyntax(
         "Gemma 4",

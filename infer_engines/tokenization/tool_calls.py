@@ -10,7 +10,7 @@ import xxhash
 
 from infer_engines.errors import InvalidRequestError
 from infer_engines.responses import FinishReason
-from infer_engines.tokenization.call_syntaxes import syntax_of
+from infer_engines.tokenization.call_syntaxes import PROSE, syntax_of
 from infer_engines.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -169,7 +169,9 @@ class CallReader:
             delimiter := pattern.match(self._raw, self._parsed)
         ):
             self._parsed = delimiter.end()
-        if field.name != _CALLS:
+        if field.name == PROSE and kind != "region_chunk":
+            self._settled = self._parsed
+        elif field.name != _CALLS:
             self._release(self._parsed)
         elif kind == "region_close" and not (self._is_cut and before == len(self._raw)):
             values = event["value"] if isinstance(event["value"], list) else [event["value"]]

@@ -84,6 +84,15 @@ def test_gpt_oss_may_name_the_tool_after_the_channel():
     assert (message.reasoning_content, message.content, arguments_of(message)) == ("Hm.", "", [SHORT])
 
 
+@pytest.mark.parametrize("thought", ["", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"])
+def test_gpt_oss_preamble_comes_without_its_header(thought):
+    preamble = f"{thought}<|channel|>commentary<|message|>I will look. <|end|><|start|>assistant"
+    call = f"<|channel|>commentary to=functions.get-weather <|constrain|>json<|message|>{json.dumps(SHORT)}<|call|>"
+    for rest, content, calls in [(call, "", [SHORT]), ("<|channel|>final<|message|>Dry.<|return|>", "Dry.", [])]:
+        message = answer(tokenizer_of("gptoss"), preamble + rest, tools=TOOLS, split_reasoning=True).message
+        assert (message.content, arguments_of(message)) == (f"I will look. {content}", calls)
+
+
 def test_call_in_a_thought_that_the_prompt_opened_is_not_made():
     tokenizer = tokenizer_of("qwen3_5_think")
     call = as_written(tokenizer, SHORT).removesuffix("<|im_end|>\n")
