@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import threading
 
 import pytest
 
 from swiftlite import load_engine
-from swiftlite.server.openai.schemas import fault_in
+from swiftlite.server.openai import schemas
 from tests.support import models
 from tests.support.servers import CHAT, HELLO, events_of, refusal, served
 from tests.support.tools import ARGUMENTS, CHAT_TEMPLATES, TOOLS, caller, stock_tokenizer
@@ -84,6 +85,14 @@ def test_strict_call_that_the_model_chooses_to_start_fits(qwen):
     assert any(choice["message"]["content"] for choice in response.json()["choices"])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_strict_calls_are_checked_off_the_event_loop(qwen, monkeypatch, stream):
+    threads = []
+    monkeypatch.setattr(schemas, "fault_in", lambda *_: threads.append(threading.current_thread().name))
+    qwen.post(CHAT, ASKED | {"tool_choice": TIDE, "logit_bias": dict.fromkeys(openers(qwen), -100), "stream": stream})
+    assert [name.startswith("swiftlite-request") for name in threads] == [True] * 3
+
+
 def test_json_answer_leaves_the_model_free_to_call(qwen):
     schema = {"type": "json_schema", "json_schema": {"name": "done", "schema": {"const": 7}}}
     asked = ASKED | {"response_format": schema, "parallel_tool_calls": False, "n": 12}
@@ -132,4 +141,11 @@ def test_refusals(qwen, fields, cause):
 
 def test_reference_outside_the_schema_is_not_read(tmp_path):
     (other := tmp_path / "other.json").write_text("{}")
-    assert "cannot be checked" in fault_in({}, {"$ref": other.as_uri()})
+    assert "cannot be checked" in schemas.fault_in({}, {"$ref": other.as_uri()})
+
+
+def test_pattern_that_would_fill_the_memory_is_not_compiled():
+    for pattern in ("(?:(?:[(]{40}){40,}){40}", "a{50000}"):
+        assert "cannot be checked" in schemas.fault_in("b", {"pattern": pattern})
+    uuid = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\){0,99999}$"
+    assert schemas.fault_in("12345678-1234-1234-1234-123456789abc", {"pattern": uuid}) is None

@@ -15,13 +15,13 @@ from infer_engines.engine.loop import EngineLoop
 from infer_engines.engine.output_processor import RequestState, ScoreState
 from infer_engines.errors import EngineError, SwiftliteError, WeightSyncError
 from infer_engines.protocol import Capability
-from infer_engines.responses import Choice, InferResponse, Message, TokenLogprob, Usage
+from infer_engines.responses import Choice, ChunkChoice, InferResponse, Message, TokenLogprob, Usage
 from swiftlite.server.errors import HttpError
 from swiftlite.server.metrics import Metrics
 from swiftlite.server.openai.events import EventStream
 from swiftlite.server.openai.fields import ApiRequest, Body, unsupported
 from swiftlite.server.openai.prompts import check_size, echo_of, scorings
-from swiftlite.server.openai.replies import Reply, Result
+from swiftlite.server.openai.replies import Reply, Result, message_of
 from swiftlite.server.service import Service
 
 T = TypeVar("T")
@@ -220,9 +220,11 @@ class Generation:
         self, write: Callable[[list[Result], list[Sequence[int]]], T], work: _Work, results: list[Result]
     ) -> T:
         request, prompts = work.request, work.prompts
-        tokens = sum(len(choice.token_ids) for _, result in results for choice in result.choices)
-        values = tokens * (1 + (request.config.top_logprobs or 0))
-        if request.tells_prompts or values > _QUICK_VALUES or len(prompts) * request.config.n > _QUICK_VALUES // 16:
+        choices: list[Choice | ChunkChoice] = [choice for _, result in results for choice in result.choices]
+        values = sum(len(choice.token_ids) for choice in choices) * (1 + (request.config.top_logprobs or 0))
+        is_large = values > _QUICK_VALUES or len(prompts) * request.config.n > _QUICK_VALUES // 16
+        has_calls = any(message_of(choice).tool_calls for choice in choices)  # a client's schema may be slow to check
+        if is_large or has_calls or request.tells_prompts:
             return await self._off_loop(lambda: write(results, prompts))
         return write(results, prompts)
 

@@ -15,6 +15,7 @@ from infer_engines.responses import (
     FinishReason,
     InferChunk,
     InferResponse,
+    Message,
     TokenLogprob,
     TopLogprob,
     Usage,
@@ -32,6 +33,10 @@ _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 def finite(logprob: float) -> float:
     return logprob if math.isfinite(logprob) else LOWEST_LOGPROB
+
+
+def message_of(choice: Choice | ChunkChoice) -> Message:
+    return choice.message if isinstance(choice, Choice) else choice.delta
 
 
 @dataclass(slots=True)
@@ -59,7 +64,7 @@ class Part:
         return not self.had_text and bool(self.text or self.finish_reason)
 
     def add(self, choice: Choice | ChunkChoice, hidden_ids: frozenset[int]) -> None:
-        message = choice.message if isinstance(choice, Choice) else choice.delta
+        message = message_of(choice)
         self.text += message.content
         self.reasoning += message.reasoning_content or ""
         self.forced += choice.forced or ()

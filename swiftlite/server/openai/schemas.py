@@ -12,6 +12,8 @@ import regex
 from infer_engines.errors import InvalidRequestError
 
 _CPU_SECONDS = 0.5
+_MAX_UNROLLED = 20_000
+_PATTERN_PIECE = regex.compile(r"\{(?P<least>[0-9]+)(?:,[0-9]*)?\}|\[(?:\\.|[^\]\\])*+\]?|\\.|\S", regex.DOTALL)
 _Validator = jsonschema.Draft202012Validator
 
 
@@ -50,8 +52,30 @@ def fault_in(value: object, schema: Mapping[str, Any]) -> str | None:
 
 def _pattern(validator: object, pattern: str, value: object, schema: object) -> Iterator[Exception]:
     """Python's own `re` cannot be stopped."""
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=_CPU_SECONDS):
+    if not isinstance(value, str):
+        return
+    if _unrolls_too_far(pattern):
+        raise TimeoutError(f"the pattern {pattern[:100]!r} is too large")
+    if not regex.search(pattern, value, timeout=_CPU_SECONDS):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _unrolls_too_far(pattern: str) -> bool:
+    """`regex` compiles `a{9}` to nine copies, with no limit on time or memory, and nested counts multiply."""
+    size, last, groups = 0, 0, []  # `last` is the size of what a count would repeat
+    for piece in _PATTERN_PIECE.finditer(pattern):
+        if piece["least"] or piece[0] == "+":
+            added = last * int((piece["least"] or "1").lstrip("0")[:9] or 0)
+            size, last = size + added, last + added
+        elif piece[0] == "(":
+            groups.append(size)
+        elif piece[0] == ")" and groups:
+            last = size - groups.pop()
+        else:
+            size, last = size + 1, 1
+        if size > _MAX_UNROLLED:
+            return True
+    return False
 
 
 def _without_dialect(schema: dict[str, Any]) -> dict[str, Any]:
