@@ -97,7 +97,7 @@ def train(policy: torch.nn.Module, engine: InferEngine, steps: int, learning_rat
                 example=batch.texts[0],
             )
             seen.clear()
-            engine.update_weights(policy, in_flight="abort")
+            engine.update_weights(policy)
 
 
 def main(command_line: list[str] | None = None) -> None:

@@ -40,6 +40,7 @@ class EngineLoop:
         self._images = ImagePool(lambda request, done: self.thread.post(lambda: self._take_prepared(request, done)))
         self._pause: _Pause | None = None
         self._abort_watchers: list[Callable[[str | None], None]] = []
+        self._resumable_prefixes: list[str] = []
         self.thread = EngineThread(self._step, self._shut_down)
 
     # Called from any thread.
@@ -74,6 +75,15 @@ class EngineLoop:
             yield
         finally:
             self._abort_watchers.remove(watcher)
+
+    @contextlib.contextmanager
+    def resumable(self, id_prefix: str) -> Iterator[None]:
+        """For requests that their caller resumes after an abort. A pause aborts them where it would wait for them."""
+        self._resumable_prefixes.append(id_prefix)
+        try:
+            yield
+        finally:
+            self._resumable_prefixes.remove(id_prefix)
 
     def _tell_abort_watchers(self, request_id: str | None) -> None:
         for watcher in [*self._abort_watchers]:
@@ -211,6 +221,9 @@ class EngineLoop:
         return self._pause is not None and self._pause.granted.done()
 
     def _begin_pause(self, pause: _Pause) -> None:
+        if pause.in_flight == "wait":
+            prefixes = tuple(self._resumable_prefixes)
+            self._abort([request for request in self._requests.values() if request.request_id.startswith(prefixes)])
         self._start_held()  # what was submitted before the pause is in flight
         self._pause = pause
 

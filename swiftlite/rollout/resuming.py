@@ -37,15 +37,15 @@ class Resumer:
             config = replace(config, max_tokens=decoding.max_tokens - done)
         return InferRequest(token_ids=row.prompt_ids + row.completion_ids, images=row.images), config
 
-    def extend(self, row: Row, choice: Choice, *, continues_text: bool) -> None:
+    def extend(self, row: Row, choice: Choice, prompt: InferRequest) -> None:
         """Decodes the whole answer again, since a character or a stop string may lie across the interruption."""
         row.add_sampled(choice)
-        decoding = self._decoding
+        decoding, options = self._decoding, prompt.chat_template_kwargs or {}
         streamer = TokenStreamer(
             self._vocabulary,
             decoding.stop,
             hidden_ids=hidden_ids(decoding, self._vocabulary),
-            continues_text=continues_text,
+            continues_text=prompt.messages is None or bool(options.get("continue_final_message")),
             includes_stop=decoding.include_stop_str_in_output,
         )
         min_tokens = max(decoding.min_tokens, decoding.min_length - len(row.prompt_ids))

@@ -13,6 +13,7 @@ from typing import Any
 
 from infer_engines import checks
 from infer_engines.engine.commands import POLL_SECONDS, result_of
+from infer_engines.engine.core import EngineCore
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
@@ -112,6 +113,7 @@ class _Scheduler:
         self._prompts = enumerate(prompts)
         self._size, self._reward, self._keep, self._max_staleness = size, reward, keep, max_staleness
         self._resumer = Resumer(engine, config)
+        self._id_prefix = f"rollout-{uuid.uuid4().hex}-"
         self._open: dict[int, _Group] = {}  # neither yielded nor rejected, by index
         self._calls: dict[Future[Any], _Call] = {}
         self._version, self._updates = engine.weight_version, 0
@@ -122,7 +124,7 @@ class _Scheduler:
 
     def batches(self) -> Generator[RolloutBatch, None, None]:
         self._loop = BackgroundLoop()
-        with contextlib.closing(self._loop):
+        with contextlib.closing(self._loop), self._resuming_after_updates():
             while chosen := self._collect():
                 batch = collate(self._engine, self._config, [row for group in chosen for row in group.rows])
                 if (is_shared := self._engine.shares_weights) or not self._max_staleness:
@@ -134,6 +136,13 @@ class _Scheduler:
                 self._stride = max(self._count_updates(at_least=int(is_shared)), 1)
         if self._rejected and not self._kept:
             raise InvalidRequestError(f"keep rejected all {self._rejected} groups, so there is no batch")
+
+    def _resuming_after_updates(self) -> contextlib.AbstractContextManager[None]:
+        """By default an update would wait for the longest answer."""
+        core: EngineCore | None = getattr(self._engine, "core", None)  # a user's wrapper may not forward it
+        if core is None or self._resumer.obstacle or Capability.ABORT not in self._engine.capabilities:
+            return contextlib.nullcontext()
+        return core.loop.resumable(self._id_prefix)
 
     def _collect(self) -> list[_Group]:
         """The next batch's groups, which are fewer only at the end of the prompts."""
@@ -194,7 +203,7 @@ class _Scheduler:
                 self._ask(group, request, config, partial(self._take_rest, group, row))
 
     def _ask(self, group: _Group, request: InferRequest, config: RequestConfig, take: Callable[[Any], None]) -> None:
-        request = replace(request, request_id=f"rollout-{uuid.uuid4().hex}")
+        request = replace(request, request_id=self._id_prefix + uuid.uuid4().hex)
         answer = self._engine.infer_async(request, config, adapter_request=self._adapter_request)
         self._calls[self._loop.submit(answer)] = _Call(group, take, request.request_id)
         group.calls += 1
@@ -205,7 +214,7 @@ class _Scheduler:
             group.rows = rows_of(response, group.index, images_in(group.request))
 
     def _take_rest(self, group: _Group, row: Row, response: InferResponse) -> None:
-        self._resumer.extend(row, response.choices[0], continues_text=group.request.messages is None)
+        self._resumer.extend(row, response.choices[0], group.request)
 
     def _take_results(self) -> None:
         for future in [future for future in self._calls if future.done()]:

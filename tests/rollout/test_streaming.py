@@ -8,6 +8,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from swiftlite import Capability, InferRequest, InvalidRequestError, UnsupportedError, load_engine, rollout
 from tests.rollout import test_images
@@ -143,13 +146,15 @@ def test_unfinished_answer_resumes_unless_it_is_too_stale(load, versions_per_ste
     assert second.weight_versions.tolist() == [expected] * 2
 
 
-def test_remote_engine(load):
+@pytest.mark.parametrize("in_flight", ["wait", "abort"])
+def test_remote_engine(load, in_flight):
     model, varied = models.small(), config(n=2, max_tokens=30, stop_token_ids=range(100, 220))
     with (
         served(load(models.small(), share_weights=False), admin_key="key") as server,
         load_engine(server.url, "remote", admin_key="key") as engine,
     ):
-        batches = run(engine, model, rollout.stream_batches(engine, prompts(4), varied, groups=1, max_staleness=1), 1)
+        batches = rollout.stream_batches(engine, prompts(4), varied, groups=1, max_staleness=1)
+        batches = run(engine, model, batches, 1, in_flight=in_flight)
     assert sorted(batch.group[0].item() for batch in batches) == [0, 1, 2, 3]
 
 
@@ -197,7 +202,7 @@ def test_shared_weights_age_without_an_update(load):
     batches.close()
 
 
-@pytest.mark.parametrize("in_flight", ["abort", "keep"])
+@pytest.mark.parametrize("in_flight", ["wait", "abort", "keep"])
 def test_private_weights_generate_across_an_update(load, in_flight):
     class Uneven(Stalling):
         async def infer_async(self, request, config, **options):
@@ -217,12 +222,29 @@ def test_private_weights_generate_across_an_update(load, in_flight):
     engine.update_weights(snapshots[1], in_flight=in_flight)
     assert load_of(engine) == (in_flight == "keep")
     at_update = passes()
-    wait_until(lambda: in_flight == "abort" or passes() > at_update + 3)
+    wait_until(lambda: in_flight != "keep" or passes() > at_update + 3)
     engine.abort()  # after which `Uneven` cuts the rest short
     [batch] = batches
     assert batch.weight_versions[0].unique_consecutive().tolist() == [0, 1]
-    if in_flight == "abort":
+    if in_flight != "keep":
         assert_each_token_is_its_versions(batch, snapshots)
+
+
+@pytest.mark.parametrize("presence_penalty", [0, 1])
+def test_update_waits_for_other_requests_and_for_answers_that_cannot_resume(load, presence_penalty):
+    class Uneven(Stalling):
+        async def infer_async(self, request, config, **options):
+            is_first = len(request.token_ids) == 5
+            return await self._engine.infer_async(request, replace(config, max_tokens=1) if is_first else config)
+
+    engine = load(model := models.small(), share_weights=False)
+    settings = config(max_tokens=100, presence_penalty=presence_penalty)
+    batches = rollout.stream_batches(Uneven(engine, []), prompts(2), settings, groups=1, max_staleness=1)
+    next(batches)
+    stream = engine.stream(request(), settings)
+    engine.update_weights(model)
+    assert [*stream][-1].choices[0].finish_reason == "length"
+    assert [batch.completion_mask.sum() for batch in batches] == [100]
 
 
 @pytest.mark.parametrize("stop", [None, "é and", "and then"])
@@ -235,6 +257,19 @@ def test_text_and_stop_strings_span_an_interruption(scripted, stop, tokens):
     assert (batch.texts, batch.finish_reasons) == (expected.texts, ["stop" if stop else "length"])
     assert torch.equal(batch.completion_ids, expected.completion_ids)
     assert torch.equal(batch.top_token_ids, expected.top_token_ids)
+
+
+def test_resumed_prefill_keeps_its_leading_space(load):
+    pieces = {piece: index for index, piece in enumerate(["</s>", "▁a", "▁b", "▁c", "▁d"])}
+    backend = Tokenizer(WordLevel(pieces, unk_token="</s>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer.chat_template = "{% for message in messages %} {{ message.content }}{% endfor %}"
+    engine = load(models.scripted([2, 3, 4]), tokenizer=tokenizer)
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    prompt = InferRequest(chat, chat_template_kwargs={"continue_final_message": True})
+    [batch] = rollout.stream_batches(Choppy(engine, 1), [prompt], config(max_tokens=2), groups=1)
+    assert batch.texts == rollout.generate(engine, [prompt], config(max_tokens=2)).texts == [" c d"]
 
 
 @pytest.fixture(scope="module")
