@@ -19,6 +19,8 @@ from infer_engines.images.references import has_images
 from infer_engines.requests import InferRequest
 from infer_engines.tokenization.chat_template import Messages, text_of
 
+_has_timeout = contextvars.ContextVar("has_timeout", default=False)  # of the episode whose task this is
+
 
 class ToolEnv:
     """Runs the model's calls to `tools`. A turn without a call ends the episode, with `reward(messages)` if given."""
@@ -47,7 +49,7 @@ class ToolEnv:
     async def step(self, messages: Messages) -> Any:
         if calls := messages[-1].get("tool_calls"):
             return [await self._answer(call["id"], **call["function"]) for call in calls]
-        return None if self.reward is None else (None, await _awaited(self.reward(messages)))
+        return None if self.reward is None else (None, await _result_of(partial(self.reward, messages)))
 
     async def _answer(self, call_id: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -112,11 +114,11 @@ class EnvCaller:
     async def _call(self, name: str, method: Callable[[], Any]) -> Any:
         if self.is_aborted and not self.is_closing:
             raise AbortedError
+        _has_timeout.set(self._timeout is not None)
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 self._deadline = deadline
-                # Only a timeout moves plain methods to threads, since they need not be safe there.
-                return await _awaited(method() if self._timeout is None else await _in_thread(method))
+                return await _result_of(method)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -140,6 +142,11 @@ def _as_messages(method: str, reply: Any, given: Messages) -> Messages:
         dict(message) if has_images(InferRequest([message])) else {**message, "content": text_of(message)}
         for message in reply
     ]
+
+
+async def _result_of(function: Callable[[], Any]) -> Any:
+    """Only a timeout moves a plain function to a thread, since it need not be safe there."""
+    return await _awaited(await _in_thread(function) if _has_timeout.get() else function())
 
 
 async def _awaited(result: Any) -> Any:

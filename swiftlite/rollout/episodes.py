@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 from infer_engines import checks
 from infer_engines.engine.commands import result_of
 from infer_engines.errors import ContextFullError, InvalidRequestError, UnsupportedError
+from infer_engines.generation_config import resolve
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig, RequestLike
 from infer_engines.responses import Choice, FinishReason, InferResponse
+from infer_engines.sampling.jobs import Decoding
 from infer_engines.tokenization.chat_template import ChatTemplate, Messages
 from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite.rollout.batches import EndReason, RolloutBatch, Row, collate
@@ -78,7 +80,8 @@ def run_episodes(
         raise checks.refusal("make_env", "a function or class that makes an environment, or a list of tools", make_env)
 
     template, vocabulary = ChatTemplate(engine.tokenizer, "the model"), Vocabulary(engine.tokenizer)
-    run = _Run(engine, template, vocabulary, adapter_request, max_turns, return_exceptions)
+    decoding = resolve(config, engine.generation_config, engine.tokenizer)
+    run = _Run(engine, template, vocabulary, decoding, adapter_request, max_turns, return_exceptions)
     episodes = [
         _Episode(
             run,
@@ -106,6 +109,7 @@ class _Run:
     engine: InferEngine
     template: ChatTemplate
     vocabulary: Vocabulary
+    decoding: Decoding
     adapter_request: AdapterRequest | None
     max_turns: int
     return_exceptions: bool
@@ -177,7 +181,7 @@ class _Episode:
             row.add_sampled(choice)
             if not self._config.include_stop_str_in_output:
                 row.text = row.text.removesuffix(stop)
-            self.messages.append(said := reader.message(response, is_cut=stop in (self._config.stop or ())))
+            self.messages.append(said := reader.message(response, is_cut=stop in self._run.decoding.stop))
             if choice.finish_reason != "stop":
                 return "cut" if choice.finish_reason == "length" else "abort"
             with self._env_may_fail():
@@ -210,9 +214,10 @@ class _Episode:
         return response
 
     def _stop_in(self, choice: Choice) -> str:
-        """The stop string or stop token that the text ends in, if any."""
-        stops = [*(self._config.stop or ())]
-        if choice.token_ids[-1] in self._config.stop_token_ids:
+        """The stop string or stop token that the text ends in only because a turn keeps it."""
+        decoding = self._run.decoding
+        stops = [*decoding.stop]
+        if decoding.skip_special_tokens and choice.token_ids[-1] in decoding.stop_token_ids:
             stops.append(self._run.vocabulary.decode(choice.token_ids[-1:]))
         return max(filter(choice.text.endswith, stops), key=len, default="") if choice.finish_reason == "stop" else ""
 

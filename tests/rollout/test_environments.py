@@ -85,6 +85,24 @@ def test_turn_keeps_its_stop_string(caller):
     assert batch.texts == ["".join(tools.PIECES[:4])]
 
 
+@pytest.mark.parametrize(
+    ("saved", "options"),
+    [
+        ({"stop_strings": ["lo"]}, {}),
+        ({"eos_token_id": encode("hello")}, {}),
+        ({}, {"stop_token_ids": encode("hello")}),
+        ({}, {"stop_token_ids": [EOS], "skip_special_tokens": False}),
+        ({}, {"stop": "lo", "include_stop_str_in_output": True}),
+    ],
+)
+def test_episodes_text_ends_as_any_answers_does(load, saved, options):
+    model = models.scripted([*encode("\n"), *encode("hello"), EOS])
+    model.generation_config.update(**saved)
+    engine, config = load(model), RequestConfig(max_tokens=4, seed=0, **options)
+    batch = rollout.run_episodes(engine, ["Hi"], watching([], None), config, max_turns=1)
+    assert batch.texts == rollout.generate(engine, ["Hi"], config).texts
+
+
 def test_functions_are_described_and_run_and_their_errors_go_to_the_model(caller):
     batch = rollout.run_episodes(caller, ["Rain?"], [weather], CONFIG, max_turns=2)
     _, asked, *results, _ = batch.messages[0]
@@ -191,6 +209,14 @@ def test_timeout_ends_a_step_that_never_returns(greeter, release, is_async):
     assert isinstance(batch.errors[0], TimeoutError)
     assert "env.step took longer" in str(batch.errors[0])
     assert batch.texts == ["hello"]
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_tool_environments_plain_reward_runs_on_a_thread_only_under_a_timeout(caller, timeout):
+    ours, config = threading.current_thread(), RequestConfig.for_rollout(stop="look.")
+    env = rollout.ToolEnv([weather], reward=lambda messages: threading.current_thread() is ours)
+    batch = rollout.run_episodes(caller, ["Rain?"], lambda: env, config, max_turns=1, timeout=timeout)
+    assert batch.rewards.tolist() == [timeout is None]
 
 
 def test_plain_methods_stay_on_the_callers_thread(greeter):
