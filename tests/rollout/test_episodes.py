@@ -4,6 +4,10 @@ import asyncio
 
 import pytest
 
+from infer_engines.backends.lmdeploy import turbomind
+from infer_engines.generation_config import resolve
+from infer_engines.sampling.jobs import GenerateJob
+from infer_engines.sampling.samples import Sample
 from swiftlite import InvalidRequestError, RequestConfig, rollout
 from tests.support import models
 from tests.support.engines import assert_idle
@@ -145,3 +149,10 @@ def test_episodes_are_samples_with_no_temperature_given(load):
     config = RequestConfig(n=3, max_tokens=4, seed=0)
     batch = rollout.run_episodes(load(models.tiny()), ["Hi"], Replies, config, max_turns=1)
     assert len(set(batch.texts)) == 3
+
+
+def test_turbomind_gets_a_new_seed_for_each_turn():
+    decoding = resolve(CONFIG, None, models.smol_tokenizer())
+    jobs = [GenerateJob(ids, decoding, max_tokens=8, min_tokens=0, seed=0) for ids in [(5, 6), (5, 6, 7, 8)]]
+    first, second = (turbomind._to_settings(Sample(job, 0, [*job.token_ids]))["random_seed"] for job in jobs)
+    assert first != second

@@ -165,8 +165,8 @@ class TurbomindDriver(Driver):
 def _to_settings(sample: Sample) -> dict[str, Any]:
     """The fields of LMDeploy's `GenerationConfig` for the rest of this sample."""
     job, decoding = sample.job, sample.job.decoding
-    # TurboMind counts its noise from the start of a request, so one that resumes a sample needs a seed of its own.
-    key = f"{job.seed},{sample.index},{sample.generated}"
+    # TurboMind counts its noise from the start of a request, so one that continues a sample or a chat needs a new seed.
+    key = f"{job.seed},{sample.index},{len(sample.token_ids)}"
     return {
         "max_new_tokens": job.max_tokens - sample.generated,
         "min_new_tokens": max(job.min_tokens - sample.generated, 0),
