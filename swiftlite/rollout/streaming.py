@@ -119,6 +119,7 @@ class _Scheduler:
         self._version, self._updates = engine.weight_version, 0
         self._stride = 1  # updates between the last two batches
         self._kept = self._rejected = self._fruitless = 0
+        self._has_restarted = False
         if engine.shares_weights and Capability.ABORT in engine.capabilities:
             self._check_can_resume()
 
@@ -130,7 +131,7 @@ class _Scheduler:
                 if (is_shared := self._engine.shares_weights) or not self._max_staleness:
                     self._pause()
                 else:  # while the trainer steps, sample no more than it can use in time
-                    self._fill(min(self._max_staleness * self._size, self._window()))
+                    self._fill(self._window() - self._size)
                 yield batch
                 # Shared tensors change without `update_weights`.
                 self._stride = max(self._count_updates(at_least=int(is_shared)), 1)
@@ -165,13 +166,14 @@ class _Scheduler:
                 pass
 
     def _is_overdue(self, group: _Group) -> bool:
-        """Whether it would start again for a second time. Unless a batch waits, a long prompt may never get through."""
+        """Whether a batch waits for it. Once answers are seen to outlast their versions, that costs less than
+        starting them again, and a long prompt is sure to get through."""
         is_last_chance = self._updates + self._stride - group.started > self._max_staleness
-        return group.attempt > 0 and is_last_chance and not group.is_kept
+        return self._has_restarted and is_last_chance and not group.is_kept
 
     def _window(self) -> int:
-        """With more than half a batch to spare for each version, much of the work would grow too stale."""
-        return math.ceil(self._size * min(1 + self._max_staleness / 2, _MAX_BATCHES_OPEN))
+        """The groups that can be yielded before they grow too stale."""
+        return self._size * min(1 + self._max_staleness // self._stride, _MAX_BATCHES_OPEN)
 
     def _fill(self, wanted: int) -> None:
         """Opens as many groups as will leave `wanted` after `keep`, and sets all to work."""
@@ -248,6 +250,7 @@ class _Scheduler:
             future.cancel()
         group.rows, group.calls, group.is_kept = [], 0, False
         group.started, group.attempt = self._updates, group.attempt + 1
+        self._has_restarted = True
         self._count_fruitless(f"grew staler than max_staleness={self._max_staleness}", "raise it, or update less often")
 
     def _score(self, group: _Group) -> None:

@@ -180,6 +180,26 @@ def test_long_prompt_starts_again_only_once(load):
     assert yielded[-1].weight_versions.tolist() == [[2] + [3] * 39]
 
 
+def test_after_a_restart_batches_wait_for_other_long_groups(load):
+    class Slow(Stalling):
+        async def infer_async(self, request, config, **options):
+            index = known.index(tuple(request.token_ids[:5]))
+            if is_start := len(request.token_ids) == 5 + index % 3:
+                starts.append(index)
+            if index not in (0, 4):
+                config = replace(config, max_tokens=1)
+            elif is_start or (index == 0 and starts.count(0) == 1):
+                self._stalls[tuple(request.token_ids)] = 1
+                self._expected += 1
+            return await super().infer_async(request, config, **options)
+
+    model, known, starts = models.small(), [tuple(each.token_ids[:5]) for each in prompts(7)], []
+    engine = Slow(load(model, share_weights=True), [])
+    batches = rollout.stream_batches(engine, prompts(7), config(max_tokens=40), groups=1, max_staleness=1)
+    assert [batch.group.item() for batch in run(engine, model, batches, 1)] == [1, 2, 3, 0, 4, 5, 6]
+    assert sorted(starts) == [0, 0, 1, 2, 3, 4, 5, 6]
+
+
 def test_shared_weights_age_without_an_update(load):
     model = models.small()
     engine = Stalling(load(model, share_weights=True), [(each, 3) for each in prompts(1)])
