@@ -149,6 +149,8 @@ class RequestConfig(_KnownFields):
     _checkpoint_filters: bool = field(default=True, repr=False)
     # On in any rollout, where a single answer is a sample too.
     _always_samples: bool = field(default=False, repr=False)
+    # For an answer that resumes: how many of the prompt's last ids are the answer so far.
+    _written: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -169,6 +171,10 @@ class RequestConfig(_KnownFields):
     @property
     def always_samples(self) -> bool:
         return self._always_samples
+
+    @property
+    def written(self) -> int:
+        return self._written
 
     @classmethod
     def for_rollout(cls, **overrides: Any) -> Self:
@@ -278,6 +284,7 @@ _FIELD_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "length_penalty": partial(checks.number, low=-32, high=32),
     "_checkpoint_filters": checks.flag,
     "_always_samples": checks.flag,
+    "_written": partial(checks.integer, low=0),
 }
 
 _ROLLOUT: dict[str, Any] = {

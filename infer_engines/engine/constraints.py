@@ -41,13 +41,14 @@ class Constraints:
         except InvalidRequestError as error:
             raise InvalidRequestError(f"{kind} cannot be compiled: {error}") from None
         constraint = Constraint(text, grammar.tokens.tokenizer.eos_token, compiled=grammar)
-        phase = "start" if self._info.is_encoder_decoder else self._reasoning.follow(prompt).phase
+        thought = self._reasoning.follow(() if self._info.is_encoder_decoder else prompt)
+        phase = thought.phase
         thinks = self._has_thoughts or decoding.split_reasoning or decoding.max_reasoning_tokens is not None
         if phase == "answer" or (phase == "start" and not thinks):
             return constraint
         close = self._reasoning.form.close.encode()
         grammar.tokens.overshooting(close, 0)  # reads the whole vocabulary, once, and better here than in a step
-        return replace(constraint, phase=phase, markers=self._markers, close=close)
+        return replace(constraint, phase=phase, markers=self._markers, close=close, tail=thought.held.encode())
 
     @cached_property
     def _has_thoughts(self) -> bool:

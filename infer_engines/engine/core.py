@@ -73,6 +73,10 @@ class EngineCore(ABC):
             self.require(Capability.ADAPTERS, "adapter_request")
         return self.adapters.find(request)
 
+    def served_adapter_stamp(self, name: str) -> int | None:
+        """The `adapter_stamp` of a folder that a server reads under this name."""
+        return None
+
     def blocking_call(self) -> contextlib.AbstractContextManager[None]:
         """Around the whole of a call that ends in `run`, the checks of its arguments included."""
         return contextlib.nullcontext()

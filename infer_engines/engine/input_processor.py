@@ -5,7 +5,7 @@ import logging
 import secrets
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -318,12 +318,21 @@ class InputProcessor:
         min_tokens = min(max(decoding.min_tokens, decoding.min_length - used), max_tokens)
         seed = secrets.randbits(64) if config.seed is None else seed_for(config.seed, position)
         job = GenerateJob(token_ids, decoding, max_tokens, min_tokens, seed, adapter=adapter, images=prompt.images)
+        if written := config.written:
+            self._check_can_resume(job, written)
+            job, token_ids = replace(job, written=written), token_ids[:-written]
         if compiles and (constraint := self._constraints.of(decoding, token_ids)):
             job = replace(job, constraint=constraint)
         if (budget := decoding.max_reasoning_tokens) is not None:
             job = replace(job, thought=self._reasoning.follow(token_ids, budget))
         self._backend.check(job)
         return job
+
+    def _check_can_resume(self, job: GenerateJob, written: int) -> None:
+        if written >= len(job.token_ids):
+            raise InvalidRequestError(f"an answer of {written} ids leaves no prompt in {len(job.token_ids)} ids")
+        if obstacle := why_not_resumable(job.decoding, self._backend.capabilities, self._info.is_encoder_decoder):
+            raise UnsupportedError(f"with {obstacle}, an answer cannot resume from its ids")
 
     def _decoding(self, config: RequestConfig) -> Decoding:
         decoding = resolve(config, self._info.generation_config, self._info.tokenizer)
@@ -363,6 +372,22 @@ class InputProcessor:
             stop_token_ids=tuple(token_id for token_id in stop_ids if token_id in vocabulary),
             pad_token_id=decoding.pad_token_id if decoding.pad_token_id in vocabulary else 0,
         )
+
+
+def why_not_resumable(decoding: Decoding, capabilities: Container[Capability], is_encoder_decoder: bool) -> str | None:
+    """What would take the answer so far for a part of the prompt."""
+    if is_encoder_decoder:
+        return "an encoder-decoder model"
+    if decoding.num_beams > 1:
+        return "num_beams"
+    if decoding.extras:
+        return f"the checkpoint's {next(iter(decoding.extras))}"
+    # A backend has a budget only if it runs our sampler, which is what reads `GenerateJob.written`.
+    if Capability.REASONING_BUDGET in capabilities:
+        return None
+    penalties = (name for name in ("presence_penalty", "frequency_penalty") if getattr(decoding, name))
+    setting = decoding.constrained_by or next(penalties, None)
+    return setting and f"{setting} on this backend"
 
 
 def _id_of(request: InferRequest) -> str:

@@ -158,9 +158,11 @@ class GenerateState(RequestState):
             continues_text=continues_text,
             includes_stop=decoding.include_stop_str_in_output,
         )
+        if thought := job.thought and job.thought.copy():
+            for token_id in job.answer_so_far:
+                thought.push(token_id, vocabulary)
         self._answers = [
-            _Answer(streamer(vocabulary, decoding.stop), reader, job.thought and job.thought.copy())
-            for reader in readers
+            _Answer(streamer(vocabulary, decoding.stop), reader, thought and thought.copy()) for reader in readers
         ]
 
     def _readers(self, reasoning: Reasoning, calls: CallFormat | None) -> Sequence[MessageReader | None]:

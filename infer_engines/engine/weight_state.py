@@ -1,5 +1,6 @@
 """Which weights and adapters an engine holds, and whether they are fit to generate with."""
 
+import contextlib
 import os
 import threading
 from collections import OrderedDict
@@ -105,7 +106,7 @@ class Adapters:
         if path.startswith((".", "/", "~")) and not Path(path).is_dir():
             raise WeightSyncError(f"there is no adapter folder {path!r}")
         stamp, adapter = self._read.pop(path, (None, None))
-        if (current := _stamp(path)) != stamp or adapter is None:  # a trainer may save to the same folder again
+        if (current := adapter_stamp(path)) != stamp or adapter is None:  # a trainer may save to the same folder again
             layout = self._backend.layout()
             adapter = Adapter(self.checked_copy(load_adapter(path, layout.skeleton), layout))
         self._read[path] = current, adapter
@@ -122,6 +123,10 @@ def check_not_sent(name: str, sent: Container[str]) -> None:
         )
 
 
-def _stamp(path: str) -> object:
-    stats = [file.stat() for file in sorted(Path(path).glob("adapter_*"))]
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+def adapter_stamp(path: str | os.PathLike[str]) -> int:
+    """It changes whenever the adapter is saved again."""
+    stats = []
+    for file in sorted(Path(path).glob("adapter_*")):
+        with contextlib.suppress(FileNotFoundError):  # a save is under way
+            stats.append(file.stat())
+    return hash(tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))

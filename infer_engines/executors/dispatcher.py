@@ -156,7 +156,7 @@ class Dispatcher:
             max_tokens=job.max_tokens - len(answer),
             min_tokens=max(job.min_tokens - len(answer), 0),
             seed=hashed_seed(f"{job.seed},{index},{len(answer)}"),
-            written=len(answer),
+            written=job.written + len(answer),
         )
         self._queue(_Run(rest, run.progress, {0: index}, given=len(answer)))
         return None

@@ -78,7 +78,7 @@ class TokenCounts:
         prompt: list[int] = []
         distinct, entries = np.empty(0, dtype=np.int64), []
         for sample, row in zip(samples, rows, strict=True):
-            start = len(sample.token_ids) - sample.generated
+            start = len(sample.token_ids) - sample.answered
             if sample.token_ids[:start] != prompt:  # the samples of a group are neighbours
                 prompt = sample.token_ids[:start]
                 distinct = np.fromiter({*prompt}, np.int64)

@@ -94,7 +94,11 @@ class GenerateJob(Job):
     seed: int
     constraint: Constraint | None = field(default=None, kw_only=True)
     thought: Thought | None = field(default=None, kw_only=True)  # under a budget, as the prompt leaves it
-    written: int = field(default=0, kw_only=True)  # how many of the last `token_ids` a lost run has answered
+    written: int = field(default=0, kw_only=True)  # how many of the last `token_ids` are the answer so far
+
+    @property
+    def answer_so_far(self) -> tuple[int, ...]:
+        return self.token_ids[len(self.token_ids) - self.written :]
 
     @property
     def wants_routing(self) -> bool:

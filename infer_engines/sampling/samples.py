@@ -24,7 +24,7 @@ class Sample:
 
     @property
     def answered(self) -> int:
-        """The length of the whole answer, over which a constraint and a budget hold."""
+        """The length of the whole answer, over which a constraint, a budget and penalties hold."""
         return self.job.written + self.generated
 
     def append(self, token_id: int) -> FinishReason | None:

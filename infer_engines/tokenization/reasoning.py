@@ -87,8 +87,13 @@ class ThoughtParser:
     def __init__(self, form: ThoughtForm, phase: Phase = "start") -> None:
         self.phase: Phase = phase
         self._form = form
-        self._held = ""  # what may yet become a marker
+        self._held = ""
         self._after_marker = phase == "thought"
+
+    @property
+    def held(self) -> str:
+        """The end of the text, which may yet become a marker."""
+        return self._held
 
     def push(self, text: str) -> list[tuple[Part, str]]:
         self._held += text
@@ -199,7 +204,7 @@ class Reasoning:
 
 
 class Thought:
-    """Follows one sample's ids. The budget counts the prompt's part of a thought too, so that an answer can resume."""
+    """Follows one sample's ids. The budget counts the prompt's part of a thought too."""
 
     def __init__(self, form: ThoughtForm, budget: int | None, closings: Sequence[tuple[int, ...]]) -> None:
         self._budget, self._closings = budget, closings
@@ -211,6 +216,10 @@ class Thought:
     @property
     def phase(self) -> Phase:
         return self._parser.phase
+
+    @property
+    def held(self) -> str:
+        return self._parser.held
 
     @property
     def forced_id(self) -> int | None:

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from infer_engines.engine.input_processor import why_not_resumable
 from infer_engines.engine.output_processor import hidden_ids
 from infer_engines.generation_config import resolve
 from infer_engines.protocol import InferEngine
-from infer_engines.requests import CONSTRAINTS, InferRequest, RequestConfig
+from infer_engines.requests import InferRequest, RequestConfig
 from infer_engines.responses import Choice
 from infer_engines.streamer import TokenStreamer
 from infer_engines.tokenization.vocabulary import Vocabulary
@@ -17,20 +18,12 @@ class Resumer:
         self._config = config
         self._vocabulary = Vocabulary(engine.tokenizer)
         self._decoding = decoding = resolve(config, engine.generation_config, engine.tokenizer)
-        # These treat a prompt and an answer differently, and a resumed answer's first part is in the prompt.
-        obstacles = {
-            **{name: getattr(config, name) is not None for name in CONSTRAINTS},
-            "presence_penalty": decoding.presence_penalty != 0,
-            "frequency_penalty": decoding.frequency_penalty != 0,
-            "num_beams": decoding.num_beams > 1,
-            **{f"the checkpoint's {name}": True for name in decoding.extras},
-            "an encoder-decoder model": getattr(engine.generation_config, "decoder_start_token_id", None) is not None,
-        }
-        self.obstacle = next((name for name, applies in obstacles.items() if applies), None)
+        is_encoder_decoder = getattr(engine.generation_config, "decoder_start_token_id", None) is not None
+        self.obstacle = why_not_resumable(decoding, engine.capabilities, is_encoder_decoder)
 
     def rest_of(self, row: Row) -> tuple[InferRequest, RequestConfig]:
         decoding, done = self._decoding, len(row.completion_ids)
-        config = replace(self._config, n=1)
+        config = replace(self._config, n=1, _written=done)
         if decoding.min_tokens:
             config = replace(config, min_tokens=max(decoding.min_tokens - done, 0))
         if decoding.max_tokens:

@@ -14,6 +14,7 @@ from typing import Any
 from infer_engines import checks
 from infer_engines.engine.commands import POLL_SECONDS, result_of
 from infer_engines.engine.core import EngineCore
+from infer_engines.engine.weight_state import adapter_stamp
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
@@ -117,6 +118,7 @@ class _Scheduler:
         self._open: dict[int, _Group] = {}  # neither yielded nor rejected, by index
         self._calls: dict[Future[Any], _Call] = {}
         self._version, self._updates = engine.weight_version, 0
+        self._saved = self._adapter_stamp()
         self._stride = 1  # updates between the last two batches
         self._kept = self._rejected = self._fruitless = 0
         self._has_restarted = False
@@ -239,10 +241,19 @@ class _Scheduler:
             self._take_results()
 
     def _count_updates(self, at_least: int = 0) -> int:
-        version = self._engine.weight_version
-        updates = max(abs(version - self._version), at_least)
-        self._version, self._updates = version, self._updates + updates
+        version, saved = self._engine.weight_version, self._adapter_stamp()
+        updates = max(abs(version - self._version), int(saved != self._saved), at_least)
+        self._version, self._saved, self._updates = version, saved, self._updates + updates
         return updates
+
+    def _adapter_stamp(self) -> int | None:
+        """The engine reads an adapter's folder again after each save, but keeps its version."""
+        if not isinstance(request := self._adapter_request, AdapterRequest):
+            return None
+        if request.path is not None:
+            return adapter_stamp(request.path)
+        core: EngineCore | None = getattr(self._engine, "core", None)
+        return None if core is None else core.served_adapter_stamp(request.name)
 
     def _restart(self, group: _Group) -> None:
         for future in [future for future, call in self._calls.items() if call.group is group]:

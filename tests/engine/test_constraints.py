@@ -194,6 +194,14 @@ def test_thought_that_is_a_message_of_its_own():
     assert model.can_write(f"{thought}{header}7", grammar='start: <|channel|> "final" <|message|> "7"')
 
 
+@pytest.mark.parametrize(("begun", "rest"), [("</", "think>"), ("</think", ">")])
+def test_prompt_may_end_inside_the_closing_marker(plain, begun, rest):
+    settings = {"prompt": f"<think>hm {begun}", "regex": "7"}
+    assert plain.can_write(f"{rest}7", **settings)
+    assert not plain.can_write(f"{rest}no</think>7", **settings)
+    assert plain.can_write(" no</think>7", **settings)
+
+
 def test_sample_can_lose_tokens_move_to_another_process_and_resume(plain):
     sample = plain.sample(regex="12|34")
     job = pickle.loads(pickle.dumps(sample.job))

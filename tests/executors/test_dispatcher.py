@@ -98,6 +98,15 @@ def test_second_run_that_differs_continues_from_the_tokens_that_the_engine_has()
     assert dispatcher.accept(other, token(rest, 9)) == token(job, 9, index=1)
 
 
+def test_run_that_continues_a_resumed_answer_counts_both_parts():
+    dispatcher = dispatcher_with(job := replace(job_of(5, 6), written=1))
+    [(lost, _)] = dispatcher.assign([replica()])
+    dispatcher.accept(lost, token(job, 7))
+    dispatcher.accept(other := move(dispatcher, lost), token(job, 99))
+    [(_, rest)] = dispatcher.assign([other])
+    assert (rest.token_ids, rest.written) == ((5, 6, 7), 2)
+
+
 def test_run_that_continues_an_answer_has_what_is_left_of_its_reasoning_budget():
     tokenizer, prompt = smol_tokenizer(), encode("<think>")
     thought = Reasoning(tokenizer, Vocabulary(tokenizer)).follow(prompt, budget=2)

@@ -1,6 +1,7 @@
 """`rollout.stream_batches`. A wrapper decides where an answer is interrupted, so that no test depends on timing."""
 
 import asyncio
+import contextlib
 import copy
 import itertools
 import threading
@@ -12,12 +13,23 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
-from swiftlite import Capability, InferRequest, InvalidRequestError, UnsupportedError, load_engine, rollout
+from swiftlite import (
+    AdapterRequest,
+    Capability,
+    InferRequest,
+    InvalidRequestError,
+    UnsupportedError,
+    load_engine,
+    rollout,
+)
+from swiftlite.server.models import Model
 from tests.rollout import test_images
 from tests.support import models, oracle, vision
 from tests.support.engines import assert_idle, load_of, request, wait_until
 from tests.support.engines import rollout as config
 from tests.support.servers import served
+
+WITH_ANOTHER_SAMPLER = frozenset(Capability) - {Capability.REASONING_BUDGET}
 
 
 class Stalling:
@@ -259,7 +271,9 @@ def test_update_waits_for_other_requests_and_for_answers_that_cannot_resume(load
 
     engine = load(model := models.small(), share_weights=False)
     settings = config(max_tokens=100, presence_penalty=presence_penalty)
-    batches = rollout.stream_batches(Uneven(engine, []), prompts(2), settings, groups=1, max_staleness=1)
+    uneven = Uneven(engine, [])
+    uneven.capabilities = WITH_ANOTHER_SAMPLER
+    batches = rollout.stream_batches(uneven, prompts(2), settings, groups=1, max_staleness=1)
     next(batches)
     stream = engine.stream(request(), settings)
     engine.update_weights(model)
@@ -321,6 +335,59 @@ def test_resumed_answer_keeps_its_reasoning_budget(load, reference):
     assert torch.equal(batch.completion_ids, expected.completion_ids)
 
 
+@pytest.mark.parametrize("inside", ["<|im_start|>", "<think>"])
+def test_special_token_or_quoted_marker_leaves_a_resumed_budget_alone(load, inside):
+    tokenizer = copy.deepcopy(models.smol_tokenizer())
+    tokenizer.add_tokens(["<think>", "</think>"])
+    model = models.tiny(vocab_size=len(tokenizer))
+    settings = config(max_tokens=7, max_reasoning_tokens=4, logit_bias={tokenizer.encode(inside)[0]: 100})
+    engine, prompt = load(model, tokenizer=tokenizer), InferRequest(prompt="<think>")
+    [batch] = rollout.stream_batches(Choppy(engine, 2), [prompt], settings, groups=1)
+    assert tokenizer.decode(batch.completion_ids[0, :5]) == 4 * inside + "</think>"
+    assert batch.completion_mask.tolist() == [[1, 1, 1, 1, 0, 1, 1]]
+
+
+@pytest.mark.parametrize("where", ["native", "remote"])
+def test_constraints_and_penalties_hold_over_a_resumed_answer(load, reference, where):
+    pytest.importorskip("llguidance")
+    biased = {"logit_bias": {7: 100, 8: 99, 9: 98}, "temperature": 0}
+    rules = [{"regex": "1234567"}, biased | {"presence_penalty": 50}, biased | {"frequency_penalty": 1.5}]
+    with contextlib.ExitStack() as exits:
+        engine = load(reference, share_weights=False)
+        if where == "remote":
+            engine = exits.enter_context(load_engine(exits.enter_context(served(engine)).url, "remote"))
+        for settings in (config(**each) for each in rules):
+            [batch] = rollout.stream_batches(Choppy(engine, 1), prompts(1), settings, groups=1, max_staleness=1)
+            assert torch.equal(batch.completion_ids, rollout.generate(engine, prompts(1), settings).completion_ids)
+
+
+@pytest.mark.parametrize(("max_staleness", "is_the_servers"), [(0, False), (1, False), (0, True)])
+def test_adapter_that_is_saved_again_counts_as_an_update(load, tmp_path, max_staleness, is_the_servers):
+    class Recording(Stalling):
+        async def infer_async(self, request, config, **options):
+            asked.append((len(saves), request.token_ids))
+            return await self._engine.infer_async(request, config, **options)
+
+    def save():
+        models.with_lora(models.small(), seed=len(saves)).save_pretrained(tmp_path)
+        saves.append(tmp_path)
+
+    asked, saves = [], []
+    save()
+    engine, adapter = load(models.small(), share_weights=False), AdapterRequest("ours", tmp_path)
+    with contextlib.ExitStack() as exits:
+        if is_the_servers:
+            server = exits.enter_context(served(engine, Model("ours", adapter=adapter)))
+            engine, adapter = exits.enter_context(load_engine(server.url, "remote")), AdapterRequest("ours")
+        # Rejections make the stream open more groups than a batch takes.
+        options = {"max_staleness": max_staleness, "adapter_request": adapter, "keep": lambda group: group.group[0] > 3}
+        one_token = config(max_tokens=1)
+        for batch in rollout.stream_batches(Recording(engine, []), prompts(12), one_token, groups=1, **options):
+            prompt = batch.prompt_ids[0].tolist()
+            assert len(saves) - max(at for at, token_ids in asked if token_ids == prompt) <= max_staleness
+            save()
+
+
 def test_resumed_answer_sees_its_images(load):
     model, processor = vision.tiny_vlm("llava")
     engine = Choppy(load(model, tokenizer=processor), 2)
@@ -337,11 +404,16 @@ def test_resumed_samples_draw_fresh_noise(load):
 
 
 def test_what_cannot_resume_is_refused(load, engine):
-    penalised = config(presence_penalty=1.0)
-    with pytest.raises(UnsupportedError, match="with presence_penalty, an answer cannot resume"):
-        rollout.stream_batches(load(models.small()), prompts(), penalised, groups=1, max_staleness=1)
-    with pytest.raises(UnsupportedError, match="with presence_penalty, an answer cannot resume"):
-        next(rollout.stream_batches(Choppy(engine, 2), prompts(), penalised, groups=1, max_staleness=1))
+    penalised, shared = config(presence_penalty=1.0), load(models.small())
+    for each in (Stalling(shared, []), Choppy(engine, 2)):
+        each.capabilities = WITH_ANOTHER_SAMPLER
+        with pytest.raises(UnsupportedError, match="with presence_penalty on this backend, an answer cannot resume"):
+            next(rollout.stream_batches(each, prompts(), penalised, groups=1, max_staleness=1))
+    with pytest.raises(InvalidRequestError, match="leaves no prompt"):
+        shared.infer([request(5)], config(_written=5))
+    shared.core.backend.capabilities = WITH_ANOTHER_SAMPLER
+    with pytest.raises(UnsupportedError, match="with presence_penalty on this backend"):
+        shared.infer([request(5)], replace(penalised, _written=2))
 
 
 def test_engine_that_cannot_abort_finishes_before_a_batch(load):

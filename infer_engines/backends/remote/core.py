@@ -127,6 +127,9 @@ class RemoteCore(EngineCore):
     def sent_adapters(self) -> list[str]:
         return self._state().adapters
 
+    def served_adapter_stamp(self, name: str) -> int | None:
+        return self._state().adapter_stamps.get(name)
+
     def check_ready(self) -> None:
         if unready := self._state().unready:
             raise unready.exception()

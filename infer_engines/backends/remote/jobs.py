@@ -69,6 +69,7 @@ class Batcher:
             ignore_eos=True,  # `stop_token_ids` has those that count
             logprobs=job.decoding.logprobs_mode is not None,
             _checkpoint_filters=bool(job.decoding.extras),
+            _written=job.written,
         )
 
     def _spec_of(self, job: Job) -> JobSpec:

@@ -110,6 +110,7 @@ class State(Reply):
     version: int
     adapters: list[str]
     unready: ErrorInfo | None
+    adapter_stamps: dict[str, int] = {}  # of those that it reads from folders
 
 
 # Generation.

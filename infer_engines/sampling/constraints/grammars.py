@@ -27,6 +27,7 @@ class Constraint:
     phase: str = "answer"  # at the end of the prompt, as in `tokenization.reasoning`
     markers: Mapping[str, Mapping[tuple[int, ...], str]] = field(default_factory=dict)  # from a phase to the next
     close: bytes = b""  # what ends a thought
+    tail: bytes = b""  # the end of the prompt, in which `close` may have begun
     compiled: Grammar | None = field(default=None, compare=False)  # another process compiles its own
 
     def __getstate__(self) -> dict[str, Any]:

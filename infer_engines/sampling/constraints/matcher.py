@@ -62,13 +62,13 @@ class Matcher:
 
     def _restart(self) -> None:
         self._read = 0
-        self._enter(self._constraint.phase)
+        self._enter(self._constraint.phase, self._constraint.tail)
 
-    def _enter(self, phase: str) -> None:
+    def _enter(self, phase: str, tail: bytes = b"") -> None:
         self.phase, self._compilation, self._parser = phase, self.grammar.compilations, self.grammar.parser()
         self._markers = self._constraint.markers.get(phase, {})  # what is left of those that still fit
         self._fits_grammar, self._taken, self._names_token = True, 0, False
-        self._tail = b""
+        self._tail = tail
 
     def _push(self, token_id: int) -> None:
         if self.phase == "thought":

@@ -10,7 +10,7 @@ from functools import cached_property
 from infer_engines.backends.remote import messages
 from infer_engines.backends.remote.adapters import upload_key
 from infer_engines.backends.remote.errors import BusyError, ErrorInfo, GoneError, UploadLostError
-from infer_engines.engine.weight_state import MAX_READ_ADAPTERS, check_not_sent
+from infer_engines.engine.weight_state import MAX_READ_ADAPTERS, adapter_stamp, check_not_sent
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.lora import Adapter
 from infer_engines.models.serialization import describe_model
@@ -72,7 +72,9 @@ class Operations:
             self._core.check_ready()
         except SwiftliteError as error:
             unready = ErrorInfo.of(error)
-        return messages.State(version=self._core.weight_version(), adapters=self._core.sent_adapters(), unready=unready)
+        stamps = {name: adapter_stamp(each.path) for name, each in self._saved_adapters.items() if each and each.path}
+        version, sent = self._core.weight_version(), self._core.sent_adapters()
+        return messages.State(version=version, adapters=sent, unready=unready, adapter_stamps=stamps)
 
     def open_session(self) -> Session:
         if len(self._sessions) >= MAX_SESSIONS:
