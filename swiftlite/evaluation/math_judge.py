@@ -17,6 +17,7 @@ from functools import lru_cache
 from typing import Any
 
 from infer_engines.errors import SwiftliteError
+from swiftlite.evaluation.math_forms import as_option
 from swiftlite.evaluation.math_text import (
     Prepared,
     differ_in_half_of_day,
@@ -31,6 +32,7 @@ SECONDS = 5.0  # of CPU time, so that a busy machine gives the same scores
 
 def is_right(label: str, response: str) -> bool | None:
     """None if the time ran out."""
+    label, response = _comparable(label, response)
     expected, given = final_answer(label), final_answer(response)
     if not given or expected == given:
         return bool(given)
@@ -38,9 +40,21 @@ def is_right(label: str, response: str) -> bool | None:
 
 
 def same(one: str, other: str) -> bool:
+    one, other = _comparable(one, other)
     if differ_in_half_of_day(final_answer(one), final_answer(other)):
         return False
     return bool(_worker().ask(*with_decimals(one, other), is_label=False))
+
+
+def _comparable(one: str, other: str) -> tuple[str, str]:
+    """An option such as `B) Paris` stands for its letter beside another option, and for its text beside a value."""
+    first, second = as_option(final_answer(one)), as_option(final_answer(other))
+    if first and second and (first.letter != second.letter or not (first.text and second.text)):
+        return first.letter, second.letter
+    return (
+        f"<answer>{first.text}</answer>" if first and first.text else one,
+        f"<answer>{second.text}</answer>" if second and second.text else other,
+    )
 
 
 class _Worker:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
-from swiftlite.evaluation.math_forms import starts_as_mathematics, stated_answer
+from swiftlite.evaluation.math_forms import starts_as_mathematics, stated_answer, without_remarks
 from swiftlite.evaluation.math_words import CHANGE_THE_NUMBER, FUNCTIONS, GREEK_LETTERS, NOT_UNITS, is_unit
 
 
@@ -42,6 +42,7 @@ _SIGNS_OF_PROSE = (
     r"\n",
     r"(?<![\\{\w])[a-z]{2,}[:,]?\s+-?[\w\\]",  # a word, then more
     r"\d\s+(?:\d|[a-z]{4})",  # a number, then another or a word
+    r"\d%\s+[a-z]{2}",  # a percentage, then a word
     r"(?<!\{)[^\W\x00-\x7f]{2}(?![^{]*\})",  # a word of another script
 )
 _PROSE = re.compile(_any_of(*_SIGNS_OF_PROSE), re.IGNORECASE)
@@ -108,7 +109,7 @@ def reference_texts(label: str) -> list[Prepared]:
 
 def response_text(response: str) -> Prepared:
     final = stated_answer(response)
-    bare = _without_units(text := _SPECIAL_TOKEN.sub("", final.text if final else response).strip())
+    bare = _without_units(text := _SPECIAL_TOKEN.sub("", final.text if final else without_remarks(response)).strip())
     if (final and final.is_formula) or not (_is_prose(bare) or _DECORATED.search(bare)):
         return _delimited(bare)
     leads = final and starts_as_mathematics(text) and "\n" not in text

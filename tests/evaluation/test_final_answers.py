@@ -77,12 +77,68 @@ def test_thought_whose_markers_are_not_in_the_text(load, special, by_template):
         *(r"\boxed{\text{The total is } 18}", r"\boxed{\text{Total: 18 eggs}}", "The answer is therefore 18."),
         *("Answer: 18\n#### 1\nCheck it.\n#### 2 Again\nIt holds.", "#### 1\nAdd.\n#### 2\nDouble.\n#### 18\nDone."),
         "\\boxed{18}\nThis answer is 3 times the price.",
+        *("A: 18", "**A:** $18.", "Ans: 18", "Solution: 18", "Final result: 18", "That is all. A: 18"),
+        *("<solution>18</solution>", "<SOLUTION>\n18\n</SOLUTION>", "<final-answer>18</final-answer>"),
+        *("[ANSWER]18[/ANSWER]", "<|begin_of_solution|>18<|end_of_solution|>", "<solution>It is 18.</solution>"),
+        *("Answer: B) 18", "The answer is (B) 18.", r"\boxed{\textbf{(B) } 18}", "The answer is 18 correct answers."),
     ],
 )
 def test_last_stated_answer_wins(score, form):
     texts = [earlier + form for earlier in ("", "Perhaps \\boxed{14}.\n", "The final answer is 14. Or not.\n")]
     found = score("math", ("18", *texts), ("14", *texts))
     assert [row["scores"]["math"] for row in found.rows] == [[1] * 3, [0] * 3]
+
+
+@pytest.mark.parametrize(
+    "remark",
+    [
+        *("The answer is 100% correct", "The answer is **100%** right!", r"My answer is $100\%$ accurate, I think."),
+        *("The answer is 100 percent certain.", "The answer is 100% likely to be right.", "The answer is 100% sure."),
+        *("Confidence in the answer: 100%", "Check the answer: 100 - 82", "The answer is correct."),
+    ],
+)
+def test_remark_on_the_answer_is_no_answer(score, remark):
+    texts = [f"{answer}\n{remark}" for answer in (r"\boxed{18}", "Answer: 18", "The answer is 18.", "A: 18")]
+    found = score("math", ("18", *texts), ("100", *texts), ("B", *(text.replace("18", "B") for text in texts)))
+    assert [row["scores"]["math"] for row in found.rows] == [[1] * 4, [0] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        *(r"\boxed{18}, so the answer is 3 times the price.", r"\boxed{18}. The answer is 3 more than Tom's."),
+        *(r"\boxed{18}. The answer is even.", "It is 18. The answer is 3% likely to be wrong."),
+        *("\\boxed{18}\nA: 3\nB: 15", "A: 3 hens lay eggs. Each lays 6. That makes 18.", "A: 3\n\nSo we get 18."),
+        *("<answer>18</answer><solution>Take 6 and multiply by 3.</solution>", "Solution:\n3 hens lay 6 each, so 18."),
+        *("21 - 3. The answer is 18 more than Tom's.", "The answer is 18% correct.", "It is 3. Answer: 18% correct"),
+        r"\boxed{3}. Check the answer: 3 + 2 = 20 fails, so \boxed{18}",
+    ],
+)
+def test_working_is_no_answer(score, response):
+    assert [row["scores"]["math"] for row in score("math", ("18", response), ("3", response)).rows] == [[1], [0]]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("Answer: B) Paris", "Answer: (B) Paris", "Answer: B. Paris", "**Answer: B - Paris**", "Answer: B: Paris"),
+        *("The answer is **B) Paris**, as 2 maps show.", "The correct option is (b) Paris.", "Answer: B (Paris)"),
+        *("<answer>B) Paris</answer>", r"\boxed{\text{(B) Paris}}", '{"answer": "B. Paris"}', "A: B) Paris"),
+    ],
+)
+def test_option_counts_by_its_letter_or_its_text(score, form):
+    texts = [earlier + form for earlier in ("", "Perhaps \\boxed{C}, or 3.\n")]
+    found = score("math", *((label, *texts) for label in ("B", "(B)", "B) Paris", "Paris", "C", "Rome", "C) Rome")))
+    assert [row["scores"]["math"] for row in found.rows] == [[1, 1]] * 4 + [[0, 0]] * 3
+
+
+def test_option_is_one_letter(score):
+    right = ("B", r"\boxed{C}? The answer is B, because 3 is odd.", r"\boxed{C}? The answer is option B.")
+    wrong = ("B", "Answer: B) Paris or C) Rome", r"\boxed{B - C}")
+    found = score(
+        "math", right, wrong, ("(a) 5", r"\boxed{(a) 6}", "Answer: (b) 5"), ("3", r"\boxed{(a) + 3}", r"\boxed{A - 3}")
+    )
+    assert [row["scores"]["math"] for row in found.rows] == [[1, 1], *[[0, 0]] * 3]
 
 
 @pytest.mark.parametrize(
