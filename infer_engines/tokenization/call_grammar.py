@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from infer_engines.errors import InvalidRequestError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
+from infer_engines.tokenization.argument_schemas import FROM_ONE_OF, ArgumentSchema, Schema, value_schema
 from infer_engines.tokenization.call_syntaxes import Spelling, Tags
-from infer_engines.tokenization.tool_calls import alternatives
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-Schema = Mapping[str, Any]
 
 # The spaces are bounded, or a model could write them for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -22,6 +20,13 @@ _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _GEMMA_QUOTE = '<|"|>'
 _SPACES = r"/[ \n]{1,4}/?"
 _MAX_RULES = 5000
+# Keys that the response parser reads back.
+_TAG_KEY, _GEMMA_KEY = r'[^<>"\n]+', r"\w+"
+_ONLY_IN_JSON = (
+    *("patternProperties", "propertyNames", "unevaluatedProperties", "minProperties", "maxProperties", "enum"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "if", "not", "$dynamicRef"),
+)
+_OUTSIDE_DEFINITIONS = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 
 
 class CallGrammar:
@@ -36,7 +41,7 @@ class CallGrammar:
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
         self._rules = ["TEXT: /(?s:.*)/"]
-        self._values: dict[tuple[int, str], str] = {}
+        self._values: dict[tuple[ArgumentSchema, str], str] = {}
 
     def forced(self, *, parallel: bool, or_json: Schema | None = None) -> str:
         """Nothing but calls, or else JSON that fits `or_json`."""
@@ -79,68 +84,110 @@ class CallGrammar:
 
     def _arguments(self, schema: Schema) -> str:
         form, schema = self._spelling.arguments, {**schema, "type": "object"}
-        if isinstance(form, Tags):
-            required = schema.get("required", ())
-            members = [
-                f"({self._tagged(form, key, value, schema)}){'' if key in required else '?'}"
-                for key, value in schema.get("properties", {}).items()
-            ]
-            return " ".join(members) or '""'
-        return self._json(schema, schema) if form == "json" else self._gemma(schema, schema)
+        if form == "json":
+            return self._json(schema, schema)
+        tool = ArgumentSchema(schema)
+        objects = tool.objects()
+        if len(objects) > 1 and any(FROM_ONE_OF in each for each in objects):
+            raise UnsupportedError("this model's calls cannot be held to a oneOf of arguments: use anyOf")
+        return _either(
+            self._tagged_object(form, each, tool) if isinstance(form, Tags) else self._gemma_object(each, tool)
+            for each in objects
+        )
 
     def _json(self, schema: Schema, root: Schema) -> str:
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return self._rule(f"%json {json.dumps({**definitions, **schema, 'x-guidance': _JSON_OPTIONS})}")
+        text = json.dumps({**definitions, **schema, "x-guidance": _JSON_OPTIONS})
+        if schema is not root and _OUTSIDE_DEFINITIONS.search(text):  # it would start from the argument's own schema
+            raise UnsupportedError("a $ref inside an argument of this model's calls must point into $defs")
+        return self._rule(f"%json {text}")
 
-    def _tagged(self, tags: Tags, key: str, schema: Any, root: Schema) -> str:
+    def _terminal(self, body: str) -> str:
+        self._rules.append(f"{(name := f'T{len(self._rules)}')}: {body}")
+        return name
+
+    def _other_keys(self, schema: Schema, pattern: str) -> str | None:
+        """A terminal for the keys that it does not name. If it lists properties, it has to ask for more."""
+        if schema.get("additionalProperties", not schema.get("properties")) is False:
+            return None
+        named = " | ".join(map(_dumps, [*schema.get("properties", ()), *schema.get("required", ())]))
+        return self._terminal(f"/{pattern}/" + (f" & ~({named})" if named else ""))
+
+    def _tagged_object(self, tags: Tags, schema: Schema, tool: ArgumentSchema) -> str:
+        members = [
+            f"({self._tagged(tags, _dumps(key), value, tool)}){'' if key in schema.get('required', ()) else '?'}"
+            for key, value in _members(schema, _TAG_KEY).items()
+        ]
+        if keys := self._other_keys(schema, _TAG_KEY):
+            members.append(f"({self._tagged(tags, keys, schema.get('additionalProperties'), tool)})*")
+        body = " ".join(members) or '""'
+        return f"{body} | {_dumps(tags.empty)}" if tags.empty and not schema.get("required") else body
+
+    def _tagged(self, tags: Tags, key: str, schema: Any, tool: ArgumentSchema) -> str:
+        """`key` is in Lark: a string, or a terminal."""
         options = []
-        before, before_json = (text.replace("KEY", key) for text in (tags.before, tags.before_json or tags.before))
-        for each in alternatives(schema, root):
-            if (constants := _constants(each)) is not None:
-                options += [
-                    self._text((before + value if isinstance(value, str) else before_json + _dumps(value)) + tags.after)
-                    for value in constants
-                ]
-            elif each.get("type", "string") == "string":
-                options.append(f"{self._text(before)} {self._until(tags.after)}")
-            else:
-                options.append(f"{self._text(before_json)} {self._json(each, root)} {self._text(tags.after)}")
-        return " | ".join(options)
+        before, before_json = tags.before, tags.before_json or tags.before
+        for each in tool.alternatives(schema):
+            if "enum" in each:
+                texts = (before + one if isinstance(one, str) else before_json + _dumps(one) for one in each["enum"])
+                options += [self._keyed(text + tags.after, key) for text in texts]
+                continue
+            if (kind := each.get("type")) in (None, "string"):
+                options.append(f"{self._keyed(before, key)} {self._until(tags.after)}")
+            if kind != "string" and (kind or tags.before_json):  # without either, it would be read as a string
+                options.append(
+                    f"{self._keyed(before_json, key)} {self._json(each, tool.root)} {self._text(tags.after)}"
+                )
+        return _either(options)
 
-    def _gemma(self, schema: Any, root: Schema) -> str:
+    def _keyed(self, text: str, key: str) -> str:
+        """The key shares a terminal with the text around it, since the lexer does not go back to a shorter one."""
+        pieces = self._pieces(text)
+        at = next(at for at, piece in enumerate(pieces) if "KEY" in piece)
+        left, right = pieces[at].split("KEY", 1)
+        if key.startswith('"'):
+            middle = _dumps(left + json.loads(key) + right)
+        else:
+            middle = self._terminal(f"{_dumps(left)} {key} {_dumps(right)}")
+        return f"{self._text(''.join(pieces[:at]))} {middle} {self._text(''.join(pieces[at + 1 :]))}"
+
+    def _gemma(self, schema: Any, tool: ArgumentSchema) -> str:
         """JSON with bare keys in alphabetical order, and a token for a string's quotes."""
-        key = id(root), json.dumps(schema)
+        key = tool, json.dumps(schema)
         if key not in self._values:  # it is named before it is written, since a schema may refer to itself
             place, self._values[key] = len(self._rules), self._rule("")
-            body = " | ".join(self._gemma_value(each, root) for each in alternatives(schema, root))
+            body = _either(self._gemma_value(each, tool) for each in tool.alternatives(schema))
             self._rules[place] += body
         return self._values[key]
 
-    def _gemma_value(self, schema: Schema, root: Schema) -> str:
-        kind, constants = schema.get("type"), _constants(schema)
+    def _gemma_value(self, schema: Schema, tool: ArgumentSchema) -> str:
+        kind, constants = schema.get("type"), schema.get("enum")
         if constants is not None and not any(isinstance(value, list | dict) for value in constants):
             quoted = (
                 _GEMMA_QUOTE + each + _GEMMA_QUOTE if isinstance(each, str) else _dumps(each) for each in constants
             )
             return " | ".join(map(self._text, quoted))
         if kind is None:
-            return " | ".join(self._gemma({"type": each}, root) for each in _TYPES)
+            return " | ".join(self._gemma({**schema, "type": each}, tool) for each in _TYPES)
         if kind == "string":
             return f"{self._text(_GEMMA_QUOTE)} {self._until(_GEMMA_QUOTE)}"
         if kind == "array":
-            item = self._gemma(schema.get("items", {}), root)
+            if (items := schema.get("items", {})) is False and "prefixItems" not in schema:
+                return '"[" "]"'
+            item = self._gemma(items or {}, tool)
             return f'"[" ({item} ("," {item})*){"" if schema.get("minItems") else "?"} "]"'
-        if kind != "object":
-            return self._json(schema, root)
-        if not (properties := schema.get("properties")):
-            if schema.get("additionalProperties") is False:
-                return '"{" "}"'
-            member = self._rule(f'/[A-Za-z0-9_]+/ ":" {self._gemma(schema.get("additionalProperties", {}), root)}')
-            return f'"{{" ({member} ("," {member})*)? "}}"'
+        return self._gemma_object(schema, tool) if kind == "object" else self._json(schema, tool.root)
+
+    def _gemma_object(self, schema: Schema, tool: ArgumentSchema) -> str:
         # The members from some key on: as the first ones, and after another, which takes a comma.
         first = later = '""'
-        for key in sorted(properties, key=str.lower, reverse=True):
-            member = f"{_dumps(key + ':')} {self._gemma(properties[key], root)} {later}"
+        if keys := self._other_keys(schema, _GEMMA_KEY):
+            other = f"{self._keyed('KEY:', keys)} {self._gemma(schema.get('additionalProperties', {}), tool)}"
+            later = self._rule(f'("," {other})*')
+            first = self._rule(f"({other} {later})?")
+        members = _members(schema, _GEMMA_KEY)
+        for key in sorted(members, key=str.lower, reverse=True):
+            member = f"{_dumps(key + ':')} {self._gemma(members[key], tool)} {later}"
             may_skip = key not in schema.get("required", ())
             first = self._rule(member + (f" | {first}" if may_skip else ""))
             later = self._rule(f'"," {member}' + (f" | {later}" if may_skip else ""))
@@ -163,12 +210,26 @@ class CallGrammar:
             return f"{text}? {self._text(end)}"
         if not rest:
             return self._rule(f"{text} {_dumps(head)}", "[lazy]")
-        self._rules.append(f"{(name := f'T{len(self._rules)}')}: {text} {_dumps(head)}")
+        name = self._terminal(f"{text} {_dumps(head)}")
         return f"{name} {self._text(''.join(rest))}"
 
 
-def _constants(schema: Schema) -> Sequence[Any] | None:
-    return [schema["const"]] if "const" in schema else schema.get("enum")
+def _members(schema: Schema, pattern: str) -> dict[str, Any]:
+    """The keys that an object's schema names and allows, each with the schema of its value."""
+    for keyword in filter(schema.__contains__, _ONLY_IN_JSON):
+        raise UnsupportedError(f"this model's calls cannot be held to an object's {keyword}")
+    required = schema.get("required", ())
+    members = {key: value_schema(schema, key) for key in (*schema.get("properties", ()), *required)}
+    for key in members:
+        if not re.fullmatch(pattern, key):
+            raise UnsupportedError(f"this model's calls cannot have the key {key[:100]!r}")
+    return {key: value for key, value in members.items() if value is not False or key in required}
+
+
+def _either(options: Iterable[str]) -> str:
+    if not (body := " | ".join(options)):
+        raise InvalidRequestError("no value fits a part of a tool's schema")
+    return body
 
 
 def _dumps(value: object) -> str:

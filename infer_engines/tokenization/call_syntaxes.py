@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 PROSE = "(prose)"  # a field whose delimiters are no part of the content
 
+_LINES = "(lines)"  # Python calls, one to a line, for which transformers has no parser
 _BAR, _LOW = "\uff5c", "\u2581"  # DeepSeek's tokens have these for "|" and "_"
 _DSML = f"{_BAR}DSML{_BAR}"
 
@@ -30,6 +32,7 @@ class Tags:
     before: str
     after: str
     before_json: str | None = None  # if it differs
+    empty: str = ""  # what stands in place of the arguments of a call that has none
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,7 @@ SYNTAXES = (
                 f'<{_DSML} parameter name="KEY" string="true">',
                 f"</{_DSML} parameter>\n",
                 f'<{_DSML} parameter name="KEY" string="false">',
+                empty="\n",
             ),
             start=f"<{_DSML} calls>\n",
             between="\n",
@@ -180,16 +184,37 @@ SYNTAXES = (
     ),
     CallSyntax("Mistral Nemo", _field(r"\[TOOL_CALLS\]\s*(?=\[)", r"</s>", is_list=True)),
     CallSyntax("LFM2.5", _field(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", "python-call-list", is_list=True)),
+    CallSyntax(
+        "OLMo 3", _field("<function_calls>", "</function_calls>", "text") | {"transform": {_LINES: "{content}"}}
+    ),
 )
 
 _FOUND: WeakKeyDictionary[Any, dict[str, CallSyntax | None]] = WeakKeyDictionary()
+_SAMPLES: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
+
+
+def calls_in(value: Any) -> list[Any]:
+    """Of what the response parser makes of one region."""
+    if isinstance(value, Mapping) and _LINES in value:
+        from transformers.utils.chat_parsing.content_parsers import parse_content
+
+        listed = re.sub(r"\)[ \t]*\n", "),", value[_LINES])  # a string has no bare line break
+        value = parse_content(f"[{listed}]", "python-call-list", {})
+    return value if isinstance(value, list) else [value]
+
+
+def sample_call(tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> str:
+    samples, key = _SAMPLES.setdefault(tokenizer, {}), str(chat_template or tokenizer.chat_template)
+    if key not in samples:
+        samples[key] = ChatTemplate(tokenizer, "", chat_template).sample_call
+    return samples[key]
 
 
 def syntax_of(tokenizer: PreTrainedTokenizerBase, chat_template: str | None = None) -> CallSyntax | None:
     """The one that reads back a call as the chat template wrote it. A checkpoint's name or class would only hint."""
     found, key = _FOUND.setdefault(tokenizer, {}), str(chat_template or tokenizer.chat_template)
     if key not in found:
-        text = ChatTemplate(tokenizer, "", chat_template).sample_call
+        text = sample_call(tokenizer, chat_template)
         readers = [syntax for syntax in SYNTAXES if _reads_sample(tokenizer, syntax, text)]
         spelt = [syntax for syntax in readers if _spells_sample(syntax, text)]
         found[key] = spelt[0] if spelt else replace(readers[0], spelling=None) if readers else None
@@ -201,8 +226,8 @@ def _reads_sample(tokenizer: PreTrainedTokenizerBase, syntax: CallSyntax, text: 
         parser = tokenizer.get_response_parser(syntax.response_template, prefix="", tools=[SAMPLE_TOOL])
         parser.feed(text)
         [value] = parser.finalize()[0]["tool_calls"]
-        [call] = value if isinstance(value, list) else [value]
-        return json.dumps(call["function"]["arguments"]) == json.dumps(SAMPLE_ARGUMENTS)
+        [call] = calls_in(value)
+        return json.dumps(call.get("function", call)["arguments"]) == json.dumps(SAMPLE_ARGUMENTS)
     except Exception:  # the text is another family's, or transformers is too old to parse it
         return False
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from infer_engines.errors import InvalidRequestError
+from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.responses import FinishReason
-from infer_engines.tokenization.call_syntaxes import PROSE, syntax_of
+from infer_engines.tokenization.argument_schemas import ArgumentSchema, value_schema
+from infer_engines.tokenization.call_syntaxes import PROSE, calls_in, sample_call, syntax_of
+from infer_engines.tokenization.chat_template import SAMPLE_TOOL
 from infer_engines.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -21,7 +25,18 @@ Pieces = list[tuple[str, bool]]  # texts, each with whether it is hidden from th
 
 _CALLS = "tool_calls"  # the template's field
 _REST = "(the rest)"
+_OTHERS = "(others)"  # in a tool: the classes of the arguments that its schema does not list
 _BACKLOG_SHARE = 16
+_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # every syntax can carry it
+_CLASSES: dict[str, list[type]] = {
+    "integer": [int],
+    "number": [int, float],
+    "boolean": [bool],
+    "null": [type(None)],
+    "array": [list],
+    "object": [dict],
+    "string": [str],
+}
 
 
 def can_parse_calls(tokenizer: PreTrainedTokenizerBase, chat_template: str | None = None) -> bool:
@@ -39,46 +54,32 @@ def _response_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | 
     return syntax and syntax.response_template
 
 
-def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The plain schemas that a value may fit, behind its references and unions. Each has at most one type."""
-    plain: list[Mapping[str, Any]] = []
-    waiting, followed = [schema], set()
-    while waiting:
-        schema = waiting.pop()
-        if not isinstance(schema, Mapping):
-            plain.append({})
-        elif isinstance(reference := schema.get("$ref"), str):
-            if reference not in followed:
-                followed.add(reference)
-                waiting.append(_referred(reference, root))
-        elif isinstance(union := schema.get("anyOf") or schema.get("oneOf"), list):
-            waiting += reversed(union)
-        elif isinstance(both := schema.get("allOf"), list) and len(both) == 1:
-            waiting += both
-        elif isinstance(kinds := schema.get("type"), list):
-            plain += [{**schema, "type": kind} for kind in kinds]
-        else:
-            plain.append(schema)
-    return plain
-
-
-def _referred(reference: str, root: Any) -> Any:
-    for key in reference.split("/")[1:]:
-        root = root.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
-    return root
-
-
 def _with_plain_types(tool: Any) -> Any:
-    """The parser casts a bare argument to its type, but does not look for that behind pydantic's references."""
+    """The parser casts a bare argument to its type, but does not look for that behind references and unions."""
     try:
         function = tool.get("function", tool)
-        root = function["parameters"]
-        properties = {key: {"anyOf": alternatives(schema, root)} for key, schema in root["properties"].items()}
-        for key, schema in properties.items():
-            schema["nullable"] = root["properties"][key].get("nullable")
-        return {"name": function["name"], "parameters": {"properties": properties}}
-    except (AttributeError, KeyError, TypeError):  # a Python function, or a tool without parameters
+        schema = ArgumentSchema(function["parameters"])
+        objects = schema.objects()
+        values: dict[str, list[Any]] = {}
+        for each in objects:
+            for key in each.get("properties", ()):
+                values.setdefault(key, []).append(value_schema(each, key))
+        properties: dict[str, Any] = {
+            key: {"anyOf": schema.alternatives({"anyOf": union})} for key, union in values.items()
+        }
+        for union in properties.values():
+            constants = {type(value) for each in union["anyOf"] for value in each.get("enum", ())}
+            union["type"] = [kind for kind, classes in _CLASSES.items() if classes[-1] in constants]
+        others = schema.alternatives({"anyOf": [each.get("additionalProperties", False) for each in objects]})
+        classes = {kind for each in others for kind in _CLASSES.get(each.get("type", "string"), ())}
+        return {"name": function["name"], "parameters": {"properties": properties}, _OTHERS: classes}
+    except (AttributeError, KeyError, TypeError, SwiftliteError):  # a Python function, or no schema that can be read
         return tool
+
+
+def _name_of(tool: Any) -> Any:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    return function.get("name") if isinstance(function, Mapping) else None
 
 
 class CallFormat:
@@ -101,6 +102,34 @@ class CallFormat:
         except ValueError as error:
             raise InvalidRequestError(f"the tokenizer's response_template is not valid: {error}") from None
         self._tokenizer, self._tools = tokenizer, [*map(_with_plain_types, tools)]
+        for name in map(_name_of, tools):
+            if isinstance(name, str) and not _PLAIN_NAME.fullmatch(name):
+                self._check_name(name, sample_call(tokenizer, chat_template))
+
+    def _check_name(self, name: str, sample: str) -> None:
+        known = SAMPLE_TOOL["function"]["name"]
+        if self._names_in(sample.replace(known, name)) != [name] and self._names_in(sample) == [known]:
+            raise InvalidRequestError(
+                f"this model's calls to the tool {name[:100]!r} could not be read: rename it with letters, digits and _"
+            )
+
+    def _names_in(self, text: str) -> list[str]:
+        _, calls = CallReader(self, "", 0).push([(text, False)], "stop", is_cut=False)
+        return [call["function"]["name"] for call in calls]
+
+    def with_others_cast(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The parser casts only the listed properties, and knows nothing of `additionalProperties`."""
+        tool: Any = next((tool for tool in self._tools if _name_of(tool) == name), {})
+        classes = tool.get(_OTHERS)
+        if not classes or (str in classes and self.template.fields[_CALLS].content != "xml-inline"):
+            return arguments
+        cast = dict(arguments)
+        for key, text in arguments.items():
+            if isinstance(text, str) and key not in tool["parameters"]["properties"]:
+                with suppress(ValueError):
+                    value = json.loads(text.lower() if text in ("True", "False") else text)
+                    cast[key] = value if type(value) in classes - {str} else text
+        return cast
 
     def readers(self, vocabulary: Vocabulary, prompt: Sequence[int], n: int) -> list[CallReader]:
         text = vocabulary.decode(prompt)
@@ -117,7 +146,7 @@ class CallReader:
 
     def __init__(self, form: CallFormat, begun: str, salt: int) -> None:
         self._fields, self._parser = form.template.fields, form.parser()
-        self._salt = salt
+        self._form, self._salt = form, salt
         self._raw = ""  # the answer with its hidden tokens
         self._hidden: list[bool] = []  # for each of its characters
         self._given = self._parsed = 0  # how much of it the parser has, and how much its events have covered
@@ -174,7 +203,7 @@ class CallReader:
         elif field.name != _CALLS:
             self._release(self._parsed)
         elif kind == "region_close" and not (self._is_cut and before == len(self._raw)):
-            values = event["value"] if isinstance(event["value"], list) else [event["value"]]
+            values = calls_in(event["value"])
             self._calls += [self._call(value, position) for position, value in enumerate(values)]
             self._settled = self._parsed
 
@@ -191,7 +220,7 @@ class CallReader:
             raise TypeError("a call has a name and an object of arguments")
         # Not random, so that a stream equals the whole answer. Mistral's templates want nine letters or digits.
         made_up = xxhash.xxh3_64_hexdigest(f"{position} {self._raw[: self._parsed]}".encode(), self._salt)[:9]
-        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        written = json.dumps(self._form.with_others_cast(name, arguments), ensure_ascii=False, allow_nan=False)
         return {
             "id": str(value.get("id") or made_up),
             "type": "function",

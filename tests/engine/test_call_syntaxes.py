@@ -1,9 +1,10 @@
 """Calls under real chat templates and no response template: replayed, read back, and held to a grammar."""
 
 import json
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
+import jsonschema
 import llguidance.hf
 import pydantic
 import pytest
@@ -12,7 +13,7 @@ from infer_engines.sampling.constraints import lark
 from infer_engines.tokenization.call_grammar import CallGrammar
 from infer_engines.tokenization.call_syntaxes import syntax_of
 from infer_engines.tokenization.chat_template import ChatTemplate
-from swiftlite import InferRequest, UnsupportedError
+from swiftlite import InferRequest, InvalidRequestError, UnsupportedError
 from tests.engine.test_tool_calls import QUESTION, answer, arguments_of, prompt_of
 from tests.support import models
 from tests.support.tools import CHAT_TEMPLATES, stock_tokenizer
@@ -43,6 +44,7 @@ FULL["unit"] = "F"
 SHORT = {"code": "75001", "place": {"city": "Oslo"}}
 
 tokenizer_of = cache(stock_tokenizer)
+vocabulary_of = cache(llguidance.hf.from_tokenizer)
 
 
 def replayed(*arguments, name="get-weather", content=None):
@@ -63,11 +65,28 @@ def as_written(tokenizer, *arguments, name="get-weather"):
     return called[shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared) :]
 
 
+def only_calls(tokenizer, *arguments, **named):
+    text, spelling = as_written(tokenizer, *arguments, **named), syntax_of(tokenizer).spelling
+    return text[: text.rindex(last := spelling.end or spelling.after or "}") + len(last)].lstrip("\n")
+
+
+def grammar_takes(tokenizer, schema, kind, text, **options):
+    grammar = getattr(CallGrammar(tokenizer, syntax_of(tokenizer).spelling, {"get-weather": schema}), kind)(**options)
+    matcher = llguidance.LLMatcher(vocabulary_of(tokenizer), lark.of_grammar(grammar), log_level=0)
+    assert not matcher.get_error()
+    assert not matcher.get_grammar_warnings()
+    return matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False)) and matcher.is_accepting()
+
+
+def tools_with(schema, name="get-weather"):
+    return [{"type": "function", "function": {"name": name, "description": "", "parameters": schema}}]
+
+
 def count_for(family):
     return 1 if syntax_of(tokenizer_of(family)).ends_turn else 2
 
 
-@pytest.mark.parametrize("family", [*CONSTRAINED, "gptoss", "lfm2_2_5_v3", "nemotron_3_nano"])
+@pytest.mark.parametrize("family", [*CONSTRAINED, "gptoss", "lfm2_2_5_v3", "nemotron_3_nano", "olmo3_instruct"])
 def test_what_the_template_writes_is_read_back(family):
     tokenizer, wanted = tokenizer_of(family), [FULL, SHORT][: count_for(family)]
     ending = "</think>" if prompt_of(tokenizer).rstrip().endswith("<think>") else ""
@@ -159,19 +178,8 @@ def test_list_of_calls_from_a_template_that_has_either_text_or_calls_in_a_turn()
 )
 def test_grammar_takes_what_the_template_writes_and_no_call_that_breaks_the_request(family, has_tags):
     tokenizer = tokenizer_of(family, has_tags=has_tags)
-    spelling, vocabulary = syntax_of(tokenizer).spelling, llguidance.hf.from_tokenizer(tokenizer)
-
-    def calls(*arguments, **named):
-        text = as_written(tokenizer, *arguments, **named)
-        return text[: text.rindex(last := spelling.end or spelling.after or "}") + len(last)].lstrip("\n")
-
-    def takes(kind, text, **options):
-        grammar = getattr(CallGrammar(tokenizer, spelling, {"get-weather": SCHEMA}), kind)(**options)
-        matcher = llguidance.LLMatcher(vocabulary, lark.of_grammar(grammar), log_level=0)
-        assert not matcher.get_error()
-        assert not matcher.get_grammar_warnings()
-        return matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False)) and matcher.is_accepting()
-
+    spelling, calls = syntax_of(tokenizer).spelling, partial(only_calls, tokenizer)
+    takes = partial(grammar_takes, tokenizer, SCHEMA)
     wrong = [SHORT | {"unit": "K"}, {"code": "1"}, SHORT | {"place": {"city": 5}}, SHORT | {"zone": 1}]
     for kind, prose in [("forced", ""), ("free", "If a < b, look.\n")][: 2 if spelling.trigger else 1]:
         assert takes(kind, prose + calls(FULL), parallel=False)
@@ -184,6 +192,91 @@ def test_grammar_takes_what_the_template_writes_and_no_call_that_breaks_the_requ
             assert not takes(kind, prose + calls(FULL, SHORT), parallel=False)
     for text, fits in [("12", True), (calls(SHORT), True), ("true", False)]:
         assert takes("forced", text, parallel=True, or_json={"type": "integer"}) == fits
+
+
+INTEGER = {"type": "integer"}
+CITY = {"properties": {"city": {"type": "string"}}, "required": ["city"]}
+DAYS = {"properties": {"days": INTEGER}, "required": ["days"]}
+BERN, BOTH = {"city": "Bern"}, {"city": "Bern", "days": 3}
+# Each schema comes with arguments to try, of which jsonschema says whether they fit.
+OBJECTS = {
+    "no properties": ({"type": "object"}, [{}, BERN]),
+    "a map": ({"additionalProperties": INTEGER}, [{"a": 1, "b": 2}, BERN]),
+    "more keys": (CITY | {"additionalProperties": INTEGER}, [BERN, BERN | {"city2": 1, "cl": 2}, BERN | {"x": "y"}]),
+    "an optional key": ({"properties": {"days": INTEGER}, "additionalProperties": True}, [BERN, {"days": "x"}]),
+    "only required": ({"required": ["city"]}, [BERN, {}]),
+    "$ref": ({"$ref": "#/$defs/Days", "$defs": {"Days": DAYS}}, [{"days": 3}, {}, {"days": "x"}]),
+    "allOf": ({"allOf": [CITY, DAYS]}, [BOTH, BERN, {"days": 3}]),
+    "anyOf": ({"anyOf": [CITY, DAYS]}, [BERN, {"days": 3}, {}]),
+    "anyOf beside properties": (
+        {"properties": CITY["properties"] | DAYS["properties"], "anyOf": [{"required": [key]} for key in BOTH]},
+        [BERN, BOTH, {"days": 3}, {}, {"days": "x"}],
+    ),
+    "constants without a type": ({"properties": {"days": {"enum": [3, "all"]}}}, [{"days": 3}, {"days": 4}]),
+    "allOf in a value": (
+        {"properties": {"days": {"allOf": [INTEGER, {"minimum": 2}, {"minimum": 1}]}}},
+        [{"days": 3}, {"days": 1}, {"days": "x"}],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OBJECTS)
+@pytest.mark.parametrize(
+    ("family", "has_tags"),
+    [("qwen3_coder", True), ("glm5", True), ("glm5", False), ("deepseekv4_1_flash", True), ("gemma4", True)],
+)
+def test_forced_call_follows_the_whole_schema_and_is_read_back(family, has_tags, case):
+    tokenizer, (schema, tried) = tokenizer_of(family, has_tags=has_tags), OBJECTS[case]
+    for arguments in tried:
+        text, fits = only_calls(tokenizer, arguments), jsonschema.Draft202012Validator(schema).is_valid(arguments)
+        assert grammar_takes(tokenizer, schema, "forced", text, parallel=False) == fits, arguments
+        if fits:
+            ending = "</think>" if prompt_of(tokenizer).rstrip().endswith("<think>") else ""
+            assert arguments_of(answer(tokenizer, ending + text, tools=tools_with(schema)).message) == [arguments]
+
+
+@pytest.mark.parametrize("family", ["qwen3_coder", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"patternProperties": {"^a": INTEGER}}, "patternProperties"),
+        (CITY | {"dependentRequired": {"city": ["days"]}}, "dependentRequired"),
+        ({"oneOf": [CITY, DAYS]}, "oneOf"),
+        ({"$ref": "#/$defs/Gone"}, "Gone"),
+        ({"$ref": "#"}, "no value fits"),
+        ({"required": ["city"], "additionalProperties": False}, "no value fits"),
+        ({"properties": {"a>b": INTEGER}}, "a>b"),
+        ({"allOf": [{"anyOf": [CITY, DAYS]}] * 40}, "too large"),
+    ],
+)
+def test_schema_that_the_syntax_cannot_follow_is_refused(family, schema, cause):
+    tokenizer = tokenizer_of(family)
+    with pytest.raises((InvalidRequestError, UnsupportedError), match=cause):
+        CallGrammar(tokenizer, syntax_of(tokenizer).spelling, {"get-weather": schema}).forced(parallel=False)
+
+
+def test_reference_to_the_whole_schema_is_not_taken_for_one_to_an_argument():
+    tokenizer, schema = tokenizer_of("glm5"), {"properties": {"near": {"type": "array", "items": {"$ref": "#"}}}}
+    with pytest.raises(UnsupportedError, match="must point into"):
+        grammar_takes(tokenizer, schema, "forced", "", parallel=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "readable", "unreadable"),
+    [
+        ("qwen3", "maps/get weather", 'get"weather'),
+        ("qwen3_coder", "maps:get.weather", "maps/weather"),
+        ("glm5", "m\u00e9t\u00e9o", "get weather"),
+        ("lfm2_2_5_v3", "maps.weather", "maps:weather"),
+    ],
+)
+def test_tool_name_is_read_back_or_refused(family, readable, unreadable):
+    tokenizer = tokenizer_of(family)
+    text = "</think>" + as_written(tokenizer, BERN, name=readable)
+    [call] = answer(tokenizer, text, tools=tools_with(CITY, readable)).message.tool_calls
+    assert call["function"]["name"] == readable
+    with pytest.raises(InvalidRequestError, match=f"{unreadable}.*rename"):
+        answer(tokenizer, text, tools=tools_with(CITY, unreadable))
 
 
 def test_calls_that_the_template_leaves_out_are_refused():
