@@ -65,6 +65,13 @@ class EngineStats:
     preemptions: int = 0
     forward_passes: int = 0  # of the native backend since its load
     graph_replays: int = 0  # those of them that a graph has served
+    draft_tokens: int = 0  # proposed by speculative decoding since the load
+    accepted_tokens: int = 0  # those of them that the model kept
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of draft tokens that the model kept, or None before the first draft."""
+        return self.accepted_tokens / self.draft_tokens if self.draft_tokens else None
 
 
 class Stream(Protocol):
