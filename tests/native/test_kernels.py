@@ -18,6 +18,7 @@ from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recurrent import RecurrentKernels
 from infer_engines.backends.native.fusions.modules import Fusions
+from infer_engines.backends.native.int8_matrix import Int8Matrix
 from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
 from infer_engines.backends.native.window import FULL, Window
@@ -84,6 +85,19 @@ def test_linear_with_a_lora(kernels, columns, depth, rank):
     assert_close(kernels.add_lora_(plain.clone(), x, operand), plain.double() + update(lora))
     with pytest.raises(ValueError, match="cannot multiply"):
         kernels.add_lora_(plain, x[..., 1:], operand)
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(1, 16), (37, 96), (19, 4112)])
+def test_linear_in_8_bits(kernels, columns, depth):
+    weight, bias, x = noise(kernels, columns, depth) / depth**0.5, noise(kernels, columns), noise(kernels, 14, depth)
+    weight[1:2] = 0
+    copy, gate = (Int8Matrix.empty_like(weight).quantize_(each) for each in (weight, weight.flip(0)))
+    exact = copy.values.double() * copy.scales[:, None]
+    assert ((exact - weight).abs() <= weight.double().abs().amax(1, keepdim=True) / 253).all()
+    expected = functional.linear(x.double(), exact, bias.double())
+    for rows in (1, 2, 3, 14):
+        assert_close(kernels.linear(x[:rows], copy, bias), expected[:rows])
+    assert_close(kernels.linear(x, copy, bias, gate), functional.silu(x.double() @ exact.flip(0).T) * expected)
 
 
 def test_linear_rounds_as_torch_does(kernels):

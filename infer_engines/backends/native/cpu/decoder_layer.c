@@ -20,8 +20,8 @@ static void apply_norm(const element *x, element *out, int64_t rows, int64_t wid
 
 static void project(const element *x, element *out, int64_t rows, int64_t depth, Linear layer, Linear gate,
                     float *low_rank, int64_t threads) {
-    linear(x, out, rows, depth, layer.columns, layer.weight, layer.bias, gate.weight, gate.bias, layer.lora, gate.lora,
-           low_rank, threads);
+    linear(x, out, rows, depth, layer.columns, layer.weight, layer.scales, layer.bias, gate.weight, gate.scales,
+           gate.bias, layer.lora, gate.lora, low_rank, threads);
 }
 
 static void add(const element *x, element *sum, int64_t count, int64_t threads) {

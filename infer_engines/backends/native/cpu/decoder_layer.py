@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infer_engines.backends.native.attention.interface import PagedAttention
-from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
+from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels, addresses_of
 from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, base_and_lora, size_class
 from infer_engines.backends.native.fusions.decoder_layer import NORMS, UNREAD, DecoderLayerForm
 
@@ -19,8 +19,8 @@ class _Norm(ctypes.Structure):
 
 class _Linear(ctypes.Structure):
     _fields_ = (
-        *(("weight", ctypes.c_void_p), ("bias", ctypes.c_void_p), ("columns", ctypes.c_int64)),
-        *(("lora", ctypes.POINTER(KernelLora)), ("low_rank", ctypes.c_void_p)),
+        *(("weight", ctypes.c_void_p), ("scales", ctypes.c_void_p), ("bias", ctypes.c_void_p)),
+        *(("columns", ctypes.c_int64), ("lora", ctypes.POINTER(KernelLora)), ("low_rank", ctypes.c_void_p)),
     )
 
 
@@ -48,7 +48,7 @@ class FusedDecoderLayer:
             assert isinstance(base, FastLinear)
             choices.append(base.names)
             self._ranks = max(self._ranks, 2 * lora.padded_rank if lora else 0)
-            operands = linear.weight.data_ptr(), bias, len(linear.weight), lora and ctypes.pointer(lora)
+            operands = *addresses_of(base.kernel_weight), bias, len(linear.weight), lora and ctypes.pointer(lora)
             self._layer.linears[index] = _Linear(*operands)
         self._fuses = [set(names) == {KERNEL} for names in zip(*choices, strict=True)]  # for each size class
         self._queries, self._keys, _, self._width, inner, *_ = (each.columns for each in self._layer.linears)

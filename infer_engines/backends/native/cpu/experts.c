@@ -23,17 +23,24 @@ static int64_t sort_by_expert(const int64_t *chosen, int64_t choices, int64_t co
     return made;
 }
 
-// Each group times its expert's weight: [count, columns, depth], or if gated, [count, 2 * columns, depth].
-// All threads call it.
-static void multiply_groups(const element *x, element *out, const Group *groups, int64_t size, const element *weights,
-                            int64_t columns, int64_t depth, int is_gated, int64_t threads) {
-    int64_t panels = (columns + PANEL - 1) / PANEL;
+// stack.weight: [matrices, stack.columns, depth]
+INLINE Linear matrix_at(Linear stack, int64_t index, int64_t depth) {
+    int64_t first = index * stack.columns, size = size_of(stack.scales ? INT8 : ELEMENTS);
+    stack.weight = (const char *)stack.weight + first * depth * size;
+    if (stack.scales) stack.scales += first;
+    return stack;
+}
+
+// Each group times its expert's matrix of the stack, or if gated, its two. All threads call it.
+static void multiply_groups(const element *x, element *out, const Group *groups, int64_t size, Linear stack,
+                            int64_t depth, int is_gated, int64_t threads) {
+    int64_t panels = CEIL_DIV(stack.columns, PANEL);
     int64_t run = MAX(MIN(size * panels / (4 * threads), panels), 1);  // a whole expert, if there are enough of them
 #pragma omp for schedule(dynamic, run)
     for (int64_t task = 0; task < size * panels; task++) {
         Group group = groups[task / panels];
-        const element *weight = weights + group.expert * (1 + is_gated) * columns * depth;
-        Linear layer = {weight + is_gated * columns * depth, 0, columns}, gate = {is_gated ? weight : 0, 0, columns};
+        Linear layer = matrix_at(stack, group.expert * (1 + is_gated) + is_gated, depth);
+        Linear gate = is_gated ? matrix_at(stack, 2 * group.expert, depth) : (Linear){0};
         write_panel(x, out, group.row, group.rows, depth, &layer, &gate, task % panels * PANEL);
     }
 }
@@ -42,8 +49,8 @@ static void multiply_groups(const element *x, element *out, const Group *groups,
 // down: [count, width, inner]. For each choice, `scratch` has width + inner elements and `indices` has four.
 // A token that chooses an expert which is not there gets NaN.
 void experts(const element *x, const int64_t *chosen, const float *shares, element *out, int64_t tokens, int64_t top_k,
-             const element *gate_up, const element *down, int64_t count, int64_t width, int64_t inner, element *scratch,
-             int64_t *indices, int64_t threads) {
+             const void *gate_up, const float *gate_up_scales, const void *down, const float *down_scales, int64_t count,
+             int64_t width, int64_t inner, element *scratch, int64_t *indices, int64_t threads) {
     int64_t choices = tokens * top_k, *rows = indices;
     Group *groups = (Group *)(indices + choices);
     int64_t size = sort_by_expert(chosen, choices, count, most_rows(MAX(width, inner)), rows, groups);
@@ -53,8 +60,8 @@ void experts(const element *x, const int64_t *chosen, const float *shares, eleme
 #pragma omp for
         for (int64_t i = 0; i < choices; i++)
             if (rows[i] >= 0) memcpy(sorted + rows[i] * width, x + i / top_k * width, width * sizeof(element));
-        multiply_groups(sorted, hidden, groups, size, gate_up, inner, width, 1, threads);
-        multiply_groups(hidden, sorted, groups, size, down, width, inner, 0, threads);
+        multiply_groups(sorted, hidden, groups, size, (Linear){gate_up, gate_up_scales, NULL, inner}, width, 1, threads);
+        multiply_groups(hidden, sorted, groups, size, (Linear){down, down_scales, NULL, width}, inner, 0, threads);
 #pragma omp for nowait
         for (int64_t token = 0; token < tokens; token++)
             for (int64_t column = 0; column < width; column += LANES) {

@@ -1,5 +1,6 @@
 """The C kernels as a `KernelSet`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,13 +11,16 @@ from infer_engines.backends.native.cpu.linears import KERNEL, FastLinear, base_a
 from infer_engines.backends.native.fusions.decoder_layer import DecoderLayerForm
 from infer_engines.backends.native.fusions.forms import NormForm
 from infer_engines.backends.native.fusions.modules import Forward
+from infer_engines.backends.native.int8_matrix import Int8Matrix
 
 
 class CpuKernelSet:
     keeps_roundings = False  # each kernel rounds only its result
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, int8: Mapping[Tensor, Int8Matrix] | None = None) -> None:
+        """Experts that have a copy in `int8` compute with that."""
         self._kernels = kernels
+        self._int8 = {} if int8 is None else int8
         self.dtype = kernels.dtype
 
     def takes_norm(self, weight: Tensor) -> bool:
@@ -33,7 +37,8 @@ class CpuKernelSet:
             gate.weight.shape == up.weight.shape and a == b == KERNEL
             for a, b in zip(gate_base.names, up_base.names, strict=True)
         ]
-        linear, operands = self._kernels.linear, (up.weight, up.bias, gate.weight, gate.bias, up_lora, gate_lora)
+        linear: Any = self._kernels.linear
+        operands = up_base.kernel_weight, up.bias, gate_base.kernel_weight, gate.bias, up_lora, gate_lora
         return lambda x: down.forward(linear(x, *operands)) if fuses[size_class(x)] else own(x)
 
     def decoder_layer(self, layer: Any, form: DecoderLayerForm) -> Forward | None:
@@ -47,7 +52,7 @@ class CpuKernelSet:
         return self._kernels.takes_experts(gate_up, down)
 
     def experts(self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        return self._kernels.experts(x, chosen, shares, gate_up, down)
+        return self._kernels.experts(x, chosen, shares, self._int8.get(gate_up, gate_up), self._int8.get(down, down))
 
     def other_experts(self, module: Any) -> None:
         """A CPU's graphs can replay torch's grouped matmul as it is."""

@@ -15,7 +15,10 @@ from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.cpu.build import load_library
 from infer_engines.backends.native.cpu.recorder import launch
+from infer_engines.backends.native.int8_matrix import Int8Matrix
 from infer_engines.lora import Lora
+
+Matrix = Tensor | Int8Matrix
 
 _LANES = 16  # of the widest vector
 _PANEL = 16  # as in panels.h
@@ -38,10 +41,10 @@ class Kernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._library = load_library(dtype)
-        self._linear = self.function("linear", "pp iii pppp ppp i")
+        self._linear = self.function("linear", "pp iii ppp ppp ppp i")
         self._attend = self.function("attend", "pii pii pii ppi pppp iiiii iiffp p i")
         self._rms_norm = self.function("rms_norm", "ppp ii p ff i")
-        self._experts = self.function("experts", "pppp ii pp iii pp i")
+        self._experts = self.function("experts", "pppp ii pp pp iii pp i")
         self._rotate = self.function("rotate", "pp iii pp i i")
 
     def function(self, name: str, arguments: str) -> Any:
@@ -54,6 +57,10 @@ class Kernels:
         is_readable = _can_read(weight, self.dtype) and (bias is None or _can_read(bias, self.dtype))
         return is_readable and weight.shape[-1] * weight.itemsize % (4 * _LANES) == 0
 
+    def takes_int8(self, weight: Tensor, bias: Tensor | None) -> bool:
+        """Whether `linear` takes an `Int8Matrix` of this weight."""
+        return weight.shape[-1] % _LANES == 0 and (bias is None or _can_read(bias, self.dtype))
+
     def takes_lora(self, lora: Lora) -> bool:
         down, up = lora.down, lora.up
         is_readable = _can_read(down, torch.float32) and _can_read(up, torch.float32)
@@ -65,9 +72,9 @@ class Kernels:
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None,
-        gate: Tensor | None = None,
+        gate: Matrix | None = None,
         gate_bias: Tensor | None = None,
         lora: KernelLora | None = None,
         gate_lora: KernelLora | None = None,
@@ -78,16 +85,17 @@ class Kernels:
         """
         columns, depth = weight.shape
         *leading, width = x.shape
-        if width != depth or x.dtype is not self.dtype or weight.dtype is not self.dtype:
-            raise ValueError(f"cannot multiply {x.dtype} of width {width} by {weight.dtype} of width {depth}")
-        addresses = weight.data_ptr(), _address(bias), _address(gate), _address(gate_bias)
+        dtype = weight.dtype if isinstance(weight, Tensor) else self.dtype
+        if width != depth or x.dtype is not self.dtype or dtype is not self.dtype:
+            raise ValueError(f"cannot multiply {x.dtype} of width {width} by {dtype} of width {depth}")
+        addresses = *addresses_of(weight), _address(bias), *addresses_of(gate), _address(gate_bias)
         return self._multiply(x, x.new_empty(*leading, columns), addresses, lora, gate_lora)
 
     def add_lora_(self, out: Tensor, x: Tensor, lora: KernelLora) -> Tensor:
         """To what another matmul has made of `x`."""
         if (out.shape[-1], x.shape[-1]) != lora.shape or not out.dtype is x.dtype is self.dtype:
             raise ValueError(f"cannot multiply {x.dtype} of width {x.shape[-1]} by a LoRA of shape {lora.shape}")
-        return self._multiply(x, out.contiguous(), (None,) * 4, lora, None)
+        return self._multiply(x, out.contiguous(), (None,) * 6, lora, None)
 
     def _multiply(
         self,
@@ -125,7 +133,7 @@ class Kernels:
         is_pair = down.ndim == 3 and gate_up.shape == (len(down), 2 * down.shape[2], down.shape[1])
         return is_pair and self.takes(gate_up) and self.takes(down)
 
-    def experts(self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    def experts(self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
         """The sum of each token's SiLU-gated experts. x: [tokens, width]; chosen, shares: [tokens, top_k]"""
         (count, width, inner), (tokens, top_k) = down.shape, chosen.shape
         if x.shape != (tokens, width) or shares.shape != chosen.shape or x.dtype is not self.dtype:
@@ -135,7 +143,7 @@ class Kernels:
         indices = chosen.new_empty(4 * tokens * top_k)
         self._experts(
             *(x.data_ptr(), chosen.data_ptr(), shares.data_ptr(), out.data_ptr(), tokens, top_k),
-            *(gate_up.data_ptr(), down.data_ptr(), count, width, inner),
+            *(*addresses_of(gate_up), *addresses_of(down), count, width, inner),
             *(scratch.data_ptr(), indices.data_ptr(), torch.get_num_threads()),
         )
         return out
@@ -174,6 +182,13 @@ class Kernels:
             *(scratch.data_ptr(), torch.get_num_threads()),
         )
         return out
+
+
+def addresses_of(weight: Matrix | None) -> tuple[int | None, int | None]:
+    """Of its values, and of their scales if it has any."""
+    if isinstance(weight, Int8Matrix):
+        return weight.values.data_ptr(), weight.scales.data_ptr()
+    return _address(weight), None
 
 
 def _can_read(tensor: Tensor, dtype: torch.dtype) -> bool:

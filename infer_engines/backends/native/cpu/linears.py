@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from infer_engines.backends.native.cpu import matmuls
-from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
+from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels, Matrix
 from infer_engines.backends.native.cpu.matmuls import PACKED, ROW_LIMITS, ROWS, Matmul
 from infer_engines.backends.native.runner import inference_on
 from infer_engines.models.local import LocalModel
@@ -63,15 +63,7 @@ class Linears:
             names = self._choices(layer, can_pack=packed is not None)
             weight = layer.weight.T if type(layer) is Conv1D else layer.weight
             chosen = [(self._matmuls[name], packed if name == PACKED else weight) for name in names]
-            fast = FastLinear(names, chosen, layer.bias)
-            adapted = lora_forward_of(layer)
-            vars(layer)["forward"] = self._with_loras(fast, adapted, weight.shape) if adapted else fast
-
-    def _with_loras(self, fast: "FastLinear", adapted: LoraForward, shape: torch.Size) -> LoraForward:
-        kernels, (lora, *others) = self._kernels, adapted.loras
-        if kernels and not others and kernels.takes_lora(lora) and (operand := KernelLora(lora)).shape == shape:
-            return FastLoraLinear(adapted.layer, fast, adapted.loras, adapted.output_scales, kernels, operand)
-        return replace(adapted, base=fast)
+            use_matmul_(layer, FastLinear(names, chosen, layer.bias), self._kernels)
 
     def _choices(self, layer: Any, *, can_pack: bool) -> list[str]:
         """The best matmul that can take this layer, for each of `ROWS`."""
@@ -98,16 +90,7 @@ class Linears:
     def _layers(self, view: Any) -> list[Any]:
         head = view.get_output_embeddings()
         left_out = set() if self._takes_head or head is None else set(head.modules())
-        # PEFT's `target_parameters` swaps a layer's weight during each call, which a `FastLinear` would not see.
-        left_out |= {module.base_layer for module in view.modules() if hasattr(module, "parameter_name")}
-        return [
-            module
-            for module in view.modules()
-            if type(module) in (nn.Linear, Conv1D)
-            and type(module.weight) is nn.Parameter
-            and module.weight.dtype is self._model.dtype
-            and module not in left_out
-        ]
+        return [layer for layer in linear_layers(view, self._model.dtype) if layer not in left_out]
 
 
 @dataclass(eq=False, slots=True)
@@ -115,6 +98,14 @@ class FastLinear:
     names: list[str]  # for each of `ROWS`
     matmuls: list[tuple[Matmul, Any]]  # with the form of the weight that each takes
     bias: Tensor | None
+
+    @classmethod
+    def always(cls, kernel: Callable[..., Tensor], weight: Matrix, bias: Tensor | None) -> "FastLinear":
+        return cls([KERNEL] * len(ROWS), [(kernel, weight)] * len(ROWS), bias)
+
+    @property
+    def kernel_weight(self) -> Matrix | None:
+        return self.matmuls[self.names.index(KERNEL)][1] if KERNEL in self.names else None
 
     def __call__(self, x: Tensor) -> Tensor:
         matmul, weight = self.matmuls[size_class(x)]
@@ -133,6 +124,32 @@ class FastLoraLinear(LoraForward):
         if base.names[index] == KERNEL:
             return self.kernels.linear(x, weight, base.bias, lora=self.lora)
         return self.kernels.add_lora_(matmul(x, weight, base.bias), x, self.lora)
+
+
+def linear_layers(view: Any, dtype: torch.dtype) -> list[Any]:
+    # PEFT's `target_parameters` swaps a layer's weight during each call, which a `FastLinear` would not see.
+    swapped = {module.base_layer for module in view.modules() if hasattr(module, "parameter_name")}
+    return [
+        module
+        for module in view.modules()
+        if type(module) in (nn.Linear, Conv1D)
+        and type(module.weight) is nn.Parameter
+        and module.weight.dtype is dtype
+        and module not in swapped
+    ]
+
+
+def use_matmul_(layer: Any, fast: FastLinear, kernels: Kernels | None) -> None:
+    """The layer keeps its LoRAs."""
+    forward: Callable[..., Tensor] = fast
+    if adapted := lora_forward_of(layer):
+        parts, (lora, *others) = (adapted.layer, fast, adapted.loras, adapted.output_scales), adapted.loras
+        shape = layer.weight.shape[:: -1 if type(layer) is Conv1D else 1]
+        if kernels and not others and kernels.takes_lora(lora) and (operand := KernelLora(lora)).shape == shape:
+            forward = FastLoraLinear(*parts, kernels, operand)
+        else:
+            forward = LoraForward(*parts)
+    vars(layer)["forward"] = forward
 
 
 def base_and_lora(layer: Any) -> tuple[object, KernelLora | None]:

@@ -22,17 +22,18 @@ static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) 
 #pragma omp for collapse(2) schedule(static) nowait
     for (int64_t row = 0; row < rows; row += SHRUNK_ROWS)
         for (int64_t first = 0; first < width; first += PANEL)
-            multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, 1,
+            multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, FLOATS,
                              layer.lora->rank, first, layer.low_rank + row * width + first, width);
 }
 
 // out = layer(x), or with a gate's weight, silu(gate(x)) * layer(x). Without a weight, the LoRA is added to `out`.
 // x: [rows, depth]. `low_rank` has room for that of both layers.
-void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t columns, const element *weight,
-            const element *bias, const element *gate_weight, const element *gate_bias, const Lora *lora,
-            const Lora *gate_lora, float *low_rank, int64_t threads) {
-    Linear layer = {weight, bias, columns, lora, low_rank};
-    Linear gate = {gate_weight, gate_bias, columns, gate_lora, lora ? low_rank + rows * padded_rank(lora) : low_rank};
+void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t columns, const void *weight,
+            const float *scales, const element *bias, const void *gate_weight, const float *gate_scales,
+            const element *gate_bias, const Lora *lora, const Lora *gate_lora, float *low_rank, int64_t threads) {
+    float *gate_low_rank = lora ? low_rank + rows * padded_rank(lora) : low_rank;
+    Linear layer = {weight, scales, bias, columns, lora, low_rank};
+    Linear gate = {gate_weight, gate_scales, gate_bias, columns, gate_lora, gate_low_rank};
     int64_t blocks = MAX(CEIL_DIV(rows, most_rows(depth)), 1), panels = CEIL_DIV(columns, PANEL);
     int64_t most = CEIL_DIV(rows, blocks * TILE_ROWS) * TILE_ROWS;  // a last block of few rows would wait for memory
     struct { _Alignas(64) int64_t count; } taken[threads];  // each in a cache line of its own

@@ -5,11 +5,12 @@
 #include "vectors.h"
 
 #define STEP (int)(sizeof(vec) / sizeof(element))
-#define WEIGHT_BYTES(wide) (int64_t)((wide) ? sizeof(float) : sizeof(element))
 #define PANEL 16                       // columns that are finished together
 #define CHUNK_BYTES 2048               // of a long row at a time, so that a tile's weights stay in the first cache
 #define MOST_ROWS 128                  // of x at a time,
 #define MOST_ROW_BYTES (200 * 1024)    // and so few that they stay in the second cache
+
+typedef enum { ELEMENTS, FLOATS, INT8 } WeightType;
 
 // Adds scale * x @ down.T @ up.T, in float32 whatever the elements are.
 typedef struct {
@@ -19,11 +20,16 @@ typedef struct {
 } Lora;
 
 typedef struct {
-    const element *weight, *bias;  // [columns, depth], and [columns] or null
+    const void *weight;   // [columns, depth]
+    const float *scales;  // [columns] if the weight is int8, or null if it has elements
+    const element *bias;  // [columns] or null
     int64_t columns;
-    const Lora *lora;  // or null
-    float *low_rank;   // x @ lora->down.T: [rows, padded_rank(lora)]
+    const Lora *lora;     // or null
+    float *low_rank;      // x @ lora->down.T: [rows, padded_rank(lora)]
 } Linear;
+
+INLINE int64_t size_of(WeightType type) { return type == INT8 ? 1 : type == FLOATS ? sizeof(float) : sizeof(element); }
+INLINE int64_t step_of(WeightType type) { return type == ELEMENTS ? STEP : LANES; }  // weights that are read at a time
 
 INLINE int64_t padded_rank(const Lora *lora) { return lora ? (lora->rank + PANEL - 1) / PANEL * PANEL : 0; }
 
@@ -62,23 +68,24 @@ INLINE void add_totals(int rows, vec *sums, float *out, int64_t out_width) {
 #endif
 }
 
-// Adds the products of `count` elements to `out`. The weights are elements, or floats if `wide`. Meanwhile it prefetches
-// from `ahead` bytes after each column's start, `pace` bytes for each vector of it that it reads.
-INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char *const *weights, int wide, int64_t count,
-                          float *out, int64_t out_width, int64_t ahead, int64_t pace) {
+// Adds the products of `count` elements to `out`. Meanwhile it prefetches from `ahead` bytes after each column's start,
+// `pace` bytes for each vector of it that it reads.
+INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char *const *weights, WeightType type,
+                          int64_t count, float *out, int64_t out_width, int64_t ahead, int64_t pace) {
     vec sums[16] = {0};  // [rows][TILE_COLUMNS]
 #pragma GCC unroll 2  // with up to 8 rows, this measured a fifth faster on AVX2
-    for (int64_t k = 0; k < count; k += wide ? LANES : STEP, ahead += pace) {
+    for (int64_t k = 0; k < count; k += step_of(type), ahead += pace) {
         vec inputs[TILE_ROWS];
         UNROLLED for (int row = 0; row < rows; row++)
-            if (wide) inputs[row] = in_register(load(x + row * depth + k));
+            if (type != ELEMENTS) inputs[row] = in_register(load(x + row * depth + k));
             else inputs[row] = in_register(*(const vec *)(x + row * depth + k));
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
-            vec weight = in_register(*(const vec *)(weights[column] + k * WEIGHT_BYTES(wide)));
+            const void *at = weights[column] + k * size_of(type);
+            vec weight = in_register(type == INT8 ? load_int8(at) : *(const vec *)at);
             __builtin_prefetch(weights[column] + ahead, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) {
                 vec *sum = &sums[row * TILE_COLUMNS + column];
-                if (wide) *sum += inputs[row] * weight;
+                if (type != ELEMENTS) *sum += inputs[row] * weight;
                 else *sum = add_products(*sum, inputs[row], weight);
             }
         }
@@ -87,11 +94,11 @@ INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char 
 }
 
 // PANEL columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
-INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, int wide,
+INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, WeightType type,
                              int64_t columns, int64_t first, float *out, int64_t out_width) {
-    int64_t size = WEIGHT_BYTES(wide), chunks = depth * size > 2 * CHUNK_BYTES ? CEIL_DIV(depth * size, CHUNK_BYTES) : 1;
+    int64_t size = size_of(type), chunks = depth * size > 2 * CHUNK_BYTES ? CEIL_DIV(depth * size, CHUNK_BYTES) : 1;
     int64_t chunk = CEIL_DIV(depth, chunks * STEP) * STEP;
-    int64_t pace = (sizeof(vec) * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
+    int64_t pace = (step_of(type) * size * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
     for (int64_t row = 0; row < rows; row++) memset(out + row * out_width, 0, PANEL * sizeof(float));
     for (int64_t k = 0; k < depth; k += chunk)
         for (int start = 0; start < PANEL; start += TILE_COLUMNS) {
@@ -103,8 +110,8 @@ INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, cons
             if (next_start == PANEL && k + chunk < depth) next_start = 0, next_k = k + chunk;
             else if (next_start == PANEL) next_k = 0;
             int64_t ahead = ((next_start - start) * depth + next_k - k) * size;
-            for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * (count * size / sizeof(vec)))
-                WITH_ROWS(rows - row, multiply_tile, x + row * depth + k, depth, weights, wide, count,
+            for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * (count / step_of(type)))
+                WITH_ROWS(rows - row, multiply_tile, x + row * depth + k, depth, weights, type, count,
                           out + row * out_width + start, out_width, ahead, pace)
         }
 }
@@ -141,7 +148,13 @@ static void multiply_panel(const element *x, int64_t row, int64_t rows, int64_t 
                            float *panel) {
     for (int64_t i = 0; layer.lora && i < PANEL * layer.lora->rank; i += LANES)
         __builtin_prefetch(layer.lora->up + first * layer.lora->rank + i, 0, 2);
-    if (layer.weight) multiply_columns(x + row * depth, rows, depth, layer.weight, 0, layer.columns, first, panel, PANEL);
+    x += row * depth;
+    if (layer.scales) {
+        multiply_columns(x, rows, depth, layer.weight, INT8, layer.columns, first, panel, PANEL);
+        for (int64_t i = 0; i < rows * PANEL; i += LANES)
+            *(vec *)(panel + i) *= load_within(layer.scales, first + i % PANEL, layer.columns);
+    } else if (layer.weight)
+        multiply_columns(x, rows, depth, layer.weight, ELEMENTS, layer.columns, first, panel, PANEL);
     for (int column = 0; layer.bias && column < MIN(PANEL, layer.columns - first); column++)
         for (int64_t i = 0; i < rows; i++) panel[i * PANEL + column] += widen(layer.bias[first + column]);
     if (layer.lora)

@@ -86,6 +86,17 @@ INLINE element narrow(float value) { return value; }
 INLINE void store(element *to, vec values) { *(vec *)to = values; }
 #endif
 
+INLINE vec load_int8(const int8_t *from) {
+#if LANES == 16
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
+#elif defined(__AVX2__)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+#else
+    typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+    return __builtin_convertvector(__builtin_convertvector(*(const bytes *)from, ivec), vec);
+#endif
+}
+
 // With AVX2, a tile fills all 16 registers. clang would reorder its steps and spill sums, at half the rate.
 #if defined(__clang__) && defined(__FMA__) && LANES == 8
 #define IN_ORDER

@@ -50,6 +50,7 @@ class KernelSelection:
     states: StateLayout | None = None
     sampling: SamplingKernels | None = None
     requires_graphs: bool = False
+    use_int8_: Callable[[Any], None] | None = None  # in a draft
 
     def prepare_(self, view: Any) -> Any:
         return prepare_for_batches_(view, self.states, self.use_kernels_)
@@ -58,6 +59,8 @@ class KernelSelection:
         replace_peft_layers_(view)
         if self.linears:
             self.linears.use_in_(view)
+        if self.use_int8_:
+            self.use_int8_(view)
         if self.fusions:
             self.fusions.use_in_(view)
         if self.recurrent:
