@@ -31,6 +31,9 @@ typedef struct {
 INLINE int64_t size_of(WeightType type) { return type == INT8 ? 1 : type == FLOATS ? sizeof(float) : sizeof(element); }
 INLINE int64_t step_of(WeightType type) { return type == ELEMENTS ? STEP : LANES; }  // weights that are read at a time
 
+// In 8 bits a tile's columns share a page, and arrive a third faster if they are prefetched as one run of bytes.
+INLINE int streams_of(WeightType type) { return type == INT8 ? 1 : TILE_COLUMNS; }
+
 INLINE int64_t padded_rank(const Lora *lora) { return lora ? (lora->rank + PANEL - 1) / PANEL * PANEL : 0; }
 
 // Adds the products of STEP pairs of elements to the lanes of `sum`.
@@ -68,8 +71,8 @@ INLINE void add_totals(int rows, vec *sums, float *out, int64_t out_width) {
 #endif
 }
 
-// Adds the products of `count` elements to `out`. Meanwhile it prefetches from `ahead` bytes after each column's start,
-// `pace` bytes for each vector of it that it reads.
+// Adds the products of `count` elements to `out`. Meanwhile it prefetches from `ahead` bytes after each stream's start,
+// `pace` bytes in each step.
 INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char *const *weights, WeightType type,
                           int64_t count, float *out, int64_t out_width, int64_t ahead, int64_t pace) {
     vec sums[16] = {0};  // [rows][TILE_COLUMNS]
@@ -82,7 +85,7 @@ INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char 
         UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
             const void *at = weights[column] + k * size_of(type);
             vec weight = in_register(type == INT8 ? load_int8(at) : *(const vec *)at);
-            __builtin_prefetch(weights[column] + ahead, 0, 2);
+            if (column < streams_of(type)) __builtin_prefetch(weights[column] + ahead, 0, 2);
             UNROLLED for (int row = 0; row < rows; row++) {
                 vec *sum = &sums[row * TILE_COLUMNS + column];
                 if (type != ELEMENTS) *sum += inputs[row] * weight;
@@ -96,9 +99,10 @@ INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char 
 // PANEL columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
 INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, WeightType type,
                              int64_t columns, int64_t first, float *out, int64_t out_width) {
-    int64_t size = size_of(type), chunks = depth * size > 2 * CHUNK_BYTES ? CEIL_DIV(depth * size, CHUNK_BYTES) : 1;
+    int64_t size = size_of(type), is_long = type != INT8 && depth * size > 2 * CHUNK_BYTES;
+    int64_t chunks = is_long ? CEIL_DIV(depth * size, CHUNK_BYTES) : 1;
     int64_t chunk = CEIL_DIV(depth, chunks * STEP) * STEP;
-    int64_t pace = (step_of(type) * size * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
+    int64_t pace = (TILE_COLUMNS / streams_of(type) * step_of(type) * size * TILE_ROWS + rows - 1) / MAX(rows, TILE_ROWS);
     for (int64_t row = 0; row < rows; row++) memset(out + row * out_width, 0, PANEL * sizeof(float));
     for (int64_t k = 0; k < depth; k += chunk)
         for (int start = 0; start < PANEL; start += TILE_COLUMNS) {
