@@ -1,5 +1,6 @@
 """Closes a sample's thought once it has `max_reasoning_tokens` tokens."""
 
+import copy
 from collections.abc import Sequence
 
 from infer_engines.tokenization.reasoning import Thought
@@ -10,6 +11,11 @@ class Budget:
     def __init__(self, after_prompt: Thought, vocabulary: Vocabulary) -> None:
         self._after_prompt, self._vocabulary = after_prompt, vocabulary
         self._thought, self._read = after_prompt.copy(), 0
+
+    def copy(self) -> "Budget":
+        other = copy.copy(self)
+        vars(other)["_thought"] = self._thought.copy()
+        return other
 
     def forced_id(self, token_ids: Sequence[int], answered: int) -> int | None:
         """`token_ids` ends in the `answered` ids of the answer."""

@@ -1,6 +1,6 @@
 """What the sampler knows of one answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infer_engines.responses import FinishReason
 from infer_engines.sampling.budget import Budget
@@ -26,6 +26,11 @@ class Sample:
     def answered(self) -> int:
         """The length of the whole answer, over which a constraint, a budget and penalties hold."""
         return self.job.written + self.generated
+
+    def copy(self) -> "Sample":
+        """One that can go on by other tokens."""
+        matcher, budget = self.matcher and self.matcher.copy(), self.budget and self.budget.copy()
+        return replace(self, token_ids=[*self.token_ids], matcher=matcher, budget=budget)
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)

@@ -60,13 +60,17 @@ def endings_of(responses):
 class SimulatedDevice:
     """Keeps the time of a host and of a device with a queue. The work itself is real, and done at once."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self):
         self.now = self.free_at = self.busy = 0
         self._ready_at = {}
+
+    def watch_steps(self, monkeypatch):
         after(monkeypatch, Scheduler, "schedule", lambda *_: self.spend(host=1))
         after(monkeypatch, ModelWorker, "execute", lambda *_: self.spend(host=2, device=11))
         after(monkeypatch, Sampler, "launch", lambda *_: self.spend(host=1))
         after(monkeypatch, EngineLoop, "_take", lambda *_: self.spend(host=5))
+
+    def watch_downloads(self, monkeypatch):
         after(monkeypatch, devices.Download, "__init__", self.note)
         after(monkeypatch, devices.Download, "wait", self.wait_for)
 
@@ -91,7 +95,9 @@ def test_device_is_kept_busy_while_requests_come_and_go(load):
     for overlap in (False, True):
         engine = load(model, overlap=overlap, max_num_seqs=4)
         with pytest.MonkeyPatch.context() as patch:
-            device = SimulatedDevice(patch)
+            device = SimulatedDevice()
+            device.watch_steps(patch)
+            device.watch_downloads(patch)
             answers[overlap] = ids_of(engine.infer(requests, configs))
         idle[overlap] = 1 - device.busy / device.free_at
     assert answers[True] == answers[False]

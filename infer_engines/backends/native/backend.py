@@ -11,6 +11,7 @@ from infer_engines import devices
 from infer_engines.backends.base import Failure, GenerateJob, Job, ModelInfo, Output, ScoreJob, Scores, Token
 from infer_engines.backends.local import LocalBackend
 from infer_engines.backends.native.attention.kv_cache import BLOCK_SIZE, KVCache
+from infer_engines.backends.native.graphs.runner import StepLimits
 from infer_engines.backends.native.routing import PassRouting, RoutingRecorder
 from infer_engines.backends.native.runner import inference_on, scheduler_for
 from infer_engines.backends.native.scheduler import Sequence, Span, Step
@@ -18,7 +19,7 @@ from infer_engines.backends.native.startup.kernel_selection import KernelSelecti
 from infer_engines.backends.native.startup.memory import CacheBudget
 from infer_engines.backends.native.vision.encoder import ImageEncoder
 from infer_engines.backends.native.vision.image_embeddings import PromptImages
-from infer_engines.backends.native.worker import ModelWorker
+from infer_engines.backends.native.worker import DraftWeights, ModelWorker
 from infer_engines.errors import EngineError, UnsupportedError, as_swiftlite_error
 from infer_engines.logs import logger
 from infer_engines.lora import Adapter, Weight
@@ -56,14 +57,15 @@ class NativeBackend(LocalBackend):
         cache: KVCache,
         budget: CacheBudget,
         kernels: KernelSelection,
-        max_num_seqs: int,
-        max_batch_tokens: int,
+        limits: StepLimits,
         *,
         overlap: bool,
+        draft: DraftWeights | None = None,
     ) -> None:
+        max_num_seqs, max_batch_tokens = budget.max_num_seqs, budget.max_batch_tokens
         super().__init__(model, info, max_num_seqs)
         self._routing = self._record_routing(cache, max(max_batch_tokens, max_num_seqs))
-        self.worker = ModelWorker(model, cache, budget, kernels, self._routing)
+        self.worker = ModelWorker(model, cache, budget, kernels, limits, self._routing, draft)
         self.scheduler = scheduler_for(cache, max_num_seqs, max_batch_tokens)
         self._sampler = Sampler(info, model.device, kernels.sampling)
         self._encoder = ImageEncoder(model, info, kernels.use_kernels_)
@@ -89,14 +91,10 @@ class NativeBackend(LocalBackend):
             self._enqueue(job, None)
 
     def step(self) -> list[Output]:
-        """With overlap, it returns the tokens of the step before, and leaves the device at work on this one."""
         with self.worker.stream.current():
             outputs = [*self._encode_images(), *self._fail_too_long()]
             with inference_on(self._model.device):
-                passes = self._execute(self.scheduler.schedule())
-                outputs += self._read()  # before sampling, which so has every earlier id on the host
-                outputs += self._sample(passes)
-                return outputs if self._overlap else outputs + self._read()
+                return outputs + self._advance()
 
     def drain(self) -> list[Output]:
         with self.worker.stream.current(), inference_on(self._model.device):
@@ -130,8 +128,7 @@ class NativeBackend(LocalBackend):
         with self.worker.stream.joined():
             self._drop_caches(adapter)
             self.worker.refresh(adapter)
-            if adapter is None:
-                self.worker.capture_graphs()
+            self.worker.capture_graphs()
 
     def sleep(self, *, discard: bool) -> None:
         with self.worker.stream.joined():
@@ -213,6 +210,13 @@ class NativeBackend(LocalBackend):
         self._sequences[job.id] = sequences
         for sequence in sequences:
             self.scheduler.add(sequence)
+
+    def _advance(self) -> list[Output]:
+        """With overlap, it returns the tokens of the step before, and leaves the device at work on this one."""
+        passes = self._execute(self.scheduler.schedule())
+        outputs = self._read()  # before sampling, which so has every earlier id on the host
+        outputs += self._sample(passes)
+        return outputs if self._overlap else outputs + self._read()
 
     def _execute(self, step: Step) -> list[Pass]:
         """Launches a forward pass for each adapter. If one raises, the requests that are not in it go on."""

@@ -8,7 +8,14 @@ from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.backend import NativeBackend
 from infer_engines.backends.native.fallback import FallbackBackend
-from infer_engines.backends.native.graphs.runner import GraphRunner
+from infer_engines.backends.native.graphs.runner import GraphRunner, StepLimits
+from infer_engines.backends.native.speculation.backend import SpeculativeBackend
+from infer_engines.backends.native.speculation.loading import (
+    DEFAULT_SPECULATIVE_TOKENS,
+    DraftSource,
+    check_draft_options,
+    load_draft,
+)
 from infer_engines.backends.native.startup.kernel_selection import describe_kernels, select_kernels
 from infer_engines.backends.native.startup.memory import size_cache
 from infer_engines.backends.native.startup.self_test import inspect_model
@@ -34,6 +41,8 @@ def load(
     graphs: bool | None = None,
     pack_weights: bool | None = None,
     overlap: bool | None = None,
+    draft_model: DraftSource | None = None,
+    num_speculative_tokens: int | None = None,
 ) -> Backend:
     native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
     for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
@@ -43,11 +52,12 @@ def load(
     for name, value in switches.items():
         if value is not None:
             checks.flag(name, value)
+    check_draft_options(draft_model, num_speculative_tokens)
     model, info = load_model(request)
     try:
         shapes, layout = inspect_model(model, info)
     except NotNativeError as reason:
-        for name, value in (native_only | switches).items():
+        for name, value in (native_only | {"draft_model": draft_model is not None} | switches).items():
             if value:
                 raise UnsupportedError(f"the native backend cannot use {name}, because {info.name} {reason}") from None
         logger.warning("%s %s, so it runs through model.generate, which is slower.", info.name, str(reason))
@@ -59,12 +69,19 @@ def load(
     is_lean = devices.is_cuda(model.device) and selection.attention and not layout
     tokens = DEFAULT_BATCH_TOKENS_ON_CUDA if is_lean else DEFAULT_BATCH_TOKENS
     max_batch_tokens = max_batch_tokens or max(tokens, max_num_seqs)  # each sequence decodes one
-    budget, blocks = size_cache(request, model, info, shapes, max_num_seqs, max_batch_tokens, kv_cache_bytes, layout)
+    draft = None if draft_model is None else load_draft(draft_model, request, model, info, selection, switches)
+    layers = [*shapes, *draft.shapes] if draft else shapes
+    budget, blocks = size_cache(request, model, info, layers, max_num_seqs, max_batch_tokens, kv_cache_bytes, layout)
     states = StateCache(layout, model.device, budget.states_for) if layout else None
     info = replace(info, max_model_len=budget.max_model_len)
     cache = KVCache(shapes, blocks, model.device, states, budget.windows.blocks_for)
     overlap = devices.is_cuda(model.device) if overlap is None else overlap
-    native = NativeBackend(model, info, cache, budget, selection, max_num_seqs, max_batch_tokens, overlap=overlap)
+    parts = model, info, cache, budget, selection, StepLimits(max_num_seqs, max_batch_tokens, info.max_model_len)
+    if draft is None:
+        native = NativeBackend(*parts, overlap=overlap)
+    else:
+        most_drafts = num_speculative_tokens or DEFAULT_SPECULATIVE_TOKENS
+        native = SpeculativeBackend(*parts, overlap=overlap, draft=draft, most_drafts=most_drafts)
     if graphs and isinstance(runner := native.worker.runner, GraphRunner) and runner.failure:
         native.close()
         raise UnsupportedError(f"the native backend cannot use graphs=True: {runner.failure}")

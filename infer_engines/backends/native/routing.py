@@ -6,7 +6,7 @@ host gets them when it reads the pass, by which time the scheduler may have give
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ class PassRouting:
     reported: dict[scheduler.Sequence, list[int]]  # the slots that go with the token that each draws
     copies: list[tuple[int, int]]  # of blocks, before the pass
     num_blocks: int
+
+    def reporting(self, spans: Sequence[scheduler.Span]) -> "PassRouting":
+        """For some of its tokens that decode, in a pass that has several of each sequence."""
+        return replace(self, reported={span.sequence: _slots(span.sequence, span.start, span.end) for span in spans})
 
 
 class RoutingRecorder:

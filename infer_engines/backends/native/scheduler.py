@@ -50,6 +50,7 @@ class Sequence:
     reuse_points: tuple[int, ...] = ()  # the numbers of its blocks from which a later request is likely to go on
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
     computed: int = 0  # tokens whose keys and values are in `blocks`, or will be by the end of the step
+    drafted: int = 0  # likewise for a draft model that has keys and values of its own
     cached_tokens: int | None = None  # of the prompt, when it first started
     stale: bool = False  # its blocks predate a flush, so nobody else may reuse them
     state: State | None = None  # while it runs, on a model that has any
@@ -196,6 +197,27 @@ class Scheduler:
             self._extend(admitted, step)
         return step
 
+    def reserve(self, sequence: Sequence, end: int) -> int:
+        """Gives it blocks for up to `end` tokens, as far as they can be spared. Returns the `end` that they reach."""
+        spare = len(self.running) - 1
+        while len(sequence.blocks) * self._block_size < end and self.allocator.available > spare:
+            sequence.blocks.append(self.allocator.allocate())
+        end = min(end, len(sequence.blocks) * self._block_size)
+        return self.window.extend(sequence, end, spare) if self.window else end
+
+    def advance(self, sequence: Sequence) -> None:
+        """Its last token was drafted, so the keys and values of that are in a reserved block already."""
+        sequence.computed = sequence.logits_from = end = len(sequence.token_ids)
+        self._publish(sequence, end - 1, end)
+
+    def release_reserved(self, sequence: Sequence) -> None:
+        """The blocks that no accepted draft has reached."""
+        needed = -(-sequence.computed // self._block_size)
+        for allocator, table in self._pools(sequence):
+            allocator.release(table[needed:])
+            del table[needed:]
+        sequence.drafted = min(sequence.drafted, sequence.computed)
+
     def _admit_next(self, step: Step) -> Sequence | None:
         if not self._vacancies(sequence := next(iter(self.waiting))):
             return None
@@ -268,7 +290,8 @@ class Scheduler:
         self.allocator.release(sequence.blocks)
         if self.window:
             self.window.release(sequence)
-        sequence.blocks, sequence.computed, sequence.room_until, sequence.stale = [], 0, 0, False
+        sequence.blocks, sequence.stale = [], False
+        sequence.computed = sequence.drafted = sequence.room_until = 0
 
     def _preempt_newest(self) -> Sequence:
         victim = next(reversed(self.running))

@@ -2,30 +2,38 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from infer_engines import devices
-from infer_engines.backends.native.adapter_slots import AdapterSlots
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.cpu.linears import unpacked
-from infer_engines.backends.native.graphs.runner import GraphRunner, StepLimits
+from infer_engines.backends.native.executor import ModelExecutor
+from infer_engines.backends.native.graphs.runner import StepLimits
 from infer_engines.backends.native.routing import RoutingRecorder
-from infer_engines.backends.native.runner import Runner, inference_on
-from infer_engines.backends.native.scheduler import Span, Step
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.memory import CacheBudget, weight_bytes
 from infer_engines.backends.native.stream import EngineStream
 from infer_engines.errors import EngineError
 from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
-from infer_engines.models.views import Views
 
 
-class ModelWorker:
+class DraftWeights(Protocol):
+    """What the worker takes of a draft model, which comes back to the device by itself when it is needed."""
+
+    @property
+    def absent_bytes(self) -> int:
+        """Those that it has yet to take on the device."""
+
+    def refresh(self, adapter: Adapter | None) -> None: ...
+    def capture_graphs(self) -> None: ...
+    def sleep(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class ModelWorker(ModelExecutor):
     """Holds the model, its packed weights, the KV cache and the graphs."""
 
     def __init__(
@@ -34,72 +42,45 @@ class ModelWorker:
         cache: KVCache,
         budget: CacheBudget,
         kernels: KernelSelection,
+        limits: StepLimits,
         routing: RoutingRecorder | None,
+        draft: DraftWeights | None,
     ) -> None:
-        self.cache = cache
+        super().__init__(model, cache, kernels, limits, routing.use_in_ if routing else None)
         self.budget = budget
         self.stream = EngineStream(model)
-        self.forward_passes = self.graph_replays = 0
-        limits = StepLimits(budget.max_num_seqs, budget.max_batch_tokens, budget.max_model_len)
-        new_runner = partial(kernels.runner, cache, limits)
-        self.runner = new_runner()
-        self._eager = Runner(cache, kernels.attention)
-        self._slots = AdapterSlots(new_runner, budget.max_num_seqs)
-        self._model = model
-        self._views = Views(
-            model, (lambda view: routing.use_in_(kernels.prepare_(view))) if routing else kernels.prepare_
-        )
         self._linears = kernels.linears
+        self._draft = draft
         cache.allocate()
         self._pack_weights()
 
-    def execute(self, adapter: Adapter | None, spans: list[Span], step: Step) -> Tensor:
-        """The logits of one forward pass over some of a step's spans. The first pass also copies the step's blocks."""
-        assert self.cache.is_allocated, "a kernel would write to the freed cache"
-        self.cache.copy_blocks(step)
-        if adapter is not None:
-            self._slots.note_pass(adapter, may_assign=self._has_graphs and not self._captures_ahead)
-        view, runner = self._view_and_runner(adapter)
-        self.forward_passes += 1
-        if any((images := span.sequence.images) and span.start < images.end for span in spans):
-            return runner.run_with_images(view, spans, step.drawn)
-        replays, logits = runner.replays, runner.run(view, spans, step.drawn)
-        self.graph_replays += runner.replays - replays
-        return logits
-
     def refresh(self, adapter: Adapter | None) -> None:
-        self._views.drop(adapter)
-        if adapter is None:  # an update that ends the sharing changes the stream
-            for runner in (self.runner, self._eager, *(slot.runner for _, slot in self._slots)):
-                runner.drop_block_tables()
-        if adapter is not None and self._has_graphs:
-            self._slots.assign(adapter)
-            self.capture_graphs()
-        elif adapter is None and self._linears:
+        super().refresh(adapter)
+        if self._draft:
+            self._draft.refresh(adapter)
+        if adapter is None and self._linears:
             if self._linears.drop():  # before the new ones are made
-                self._release_weights()
+                self.release_weights()
             self._pack_weights()
 
     def capture_graphs(self) -> None:
-        """Captures those that are lacking while the caller waits."""
-        if self._captures_ahead and self._awake:
-            with inference_on(self._model.device):
-                for adapter in (None, *(adapter for adapter, _ in self._slots)):
-                    view, runner = self._view_and_runner(adapter)
-                    if isinstance(runner, GraphRunner):
-                        runner.capture_all(view)
+        super().capture_graphs()
+        if self._draft and self._captures_ahead and self._awake:
+            self._draft.capture_graphs()
 
     def sleep(self, *, discard: bool) -> None:
         self._free_cache()
         self.refresh(None)
+        if self._draft:
+            self._draft.sleep()
         if not self._model.shared:
-            self._release_weights()
+            self.release_weights()
         self._model.offload(discard=discard)
 
     def wake_up(self) -> None:
         """If there is no room, it raises and leaves the weights where they were."""
         is_offloaded = not self._model.is_on_device
-        weights = weight_bytes(self._model) if is_offloaded else 0
+        weights = (weight_bytes(self._model) if is_offloaded else 0) + (self._draft.absent_bytes if self._draft else 0)
         blocks = self.budget.blocks_at_wake_up(weights + self.stream.unreachable_bytes())
         try:
             self._model.restore()
@@ -124,7 +105,9 @@ class ModelWorker:
     def close(self) -> None:
         self.cache.free()
         self.refresh(None)
-        self._release_weights()
+        self.release_weights()
+        if self._draft:
+            self._draft.close()
         self._model.close()
 
     def read_back(self, adapter: Adapter | None) -> Iterator[Weight]:
@@ -136,35 +119,10 @@ class ModelWorker:
             packed = unpacked(view, weight.name)
             yield weight if packed is None else replace(weight, tensor=packed)
 
-    @property
-    def _awake(self) -> bool:
-        return self.cache.is_allocated and self._model.is_on_device
-
-    @property
-    def _has_graphs(self) -> bool:
-        return isinstance(self.runner, GraphRunner)
-
-    @property
-    def _captures_ahead(self) -> bool:
-        """No thread may synchronise a CUDA device during a capture. A trainer that shares its tensors waits anyway."""
-        return self._has_graphs and devices.is_cuda(self._model.device) and not self._model.shared
-
-    def _view_and_runner(self, adapter: Adapter | None) -> tuple[Any, Runner]:
-        if adapter is None:
-            return self._views.get(None), self.runner
-        if slot := self._slots.get(adapter):
-            return self._views.get(slot.copy_of(adapter)), slot.runner
-        return self._views.get(adapter), self._eager
-
     def _free_cache(self) -> None:
         self.cache.free()
         if self.cache.states is not None:  # the graphs read its pool
-            self._release_weights()
-
-    def _release_weights(self) -> None:
-        self.runner.release_weights()
-        for _, slot in self._slots:
-            slot.free()
+            self.release_weights()
 
     def _pack_weights(self) -> None:
         if self._linears and self._awake:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -33,6 +34,11 @@ class Matcher:
     def is_fresh(self) -> bool:
         """Whether the grammar has read nothing, and no marker is begun."""
         return not self._taken
+
+    def copy(self) -> Matcher:
+        other = copy.copy(self)
+        vars(other)["_parser"] = self._parser.deep_copy()
+        return other
 
     def allowed(self, token_ids: Sequence[int], answered: int, *, may_stop: bool) -> Bitmask | int:
         """`token_ids` ends in the `answered` ids of the answer."""

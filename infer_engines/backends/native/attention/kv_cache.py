@@ -51,6 +51,7 @@ class KVCache:
     ) -> None:
         self.shapes = shapes
         self.states = states  # allocated and freed with it
+        self.draft: KVCache | None = None  # likewise: a draft model's layers, with as many blocks
         self.window = covering(shape.window for shape in shapes)
         self.window_blocks_for = window_blocks_for
         self.is_allocated = False
@@ -66,6 +67,9 @@ class KVCache:
             self.addresses.copy_(torch.tensor([layer.data_ptr() for layer in self.layers]))
         if self.states is not None:
             self.states.allocate(self.num_blocks)
+        if self.draft is not None:
+            self.draft.num_blocks = self.num_blocks
+            self.draft.allocate()
         self.is_allocated = True
 
     def allocate_up_to(self, most: int, least: int) -> None:
@@ -84,6 +88,8 @@ class KVCache:
         self.layers, self.is_allocated = [], False
         if self.states is not None:
             self.states.free()
+        if self.draft is not None:
+            self.draft.free()
 
     def spare_block(self, is_windowed: bool) -> int:
         """It lies behind those that sequences get, and takes the keys and values of a graph's padding."""
