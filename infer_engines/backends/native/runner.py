@@ -25,7 +25,7 @@ from infer_engines.backends.native.state.scheduler import StatefulScheduler
 from infer_engines.backends.native.window_blocks import WindowBlocks
 from infer_engines.models.time_steps import limit_time_steps_
 
-_TILE_QUERIES = 64
+TILE_QUERIES = 64
 
 
 class Runner:
@@ -36,7 +36,7 @@ class Runner:
         self.kernel = kernel
         self.replays = 0  # of graphs
         self.tile_tokens = max(
-            _TILE_QUERIES // max((shape.heads // shape.kv_heads for shape in cache.shapes), default=1), 1
+            TILE_QUERIES // max((shape.heads // shape.kv_heads for shape in cache.shapes), default=1), 1
         )
         self.drop_block_tables()
 

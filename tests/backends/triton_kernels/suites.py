@@ -2,7 +2,7 @@ from tests.backends.environments import Environment
 from tests.backends.suite import NATIVE, Suite
 
 HERE = "tests/backends/triton_kernels"
-KERNELS = ["", "delta_rule_", "fusions_", "sampling_"]
+KERNELS = ["", "delta_rule_", "fusions_", "invariant_", "sampling_"]
 INTERPRETED = Environment("triton", {"TRITON_INTERPRET": "1"})
 
 SUITES = [

@@ -108,7 +108,7 @@ def test_workspace_is_bounded(parts, launches, monkeypatch):
     assert_step(attend, NARROW, tree((64, 70, (128, 130, (192, 200, (320, 330, 600, 600))))))
 
     _, arguments = launch_of_attention(launches)
-    assert arguments["parts"].nbytes + arguments["log_masses"].nbytes == splits.workspace_bytes(NARROW, tiles=6)
+    assert arguments["parts"].nbytes + arguments["masses"].nbytes == splits.workspace_bytes(NARROW, tiles=6)
     counts = arguments["part_counts"]
     assert (arguments["first_parts"] + counts * (counts > 1)).max() <= len(arguments["parts"]) == parts
 

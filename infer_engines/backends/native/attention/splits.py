@@ -8,8 +8,8 @@ PARTS_IN_ALL = 4096  # and of one step
 
 
 def workspace_bytes(shape: LayerShape, tiles: int) -> int:
-    """A partial result has an output and the log of its softmax's denominator for each head, in float32."""
-    return most_parts(tiles) * shape.heads * (shape.value_dim + 1) * 4
+    """A partial result has an output, its largest score and its softmax's denominator for each head, in float32."""
+    return most_parts(tiles) * shape.heads * (shape.value_dim + 2) * 4
 
 
 def most_parts(tiles: int) -> int:

@@ -2,6 +2,8 @@
 
 A prefill tile is one segment. The keys of a token that decodes are cut at multiples of `SPLIT`, and where it parts
 from the neighbours with which it shares blocks. The plan is made on the device, so each replay of a graph makes it.
+
+A batch-invariant plan cuts only at multiples of `SPLIT`, and only a token's first segment may hold several splits.
 """
 
 from typing import NamedTuple
@@ -28,7 +30,7 @@ class Plan(NamedTuple):
     part_counts: Tensor  # [tiles]
 
 
-def make_plan(batch: BatchMetadata, window: Window, most_tokens: int) -> Plan:
+def make_plan(batch: BatchMetadata, window: Window, most_tokens: int, invariant: bool) -> Plan:
     """`most_tokens` that decode fit in one segment."""
     tiles = len(batch.tiles) // 3
     decoding, longest, segment_count, parts_taken = batch.tiles.new_zeros(4, 4)[:, :1]  # each aligned to 16 bytes
@@ -46,6 +48,7 @@ def make_plan(batch: BatchMetadata, window: Window, most_tokens: int) -> Plan:
         PARTS_EACH=PARTS_EACH,
         PARTS_IN_ALL=PARTS_IN_ALL,
         SPAN=_SPAN,
+        INVARIANT=invariant,
     )
     return plan
 
@@ -86,7 +89,7 @@ def cut_segments_kernel(
     tiles, positions, window, chunk, most_tokens, shared, decoding, longest, parts_taken,
     segment_count, segments, first_parts, part_counts,
     SPLIT: tl.constexpr, LEAST_SHARED: tl.constexpr,
-    PARTS_EACH: tl.constexpr, PARTS_IN_ALL: tl.constexpr, SPAN: tl.constexpr,
+    PARTS_EACH: tl.constexpr, PARTS_IN_ALL: tl.constexpr, SPAN: tl.constexpr, INVARIANT: tl.constexpr,
 ):  # fmt: skip
     """Each tile walks down the tree of prefixes. The tiles of one branch have come the same way, so they agree."""
     index = tl.program_id(0)
@@ -94,27 +97,33 @@ def cut_segments_kernel(
     if tokens > 0:
         position = tl.load(positions + tl.load(tiles + 3 * index + 1))
         start, end = first_key(position, window, chunk), position + tokens
-        # The tokens divide the workspace evenly. If its splits would not fit in that, all get longer ones.
-        allowed = tl.minimum(PARTS_IN_ALL // tl.maximum(tl.load(decoding), 1), PARTS_EACH)
-        levels = allowed // 4
-        splits = allowed - levels - 1  # a window may begin inside one more
-        is_whole = (tokens > 1) | (splits < 1)
-        split = SPLIT * tl.cdiv(tl.maximum(tl.load(longest), 1), SPLIT * tl.maximum(splits, 1))
-
         others = index // SPAN * SPAN + tl.arange(0, SPAN)
         shared_until = tl.load(shared + others, others < tl.num_programs(0), 0)
+        # The tokens divide the workspace evenly. A window may begin inside a split, and so reach one more.
+        allowed = tl.minimum(PARTS_IN_ALL // tl.maximum(tl.load(decoding), 1), PARTS_EACH)
+        if INVARIANT:  # if the splits would not fit, each first part takes all those up to `joined_until`
+            split, splits, levels = SPLIT, allowed - 1, tl.where(allowed > 1, allowed, 0)
+            joined_until = start // SPLIT + tl.maximum(tl.cdiv(tl.load(longest), SPLIT) - splits, 0)
+            shared_until = tl.where(shared_until // SPLIT > joined_until, shared_until // SPLIT * SPLIT, 0)
+        else:  # if they would not fit, all get longer ones
+            levels, joined_until = allowed // 4, 0
+            splits = allowed - levels - 1
+            split = SPLIT * tl.cdiv(tl.maximum(tl.load(longest), 1), SPLIT * tl.maximum(splits, 1))
+        is_whole = (tokens > 1) | (splits < 1)
+
         while start < end:
             begins_branch = (shared_until < start + LEAST_SHARED) | (levels <= 0)
             first = tl.max(tl.where(begins_branch & (others <= index), others, 0))
             last = tl.min(tl.where(begins_branch & (others > index), others, index // SPAN * SPAN + SPAN)) - 1
             stop = tl.min(tl.where((others > first) & (others <= last), shared_until, end))
-            count = tl.where(is_whole, 1, tl.cdiv(stop, split) - start // split)
+            first_split = tl.maximum(start // split, joined_until)
+            count = tl.where(is_whole, 1, tl.maximum(tl.cdiv(stop, split) - first_split, 1))
             if (index - first) % most_tokens == 0:
                 at = tl.arange(0, PARTS_EACH)
-                segment, cut = segments + 5 * (tl.atomic_add(segment_count, count) + at), (start // split + at) * split
+                segment, cut = segments + 5 * (tl.atomic_add(segment_count, count) + at), (first_split + at) * split
                 tl.store(segment, index, at < count)
                 tl.store(segment + 1, tl.maximum(tokens, tl.minimum(last + 1 - index, most_tokens)), at < count)
-                tl.store(segment + 2, tl.maximum(cut, start), at < count)
+                tl.store(segment + 2, tl.where(at == 0, start, cut), at < count)
                 tl.store(segment + 3, tl.where(at == count - 1, stop, cut + split), at < count)
                 tl.store(segment + 4, parts + at, at < count)
             start, parts, levels = stop, parts + count, levels - 1

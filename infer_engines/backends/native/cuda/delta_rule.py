@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infer_engines.backends.native.cuda.alignment import aligned
+
 _COLUMNS = 16  # every state's width is a multiple of this
 
 
@@ -12,7 +14,7 @@ def delta_rule_(state: Tensor, query: Tensor, key: Tensor, value: Tensor, g: Ten
     batch, heads, key_dim, value_dim = state.shape
     out = query.new_empty(value.shape)
     delta_rule_kernel[batch * heads, value_dim // _COLUMNS](
-        *(state, *(each.contiguous() for each in (query, key, value, g, beta)), out, value.shape[1], key_dim**-0.5),
+        *(state, *map(aligned, (query, key, value, g, beta)), out, value.shape[1], key_dim**-0.5),
         HEADS=heads,
         KEY_HEADS=key.shape[2],
         KEY_DIM=key_dim,
@@ -20,6 +22,7 @@ def delta_rule_(state: Tensor, query: Tensor, key: Tensor, value: Tensor, g: Ten
         KEY_WIDTH=triton.next_power_of_2(key_dim),
         COLUMNS=_COLUMNS,
         BY_CHANNEL=g.ndim == 4,
+        enable_fp_fusion=False,  # so that a token rounds alike in each copy of an unrolled loop
     )
     return out
 

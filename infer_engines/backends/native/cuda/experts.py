@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infer_engines.backends.native.cuda.alignment import aligned
+from infer_engines.backends.native.cuda.matmul import products
 from infer_engines.backends.native.cuda.pointwise import gated
 from infer_engines.backends.native.graphs.host_reads import has_grouped_mm_kernel
 
@@ -25,12 +27,13 @@ def experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Te
     return (by_token * shares[..., None]).sum(1).to(x.dtype)
 
 
-def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor, *, invariant: bool = False) -> Tensor:
     """x: [rows, depth], sorted by group; weight: [groups, depth, columns]; ends: [groups] of their rows, in int32"""
-    x, (groups, depth, columns) = x.contiguous(), weight.shape
+    x, (groups, depth, columns) = aligned(x), weight.shape
     if x.shape[1:] != (depth,) or ends.shape != (groups,):
         raise ValueError(f"cannot multiply {len(ends)} groups of {tuple(x.shape)} by {tuple(weight.shape)}")
-    if has_grouped_mm_kernel(weight) and groups < _TORCH_GROUPS and _is_aligned(x) and _is_aligned(weight):
+    may_use_torch = not invariant and has_grouped_mm_kernel(weight)  # which chooses its tiles by the batch
+    if may_use_torch and groups < _TORCH_GROUPS and _is_aligned(x) and _is_aligned(weight):
         return torch._grouped_mm(x, weight, offs=ends)  # noqa: SLF001
     # The tiles do not depend on the batch, so neither does a row's result. float32 has no tensor cores to fill.
     out, together = x.new_empty(len(x), columns), 64 if x.itemsize == 2 else 16
@@ -71,10 +74,5 @@ def grouped_mm_kernel(
         column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         is_row, is_column = row < tl.load(ends + group), column < columns
         matrix = weight + group.to(tl.int64) * group_stride + column * column_stride
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, DEPTH, STEP):
-            at = start + tl.arange(0, STEP)
-            inputs = tl.load(x + row * DEPTH + at[None, :], is_row & (at[None, :] < DEPTH), 0.0)
-            weights = tl.load(matrix + at[:, None] * depth_stride, (at[:, None] < DEPTH) & is_column, 0.0)
-            total = tl.dot(inputs, weights, total, input_precision="ieee")
+        total = products(x + row * DEPTH, is_row, matrix, depth_stride, is_column, DEPTH, STEP)
         tl.store(out + row * columns + column, total.to(out.dtype.element_ty), is_row & is_column)

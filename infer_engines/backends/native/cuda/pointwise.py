@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infer_engines.backends.native.cuda.alignment import aligned_rows
 from infer_engines.backends.native.fusions.forms import NormForm
 
 _ELEMENTS = 1024  # of one program, at least
@@ -14,11 +15,10 @@ _ELEMENTS = 1024  # of one program, at least
 
 def rms_norm(x: Tensor, weight: Tensor, form: NormForm, gate: Tensor | None = None) -> Tensor:
     """x, gate: [..., len(weight)]"""
-    rows, out, padded = _rows(x), x.new_empty(x.shape), triton.next_power_of_2(len(weight))
-    gates, together = (None if gate is None else _rows(gate)), max(_ELEMENTS // padded, 1)
+    (rows, stride), out, padded = aligned_rows(x), x.new_empty(x.shape), triton.next_power_of_2(len(weight))
+    gates, together = (None, 0) if gate is None else aligned_rows(gate), max(_ELEMENTS // padded, 1)
     rms_norm_kernel[(triton.cdiv(len(rows), together),)](
-        *(rows, rows.stride(0), gates, 0 if gates is None else gates.stride(0), weight, out, len(rows)),
-        *(form.offset, form.epsilon),
+        *(rows, stride, *gates, weight, out, len(rows), form.offset, form.epsilon),
         DIM=len(weight),
         WIDTH=padded,
         ROWS=together,
@@ -31,18 +31,14 @@ def rms_norm(x: Tensor, weight: Tensor, form: NormForm, gate: Tensor | None = No
 
 def gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
     """`ACTIVATIONS[activation](gate) * up`, for tensors of one shape and dtype."""
-    gates, ups, out = _rows(gate), _rows(up), up.new_empty(up.shape)
+    (ups, stride), out = aligned_rows(up), up.new_empty(up.shape)
     gated_kernel[len(ups), triton.cdiv(ups.shape[1], _ELEMENTS)](
-        *(gates, gates.stride(0), ups, ups.stride(0), out, ups.shape[1]),
+        *(*aligned_rows(gate), ups, stride, out, ups.shape[1]),
         IS_GELU={"silu": False, "gelu_tanh": True}[activation],
         COLUMNS=_ELEMENTS,
+        enable_fp_fusion=False,  # which the compiler may apply to some of a thread's elements only
     )
     return out
-
-
-def _rows(x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infer_engines.backends.native.cuda.alignment import aligned
 from infer_engines.sampling import gumbel, kernels
 from infer_engines.sampling.kernels import Picks, SamplingKernels
 from infer_engines.sampling.settings import Settings
@@ -16,6 +17,9 @@ _INF = tl.constexpr(float("inf"))
 
 
 class TritonSampling(SamplingKernels):
+    def __init__(self, *, invariant: bool = False) -> None:
+        self._invariant = invariant
+
     def rows_at_a_time(self, logits: Tensor) -> int:
         return len(logits)
 
@@ -27,13 +31,16 @@ class TritonSampling(SamplingKernels):
 
     def draw(self, logits: Tensor, restricted: Tensor, unsampleable: Tensor | None, settings: Settings) -> Picks:
         rows, vocab = logits.shape
+        is_plain = restricted is logits and unsampleable is None
+        if self._invariant:  # another row's penalty would bring another dtype and branch, and so other machine code
+            logits, restricted, is_plain = aligned(logits), aligned(restricted.float()), False
         token_ids = logits.new_empty(rows, dtype=torch.long)
         results = logits.new_empty(3, rows, dtype=torch.float32)
         masses = results.new_empty(rows, triton.cdiv(vocab, gumbel.BLOCK))
         banned = logits.new_zeros(vocab, dtype=torch.bool) if unsampleable is None else unsampleable  # one compilation
         draw_kernel[(rows,)](
             *(logits, restricted, banned, settings.reals, settings.integers, token_ids, results, masses),
-            *(settings.steps, rows, vocab, int(restricted is logits and unsampleable is None)),
+            *(settings.steps, rows, vocab, int(is_plain)),
             CHUNK=_CHUNK,
             num_warps=16,
         )
