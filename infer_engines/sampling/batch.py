@@ -52,12 +52,8 @@ class Batch:
         return Launched(token_ids, devices.Download(table), masks)
 
     def _top_logprobs(self, logits: Tensor, kept: Tensor | None, picks: Picks) -> Tensor:
-        """By the kernels' own arithmetic, so that the chosen id has the same logprob here."""
         temperatures = self._settings.reals[:, 3:]
         is_sampled = temperatures == 0
-        best = (logits if kept is None else torch.where(is_sampled, kept, logits)).topk(
-            self._settings.most_top_logprobs
-        )
-        values = best.values.float()
-        logprobs = (values - values[:, :1]) / temperatures.masked_fill(is_sampled, 1) - picks.log_sums[:, None]
-        return torch.stack([best.indices.float(), logprobs], -1)
+        ranked = logits if kept is None else torch.where(is_sampled, kept, logits)
+        values, ids = self._kernels.topk(ranked, self._settings.most_top_logprobs)
+        return torch.stack([ids.float(), picks.logprobs_of_top(values, temperatures.masked_fill(is_sampled, 1))], -1)

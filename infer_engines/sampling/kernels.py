@@ -20,6 +20,10 @@ class Picks(NamedTuple):
     log_sums: Tensor  # in that mode too
     floors: Tensor  # on the logits that `filters.scaled` gives
 
+    def logprobs_of_top(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+        """logits: [rows, some], from the largest down. It rounds as the kernels do for the chosen id."""
+        return (logits.float() - logits[:, :1]) / temperatures - self.log_sums[:, None]
+
 
 class SamplingKernels:
     def rows_at_a_time(self, logits: Tensor) -> int:
@@ -56,6 +60,18 @@ class SamplingKernels:
         failed = sampled[:, 0].isnan() | logprobs.isnan()  # a NaN fills its whole row
         reasons = torch.where(logits.amax(-1).isfinite(), RULED_OUT, NOT_FINITE)
         return Picks(torch.where(failed, reasons, token_ids), logprobs, log_sums, floors[:, 0])
+
+    def topk(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The largest logits of each row, and their ids."""
+        return logits.topk(count)
+
+    def score(self, logits: Tensor, targets: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The targets' logprobs, [rows], which are NaN for a row that fails. Then the top `count`, and their ids."""
+        logits = logits.float()
+        if temperature != 1:
+            logits = filters.scaled(logits, logits.new_full((1, 1), temperature))
+        logprobs = logits.log_softmax(-1)
+        return logprobs.gather(1, targets[:, None])[:, 0], *self.topk(logprobs, count)
 
 
 def shape(restricted: Tensor, unsampleable: Tensor | None, settings: Settings) -> Tensor:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from infer_engines import devices
 from infer_engines.errors import EngineError
-from infer_engines.sampling import filters
 from infer_engines.sampling.batch import Batch, Launched
 from infer_engines.sampling.budget import Budget
 from infer_engines.sampling.constraints.grammars import Grammars
@@ -111,6 +110,9 @@ class Sampler:
             self._expected = None
         return outputs
 
+    def score(self, logits: Tensor, job: ScoreJob, first: int) -> Scores | Failure:
+        return score(logits, job, first, self._kernels)
+
     def clear(self) -> None:
         """Frees what it keeps on the device for its samples, which can still go on."""
         self._counts, self._batches, self._expected = None, [], None
@@ -187,20 +189,15 @@ def _picks(tables: Sequence[Tensor], decodings: Sequence[Decoding]) -> Iterator[
     return zip(token_ids, reported, tops, strict=True)
 
 
-def score(logits: Tensor, job: ScoreJob, first: int) -> Scores | Failure:
+def score(logits: Tensor, job: ScoreJob, first: int, kernels: SamplingKernels | None = None) -> Scores | Failure:
     """logits: [rows, vocab], those that predict the job's tokens from position `first` on."""
-    targets, logits = (
-        devices.send(job.token_ids[first : first + len(logits)], logits.device, torch.long),
-        logits.float(),
-    )
-    if job.temperature != 1:
-        logits = filters.scaled(logits, logits.new_full((1, 1), max(job.temperature, MIN_TEMPERATURE)))
-    logprobs = logits.log_softmax(-1)
-    scores = Scores(job.id, logprobs.gather(1, targets[:, None])[:, 0].tolist())
-    if job.top_logprobs:
-        best = logprobs.topk(min(job.top_logprobs, logprobs.shape[1]))
-        rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        scores.top_logprobs = [likeliest(zip(*row, strict=True), job.top_logprobs) for row in rows]
+    targets = devices.send(job.token_ids[first : first + len(logits)], logits.device, torch.long)
+    temperature, count = max(job.temperature, MIN_TEMPERATURE), min(job.top_logprobs, logits.shape[1])
+    logprobs, top, ids = (kernels or SamplingKernels()).score(logits, targets, temperature, count)
+    scores = Scores(job.id, logprobs.tolist())
+    if count:
+        rows = zip(ids.tolist(), top.tolist(), strict=True)
+        scores.top_logprobs = [likeliest(zip(*row, strict=True), count) for row in rows]
     return not_finite(job.id) if any(map(math.isnan, scores.logprobs)) else scores
 
 

@@ -26,7 +26,7 @@ from infer_engines.lora import Adapter, Weight
 from infer_engines.models.local import LocalModel
 from infer_engines.protocol import Capability, EngineStats
 from infer_engines.sampling.extras import check_extras
-from infer_engines.sampling.sampler import Draw, Sample, Sampler, score
+from infer_engines.sampling.sampler import Draw, Sample, Sampler
 
 _IMAGES_AHEAD = 8  # requests
 
@@ -268,7 +268,7 @@ class NativeBackend(LocalBackend):
                     drawing.append(sequence)
                     samples.append(sequence.sample)
                 elif isinstance(sequence.job, ScoreJob):
-                    scores.append(score(logits[row : row + count], sequence.job, span.logits_from + 1))
+                    scores.append(self._sampler.score(logits[row : row + count], sequence.job, span.logits_from + 1))
                     if isinstance(scores[-1], Scores) and span.end == len(sequence.token_ids):
                         self._end(sequence)
             row += count

@@ -17,13 +17,19 @@ from infer_engines.protocol import EngineStats
 
 
 class FallbackBackend(LocalBackend):
-    """A beam search goes straight to `fallback`. A job with images goes there if `native` fails to encode them."""
+    """A beam search goes straight to `fallback`. A job with images goes there if `native` fails to encode them.
 
-    def __init__(self, model: LocalModel, native: NativeBackend, fallback: LocalBackend) -> None:
+    `generate` is not batch-invariant, so a `deterministic` engine refuses both.
+    """
+
+    def __init__(
+        self, model: LocalModel, native: NativeBackend, fallback: LocalBackend, *, deterministic: bool = False
+    ) -> None:
         super().__init__(model, native.info, native.max_num_seqs)
         self.name, self.capabilities, self.lacking = native.name, native.capabilities, native.lacking
         self.native = native
         self._fallback = fallback
+        self._deterministic = deterministic
         self._with_images: dict[int, Job] = {}  # by job id
         self._notices = Notices()
 
@@ -34,6 +40,8 @@ class FallbackBackend(LocalBackend):
     def check(self, job: Job) -> None:
         if _is_beam_search(job) and job.wants_routing:
             raise UnsupportedError("the native backend does not support return_routed_experts in a beam search")
+        if _is_beam_search(job) and self._deterministic:
+            raise UnsupportedError("the native backend does not support num_beams with deterministic=True")
         (self._fallback if _is_beam_search(job) else self.native).check(job)
 
     def add(self, job: Job) -> None:
@@ -50,8 +58,9 @@ class FallbackBackend(LocalBackend):
             if isinstance(output, Failure) and isinstance(output.error, UnsupportedImagesError):
                 outputs.remove(output)
                 what = f"{self.info.name} {output.error}, so a request with images"
-                if (job := self._with_images.pop(output.job_id)).wants_routing:
-                    outputs.append(Failure(job.id, UnsupportedError(f"{what} cannot have return_routed_experts")))
+                if (job := self._with_images.pop(output.job_id)).wants_routing or self._deterministic:
+                    option = "deterministic=True" if self._deterministic else "return_routed_experts"
+                    outputs.append(Failure(job.id, UnsupportedError(f"{what} cannot have {option}")))
                 else:
                     self._fall_back(job, what)
         return outputs + self._fallback.step()

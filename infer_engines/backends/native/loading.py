@@ -7,6 +7,7 @@ from infer_engines.backends import local
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.backends.native.attention.kv_cache import KVCache
 from infer_engines.backends.native.backend import NativeBackend
+from infer_engines.backends.native.deterministic.views import padded_shapes
 from infer_engines.backends.native.fallback import FallbackBackend
 from infer_engines.backends.native.graphs.runner import GraphRunner, StepLimits
 from infer_engines.backends.native.speculation.backend import SpeculativeBackend
@@ -43,16 +44,21 @@ def load(
     overlap: bool | None = None,
     draft_model: DraftSource | None = None,
     num_speculative_tokens: int | None = None,
+    deterministic: bool = False,
 ) -> Backend:
     native_only = {"max_batch_tokens": max_batch_tokens, "kv_cache_bytes": kv_cache_bytes}
     for name, value in {"max_num_seqs": max_num_seqs, **native_only}.items():
         if value is not None:
             checks.integer(name, value, low=1)
     switches = {"kernels": kernels, "graphs": graphs, "pack_weights": pack_weights, "overlap": overlap}
+    switches["deterministic"] = deterministic
     for name, value in switches.items():
         if value is not None:
             checks.flag(name, value)
     check_draft_options(draft_model, num_speculative_tokens)
+    if deterministic and (kernels is False or pack_weights):
+        other = "pack_weights=True" if pack_weights else "kernels=False"
+        raise UnsupportedError(f"the native backend cannot use deterministic=True with {other}")
     model, info = load_model(request)
     try:
         shapes, layout = inspect_model(model, info)
@@ -64,6 +70,7 @@ def load(
         return TransformersBackend(model, info, max_num_seqs or DEFAULT_BATCH)
 
     max_num_seqs = max_num_seqs or DEFAULT_NUM_SEQS
+    shapes = padded_shapes(shapes, model.device) if deterministic else shapes
     selection = select_kernels(model, info, shapes, layout, switches)
     # A mixer's prefill, and attention in plain PyTorch, can take much more memory a token than the budget allows for.
     is_lean = devices.is_cuda(model.device) and selection.attention and not layout
@@ -86,7 +93,7 @@ def load(
         native.close()
         raise UnsupportedError(f"the native backend cannot use graphs=True: {runner.failure}")
     fallback = TransformersBackend(model, info, min(max_num_seqs, DEFAULT_BATCH), is_native=True)
-    return FallbackBackend(model, native, fallback)
+    return FallbackBackend(model, native, fallback, deterministic=deterministic)
 
 
 def probe() -> str:

@@ -29,9 +29,14 @@ _LARGE_LOGIT = 50
 
 
 class Linears:
-    """`packs` is True to pack the weights, and None to pack them if that is faster."""
+    """`packs` is True to pack the weights, and None to pack them if that is faster.
 
-    def __init__(self, model: LocalModel, kernels: Kernels | None, *, packs: bool | None) -> None:
+    If they must be `invariant`, the kernel takes every layer that it can, whatever the number of rows.
+    """
+
+    def __init__(
+        self, model: LocalModel, kernels: Kernels | None, *, packs: bool | None, invariant: bool = False
+    ) -> None:
         self._model = model
         self._kernels = kernels
         self._matmuls: dict[str, Matmul] = {KERNEL: kernels.linear} if kernels else {}
@@ -39,8 +44,9 @@ class Linears:
         if matmuls.can_pack_weights(model.device, model.dtype):
             self._matmuls |= {"oneDNN": matmuls.onednn, **({} if packs is False else {PACKED: matmuls.onednn})}
         view = model.view()
-        self._takes_head = _head_is_safe(view)
-        self._rankings = self._rank(self._layers(view), must_pack=bool(packs))
+        self._takes_head = invariant or _head_is_safe(view)
+        untimed = [[KERNEL, "torch"]] * len(ROWS)
+        self._rankings = untimed if invariant else self._rank(self._layers(view), must_pack=bool(packs))
         self._packed: dict[Tensor, Tensor] = {}  # by the parameter that each was made from
 
     def pack(self) -> None:

@@ -22,6 +22,9 @@ class RecurrentFusions:
         self._substitutes = substitutes
         self._tested: dict[object, Callable[..., Any]] = {}  # by the function that each stands for
 
+    def only(self, *kinds: type[Substitute]) -> "RecurrentFusions":
+        return RecurrentFusions([each for each in self._substitutes if isinstance(each, kinds)])
+
     def use_in_(self, view: Any) -> None:
         rebound = functools.cache(functools.partial(self._rebound, device=next(view.parameters()).device))
         for module in view.modules():

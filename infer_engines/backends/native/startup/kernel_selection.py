@@ -15,17 +15,22 @@ from infer_engines.backends.native.attention.interface import AttentionKernel
 from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.cpu.build import KernelUnavailableError
 from infer_engines.backends.native.cpu.fusions import CpuKernelSet
+from infer_engines.backends.native.cpu.invariant import CpuOperators
 from infer_engines.backends.native.cpu.kernels import KernelLora, Kernels
 from infer_engines.backends.native.cpu.linears import Linears
 from infer_engines.backends.native.cpu.recorder import CpuRecorder
 from infer_engines.backends.native.cpu.sampling import CpuSampling
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
+from infer_engines.backends.native.deterministic.operators import InvariantOperators
+from infer_engines.backends.native.deterministic.sampling import InvariantSampling
+from infer_engines.backends.native.deterministic.views import make_invariant_, recurrent_prefill
 from infer_engines.backends.native.fusions.modules import Fusions
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder, StepLimits
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
 from infer_engines.backends.native.recurrent.fusions import RecurrentFusions, fusions_on_cpu, fusions_on_cuda
+from infer_engines.backends.native.recurrent.substitutes import DeltaRule, StateSpaceStep
 from infer_engines.backends.native.runner import Runner, inference_on, prepare_for_batches_
-from infer_engines.backends.native.startup import memory, self_test
+from infer_engines.backends.native.startup import invariance_checks, memory, self_test
 from infer_engines.backends.native.startup.attention_checks import compare_attention
 from infer_engines.backends.native.startup.fusion_checks import FusionChecks
 from infer_engines.backends.native.startup.sampling_checks import compare_sampling
@@ -51,6 +56,7 @@ class KernelSelection:
     sampling: SamplingKernels | None = None
     requires_graphs: bool = False
     use_int8_: Callable[[Any], None] | None = None  # in a draft
+    operators: InvariantOperators | None = None  # in the place of torch's, with deterministic=True
 
     def prepare_(self, view: Any) -> Any:
         return prepare_for_batches_(view, self.states, self.use_kernels_)
@@ -65,6 +71,8 @@ class KernelSelection:
             self.fusions.use_in_(view)
         if self.recurrent:
             self.recurrent.use_in_(view)
+        if self.operators:
+            make_invariant_(view, self.operators)
         return view
 
     def runner(self, cache: KVCache, limits: StepLimits) -> Runner:
@@ -86,7 +94,8 @@ def select_kernels(
         if (wanted := switches[option]) is False:
             return None
         try:
-            return _self_tested(replace(make(), states=states), model, info, shapes)
+            made = make()
+            return _self_tested(replace(made, states=made.states or states), model, info, shapes)
         except Exception as error:  # a compiler and a driver each have errors of their own
             reason = str(error).strip() or type(error).__name__
             if wanted:
@@ -96,7 +105,9 @@ def select_kernels(
             return None
 
     packs = memory.may_pack(model, switches["pack_weights"])
-    if not devices.is_cuda(model.device):
+    if switches.get("deterministic"):
+        selection = attempt("deterministic", partial(_invariant_kernels, model, info, shapes, states))
+    elif not devices.is_cuda(model.device):
         selection = attempt("kernels", partial(_cpu_kernels, model, shapes, packs))
     elif selection := attempt("kernels", partial(_triton_kernels, model, shapes)):
         fuse = partial(_with_triton_fusions, selection, model, shapes)
@@ -105,7 +116,7 @@ def select_kernels(
         selection = KernelSelection(
             linears=Linears(model, None, packs=packs) if model.device.type == "cpu" else None, states=states
         )
-    else:
+    elif selection.sampling is None:
         selection = replace(selection, sampling=_sampling_kernels(model, info, required=bool(switches["kernels"])))
     selection = attempt("graphs", partial(_with_graphs, selection, model)) or selection
     return replace(selection, requires_graphs=switches["graphs"] is True)
@@ -130,7 +141,29 @@ def describe_kernels() -> str:
     return f"CPU kernels: {on_cpu} CUDA kernels: Triton is {'' if find_spec('triton') else 'not '}installed"
 
 
-def _cpu_kernels(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | None) -> KernelSelection:
+def _invariant_kernels(
+    model: LocalModel, info: ModelInfo, shapes: Sequence[LayerShape], states: StateLayout | None
+) -> KernelSelection:
+    """Nothing is left to a fallback, whose bits would be others."""
+    if model.quantised:
+        raise KernelUnavailableError("a quantised layer may compute where torch does not see it")
+    selection = _cpu_kernels(model, shapes, packs=False, invariant=True)
+    if selection.attention is None:
+        raise KernelUnavailableError("the model attends in another dtype than that of its weights")
+    # Without the convolution's kernel, which only decodes, a prefill rounds as a decode step does.
+    recurrent = selection.recurrent and selection.recurrent.only(DeltaRule, StateSpaceStep)
+    states = states and recurrent_prefill(states, model.view(), recurrent)
+    sampling = InvariantSampling(_compared_sampling(model, info))
+    with inference_on(model.device):
+        invariance_checks.compare_sampling_bits(sampling, info, model.dtype, model.device)
+        for shape in set(shapes):
+            invariance_checks.compare_attention_bits(selection.attention, shape, model.device)
+    return replace(selection, recurrent=recurrent, states=states, sampling=sampling)
+
+
+def _cpu_kernels(
+    model: LocalModel, shapes: Sequence[LayerShape], packs: bool | None, *, invariant: bool = False
+) -> KernelSelection:
     if model.device.type != "cpu":
         raise KernelUnavailableError(f"there are none for {model.device.type}", "Only a CPU and CUDA have them.")
     kernels = Kernels(model.dtype)
@@ -138,8 +171,9 @@ def _cpu_kernels(model: LocalModel, shapes: Sequence[LayerShape], packs: bool | 
     attention = kernels.attend if all(map(kernels.takes_layer, shapes)) else None
     if attention:
         _compare_attention(attention, shapes, model.device)
-    fusions = Fusions(CpuKernelSet(kernels))
-    return KernelSelection(attention, Linears(model, kernels, packs=packs), fusions, fusions_on_cpu(kernels))
+    linears, fusions = Linears(model, kernels, packs=packs, invariant=invariant), Fusions(CpuKernelSet(kernels))
+    operators = CpuOperators(kernels) if invariant else None
+    return KernelSelection(attention, linears, fusions, fusions_on_cpu(kernels), operators=operators)
 
 
 def _compare_attention(kernel: AttentionKernel, shapes: Sequence[LayerShape], device: torch.device) -> None:
@@ -171,20 +205,24 @@ def _triton_kernels(model: LocalModel, shapes: Sequence[LayerShape]) -> KernelSe
 def _sampling_kernels(model: LocalModel, info: ModelInfo, *, required: bool) -> SamplingKernels | None:
     """If they fail, the model's kernels stay."""
     try:
-        if model.device.type == "cpu":
-            kernels: SamplingKernels = CpuSampling(Kernels(model.dtype))
-        else:
-            from infer_engines.backends.native.cuda.sampling import TritonSampling
-
-            kernels = TritonSampling()
-        with inference_on(model.device):
-            compare_sampling(kernels, info, model.dtype, model.device)
+        return _compared_sampling(model, info)
     except Exception as error:
         reason = str(error).strip() or type(error).__name__
         if required:
             raise UnsupportedError(f"the native backend cannot use kernels=True: {reason}") from error
         logger.warning("The native engine samples with plain PyTorch, which is slower: %s.", reason)
         return None
+
+
+def _compared_sampling(model: LocalModel, info: ModelInfo) -> SamplingKernels:
+    if model.device.type == "cpu":
+        kernels: SamplingKernels = CpuSampling(Kernels(model.dtype))
+    else:
+        from infer_engines.backends.native.cuda.sampling import TritonSampling
+
+        kernels = TritonSampling()
+    with inference_on(model.device):
+        compare_sampling(kernels, info, model.dtype, model.device)
     return kernels
 
 
@@ -224,7 +262,9 @@ def _self_tested(
         cache = self_test.small_cache(shapes, selection.states, model.device)
         # Its prefill asks for every token's logits, and a graph has a row of them for each sequence.
         runner = selection.runner(cache, StepLimits(self_test.LENGTH, self_test.LENGTH, self_test.LENGTH))
-        self_test.compare_logits(runner, selection.prepare_(model.view()), model, info)
+        self_test.compare_logits(runner, view := selection.prepare_(model.view()), model, info)
+        if selection.operators:
+            invariance_checks.compare_model_bits(runner, view, info)
     if isinstance(runner, GraphRunner) and runner.failure:
         raise KernelUnavailableError(runner.failure)  # of which the runner has already warned
     return selection

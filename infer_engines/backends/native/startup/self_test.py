@@ -93,11 +93,8 @@ def small_cache(shapes: Sequence[LayerShape], states: StateLayout | None, device
 
 def compare_logits(runner: Runner, view: Any, model: LocalModel, info: ModelInfo) -> None:
     """Three short texts must give the logits that each gives in one plain pass."""
-    length = min(LENGTH, info.max_model_len)
-    prompt = max(length - _DECODED, length // 2 + 1)
-    spread = [step * (info.vocab_size // 2) // (3 * length) for step in range(3 * length)]
-    texts = [spread[::3], spread[1::3], spread[1::3][:prompt] + spread[2::3][prompt:]]
-    found = _run_together(runner, view, texts, prompt)
+    texts, prompt = sample_texts(min(LENGTH, info.max_model_len), info.vocab_size)
+    found = run_together(runner, view, texts, prompt)
     input_ids = torch.tensor(texts, device=model.device)
     plain = model.view()(
         input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, return_dict=True
@@ -111,7 +108,14 @@ def compare_logits(runner: Runner, view: Any, model: LocalModel, info: ModelInfo
             raise MismatchError("its logits are not the model's own")
 
 
-def _run_together(
+def sample_texts(length: int, vocab_size: int) -> tuple[list[list[int]], int]:
+    """Three texts, and the length of the prompt that the last two share."""
+    prompt = max(length - _DECODED, length // 2 + 1)
+    spread = [step * (vocab_size // 2) // (3 * length) for step in range(3 * length)]
+    return [spread[::3], spread[1::3], spread[1::3][:prompt] + spread[2::3][prompt:]], prompt
+
+
+def run_together(
     runner: Runner, view: Any, texts: list[list[int]], prompt: int
 ) -> dict[tuple[int, int | None], dict[int, Tensor]]:
     """The second text is prefilled in two chunks behind the first, the third forks from it, and then all decode.

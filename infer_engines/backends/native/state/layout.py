@@ -26,6 +26,7 @@ class Mixer:
     calls: set[str] = field(default_factory=set)  # the cache's methods
     tensors: dict[tuple[int, Place], Tensor] = field(default_factory=dict)  # those that it made, by layer and place
     is_sparse: bool = False  # it may attend to the tokens that another layer chose, and keep nothing for that
+    by_token: bool = False  # it prefills as it decodes, one token at a time
 
     @property
     def is_paged(self) -> bool:

@@ -113,17 +113,22 @@ class StateBatch:
             call = self._bind(mixer, forward, args, kwargs, self._select_decoding, None)
             results.append(self._on_rows(mixer, call, slice(self._rows), is_new=False))
         for index in self._chunks:
-            span, call = self._spans[index], self._bind(mixer, forward, args, kwargs, self._select_span(index), index)
-            row = self._states.row_of(span.state)
-            results.append(self._on_rows(mixer, call, slice(row, row + 1), is_new=span.start == 0))
+            span = self._spans[index]
+            row, length = self._states.row_of(span.state), 1 if mixer.by_token else span.end - span.start
+            for start in range(span.start, span.end, length):
+                select = _select_tokens(self._offsets[index] + start - span.start, length)
+                call = self._bind(mixer, forward, args, kwargs, select, index)
+                results.append(self._on_rows(mixer, call, slice(row, row + 1), is_new=start == 0))
         outputs = [_first(result).flatten(0, 1) for result in results]
         output = (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._output_of_token)[None]
         return (output, *[None] * len(results[0][1:])) if isinstance(results[0], tuple) else output
 
     def run_unpaged(self, mixer: Mixer, forward: Forward, args: Any, kwargs: Any) -> Any:
         results = [
-            self._bind(mixer, forward, args, kwargs, self._select_span(index), index)(span.state.cache)
-            for index, span in enumerate(self._spans)
+            self._bind(mixer, forward, args, kwargs, _select_tokens(offset, span.end - span.start), index)(
+                span.state.cache
+            )
+            for index, (span, offset) in enumerate(zip(self._spans, self._offsets, strict=True))
         ]
         output = torch.cat([_first(result) for result in results], 1)
         if not isinstance(results[0], tuple):
@@ -171,9 +176,9 @@ class StateBatch:
     def _select_decoding(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor.squeeze(dim).index_select(dim, self._token_of_row).unsqueeze(dim + 1)
 
-    def _select_span(self, index: int) -> Select:
-        span, offset = self._spans[index], self._offsets[index]
-        return lambda tensor, dim: tensor.narrow(dim + 1, offset, span.end - span.start)
+
+def _select_tokens(offset: int, length: int) -> Select:
+    return lambda tensor, dim: tensor.narrow(dim + 1, offset, length)
 
 
 def _first(result: Any) -> Tensor:

@@ -1,0 +1,194 @@
+"""With `deterministic=True`, a request's ids and logprobs are the same bits however it is run."""
+
+import random
+
+import pytest
+import torch
+
+from infer_engines.backends.native.cpu import matmuls
+from infer_engines.backends.native.cpu.decoder_layer import FusedDecoderLayer
+from infer_engines.backends.native.cpu.invariant import CpuOperators
+from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.deterministic.sampling import InvariantSampling
+from infer_engines.sampling.kernels import SamplingKernels
+from swiftlite import AdapterRequest, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from tests.support import models, oracle, vision
+from tests.support.architectures import tiny_of
+from tests.support.determinism import bits_of, engine_on, one_at_a_time, scored, shuffled, workload
+from tests.support.engines import assert_idle, probe, request, rollout
+
+ALONE = {"max_num_seqs": 1, "graphs": False}
+# Each with its longest prompt. Odd widths leave a tail after torch's vectors, and take a layer from the fused kernels.
+MODELS = {
+    "dense": (lambda: models.small("qwen3"), 280),  # past a split of the keys
+    "odd widths": (lambda: models.small("gpt2", hidden_size=72, vocab_size=1021), 60),
+    "experts": (lambda: models.small("qwen3_moe"), 60),
+    "delta net": (
+        lambda: tiny_of("qwen3_5", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]),
+        40,
+    ),
+    "mamba": (lambda: tiny_of("falcon_h1", num_hidden_layers=1), 20),
+}
+CASES = [
+    *((kind, torch.float32) for kind in MODELS),
+    *((kind, torch.bfloat16) for kind in ("dense", "experts", "delta net")),
+]
+
+
+def differences(model, longest, seed, deterministic, trials=2):
+    """The kinds of run that gave other bits than each request did alone, and the engines' statistics."""
+    chance, work, options = random.Random(seed), workload(seed, longest, 10), {"deterministic": deterministic}
+    options["max_model_len"] = longest + 32
+    with engine_on(1, model, **ALONE, **options) as engine:
+        responses = one_at_a_time(engine, work)
+        cache = engine.core.backend.native.worker.cache
+    block = 16 * sum(shape.bytes_per_token for shape in cache.shapes)
+    state = cache.states.layout.bytes_per_sequence if cache.states else 0
+    expected, found, stats = [*map(bits_of, responses)], set(), []
+    for trial in range(trials):
+        blocks = longest // 16 + 4 + trial * chance.randrange(100)  # the first is small enough to preempt
+        sizes = {"max_batch_tokens": chance.randint(9, longest), "kv_cache_bytes": blocks * block + 12 * state}
+        with engine_on(chance.randint(2, 5), model, max_num_seqs=8, overlap=bool(trial), **sizes, **options) as engine:
+            if [*map(bits_of, together := shuffled(engine, work, chance))] != expected:
+                found.add("batch")
+            for response, (_, config) in zip(together, work, strict=True):
+                if scored(engine, response, config) not in (None, bits_of(response)):
+                    found.add("score")
+            stats.append((engine.stats(), sum(response.usage.cached_tokens for response in together)))
+    if model.dtype is torch.float32:
+        oracle.assert_matches(model, responses[:1])
+    return found, stats
+
+
+@pytest.mark.parametrize(("kind", "dtype"), CASES, ids=str)
+def test_same_bits_under_random_batches_chunks_caches_and_threads(kind, dtype):
+    build, longest = MODELS[kind]
+    found, stats = differences(build().to(dtype), longest, dtype.itemsize, True, trials=2 if kind == "dense" else 1)
+    assert not found
+    assert any(each.graph_replays for each, _ in stats)
+    assert kind != "dense" or (any(each.preemptions for each, _ in stats) and any(cached for _, cached in stats))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("odd widths", torch.float32), ("delta net", torch.bfloat16)], ids=str)
+def test_bits_differ_without_the_option(kind, dtype):
+    build, longest = MODELS[kind]
+    assert differences(build().to(dtype), longest, dtype.itemsize, False, trials=1)[0] == {"batch", "score"}
+
+
+@pytest.mark.parametrize("lora", [{}, {"use_dora": True, "target_modules": ["embed_tokens", "q_proj", "down_proj"]}])
+def test_adapters(lora):
+    policy, work, chance = models.with_lora(models.small(), **lora), workload(0, 40, 4), random.Random(0)
+    with engine_on(1, policy, deterministic=True, **ALONE) as engine:
+        shared = one_at_a_time(engine, work)
+        assert [*map(bits_of, shuffled(engine, work, chance))] == [*map(bits_of, shared)]
+    oracle.assert_matches(policy, shared[:1])
+    with engine_on(3, models.small(), deterministic=True, share_weights=False, max_batch_tokens=13) as engine:
+        engine.update_weights(policy, adapter="policy")
+        named = {"adapter_request": AdapterRequest("policy")}
+        alone = one_at_a_time(engine, work, **named)
+        assert [*map(bits_of, shuffled(engine, work, chance, **named))] == [*map(bits_of, alone)]
+        assert scored(engine, alone[1], work[1][1], **named) == bits_of(alone[1])
+    oracle.assert_matches(policy, alone[:1])
+
+
+@pytest.mark.parametrize("kind", vision.KINDS)
+def test_images(kind):
+    model, processor = vision.tiny_vlm(kind)
+    chats = [vision.chat([vision.picture(1), "What is this?"]), vision.chat(["Only text"])]
+    work, options = [(InferRequest(chat), rollout(max_tokens=4)) for chat in chats], {"tokenizer": processor}
+    with engine_on(1, model, deterministic=True, **ALONE, **options) as engine:
+        alone = one_at_a_time(engine, work)
+    with engine_on(3, model, deterministic=True, max_batch_tokens=11, **options) as engine:
+        assert [*map(bits_of, shuffled(engine, work, random.Random(0)))] == [*map(bits_of, alone)]
+    vision.assert_matches(model, processor, chats, alone)
+
+
+def test_usual_model_stays_fused_and_nothing_is_timed(load, monkeypatch):
+    monkeypatch.setattr(matmuls, "timings_of", None)
+    monkeypatch.setattr(FusedDecoderLayer, "_forward", spy := Counted(FusedDecoderLayer._forward))
+    engine = load(models.small(intermediate_size=2048, num_hidden_layers=1), deterministic=True, graphs=False)
+    spy.calls = 0
+    engine.infer([request(300)], rollout(max_tokens=3))
+    assert spy.calls == 3
+
+
+class Counted:
+    def __init__(self, method):
+        self.method, self.calls = method, 0
+
+    def __get__(self, instance, owner):
+        self.calls += 1
+        return self.method.__get__(instance, owner)
+
+
+def rounds_by_size(method):
+    def changed(self, x, *arguments):
+        return method(self, x, *arguments) * (1 + 2e-7 * (x.numel() // 64 % 3))
+
+    return changed
+
+
+def test_self_test_raises_for_an_operator_that_depends_on_the_batch(load, monkeypatch):
+    monkeypatch.setattr(CpuOperators, "sum_rows", rounds_by_size(CpuOperators.sum_rows))
+    with pytest.raises(UnsupportedError, match="deterministic=True: the model's logits depend on the batch"):
+        load(models.small("gpt2"), deterministic=True)
+
+
+def test_self_test_raises_for_attention_that_only_a_long_text_shows(load, monkeypatch):
+    attend = Kernels.attend
+
+    def rounds_long_prefills(self, query, *arguments):
+        return attend(self, query, *arguments) * (1 + 2e-7 * (query.shape[2] > 512))
+
+    monkeypatch.setattr(Kernels, "attend", rounds_long_prefills)
+    with pytest.raises(UnsupportedError, match="the results of attention depend on the batch"):
+        load(models.small(), deterministic=True)
+
+
+def test_self_test_raises_for_scores_that_are_not_the_samplers(load, monkeypatch):
+    monkeypatch.setattr(
+        InvariantSampling, "score", lambda *arguments: [1.000001 * each for each in SamplingKernels.score(*arguments)]
+    )
+    with pytest.raises(UnsupportedError, match="a score differs from the sampler's logprob"):
+        load(models.small(), deterministic=True)
+
+
+def test_unknown_operator_is_refused_by_name(load):
+    model = models.small()
+    engine = load(model, deterministic=True)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output.asinh())
+    with pytest.raises(UnsupportedError, match=r"aten\.asinh.*no batch-invariant form"):
+        probe(engine)
+    assert_idle(engine)
+    with pytest.raises(UnsupportedError, match=r"cannot use deterministic=True: the model calls aten\.asinh"):
+        load(model, deterministic=True)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "reason"),
+    [
+        (models.small, {"kernels": False}, "with kernels=False"),
+        (models.small, {"pack_weights": True}, "with pack_weights=True"),
+        (lambda: models.small().half(), {}, "none for torch.float16"),
+        (lambda: tiny_of("bloom"), {}, "cannot use deterministic, because"),
+        (lambda: tiny_of("llama4_text"), {}, "self_attn attends in its own code"),
+    ],
+)
+def test_refused_at_load(load, build, options, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        load(build(), deterministic=True, **options)
+
+
+def test_option_is_a_flag(load):
+    with pytest.raises(InvalidRequestError, match="deterministic"):
+        load(models.small(), deterministic="yes")
+
+
+def test_requests_that_need_generate_are_refused(load):
+    model, processor = vision.tiny_vlm("gemma3")
+    engine = load(model, tokenizer=processor, deterministic=True)
+    with pytest.raises(UnsupportedError, match="num_beams with deterministic=True"):
+        engine.infer(["Hi"], RequestConfig(num_beams=2, max_tokens=2))
+    with pytest.raises(UnsupportedError, match="a request with images cannot have deterministic=True"):
+        engine.infer([InferRequest(vision.chat([vision.picture(), "What is this?"]))], rollout())
+    assert_idle(engine)
