@@ -52,7 +52,7 @@ def load_draft(
             raise NotNativeError(HAS_STATE)
     except NotNativeError as reason:
         raise UnsupportedError(f"the native backend cannot use the draft_model {own.name}, which {reason}") from None
-    selection = select_kernels(small, own, shapes, None, {**switches, "pack_weights": False})
+    selection = select_kernels(small, own, shapes, None, {**switches, "pack_weights": False, "deterministic": False})
     # Its layers with a window keep all their keys, since the model may have no table for such layers.
     full = tuple(replace(shape, window=FULL) for shape in shapes)
     return SmallDraft(small, selection, full, own.max_model_len, info.vocab_size)
