@@ -75,6 +75,31 @@ def test_bits_differ_without_the_option(kind, dtype):
     assert differences(build().to(dtype), longest, dtype.itemsize, False, trials=1)[0] == {"batch", "score"}
 
 
+# Keys wider than the values, experts with biases and sinks, a router that starts with ties, and angles in float64.
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "gpt_oss", "afmoe", "ergo"])
+def test_other_architectures(load, model_type):
+    engine = load(model := tiny_of(model_type), deterministic=True, graphs=False)
+    [response] = engine.infer([request(30)], config := rollout(max_tokens=3))
+    assert scored(engine, response, config) == bits_of(response)
+    oracle.assert_matches(model, [response])
+
+
+def test_bits_and_routing_outlast_an_update_and_sleep(load):
+    engine = load(model := models.small("qwen3_moe"), deterministic=True, share_weights=False)
+
+    def answer():
+        [response] = engine.infer([request(30)], rollout(max_tokens=3, return_routed_experts=True))
+        return bits_of(response), response.choices[0].routed_experts.tolist()
+
+    first = answer()
+    engine.update_weights(models.small("qwen3_moe", seed=1))
+    assert answer() != first
+    engine.sleep()
+    engine.update_weights(model)
+    engine.wake_up()
+    assert answer() == first
+
+
 @pytest.mark.parametrize("lora", [{}, {"use_dora": True, "target_modules": ["embed_tokens", "q_proj", "down_proj"]}])
 def test_adapters(lora):
     policy, work, chance = models.with_lora(models.small(), **lora), workload(0, 40, 4), random.Random(0)
@@ -105,20 +130,11 @@ def test_images(kind):
 
 def test_usual_model_stays_fused_and_nothing_is_timed(load, monkeypatch):
     monkeypatch.setattr(matmuls, "timings_of", None)
-    monkeypatch.setattr(FusedDecoderLayer, "_forward", spy := Counted(FusedDecoderLayer._forward))
     engine = load(models.small(intermediate_size=2048, num_hidden_layers=1), deterministic=True, graphs=False)
-    spy.calls = 0
+    calls, forward = [], FusedDecoderLayer._forward
+    monkeypatch.setattr(FusedDecoderLayer, "_forward", lambda *arguments: calls.append(1) or forward(*arguments))
     engine.infer([request(300)], rollout(max_tokens=3))
-    assert spy.calls == 3
-
-
-class Counted:
-    def __init__(self, method):
-        self.method, self.calls = method, 0
-
-    def __get__(self, instance, owner):
-        self.calls += 1
-        return self.method.__get__(instance, owner)
+    assert len(calls) == 3
 
 
 def rounds_by_size(method):

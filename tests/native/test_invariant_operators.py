@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from infer_engines.backends.native.cpu.invariant import CpuOperators
 from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.deterministic.formulas import FORMULAS
 from infer_engines.backends.native.deterministic.mode import InvariantMode, NotInvariantError
 from infer_engines.backends.native.deterministic.sampling import InvariantSampling
 from infer_engines.sampling.kernels import SamplingKernels
@@ -54,7 +55,7 @@ OPERATORS = {
     "log_softmax": lambda x: x.log_softmax(-1),
     "layer_norm": lambda x: f.layer_norm(x, [WIDTH], like(x, WIDTH), like(x, WIDTH)),
     "rms_norm": lambda x: f.rms_norm(x, [WIDTH], like(x, WIDTH), 1e-6),
-    "topk": lambda x: x.topk(5).values,
+    "float64": lambda x: (x.double().cos() + 2 ** x.double().sin()).to(x.dtype),
     "index_add": lambda x: x.index_add(1, torch.arange(WIDTH) % 50, x, alpha=0.5),
     "linear": lambda x: f.linear(x, like(x, 75, WIDTH), like(x, 75)),
     "linear of whole vectors": lambda x: f.linear(x[:, :128], like(x, 75, 128)),
@@ -138,9 +139,10 @@ def test_other_threads_do_not_see_the_mode(mode):
 
 
 @pytest.mark.parametrize("count", [1, 3, 20, 500])
-def test_tied_top_logprobs_come_by_id(count):
+def test_tied_values_come_by_id(count):
     logits = torch.randn(6, 500, generator=torch.Generator().manual_seed(0)).mul(2).round()
     logits[0, 7:] = -torch.inf
-    values, ids = InvariantSampling(SamplingKernels()).topk(logits, count)
-    assert ids.tolist() == [sorted(range(500), key=lambda at: -row[at])[:count] for row in logits.tolist()]
-    assert torch.equal(values, logits.gather(1, ids))
+    for topk in (InvariantSampling(SamplingKernels()).topk, FORMULAS["topk"]):  # the second is a router's on CUDA
+        values, ids = topk(logits, count)
+        assert ids.tolist() == [sorted(range(500), key=lambda at: -row[at])[:count] for row in logits.tolist()]
+        assert torch.equal(values, logits.gather(1, ids))

@@ -137,3 +137,12 @@ void pointwise(int64_t function, const float *x, const float *y, float *out, int
         else memcpy(out + i, &values, (count - i) * sizeof(float));
     }
 }
+
+static double double_sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+// Some rotary embeddings compute their few angles in float64.
+void double_pointwise(int64_t function, const double *x, const double *y, double *out, int64_t count, int64_t threads) {
+    static double (*const of_libm[])(double) = {exp, expm1, log, log1p, sqrt, sin, cos, tanh, double_sigmoid, erf};
+#pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
+    for (int64_t i = 0; i < count; i++) out[i] = function == POW ? pow(x[i], y[i]) : of_libm[function](x[i]);
+}

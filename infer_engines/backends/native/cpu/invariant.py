@@ -18,7 +18,8 @@ class CpuOperators(InvariantOperators):
         self._kernels = kernels
         self._matmul = kernels.function("strided_matmul", "pppp iiii i")
         self._sum_rows = kernels.function("sum_rows", "pp ii i")
-        self._pointwise = kernels.function("pointwise", "i ppp i i")
+        names = {torch.float32: "pointwise", torch.float64: "double_pointwise"}
+        self._pointwise = {dtype: kernels.function(name, "i ppp i i") for dtype, name in names.items()}
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return self._multiply(a, b).to(a.dtype)
@@ -39,7 +40,7 @@ class CpuOperators(InvariantOperators):
 
     def pointwise(self, name: str, *inputs: Tensor) -> Tensor:
         out, (x, y, *_) = inputs[0].new_empty(inputs[0].shape), [*(each.data_ptr() for each in inputs), None]
-        self._pointwise(POINTWISE.index(name), x, y, out.data_ptr(), out.numel(), torch.get_num_threads())
+        self._pointwise[out.dtype](POINTWISE.index(name), x, y, out.data_ptr(), out.numel(), torch.get_num_threads())
         return out
 
     def _multiply(self, a: Tensor, b: Tensor, ends: Tensor | None = None) -> Tensor:

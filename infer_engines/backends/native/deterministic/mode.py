@@ -36,6 +36,7 @@ _EXACT_IF: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
     "mul": lambda args, _: not any(isinstance(each, Tensor) and each.is_complex() for each in args),
     "sort": lambda _, kwargs: bool(kwargs.get("stable")),
     "randn": lambda _, kwargs: kwargs.get("generator") is not None,  # as in the trial of a fusion at its first call
+    "topk": lambda args, _: args[0].is_cpu,  # which takes each row alone, and breaks ties as the trainer does
     "scatter": lambda _, kwargs: "reduce" not in kwargs,
     "index_put": lambda args, _: not any(args[3:]),
 }

@@ -32,6 +32,6 @@ class InvariantOperators(ABC):
         """[rows, width] -> [rows], both contiguous and in float32."""
 
     def pointwise(self, name: str, *inputs: Tensor) -> Tensor:
-        """One of `POINTWISE`, on contiguous float32 tensors of one shape. A GPU computes each element alike."""
+        """One of `POINTWISE`, on contiguous tensors of one shape, in float32 or float64. A GPU computes all alike."""
         result: Tensor = getattr(torch, name)(*inputs)
         return result

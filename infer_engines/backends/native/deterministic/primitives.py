@@ -54,28 +54,26 @@ def total(
     *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
+    if x.dtype is torch.float64 or x.is_complex():
+        raise NotImplementedError
     if not x.numel() or not x.ndim:
         return x.sum(dim, keepdim, dtype=dtype)
     summed = sorted(each % x.ndim for each in dim or range(x.ndim))
     kept = [each for each in range(x.ndim) if each not in summed]
-    rows = _float32(x.permute(*kept, *summed)).flatten(len(kept))
+    rows = x.permute(*kept, *summed).float().contiguous().flatten(len(kept))
     sums = operators.sum_rows(rows.view(-1, rows.shape[-1])).to(dtype or x.dtype)
     return sums.view([size if each in kept else 1 for each, size in enumerate(x.shape) if keepdim or each in kept])
 
 
 def pointwise(name: str, operators: InvariantOperators, *inputs: Tensor | float) -> Tensor:
     dtype = reduce(torch.result_type, inputs) if len(inputs) > 1 else inputs[0].dtype  # type: ignore[union-attr,arg-type]
-    like = next(each for each in inputs if isinstance(each, Tensor))
-    tensors = [each if isinstance(each, Tensor) else like.new_full((), each, dtype=torch.float32) for each in inputs]
-    tensors = [*map(_float32, torch.broadcast_tensors(*tensors) if len(tensors) > 1 else tensors)]  # type: ignore[no-untyped-call]
+    if dtype.is_complex:
+        raise NotImplementedError
+    like, wide = next(each for each in inputs if isinstance(each, Tensor)), torch.promote_types(dtype, torch.float32)
+    tensors = [each if isinstance(each, Tensor) else like.new_full((), each, dtype=wide) for each in inputs]
+    tensors = [each.to(wide).contiguous() for each in torch.broadcast_tensors(*tensors)]  # type: ignore[no-untyped-call]
     result = operators.pointwise(name, *tensors) if tensors[0].numel() else tensors[0].clone()
     return result.to(dtype) if dtype.is_floating_point else result
-
-
-def _float32(x: Tensor) -> Tensor:
-    if x.dtype is torch.float64 or x.is_complex():
-        raise NotImplementedError
-    return x.float().contiguous()
 
 
 def _check_operands(a: Tensor, b: Tensor, width: int, depth: int) -> None:
