@@ -14,7 +14,7 @@ class Budget:
 
     def copy(self) -> "Budget":
         other = copy.copy(self)
-        vars(other)["_thought"] = self._thought.copy()
+        other._thought = self._thought.copy()  # noqa: SLF001
         return other
 
     def forced_id(self, token_ids: Sequence[int], answered: int) -> int | None:

@@ -59,9 +59,9 @@ def best_speedup(sequences, acceptance):
 
 
 @pytest.mark.parametrize("acceptance", [0.99, 0.75, 0.3, 0])
-@pytest.mark.parametrize("sequences", [1, 2, 4, 8])
-def test_depth_comes_close_to_the_best(sequences, acceptance):
-    assert Simulation().speedup(sequences, acceptance) > 0.95 * best_speedup(sequences, acceptance)
+def test_depth_comes_close_to_the_best(acceptance):
+    for sequences in (1, 2, 4, 8):
+        assert Simulation().speedup(sequences, acceptance) > 0.95 * best_speedup(sequences, acceptance)
 
 
 def test_batch_that_is_bound_by_arithmetic_never_tries():

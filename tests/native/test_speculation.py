@@ -14,6 +14,7 @@ from infer_engines.backends.native.executor import ModelExecutor
 from infer_engines.backends.native.scheduler import Sequence
 from infer_engines.backends.native.speculation.drafts import SelfDraft
 from infer_engines.backends.native.speculation.int8 import Int8Weights
+from infer_engines.backends.native.speculation.policy import DraftPolicy
 from infer_engines.backends.native.worker import ModelWorker
 from swiftlite import AdapterRequest, EngineError, InferRequest, RequestConfig
 from tests.native.test_cache_resizing import CONTEXT, memory, parallel_kernels, woken  # noqa: F401
@@ -76,8 +77,10 @@ def test_crowded_engine_gives_the_plain_answers_and_caches_no_wrong_draft(load, 
     engine, published = load(model, draft_model=source, kv_cache_bytes=cache_bytes, **SMALL | options), set()
     after(monkeypatch, BlockAllocator, "publish", lambda allocator, block, block_hash: published.add(block_hash))
     drafts.force(monkeypatch, [7, 2, 0, 0, 7, 7, 1])
-    rates = {}
+    rates, misses = {}, []
+    monkeypatch.setattr(DraftPolicy, "note_drafts", lambda _, checked, right: misses.append(checked - right))
     for quality in ("bad", "mixed", "good"):
+        misses.clear()
         with pytest.MonkeyPatch.context() as patch:
             drafts.spoil(patch, drafts.WRONG[quality])
             responses, rates[quality] = rate_of(engine, lambda: engine.infer(requests, configs))
@@ -87,10 +90,29 @@ def test_crowded_engine_gives_the_plain_answers_and_caches_no_wrong_draft(load, 
         assert_idle(engine)
     assert rates["bad"] < 0.05 < 0.2 < rates["mixed"] < rates["good"] - 0.1
     assert rates["good"] > 0.7
+    assert draft == "self" or not any(misses)
     assert engine.stats().preemptions > 0
     assert published <= prefixes
     if window := native_of(engine).scheduler.window:
         assert window.allocator.available == window.allocator.num_blocks
+
+
+@pytest.mark.parametrize(
+    ("kind", "draft", "dtype"),
+    [("dense", "self", torch.float32), ("moe", "self", torch.bfloat16), ("windows", "copy", torch.bfloat16)],
+)
+def test_deterministic_engine_gives_the_same_bits_with_and_without_drafts(load, kind, draft, dtype):
+    model = KINDS[kind][0]().to(dtype)
+    requests = [request(5), request(30, seed=1)]
+    configs = [rollout(n=2, max_tokens=30, top_logprobs=2), rollout(max_tokens=20, top_p=0.9, frequency_penalty=0.5)]
+    expected = load(model, deterministic=True).infer(requests, configs)
+    engine = load(model, deterministic=True, draft_model="self" if draft == "self" else model)
+    for share in drafts.WRONG.values():
+        with pytest.MonkeyPatch.context() as patch:
+            drafts.spoil(patch, share)
+            responses, rate = rate_of(engine, lambda: engine.infer(requests, configs))
+        assert [each.choices for each in responses] == [each.choices for each in expected]
+        assert (rate > 0.6) == (not share)
 
 
 @pytest.mark.parametrize("quality", drafts.WRONG)
@@ -188,24 +210,27 @@ def test_shared_weights_are_quantized_again_only_when_acceptance_falls(load, mon
     assert rate > 0.5
 
 
-@pytest.mark.parametrize("quality", drafts.WRONG)
-def test_each_adapter_drafts_with_its_own_lora(load, monkeypatch, quality):
-    drafts.spoil(monkeypatch, drafts.WRONG[quality])
-    model, answers = models.small(), []
-    for options in ({}, SELF):
-        engine = load(model, share_weights=False, **options)
-        for seed, name in enumerate("aba"):
-            engine.update_weights(models.with_lora(copy.deepcopy(model), seed), adapter=name)
-            engine.infer([request(3)], rollout(max_tokens=3), adapter_request=AdapterRequest(name))
-        with engine.core.loop.paused("wait"):
+def test_each_adapter_drafts_with_its_own_lora(load):
+    def answers(engine):
+        with engine.core.loop.paused("wait"):  # so that they start together
             streams = [
-                engine.stream(request(9), rollout(n=2, max_tokens=20), adapter_request=name and AdapterRequest(name))
-                for name in ("a", None, "b", "a")
+                engine.stream(
+                    request(9), rollout(max_tokens=12, seed=seed), adapter_request=name and AdapterRequest(name)
+                )
+                for seed, name in enumerate(("a", None, "b", "a"))
             ]
-        parts = [[part for chunk in stream for part in chunk.choices] for stream in streams]
-        answers.append([[part.token_ids for part in each if part.index == index] for each in parts for index in (0, 1)])
-    assert answers[0] == answers[1]
-    assert (engine.stats().acceptance_rate > 0.7) == (quality == "good")
+        return [[chunk.choices[0].token_ids for chunk in stream] for stream in streams]
+
+    model = models.small()
+    plain, engine = (load(model, share_weights=False, **options) for options in ({}, SELF))
+    for seed, share in enumerate((1, 0.3, 0)):
+        for each, name in itertools.product((plain, engine), "ab"):
+            each.update_weights(models.with_lora(copy.deepcopy(model), seed + 3 * ord(name)), adapter=name)
+        with pytest.MonkeyPatch.context() as patch:
+            drafts.spoil(patch, share)
+            found, rate = rate_of(engine, lambda: answers(engine))
+        assert found == answers(plain)
+        assert (rate > 0.7) == (not share)
 
 
 @pytest.mark.parametrize("draft", ["self", "smaller"])

@@ -37,7 +37,7 @@ class Matcher:
 
     def copy(self) -> Matcher:
         other = copy.copy(self)
-        vars(other)["_parser"] = self._parser.deep_copy()
+        other._parser = self._parser.deep_copy()  # noqa: SLF001
         return other
 
     def allowed(self, token_ids: Sequence[int], answered: int, *, may_stop: bool) -> Bitmask | int:

@@ -17,7 +17,7 @@ from infer_engines.backends.native.speculation.policy import DraftPolicy
 from infer_engines.backends.native.speculation.rounds import Round, only_decodes
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.backends.native.startup.memory import CacheBudget
-from infer_engines.logs import Notices
+from infer_engines.logs import logger
 from infer_engines.models.local import LocalModel
 from infer_engines.protocol import EngineStats
 from infer_engines.sampling.sampler import Sampler
@@ -51,7 +51,7 @@ class SpeculativeBackend(NativeBackend):
         self._launched = 0, False  # the tokens of the last pass, and whether all its spans had just one
         self._draft_seconds = self._verify_seconds = 0.0  # of the round
         self._draft_tokens = self._accepted_tokens = 0
-        self._notices = Notices()
+        self._reported: set[type] = set()  # the text of an error may differ each time
 
     def drain(self) -> list[Output]:
         self._end_round()  # its logits would outlive an update
@@ -79,10 +79,10 @@ class SpeculativeBackend(NativeBackend):
         if not (depth := self.policy.depth(len(self.scheduler.running))):
             return self._advance_without_drafts()
         outputs = self._read()  # a draft needs the last token on the host
-        started, step = perf_counter(), self.scheduler.schedule()
+        step = self.scheduler.schedule()
         if only_decodes(step) and (begun := self._begin_round(step, depth)):
             return outputs + self._verify_next(begun)
-        started = perf_counter() if only_decodes(step) else started  # less the attempt
+        started = perf_counter()
         outputs += self._sample(self._execute(step)) + self._read()
         self._note_step(self._launched, perf_counter() - started)
         return outputs
@@ -106,14 +106,17 @@ class SpeculativeBackend(NativeBackend):
     def _begin_round(self, step: Step, depth: int) -> Round | None:
         """None if the step must run without drafts. That fails only those whom plain decoding would fail."""
         depth = min(depth, self.policy.most_rows // len(step.spans) - 1)  # some may have been admitted since
-        begun = Round(self.scheduler, step, depth, self._draft.max_model_len)
+        started, begun = perf_counter(), Round(self.scheduler, step, depth, self._draft.max_model_len)
+        self._verify_seconds = perf_counter() - started
         try:
             if begun.drafting and self._draft_and_execute(begun):
                 self._round = begun
                 self._draft_tokens += begun.drafts
                 return begun
         except BaseException as error:
-            self._notices.log(f"A step ran without its drafts, which failed: {type(error).__name__}: {error}")
+            if type(error) not in self._reported:
+                self._reported.add(type(error))
+                logger.warning("A step ran without its drafts, which failed: %s: %s", type(error).__name__, str(error))
         finally:
             self._draft_sampler.clear()
         self.policy.note_drafts(len(begun.drafting), right=0)
@@ -122,7 +125,7 @@ class SpeculativeBackend(NativeBackend):
 
     def _draft_and_execute(self, begun: Round) -> bool:
         """False if any logits are NaN, since attention can carry that from a wrong draft to the tokens before it."""
-        self._draft.prepare(begun.drafting, self.policy)
+        self._draft.prepare(begun.drafting, self.policy)  # not timed, since later rounds will not repeat it
         started = perf_counter()
         begun.draft(self._draft, self._draft_sampler)
         drafted = perf_counter()
@@ -133,7 +136,8 @@ class SpeculativeBackend(NativeBackend):
             if each.logits is None or each.logits[:, 0].isnan().any():
                 return False
         begun.take(passes)
-        self._draft_seconds, self._verify_seconds = (drafted - started) / begun.draft_passes, perf_counter() - drafted
+        self._draft_seconds = (drafted - started) / begun.draft_passes
+        self._verify_seconds += perf_counter() - drafted
         return True
 
     def _verify_next(self, current: Round) -> list[Output]:

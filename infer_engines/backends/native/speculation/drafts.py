@@ -73,8 +73,8 @@ class SelfDraft(Draft):
 
     def prepare(self, sequences: list[Sequence], policy: DraftPolicy) -> None:
         """Shared weights may change whenever the engine is idle, so there it waits for a sign that they have."""
-        is_in_doubt = self._model.shared and self._exists
-        if self._may_be_stale and (not is_in_doubt or policy.acceptance < _LOW_ACCEPTANCE):
+        still_serves = self._model.shared and self._exists and policy.acceptance >= _LOW_ACCEPTANCE
+        if self._may_be_stale and not still_serves:
             self._quantize()
             policy.forget_acceptance()
 

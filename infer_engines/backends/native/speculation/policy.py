@@ -1,4 +1,4 @@
-"""Chooses how many tokens to draft, from measured times and acceptance. None is a choice too.
+"""Chooses how many tokens to draft, from measured times and acceptance. It may choose none.
 
 A size that has not been timed lately is taken to be as fast as the other sizes allow, and acceptance that has not been
 seen lately to be high. So whatever might pay is tried now and then, and nothing else is.

@@ -19,7 +19,7 @@ class Guess:
     copy: Sequence
     start: int  # the position of the sequence's last token
     most: int  # drafts
-    gave_up: bool = False  # the draft after the last would have ended the sample
+    gave_up: bool = False  # the next draft has failed, or would have ended the sample
     row: int = 0  # of that token's logits, in its pass
 
     @property
