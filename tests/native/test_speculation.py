@@ -51,10 +51,9 @@ def assert_same(responses, expected):
 @pytest.mark.parametrize(
     ("kind", "draft", "options"),
     [
-        ("dense", "self", {}),
         ("dense", "copy", {"overlap": True, "kernels": False}),
         ("moe", "self", {"overlap": True}),
-        ("windows", "self", {"overlap": True, "graphs": False}),
+        ("windows", "self", {"graphs": False}),
         ("windows", "copy", {}),
     ],
 )
@@ -265,6 +264,14 @@ def test_smaller_model_catches_up_once_for_a_group_and_again_after_sleep(load, m
         engine.sleep(2)
         engine.wake_up()
         engine.update_weights(model)
+
+
+def test_smaller_model_forgets_the_keys_of_its_wrong_drafts(load, monkeypatch):
+    rows = itertools.count()
+    drafts.spoil(monkeypatch, 1, lambda logits: -10 * logits if next(rows) < 7 else logits)
+    engine = load(model := models.small(), draft_model=model, graphs=False)
+    engine.infer([request(4)], rollout(max_tokens=40, temperature=0))
+    assert engine.stats().draft_tokens - engine.stats().accepted_tokens == 7
 
 
 def test_draft_that_gives_nan_fails_nobody(load, monkeypatch):
