@@ -268,6 +268,7 @@ def test_smaller_model_catches_up_once_for_a_group_and_again_after_sleep(load, m
 
 def test_smaller_model_forgets_the_keys_of_its_wrong_drafts(load, monkeypatch):
     rows = itertools.count()
+    drafts.force(monkeypatch, [7, 0, 0, 0])
     drafts.spoil(monkeypatch, 1, lambda logits: -10 * logits if next(rows) < 7 else logits)
     engine = load(model := models.small(), draft_model=model, graphs=False)
     engine.infer([request(4)], rollout(max_tokens=40, temperature=0))
