@@ -49,6 +49,13 @@ def describe(device: str) -> str:
     return f"{torch.get_num_threads()} threads, {instructions}, {cpu.free_bytes() / 2**30:.0f} GiB free"
 
 
+def model_name(device: torch.device) -> str:
+    """The same for devices that run the same kernels."""
+    if device.type == "cpu":
+        return f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
+    return str(_runtime(device.type).get_device_name(device.index))
+
+
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
     """None for `auto`."""
     name = checks.one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])

@@ -115,6 +115,10 @@ class InferEngine(Protocol):
     def capabilities(self) -> frozenset[Capability]: ...
 
     @property
+    def deterministic(self) -> bool:
+        """Whether a request's bits are the same in any batch. For a remote engine, it is as the server was started."""
+
+    @property
     def weight_version(self) -> int: ...
 
     @property

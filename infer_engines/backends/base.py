@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from infer_engines.weights.layout import Layout
     from infer_engines.weights.rotary import Frequencies
 
+# Options of `load_engine` that a backend gets only when they are on, so one that lacks them need not know of them.
+OPTIONAL_FEATURES = ("deterministic", "draft_model", "num_speculative_tokens")
+
 
 class Backend(ABC):
     """A backend must set the first three attributes and write the four abstract methods. The rest is optional.
@@ -170,5 +173,7 @@ def with_adapter(job: Job, adapter: Adapter | None) -> Job:
 def check_options(backend: str, given: Iterable[str], known: Collection[str]) -> None:
     """Refuses the options of `load_engine` that this backend does not have."""
     shared = [*(each.name for each in fields(ModelRequest) if each.name != "model"), "replicas", "ray_options"]
-    for name in set(given).difference(known):
+    for name in sorted(set(given).difference(known)):
+        if name in OPTIONAL_FEATURES:
+            raise UnsupportedError(f"the {backend} backend does not support {name}: the native backend does")
         raise UnsupportedError(f"the {backend} backend has no option {name!r}: {name_choices(name, [*known, *shared])}")

@@ -51,6 +51,7 @@ class EngineCore(ABC):
     def __init__(self, backend: Backend, adapters: Adapters, *, polls: bool = True) -> None:
         self.backend = backend
         self.adapters = adapters
+        self.features: dict[str, bool | int | str] = {}  # those of `OPTIONAL_FEATURES` that are on
         self.input_processor = InputProcessor(backend)
         self.weights = WeightState(merged=backend.take_merged())
         self.weights_lock = threading.RLock()  # one update, read-back, sleep or wake-up at a time

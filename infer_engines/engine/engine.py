@@ -45,6 +45,10 @@ class Engine:
         return self.core.backend.capabilities
 
     @property
+    def deterministic(self) -> bool:
+        return "deterministic" in self.core.features
+
+    @property
     def weight_version(self) -> int:
         return self.core.weight_version()
 

@@ -54,6 +54,12 @@ class BackendSpec:
                         digest.update(piece)
         return digest.hexdigest()
 
+    def platform(self) -> str | None:
+        """What decides how this process rounds, if the answers must not depend on which replica gives them."""
+        if not self.options.get("deterministic"):
+            return None
+        return f"torch {torch.__version__} on {devices.model_name(devices.resolve_device(self.request.device))}"
+
     def _blank_module(self, folder: str) -> nn.Module:
         trusted = self.request.trust_remote_code
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)

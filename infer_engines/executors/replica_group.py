@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 import torch
 
 from infer_engines.engine.commands import result_of
-from infer_engines.errors import EngineError, SwiftliteError
+from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.executors.executor import Executor
 from infer_engines.executors.replica import Replica, WorkerLostError
@@ -36,6 +36,7 @@ class ReplicaGroup:
         self.sender = Sender(BUCKET_BYTES, executor.broadcast)
         self.written: dict[str, Weight] = {}  # a copy of each updated tensor, oldest first, for a replica that joins
         self.checksum: str | None = None  # of the checkpoint, while any of its weights is in use
+        self._platform: str | None = None  # of every replica, if they are deterministic
         self._frequencies: Frequencies = {}  # a trainer's, where they are not the config's
         self._specs: dict[str, WeightSpec] = {}  # as a live replica last gave them
         self._lock = threading.RLock()
@@ -55,7 +56,9 @@ class ReplicaGroup:
                 raise
         for warning in dict.fromkeys(warning for info in infos for warning in info.warnings):
             logger.warning("%s", warning)
-        self.checksum = infos[0].checksum
+        self.checksum, self._platform = infos[0].checksum, infos[0].platform
+        for info in infos:
+            self._check_platform(info)
         if any(info.checksum != self.checksum for info in infos):
             raise EngineError(f"the replicas have found different weights at {self._spec.request.model}")
         self.live = tuple(future.result()[0] for future in loading)
@@ -201,9 +204,17 @@ class ReplicaGroup:
                 if not self._closed.is_set():
                     logger.warning("%s could not be started, and will be tried again: %s", name, error)
 
+    def _check_platform(self, info: BackendInfo) -> None:
+        if info.platform != self._platform:
+            raise UnsupportedError(
+                f"deterministic=True needs replicas that round alike, and they have {self._platform} and "
+                f"{info.platform}: choose one kind of node with ray_options"
+            )
+
     def _join(self, replica: Replica, info: BackendInfo) -> None:
         with self.changing:
             try:
+                self._check_platform(info)
                 if self.checksum not in (None, info.checksum):
                     raise EngineError(f"{self._spec.request.model} no longer has the weights that the others run")
                 for weights in (self._untying(replica), self.written.values()):

@@ -54,6 +54,7 @@ class BackendInfo:
     first_update: str | None
     model: ModelDescription
     checksum: str | None
+    platform: str | None
     warnings: list[str]  # of its loading
 
 
@@ -98,6 +99,7 @@ class Worker:
             first_update=source if isinstance(source, str) else None,
             model=describe_model(backend.info, backend.layout().skeleton, backend.info.name),
             checksum=spec.checksum(backend.layout().skeleton) if needs_checksum else None,
+            platform=spec.platform(),
             warnings=warnings,
         )
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from infer_engines import checks
+from infer_engines.backends.base import OPTIONAL_FEATURES
 from infer_engines.errors import InvalidRequestError, UnsupportedError, name_choices
-from infer_engines.registry import backend_names
+from infer_engines.registry import backend_names, features_in
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.parsing import flag
 from swiftlite.data.text import read_text
@@ -33,6 +34,9 @@ class ModelFlags:
     max_model_len: int | None = flag("The context: prompt and answer together.")
     max_pixels: int | None = flag("Scale larger images down to this many pixels. 0 is no limit.")
     max_batch_size: int | None = flag("The most sequences that run at once.")
+    deterministic: bool | None = flag("Answers and logprobs are the same in any batch, bit for bit.")
+    draft_model: str | None = flag("Speculative decoding: a smaller model, or self for the model in 8 bits.")
+    num_speculative_tokens: int | None = flag("The most tokens that the draft model proposes at a time.")
     replicas: int | None = flag("Run N engines on Ray: the cluster at $RAY_ADDRESS, or a local one.")
     ray_options: dict[str, Any] | None = flag('What each replica takes, such as {"num_gpus": 0.5}.')
     trust_remote_code: bool = flag("Run the model's own code.", False)
@@ -68,9 +72,12 @@ class ModelFlags:
         if self.replicas is not None:
             shared["replicas"] = checks.integer("--replicas", self.replicas, low=1)
         shared["dtype"] = checks.one_of("--torch_dtype", self.torch_dtype, ("auto", *DTYPES))
-        for name, value in shared.items():
-            if value not in (None, "auto") and options.setdefault(name, value) != value:
+        shared = {name: value for name, value in shared.items() if value != "auto"}
+        for name, value in (shared | {name: getattr(self, name) for name in OPTIONAL_FEATURES}).items():
+            if value is not None and options.setdefault(name, value) != value:
                 raise InvalidRequestError(f"the flags give {name} two values: {value} and {options[name]}")
+        if "deterministic" not in features_in(options):
+            options.pop("deterministic", None)  # a job's stamp has no setting that is at its default
         return {
             "backend": self.backend,
             "device": self.device_map,

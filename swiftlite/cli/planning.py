@@ -34,6 +34,9 @@ _CAPACITY_OPTIONS = {
     *("tp_size", "ep_size", "mem_fraction_static", "max_total_tokens", "chunked_prefill_size", "disable_cuda_graph"),
     *("api_key", "admin_key", "timeout"),
 }
+# Those of them that choose other kernels, which a deterministic job's rows would show.
+_KERNEL_OPTIONS = {"enforce_eager", "tensor_parallel_size", "tp_size", "ep_size"}
+_DRAFT_OPTIONS = {"draft_model", "num_speculative_tokens"}
 
 
 class Planner:
@@ -101,7 +104,7 @@ class Planner:
         settings = {
             **self.flags.sampling(),
             **checkpoint.prompting.settings(),
-            **{name: value for name, value in loader.options.items() if name not in _CAPACITY_OPTIONS},
+            **_deciding(loader.options),
             **({"merge_lora": True} if checkpoint.merges else {}),
         }
         short = {
@@ -115,6 +118,14 @@ def distinct(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     if len({checkpoint.name for checkpoint in checkpoints}) < len(checkpoints):
         raise InvalidRequestError("a checkpoint is listed twice")
     return checkpoints
+
+
+def _deciding(options: dict[str, Any]) -> dict[str, Any]:
+    """The native backend gives the same answers with any draft, and a server's process stands for its own options."""
+    free = _CAPACITY_OPTIONS | (_DRAFT_OPTIONS if options["backend"] in ("native", "remote") else set())
+    if options.get("deterministic"):
+        free -= _KERNEL_OPTIONS
+    return {name: value for name, value in options.items() if name not in free}
 
 
 def _digest(value: object) -> str:

@@ -39,7 +39,7 @@ class VllmEngine(InferEngine):
         engine_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        from infer_engines.backends.vllm.loading import LEGACY, RELEASES
+        from infer_engines.backends.vllm.support import LEGACY, RELEASES
 
         options = without(_merged(options, engine_kwargs), {"reasoning_parser": "the reasoning stays in the text"})
         if options.get("adapters"):

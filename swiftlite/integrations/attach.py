@@ -10,7 +10,7 @@ from infer_engines import checks
 from infer_engines.backends.base import check_options
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.protocol import InferEngine, is_engine
-from infer_engines.registry import find_backend, load_engine
+from infer_engines.registry import features_in, find_backend, load_engine
 from swiftlite.integrations.attachment import Attachment
 from swiftlite.integrations.generate.attach import attach_model, attach_trainer
 from swiftlite.integrations.trl.attach import attach_trl, detach_earlier
@@ -53,6 +53,8 @@ def attach(
 def _check_names(engine_options: dict[str, Any]) -> None:
     """A trainer's engine starts only at its first rollout, which is late to hear of a misspelling."""
     backend = engine_options.get("backend", "native")
+    features = features_in(engine_options)
     if (load := inspect.getfullargspec(find_backend(backend))).varkw is None:
         known = ["backend", *inspect.getfullargspec(load_engine).kwonlyargs, *load.kwonlyargs]
         check_options(backend, engine_options, known)
+        check_options(backend, features, load.kwonlyargs)

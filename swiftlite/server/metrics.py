@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -24,6 +25,9 @@ _STATS = {
     "kv_blocks_used": ("kv_blocks_used", "Blocks of the KV cache that sequences hold."),
     "kv_blocks_total": ("kv_blocks_capacity", "Blocks in the KV cache."),
     "preemptions": ("preemptions", "Times that a sequence has lost its blocks to another."),
+    "draft_tokens": ("draft_tokens", "Tokens that speculative decoding has proposed."),
+    "accepted_tokens": ("accepted_draft_tokens", "Those that the model has kept."),
+    "acceptance_rate": ("draft_acceptance_rate", "Their share, which is NaN before the first draft."),
 }
 
 
@@ -75,7 +79,7 @@ class Metrics:
         with contextlib.suppress(SwiftliteError):  # the other metrics matter most when the engine is gone
             stats = await asyncio.shield(self._reading)
             for field, gauge in self._stats.items():
-                gauge.set(getattr(stats, field))
+                gauge.set(math.nan if (value := getattr(stats, field)) is None else value)
         for state, counted in self._in_flight.items():
             self._in_flight[state] = tokens = state.tokens
             self._generated_tokens.inc(tokens - counted)

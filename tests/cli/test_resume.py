@@ -147,3 +147,33 @@ def test_old_files_are_scored_as_today_and_leave_other_jobs_alone(swift, first_r
     swift("eval", "--model", "model", "--val_dataset", "splits", "--metric", "acc", "--max_new_tokens", 1)
     [new] = set(Path("eval_output/model").iterdir()) - old
     assert [record["labels"] for record in records(new)] == ["held out"]
+
+
+def test_deterministic_rows_never_mix_with_others(infer, loads):
+    flags = ("--logprobs", "--temperature", 1)
+    assert infer(*flags, "--deterministic", "--draft_model", "self", "--num_speculative_tokens", 2).status == 0
+    assert {"deterministic": True, "draft_model": "self", "num_speculative_tokens": 2}.items() <= loads[0].items()
+    whole = OUT.read_bytes()
+    write(OUT, whole[: len(whole) // 2])
+    assert "deterministic was true and is now unset" in infer(*flags).status
+    assert "Resuming" in infer(*flags, "--native_deterministic", "--max_batch_size", 1).err
+    assert OUT.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--draft_model", "org/small"], "draft_model was unset"),
+        (["--deterministic", "--vllm_tensor_parallel_size", 2], "tensor_parallel_size was unset"),
+    ],
+)
+def test_options_that_change_a_vendors_rows(infer, flags, cause):
+    write(OUT, [{"row": 0, "response": "", "swiftlite": {"format": 1}}])
+    assert cause in infer("--infer_backend", "vllm", *flags).status
+    assert "tensor_parallel" not in infer("--infer_backend", "vllm", "--vllm_tensor_parallel_size", 2).status
+
+
+def test_earlier_file_is_not_deterministic(swift):
+    shutil.copytree(Path(__file__).parent / "stored/format_1", ".", dirs_exist_ok=True)
+    assert "deterministic was unset and is now true" in swift("infer", "arguments.yaml", "--deterministic").status
+    assert "is already complete" in swift("infer", "arguments.yaml", "--deterministic", "false").err

@@ -81,7 +81,7 @@ class ThreadExecutor(Executor):
 
 def load_one_at_a_time(request, _lock=threading.Lock(), **options):  # noqa: B008
     with _lock:  # as it loads, transformers changes torch's defaults and turns off tying, for the whole process
-        return load_native(request, **EAGER, **options)
+        return load_native(request, **EAGER | options)
 
 
 def load_in_a_child(request, **options):

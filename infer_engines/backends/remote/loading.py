@@ -28,6 +28,9 @@ def load(
     transport: str = "http",
     bucket_bytes: int = BUCKET_BYTES,
     shared_memory: bool = True,
+    deterministic: bool = False,
+    draft_model: str | None = None,
+    num_speculative_tokens: int | None = None,
 ) -> RemoteCore:
     if not isinstance(request.model, str | os.PathLike):
         raise InvalidRequestError("the remote backend takes a server's URL: send it a module with update_weights")
@@ -42,7 +45,11 @@ def load(
     http = HttpTransport(os.fspath(request.model), api_key, admin_key, timeout)
     server = _handshake(http)
     server.model = _as_requested(server.model, request)
+    _check_features(
+        server, deterministic=deterministic, draft_model=draft_model, num_speculative_tokens=num_speculative_tokens
+    )
     core = RemoteCore(RemoteBackend(http, server, request, sender))
+    core.features = server.features
     core.merge_lora = server.merge_lora if request.merge_lora is None else request.merge_lora
     return core
 
@@ -78,6 +85,13 @@ def _as_requested(model: ModelDescription, request: ModelRequest) -> ModelDescri
     if (request.max_model_len or 0) > context:
         raise InvalidRequestError(f"max_model_len={request.max_model_len} is past the server's {context}")
     return replace(model, max_model_len=request.max_model_len or context)
+
+
+def _check_features(server: messages.Description, **asked: object) -> None:
+    for name, value in messages.shown_to_clients({name: value for name, value in asked.items() if value}).items():
+        if (theirs := server.features.get(name)) != value:
+            state = f"was started without --{name}" if theirs is None else f"runs with --{name} {theirs}"
+            raise UnsupportedError(f"the remote backend cannot set {name}={asked[name]!r}: the server {state}")
 
 
 def _broadcast_options(transport: str, device: str | torch.device, timeout: float) -> BroadcastOptions | None:

@@ -1,7 +1,9 @@
 """Every operation between a client and `swift deploy`, with the types of its request and its reply."""
 
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 import pydantic
@@ -20,7 +22,7 @@ from infer_engines.weights.transfer.buckets import PAGE_BYTES
 from infer_engines.weights.transfer.receiver import Choice, Offer
 from infer_engines.weights.transfer.serialization import MAX_BUCKET_BYTES, dtype_name, dtype_named
 
-FORMAT = 4  # raise it with any change that the other side's last release would refuse or misread
+FORMAT = 5  # raise it with any change that the other side's last release would refuse or misread
 MAX_TIMEOUT = 86_400
 
 T = TypeVar("T")
@@ -102,8 +104,14 @@ class Description(Reply):
     max_num_seqs: int
     max_message_bytes: int
     merge_lora: bool | None
+    features: dict[str, bool | int | str]  # as `shown_to_clients` gives them
     model: ModelDescription
     prompting: dict[str, dict[str, Any]]  # how the server renders each model's chats, for the commands to do likewise
+
+
+def shown_to_clients(features: Mapping[str, Any]) -> dict[str, Any]:
+    """Like the served model, a draft model goes by the last part of its name, which tells nothing of the machine."""
+    return {name: PurePath(value).name if name == "draft_model" else value for name, value in features.items()}
 
 
 class State(Reply):

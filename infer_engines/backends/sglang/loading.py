@@ -15,7 +15,7 @@ from infer_engines.backends.external.releases import Releases
 from infer_engines.backends.sglang.backend import SglangBackend
 from infer_engines.backends.sglang.driver import Driver
 from infer_engines.devices import resolve_device
-from infer_engines.errors import UnsupportedError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.executors.child_process import in_child
 from infer_engines.weights.sources import failing_on_all_ranks
 
@@ -46,7 +46,11 @@ _REFUSED = {  # by how their names begin
     "enable_ep_moe": "pass ep_size",
     **dict.fromkeys(("pp_size", "enable_dp_attention", "attn_dp_size"), "every rank must see all the logits"),
     **dict.fromkeys(("nnodes", "node_rank", "dist_init_addr", "disaggregation_"), "it runs on one machine"),
-    **dict.fromkeys(("speculative_", "sampling_", "disable_overlap_schedule"), "swiftlite's sampler picks each token"),
+    **dict.fromkeys(("sampling_", "disable_overlap_schedule"), "swiftlite's sampler picks each token"),
+    **dict.fromkeys(
+        ("draft_model", "num_speculative_tokens", "speculative_"),
+        "SGLang checks drafts with its own sampler, which would not keep a request's seed, settings or logprobs mode",
+    ),
     **dict.fromkeys(("lora_", "enable_lora"), "load a PEFT checkpoint, or merge an adapter with update_weights"),
     **dict.fromkeys(("revision", "json_model_override_args"), "swiftlite would not see that model, so pass a folder"),
 }
@@ -101,7 +105,7 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in options:
         if reason := next((reason for start, reason in _REFUSED.items() if name.startswith(start)), None):
             raise UnsupportedError(f"the sglang backend does not take {name}: {reason}")
-    check_options("sglang", options, {"max_num_seqs", *_PASSED_ON})
+    check_options("sglang", options, {"max_num_seqs", "deterministic", *_PASSED_ON})
     return options
 
 
@@ -118,6 +122,14 @@ def _server_arguments(checkpoint: Checkpoint, request: ModelRequest, options: di
         defaults["mem_fraction_static"] = share  # for the weights and the KV cache
     if (max_num_seqs := options.pop("max_num_seqs", None)) is not None:
         defaults["max_running_requests"] = checks.integer("max_num_seqs", max_num_seqs, low=1)
+    if options.pop("deterministic", False):
+        if not options.setdefault("enable_deterministic_inference", True):
+            raise InvalidRequestError("deterministic=True does not go with enable_deterministic_inference=False")
+        if device.type == "cpu":
+            raise UnsupportedError(
+                "the sglang backend cannot take deterministic=True: "
+                "SGLang has no batch-invariant mode on a CPU, where the native backend has"
+            )
     chosen = defaults | options
     return chosen | {
         "model_path": checkpoint.place,

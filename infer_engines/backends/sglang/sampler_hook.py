@@ -15,7 +15,9 @@ from torch import Tensor
 
 from infer_engines import devices
 from infer_engines.backends.base import Failure, ModelInfo, Token
+from infer_engines.sampling.kernels import Picks, SamplingKernels
 from infer_engines.sampling.sampler import Sample, Sampler
+from infer_engines.sampling.settings import Settings
 
 _KEY = "swiftlite_sample"
 MASKS_KEY = "swiftlite_sampling_masks"  # in the `meta_info` of an output
@@ -27,11 +29,22 @@ def custom_params(sample: Sample) -> dict[str, str]:
     return {_KEY: base64.b64encode(pickle.dumps(bare)).decode()}
 
 
+class RowByRow(SamplingKernels):
+    """SGLang's batch-invariant mode leaves torch's sums alone, whose order depends on a tensor's shape and address."""
+
+    def rows_at_a_time(self, logits: Tensor) -> int:
+        return 1
+
+    def draw(self, logits: Tensor, restricted: Tensor, unsampleable: Tensor | None, settings: Settings) -> Picks:
+        aligned = logits.clone()
+        return super().draw(aligned, aligned if restricted is logits else restricted, unsampleable, settings)
+
+
 class SamplerHook:
     """Every rank has all the logits, and the noise depends only on the request, so the ranks agree."""
 
-    def __init__(self, worker: Any, info: ModelInfo) -> None:
-        self._sampler = Sampler(info, torch.device(worker.model_runner.device))
+    def __init__(self, worker: Any, info: ModelInfo, *, deterministic: bool) -> None:
+        self._sampler = Sampler(info, torch.device(worker.model_runner.device), RowByRow() if deterministic else None)
         self._samples: WeakKeyDictionary[Any, tuple[Sample, int]] = WeakKeyDictionary()
         self._requests: list[Any] = []
         upstream = worker.forward_batch_generation

@@ -29,7 +29,7 @@ def run(info: ModelInfo, last_error: Path, *arguments: Any, **keywords: Any) -> 
         @_noting_errors(last_error)
         def run_event_loop(self) -> None:
             self.never_loaded = sorted(set.intersection(*control_request_all_gather_object(unread)))
-            SamplerHook(self.tp_worker, info)
+            SamplerHook(self.tp_worker, info, deterministic=self.server_args.enable_deterministic_inference)
             gc.freeze()  # or a collection, as at a flush, takes half a second
             super().run_event_loop()
 

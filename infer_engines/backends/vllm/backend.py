@@ -9,7 +9,7 @@ import torch
 from infer_engines.backends.base import GenerateJob, Job, Output, ScoreJob
 from infer_engines.backends.external.backend import ExternalBackend
 from infer_engines.backends.external.checkpoint import Checkpoint
-from infer_engines.backends.vllm import requests
+from infer_engines.backends.vllm import requests, speculation
 from infer_engines.backends.vllm.adapters import LoraAdapters
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.images import Images
@@ -43,6 +43,8 @@ class VllmBackend(ExternalBackend):
     def check(self, job: Job) -> None:
         if isinstance(job, GenerateJob):
             requests.check_generation(job, self._driver.logprobs_mode)
+            if self._driver.config.speculative_config is not None:
+                speculation.check(job)
         elif isinstance(job, ScoreJob):
             requests.check_scoring(job, self.info.max_model_len)
         if job.images and self._images:
@@ -85,7 +87,8 @@ class VllmBackend(ExternalBackend):
 
     def sleep(self, *, discard: bool) -> None:
         self._driver.forget_loras()  # level 2 wipes their slots
-        self._driver.sleep(2 if discard else 1)
+        has_draft = getattr(self._driver.config.speculative_config, "method", None) == "draft_model"
+        self._driver.sleep(2 if discard and not has_draft else 1)  # no update would bring a draft's weights back
 
     def wake_up(self) -> None:
         self._driver.wake_up()
@@ -109,8 +112,7 @@ class VllmBackend(ExternalBackend):
         if self._driver.logprobs_mode != "sampled":
             lacking[Capability.SAMPLING_MASK] = 'load the engine with logprobs_mode="processed_logprobs"'
         if self._driver.config.speculative_config is not None:
-            refused = [Capability.LOGIT_BIAS, Capability.CONSTRAINTS, Capability.SAMPLING_MASK]
-            lacking |= dict.fromkeys(refused, "turn speculative decoding off")
+            lacking |= speculation.LACKING
         if self._images is None:
             lacking[Capability.IMAGES] = "the engine's options allow no image"
         if self._loras is None:

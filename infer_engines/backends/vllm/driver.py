@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ class Driver:
         self._lock = process.lock if self.is_in_process else threading.RLock()
         self._crash: BaseException | None = None
         self._asleep: set[str] = set()
+        self._drafts = Counter[str]()  # by the fields of `EngineStats`
         with self._lock, contextlib.ExitStack() as cleanup:
             if self.is_in_process:
                 process.groups.acquire()
@@ -123,7 +126,7 @@ class Driver:
             running, waiting = self._scheduler.get_request_counts()
             pool = self._scheduler.kv_cache_manager.block_pool
             total = pool.num_gpu_blocks - 1  # one stands for no block
-            return EngineStats(running, waiting, total - pool.get_num_free_blocks(), total)
+            return EngineStats(running, waiting, total - pool.get_num_free_blocks(), total, **self._drafts)
 
     def sleep(self, level: int) -> None:
         if "weights" in self._asleep:
@@ -206,6 +209,8 @@ class Driver:
         # Or min_tokens would hold back the checkpoint's EOS ids even where they are not stop ids.
         engine.input_processor.generation_config_fields = {}
         engine.renderer.get_eos_token_id = lambda: None
+        scheduler = engine.engine_core.engine_core.scheduler
+        scheduler.make_spec_decoding_stats = partial(_count_drafts, self._drafts)
         return engine
 
     def _stop(self) -> None:
@@ -238,3 +243,8 @@ class Driver:
                 raise EngineError("the engine is closed")
             self.check_alive()
             yield self._engine
+
+
+def _count_drafts(counts: Counter[str], *_: Any, num_draft_tokens: int, num_accepted_tokens: int, **__: Any) -> None:
+    """The scheduler's own method counts only if all of vLLM's statistics are on, which costs time in each step."""
+    counts.update(draft_tokens=num_draft_tokens, accepted_tokens=num_accepted_tokens)

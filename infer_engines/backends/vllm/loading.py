@@ -1,5 +1,6 @@
 """From the arguments of `load_engine` to a running vLLM."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -12,21 +13,17 @@ from infer_engines.backends.base import ModelRequest, check_options
 from infer_engines.backends.external import limits, memory
 from infer_engines.backends.external.backend import apply_patches, starting
 from infer_engines.backends.external.checkpoint import Checkpoint, open_checkpoint
-from infer_engines.backends.external.releases import Releases
-from infer_engines.backends.vllm import legacy, process
+from infer_engines.backends.vllm import determinism, legacy, process, speculation
 from infer_engines.backends.vllm.adapters import lora_options
 from infer_engines.backends.vllm.backend import VllmBackend
 from infer_engines.backends.vllm.driver import Driver
 from infer_engines.backends.vllm.legacy import LegacyBackend, LegacyDriver
+from infer_engines.backends.vllm.support import LEGACY, RELEASES
 from infer_engines.devices import resolve_device
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.info import fixed_rope_length
 from infer_engines.models.processors import has_vision
 from infer_engines.requests import MAX_TOP_LOGPROBS
-from infer_engines.weights.sharding import has_other_ranks
-
-LEGACY = ">=0.7.3,<0.7.4"
-RELEASES = Releases("vllm", (LEGACY, ">=0.18"), tested="<0.37")
 
 _ALWAYS_SCALES_ROPE = "<0.22"
 _BUCKETED_TRANSFER = ">=0.23"  # before, its API took a whole model in one call
@@ -52,21 +49,35 @@ _RESERVED = {
 _OTHER_FILES = {"code_revision", "hf_config_path", "hf_overrides", "revision", "tokenizer_revision"}
 
 
-def load(request: ModelRequest, **options: Any) -> VllmBackend:
+def load(
+    request: ModelRequest,
+    *,
+    deterministic: bool = False,
+    draft_model: str | None = None,
+    num_speculative_tokens: int | None = None,
+    **options: Any,
+) -> VllmBackend:
     """`options` are vLLM's own `EngineArgs`."""
-    if _is_under_torchrun() and request.device == "auto" and not isinstance(request.model, nn.Module):
+    if process.is_under_torchrun() and request.device == "auto" and not isinstance(request.model, nn.Module):
         request = dataclasses.replace(request, device=f"{resolve_device('auto').type}:{process.local_rank()}")
     with open_checkpoint(request, "vllm") as checkpoint:
         if (built_for := _platform().device_type) != checkpoint.device.type:
             raise UnsupportedError(f"the vllm backend here runs on {built_for}, so not on device={checkpoint.device}")
         _check_options(options)
+        options |= speculation.engine_arguments(checkpoint, _platform(), options, draft_model, num_speculative_tokens)
+        if deterministic:
+            options |= determinism.engine_arguments(checkpoint.device, options)
         if RELEASES.is_in(_ALWAYS_SCALES_ROPE):
             limits.check_dynamic_rope(checkpoint, "vllm")
         limits.check_fixed_rope(checkpoint, "vllm")
         arguments = _defaults(checkpoint, request, options) | options | _fixed(checkpoint, request)
         if is_legacy := RELEASES.is_in(LEGACY):
             arguments = legacy.engine_arguments(arguments, options)
-        with starting("vLLM"), process.preserving_state(checkpoint.device, checkpoint.layout.skeleton):
+        with (
+            starting("vLLM"),
+            process.preserving_state(checkpoint.device, checkpoint.layout.skeleton),
+            determinism.for_new_workers() if deterministic else contextlib.nullcontext(),
+        ):
             driver = (LegacyDriver if is_legacy else Driver)(arguments, checkpoint.device)
         try:
             return (LegacyBackend if is_legacy else VllmBackend)(checkpoint, driver)
@@ -140,12 +151,8 @@ def _defaults(checkpoint: Checkpoint, request: ModelRequest, options: dict[str, 
     return defaults
 
 
-def _is_under_torchrun() -> bool:
-    return has_other_ranks() or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ)
-
-
 def _executor(checkpoint: Checkpoint, options: dict[str, Any]) -> str | None:
-    if _is_under_torchrun():
+    if process.is_under_torchrun():
         return "external_launcher"
     # On an accelerator vLLM has one memory pool and one workspace a process.
     is_second = process.has_engine() and checkpoint.device.type != "cpu"

@@ -104,6 +104,10 @@ def unshare_rotary() -> None:
     rotary_embedding._ROPE_DICT.clear()  # noqa: SLF001
 
 
+def is_under_torchrun() -> bool:
+    return has_other_ranks() or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ)
+
+
 def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0"))
 
@@ -117,7 +121,7 @@ def preserving_state(device: torch.device, model: nn.Module) -> Iterator[None]:
     """As it starts, vLLM takes the process for its own. This gives the caller its state back."""
     with contextlib.ExitStack() as restore:
         for name in _OVERWRITTEN:
-            restore.callback(_set_variable, name, os.environ.get(name))
+            restore.callback(set_variable, name, os.environ.get(name))
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         restore.callback(torch.set_num_threads, torch.get_num_threads())
@@ -147,7 +151,7 @@ def _forget_cached_variables() -> None:
         envs.disable_envs_cache()
 
 
-def _set_variable(name: str, value: str | None) -> None:
+def set_variable(name: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(name, None)
     else:

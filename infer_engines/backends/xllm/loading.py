@@ -127,8 +127,13 @@ def _checked(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any
             checked[name] = checks.number(name, value, low=0, high=1, open_low=True)
         else:
             checked[name] = str(value) if isinstance(value, Path) else checks.label(name, value)
+    if checked.get("draft_model") == "self":
+        raise UnsupportedError('the xllm backend cannot take draft_model="self", which only the native backend has')
     if "draft_model" in checked and not checked.get("num_speculative_tokens"):
         raise InvalidRequestError("draft_model has no effect without num_speculative_tokens")
+    needs_no_draft = checked.get("speculative_algorithm") == "Suffix"
+    if "num_speculative_tokens" in checked and "draft_model" not in checked and not needs_no_draft:
+        raise InvalidRequestError("num_speculative_tokens has no effect without draft_model")
     if "draft_devices" in checked and "draft_model" not in checked:
         raise InvalidRequestError("draft_devices has no effect without draft_model")
     count = len(checked["devices"].split(","))

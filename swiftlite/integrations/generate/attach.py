@@ -25,7 +25,9 @@ def attach_model(model: Any, engine: InferEngine | None, engine_options: Mapping
     sync.engine()  # a bad option, or an engine for another model, is reported here
     undo = contextlib.ExitStack()
     undo.callback(sync.close)
-    undo.callback(Router(plain, sync.current, undo.close).remove)
+    undo.callback(
+        Router(plain, sync.current, undo.close, deterministic=_is_deterministic(engine, engine_options)).remove
+    )
     return Attachment(sync.engine, undo)
 
 
@@ -41,15 +43,20 @@ def attach_trainer(trainer: Any, engine: InferEngine | None, engine_options: Map
     sync.follow(trainer)
     undo = contextlib.ExitStack()
     undo.callback(sync.close)
-    undo.callback(_TrainerRouting(trainer, sync, undo.close).remove)
+    undo.callback(_TrainerRouting(trainer, sync, undo.close, deterministic=_is_deterministic(engine, options)).remove)
     return Attachment(lambda: sync.attachment_engine(trainer), undo)
+
+
+def _is_deterministic(engine: InferEngine | None, engine_options: Mapping[str, Any]) -> bool:
+    return bool(engine_options.get("deterministic") or getattr(engine, "deterministic", False))
 
 
 class _TrainerRouting(TrainerCallback):  # type: ignore[misc]
     """It holds the trainer weakly, so that a model which outlives it does not keep the optimiser's state."""
 
-    def __init__(self, trainer: Any, sync: TrainerSync, detach: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, sync: TrainerSync, detach: Callable[[], None], *, deterministic: bool) -> None:
         self._trainer, self._sync, self._detach = weakref.ref(trainer), sync, detach
+        self._deterministic = deterministic
         self._route(trainer)
         trainer.add_callback(self)
 
@@ -65,7 +72,8 @@ class _TrainerRouting(TrainerCallback):  # type: ignore[misc]
             trainer.remove_callback(self)
 
     def _route(self, trainer: Any) -> None:
-        self._router = Router(language_model(trainer.model), self._current_engine, self._detach)
+        model = language_model(trainer.model)
+        self._router = Router(model, self._current_engine, self._detach, deterministic=self._deterministic)
         self._adapters = _active_adapters(trainer.model)
         self._unroute = weakref.finalize(trainer, self._router.remove)
 

@@ -25,11 +25,13 @@ CurrentEngine = Callable[[], contextlib.AbstractContextManager[InferEngine]]
 class Router:
     """It sits on the plain model, which PEFT and all other wrappers end up calling. A later one calls its `detach`."""
 
-    def __init__(self, model: Any, current_engine: CurrentEngine, detach: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Any, current_engine: CurrentEngine, detach: Callable[[], None], *, deterministic: bool
+    ) -> None:
         for earlier in _layers_of_generate(model):
             if isinstance(earlier, Router) and earlier._current_engine is not None:  # noqa: SLF001
                 earlier._detach()  # noqa: SLF001
-        self.model = model
+        self.model, self._deterministic = model, deterministic
         self._current_engine: CurrentEngine | None = current_engine
         self._detach: Callable[[], None] = detach
         self._replaced = vars(model).get("generate")
@@ -55,9 +57,9 @@ class Router:
             try:
                 return self._on_engine(self._current_engine, by_name(args, kwargs))
             except UnservedError as error:
-                self._warn(error)
+                self._allow_original(error)
             except WeightSyncError as error:
-                self._warn(UnservedError("this model as it now is", str(error)))
+                self._allow_original(UnservedError("this model as it now is", str(error)))
         return self._original(*args, **kwargs)
 
     def _on_engine(self, current_engine: CurrentEngine, given: dict[str, Any]) -> Any:
@@ -70,10 +72,14 @@ class Router:
                 unserved = error  # raised outside, so that the engine first frees its memory for the original
         raise unserved
 
-    def _warn(self, error: UnservedError) -> None:
+    def _allow_original(self, error: UnservedError) -> None:
+        what = f"{error.cause} ({error.detail})" if error.detail else error.cause
+        if self._deterministic:
+            raise UnsupportedError(
+                f"the engine cannot serve {what}, and transformers' generate would not keep deterministic=True"
+            ) from None
         if error.cause not in self._warned:
             self._warned.add(error.cause)
-            what = f"{error.cause} ({error.detail})" if error.detail else error.cause
             logger.warning(
                 "The engine cannot serve %s, so such calls run transformers' generate, which is slower.", what
             )

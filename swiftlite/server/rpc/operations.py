@@ -62,6 +62,7 @@ class Operations:
             max_num_seqs=backend.max_num_seqs,
             max_message_bytes=self._service.settings.max_body_bytes,
             merge_lora=self._core.merge_lora,
+            features=messages.shown_to_clients(self._core.features),
             model=describe_model(backend.info, backend.layout().skeleton, self._service.models.base.name),
             prompting={name: model.prompting.settings() for name, model in self._service.models.all().items()},
         )

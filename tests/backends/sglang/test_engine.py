@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.external.checkpoint import open_checkpoint
 from infer_engines.backends.sglang import loading
 from swiftlite import Capability, EngineError, InvalidRequestError, UnsupportedError, WeightSyncError, load_engine
 from swiftlite.compat import SglangEngine
@@ -202,6 +203,20 @@ def test_options_that_it_cannot_honour_are_refused(checkpoint, option, cause):
     with pytest.raises(UnsupportedError, match=cause) as refused:
         SGLANG.open(checkpoint, **{option: 2})
     assert option in str(refused.value)
+
+
+def test_deterministic_is_sglangs_own_mode_and_needs_an_accelerator(checkpoint, monkeypatch):
+    """The GPU is faked, so SGLang is not started."""
+    wanted = ModelRequest(checkpoint, None, "float32", "cpu", None, None, False)
+    with open_checkpoint(wanted, "sglang") as opened:
+        with pytest.raises(UnsupportedError, match=r"deterministic=True.*CPU"):
+            loading._server_arguments(opened, wanted, {"deterministic": True})
+        monkeypatch.setattr(opened, "device", torch.device("cuda:0"))
+        monkeypatch.setattr(loading.devices, "resolve_device", torch.device)
+        arguments = loading._server_arguments(opened, wanted, loading._checked({"deterministic": True}))
+        assert (arguments["enable_deterministic_inference"], "deterministic" in arguments) == (True, False)
+        with pytest.raises(InvalidRequestError, match="enable_deterministic_inference=False"):
+            loading._server_arguments(opened, wanted, {"deterministic": True, "enable_deterministic_inference": False})
 
 
 def test_sglang_does_not_interleave_experts_whatever_the_caller_has_set(tmp_path):

@@ -48,7 +48,14 @@ def test_engine_options_are_passed_through(start, checkpoint):
         ({"draft_model": "."}, InvalidRequestError, "num_speculative_tokens"),
         ({"draft_model": "./nowhere", "num_speculative_tokens": 1}, InvalidRequestError, "draft_model"),
         ({"nnodes": 2}, UnsupportedError, "xllm.*nnodes"),
-        ({"num_speculative_tokens": 1, "enable_sleep_mode": True}, UnsupportedError, "enable_sleep_mode"),
+        ({"num_speculative_tokens": 1}, InvalidRequestError, "no effect without draft_model"),
+        ({"draft_model": "self", "num_speculative_tokens": 1}, UnsupportedError, 'xllm.*draft_model="self"'),
+        ({"deterministic": True}, UnsupportedError, "xllm.*deterministic"),
+        (
+            {"draft_model": ".", "num_speculative_tokens": 1, "enable_sleep_mode": True},
+            UnsupportedError,
+            "enable_sleep_mode",
+        ),
     ],
 )
 def test_bad_option_is_named(start, checkpoint, options, kind, cause):

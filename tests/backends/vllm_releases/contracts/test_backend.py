@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from infer_engines.backends.vllm import legacy, loading, requests
+from infer_engines.backends.vllm import determinism, legacy, loading, requests, speculation
 from patches.patch import in_range
 from tests.backends.vllm_releases.contracts.releases import ASCEND, LEGACY, RECENT, ascend, vllm
 from tests.backends.vllm_releases.contracts.uses import keys_in, uses_in
@@ -76,6 +76,11 @@ ONLY_IN = {
     "vllm.config:ParallelConfig.assigned_physical_gpu_ids": ">=0.24",
     "vllm:EngineArgs.device_ids": ">=0.24",
     "vllm:envs.disable_envs_cache": ">=0.18",
+    "vllm:envs.VLLM_BATCH_INVARIANT": ">=0.19",
+    "vllm.v1.attention.backend:AttentionBackend.supports_batch_invariance": determinism._CHECKS_ATTENTION,
+    "vllm.platforms.interface:Platform.uses_standalone_cpu_model_runner": ">=0.34",
+    "vllm.sampling_params:SamplingParams._validate_spec_decode": "<" + speculation._TAKES_MIN_P_AND_BIAS[2:],
+    "vllm.config:SpeculativeConfig.method": ">=0.18",
     "vllm:envs.VLLM_RELOAD_MODE": ">=0.34",
     f"vllm:EngineArgs.{loading._EXTENSIBLE_CACHE}": ">=0.34",
     "vllm.v1.engine.core_client:InprocClient._finalizer": ">=0.31",
@@ -179,6 +184,22 @@ def test_engine_arguments_and_sampling_parameters(version):
     source.find("vllm.model_executor.models.llama:LlamaForCausalLM.packed_modules_mapping")
     source.find("vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.base_layer")
     source.find("vllm.envs:VLLM_ENABLE_V1_MULTIPROCESSING")
+
+
+@pytest.mark.parametrize("version", RECENT)
+def test_speculative_decoding(version):
+    source = vllm(version)
+    fields = keys_in(BACKEND / "speculation.py", "engine_arguments") - {"speculative_config"}
+    source.assert_binds("vllm.config:SpeculativeConfig", 0, fields, partial=True)
+    assert "'draft_model'" in source.find("vllm.config.speculative:SpeculativeMethod").text
+    counted = "num_draft_tokens=num_draft_tokens, num_accepted_tokens=num_accepted"
+    step = source.find("vllm.v1.core.sched.scheduler:Scheduler.update_from_output").text
+    assert f"self.make_spec_decoding_stats(spec_decoding_stats, {counted}" in step
+    if in_range(version, speculation._LOADS_DRAFT_APART):
+        loader = "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator:StandaloneARSpeculator.load_draft_model"
+        assert "get_draft_load_config" in source.find(loader).text
+    else:
+        assert "load_config" not in source.find("vllm.v1.spec_decode.draft_model:DraftModelProposer._get_model").text
 
 
 def test_engine_arguments_of_the_legacy_release():
