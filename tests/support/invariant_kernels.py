@@ -13,8 +13,11 @@ from infer_engines.backends.native.scheduler import Span
 from tests.support.fusions import assert_right, random
 from tests.support.shared_prefixes import Layer, slots_of
 
-OPERATORS = TritonOperators()
 attend = partial(attention.attend, invariant=True)
+
+
+def operators_on(device):
+    return TritonOperators(torch.device(device))
 
 
 def order_interpreted_dots(monkeypatch):
@@ -42,27 +45,29 @@ def assert_linear(rows, depth, columns, dtype, device="cpu"):
     )
     weight *= depth**-0.5
     exact = x.double() @ weight.double().T
-    assert_rows_are_independent(lambda x: OPERATORS.linear(x, weight, bias), x, exact + bias)
-    assert_right(OPERATORS.linear(x, weight.T.contiguous().T, None), exact)  # as GPT-2 stores it
+    assert_rows_are_independent(lambda x: operators_on(device).linear(x, weight, bias), x, exact + bias)
+    assert_right(operators_on(device).linear(x, weight.T.contiguous().T, None), exact)  # as GPT-2 stores it
 
 
 def assert_matmul(dtype, device="cpu"):
     a, b = random(2, 37, 50, dtype=dtype, device=device), random(2, 50, 40, dtype=dtype, device=device) / 8
-    assert_right(whole := OPERATORS.matmul(a, b), a.double() @ b.double())
-    assert torch.equal(OPERATORS.matmul(a[1:, 35:36], b[1:, :, 7:]), whole[1:, 35:36, 7:])
+    assert_right(whole := operators_on(device).matmul(a, b), a.double() @ b.double())
+    assert torch.equal(operators_on(device).matmul(a[1:, 35:36], b[1:, :, 7:]), whole[1:, 35:36, 7:])
 
 
 def assert_grouped_matmul(dtype, device="cpu"):
     x, weights = random(75, 72, dtype=dtype, device=device), random(3, 72, 40, dtype=dtype, device=device) / 8
     ends = torch.tensor([70, 70, 75], dtype=torch.int32, device=device)
     exact = torch.cat([x[:70].double() @ weights[0].double(), x[70:].double() @ weights[2].double()])
-    assert_rows_are_independent(lambda x: OPERATORS.grouped_matmul(x, weights, (ends - 75 + len(x)).relu()), x, exact)
+    assert_rows_are_independent(
+        lambda x: operators_on(device).grouped_matmul(x, weights, (ends - 75 + len(x)).relu()), x, exact
+    )
 
 
 def assert_sums_and_norms(width, dtype, device="cpu"):
     x, weight = random(21, width, dtype=dtype, device=device), random(width, dtype=dtype, device=device)
     terms = x.float() / width**0.5
-    assert_rows_are_independent(OPERATORS.sum_rows, terms, terms.double().sum(1))
+    assert_rows_are_independent(operators_on(device).sum_rows, terms, terms.double().sum(1))
     exact = x.double() * weight / (x.double().square().mean(1, keepdim=True) + 0.01).sqrt()
     assert_rows_are_independent(lambda x: pointwise.rms_norm(x, weight, NormForm(0.0, 0.01)), x, exact)
 

@@ -14,8 +14,10 @@ from infer_engines.backends.native.runner import Runner
 from infer_engines.backends.native.scheduler import Sequence, Span
 from tests.backends.triton_kernels.test_compiled import compiled, spilled_bytes  # noqa: F401
 from tests.backends.triton_kernels.test_fusions_compiled import TOKENS, distinct
-from tests.support.invariant_kernels import OPERATORS, attend
+from tests.support.invariant_kernels import attend, operators_on
 from tests.support.sampling import sample_with, sampler_with
+
+OPERATORS = operators_on("cpu")
 
 
 def rows_of(tokens, width, dtype=torch.bfloat16):

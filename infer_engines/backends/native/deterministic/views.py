@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from infer_engines import devices
 from infer_engines.backends.native.attention.interface import PagedAttention
 from infer_engines.backends.native.attention.kv_cache import LayerShape
 from infer_engines.backends.native.deterministic.mode import InvariantMode, NotInvariantError
@@ -45,7 +46,7 @@ class _InvariantLoraForward(LoraForward):
 
 
 def _run(operators: InvariantOperators, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if "paged_attention" in kwargs and kwargs["position_ids"].is_cpu:
+    if "paged_attention" in kwargs and not devices.is_cuda(kwargs["position_ids"].device):
         kwargs["paged_attention"] = _PaddedAttention(kwargs["paged_attention"])
     with InvariantMode(operators):
         return forward(*args, **kwargs)
@@ -55,7 +56,7 @@ def padded_shapes(shapes: Sequence[LayerShape], device: torch.device) -> list[La
     """Plain PyTorch's attention is not invariant, so on a CPU the heads are widened until the kernel takes them."""
     widths = [_padded_width(shape.key_dim, shape.value_dim) for shape in shapes]
     padded = [replace(shape, key_dim=width, value_dim=width) for shape, width in zip(shapes, widths, strict=True)]
-    return padded if device.type == "cpu" else [*shapes]
+    return [*shapes] if devices.is_cuda(device) else padded
 
 
 def _padded_width(key_dim: int, value_dim: int) -> int:

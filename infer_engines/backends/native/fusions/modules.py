@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from infer_engines.backends.native.fusions import matching
 from infer_engines.backends.native.fusions.decoder_layer import DecoderLayerForm, as_decoder_layer
@@ -165,7 +166,8 @@ def _rotary_on(kernels: KernelSet, own: Forward) -> Forward:
         if len(arguments) == 4 and not options and _can_rotate(kernels.dtype, *arguments):
             query, key, cos, sin = arguments
             if (widths := (query.shape[3], cos.shape[2])) not in is_same:
-                is_same[widths] = matching.rotates_halves(own, *widths, kernels.keeps_roundings)
+                with _disable_current_modes():  # the trial is on the CPU, and no part of the pass
+                    is_same[widths] = matching.rotates_halves(own, *widths, kernels.keeps_roundings)
             if is_same[widths]:
                 return kernels.rotate(query, key, cos, sin)
         return own(*arguments, **options)

@@ -42,6 +42,7 @@ from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 from infer_engines.sampling.kernels import SamplingKernels
 
+_MIXER_PACKAGES = "fla", "mamba_ssm", "causal_conv1d"  # their kernels are not operators that torch dispatches
 _reported: set[str] = set()
 
 
@@ -147,13 +148,16 @@ def _invariant_kernels(
     """Nothing is left to a fallback, whose bits would be others."""
     if model.quantised:
         raise KernelUnavailableError("a quantised layer may compute where torch does not see it")
-    selection = _cpu_kernels(model, shapes, packs=False, invariant=True)
+    if devices.is_cuda(model.device):
+        selection = _invariant_triton_kernels(model, shapes, states)
+    else:
+        selection = _cpu_kernels(model, shapes, packs=False, invariant=True)
     if selection.attention is None:
         raise KernelUnavailableError("the model attends in another dtype than that of its weights")
     # Without the convolution's kernel, which only decodes, a prefill rounds as a decode step does.
     recurrent = selection.recurrent and selection.recurrent.only(DeltaRule, StateSpaceStep)
     states = states and recurrent_prefill(states, model.view(), recurrent)
-    sampling = InvariantSampling(_compared_sampling(model, info))
+    sampling = InvariantSampling(_compared_sampling(model, info, invariant=True))
     with inference_on(model.device):
         invariance_checks.compare_sampling_bits(sampling, info, model.dtype, model.device)
         for shape in set(shapes):
@@ -193,13 +197,25 @@ def _compare_lora(kernels: Kernels) -> None:
         raise MismatchError("its LoRA differs from plain PyTorch's")
 
 
-def _triton_kernels(model: LocalModel, shapes: Sequence[LayerShape]) -> KernelSelection:
+def _triton_kernels(model: LocalModel, shapes: Sequence[LayerShape], *, invariant: bool = False) -> KernelSelection:
     if find_spec("triton") is None:
         raise KernelUnavailableError("Triton is not installed", "Install the release of triton that torch asks for.")
     from infer_engines.backends.native.cuda.attention import attend
 
-    _compare_attention(attend, shapes, model.device)
-    return KernelSelection(attend, recurrent=fusions_on_cuda())
+    _compare_attention(attention := partial(attend, invariant=invariant), shapes, model.device)
+    return KernelSelection(attention, recurrent=fusions_on_cuda())
+
+
+def _invariant_triton_kernels(
+    model: LocalModel, shapes: Sequence[LayerShape], states: StateLayout | None
+) -> KernelSelection:
+    if states and (package := next(filter(find_spec, _MIXER_PACKAGES), None)):
+        reason = f"transformers may run this model's recurrent layers on {package}, which is not batch-invariant"
+        raise KernelUnavailableError(reason, "Load it in an environment without that package.")
+    selection = _with_triton_fusions(_triton_kernels(model, shapes, invariant=True), model, shapes)
+    from infer_engines.backends.native.cuda.invariant import TritonOperators
+
+    return replace(selection, operators=TritonOperators(model.device))
 
 
 def _sampling_kernels(model: LocalModel, info: ModelInfo, *, required: bool) -> SamplingKernels | None:
@@ -214,13 +230,13 @@ def _sampling_kernels(model: LocalModel, info: ModelInfo, *, required: bool) -> 
         return None
 
 
-def _compared_sampling(model: LocalModel, info: ModelInfo) -> SamplingKernels:
+def _compared_sampling(model: LocalModel, info: ModelInfo, *, invariant: bool = False) -> SamplingKernels:
     if model.device.type == "cpu":
         kernels: SamplingKernels = CpuSampling(Kernels(model.dtype))
     else:
         from infer_engines.backends.native.cuda.sampling import TritonSampling
 
-        kernels = TritonSampling()
+        kernels = TritonSampling(invariant=invariant)
     with inference_on(model.device):
         compare_sampling(kernels, info, model.dtype, model.device)
     return kernels
@@ -229,15 +245,15 @@ def _compared_sampling(model: LocalModel, info: ModelInfo) -> SamplingKernels:
 def _with_triton_fusions(
     selection: KernelSelection, model: LocalModel, shapes: Sequence[LayerShape]
 ) -> KernelSelection:
-    from infer_engines.backends.native.cuda.attention import attend
     from infer_engines.backends.native.cuda.fusions import CudaKernelSet
 
+    assert selection.attention is not None
     checks = FusionChecks(kernels := CudaKernelSet(model.dtype, model.device), model.device)
     with inference_on(model.device):
         checks.compare_norms()
         checks.compare_activations()
         for shape in {shape for shape in shapes if shape.dtype is model.dtype}:
-            checks.compare_rotary(attend, shape)
+            checks.compare_rotary(selection.attention, shape)
         if any(weight.ndim == 3 for weight in model.view().parameters()):
             checks.compare_experts()
     return replace(selection, fusions=Fusions(kernels))
