@@ -46,10 +46,12 @@ STAGES = [
     Stage("graphs", _pytest("tests/gpu/test_graphs.py", "tests/gpu/test_overlap.py")),
     Stage("trainer", _pytest("tests/gpu/test_trainer.py"), allows_tf32=True),
     Stage("lora", _pytest("tests/gpu/test_lora.py")),
+    Stage("deterministic", _pytest("tests/gpu/test_determinism.py")),
     Stage("conformance", _pytest("tests/conformance", f"--ignore={_IMAGES}", _TARGET)),
     Stage("images", _pytest(_IMAGES, _TARGET)),
     Stage("latency", _pytest("tests/gpu/test_latency.py"), weight=180, alone=True),
     Stage("throughput", _pytest("tests/gpu/test_throughput.py"), weight=150, alone=True),
+    Stage("option-speed", _pytest("tests/gpu/test_option_speed.py"), weight=100, alone=True),
 ]
 
 

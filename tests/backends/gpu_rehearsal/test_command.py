@@ -51,6 +51,7 @@ def test_every_stage_passes(python, tmp_path):
     assert sorted(result["stage"] for result in results) == sorted(stage.name for stage in STAGES)
     figures = {name for result in results for measurement in result["measurements"] for name in measurement}
     assert figures >= {"mean_error", "step_ms", "tokens_per_s", "wake_up_s", "times_the_limit", "times_as_fast"}
+    assert figures >= {"acceptance_rate", "times_the_default"}
     print(done.stdout)
 
 

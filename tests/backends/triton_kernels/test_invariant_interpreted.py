@@ -15,7 +15,7 @@ from infer_engines.backends.native.cuda.invariant import TritonOperators
 from infer_engines.backends.native.cuda.sampling import TritonSampling
 from infer_engines.backends.native.deterministic.sampling import InvariantSampling
 from infer_engines.backends.native.fusions import matching
-from infer_engines.backends.native.startup import invariance_checks, kernel_selection
+from infer_engines.backends.native.startup import invariance_checks, kernel_selection, self_test
 from infer_engines.backends.native.window import FULL, Window
 from swiftlite import InferRequest, UnsupportedError
 from tests.backends.triton_kernels.test_fusions_interpreted import SMALL, as_on_cuda  # noqa: F401
@@ -136,6 +136,7 @@ def pointwise_as_on_cuda(monkeypatch):
 def test_engine_with_both_options(load, launches, monkeypatch):  # noqa: F811
     """The CPU's recorder stands in for CUDA's, and the C sampler for Triton's."""
     monkeypatch.setattr(invariance_checks, "compare_attention_bits", lambda *arguments: None)  # slow, and as above
+    monkeypatch.setattr(self_test, "compare_logits", lambda *arguments: None)  # the oracle does that below
     # On a GPU, the operators would refuse this trial's tensors, which are the CPU's.
     monkeypatch.setattr(matching, "rotates_halves", lambda *arguments: _get_current_dispatch_mode() is None)
     drafts.force(monkeypatch, [2, 0])

@@ -42,7 +42,7 @@ from infer_engines.lora import Lora
 from infer_engines.models.local import LocalModel
 from infer_engines.sampling.kernels import SamplingKernels
 
-_MIXER_PACKAGES = "fla", "mamba_ssm", "causal_conv1d"  # their kernels are not operators that torch dispatches
+MIXER_PACKAGES = "fla", "mamba_ssm", "causal_conv1d"  # their kernels are not operators that torch dispatches
 _reported: set[str] = set()
 
 
@@ -209,7 +209,7 @@ def _triton_kernels(model: LocalModel, shapes: Sequence[LayerShape], *, invarian
 def _invariant_triton_kernels(
     model: LocalModel, shapes: Sequence[LayerShape], states: StateLayout | None
 ) -> KernelSelection:
-    if states and (package := next(filter(find_spec, _MIXER_PACKAGES), None)):
+    if states and (package := next(filter(find_spec, MIXER_PACKAGES), None)):
         reason = f"transformers may run this model's recurrent layers on {package}, which is not batch-invariant"
         raise KernelUnavailableError(reason, "Load it in an environment without that package.")
     selection = _with_triton_fusions(_triton_kernels(model, shapes, invariant=True), model, shapes)
