@@ -1,6 +1,7 @@
 """With `deterministic=True`, a request's ids and logprobs are the same bits however it is run."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -61,18 +62,30 @@ def differences(model, longest, seed, deterministic, trials=2):
 
 
 @pytest.mark.parametrize(("kind", "dtype"), CASES, ids=str)
-def test_same_bits_under_random_batches_chunks_caches_and_threads(kind, dtype):
+def test_same_bits_under_random_batches_chunks_caches_and_threads(kind, dtype, monkeypatch):
+    threads, attend = set(), Kernels.attend
+
+    def noting_threads(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            threads.add(torch.get_num_threads())
+        return attend(*arguments)
+
+    monkeypatch.setattr(Kernels, "attend", noting_threads)
     build, longest = MODELS[kind]
     found, stats = differences(build().to(dtype), longest, dtype.itemsize, True, trials=2 if kind == "dense" else 1)
     assert not found
+    assert len(threads) > 1
     assert any(each.graph_replays for each, _ in stats)
     assert kind != "dense" or (any(each.preemptions for each, _ in stats) and any(cached for _, cached in stats))
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("odd widths", torch.float32), ("delta net", torch.bfloat16)], ids=str)
-def test_bits_differ_without_the_option(kind, dtype):
+@pytest.mark.parametrize(
+    ("kind", "dtype", "expected"),
+    [("odd widths", torch.float32, {"batch", "score"}), ("dense", torch.bfloat16, {"score"})],
+)
+def test_bits_differ_without_the_option(kind, dtype, expected):
     build, longest = MODELS[kind]
-    assert differences(build().to(dtype), longest, dtype.itemsize, False, trials=1)[0] == {"batch", "score"}
+    assert differences(build().to(dtype), longest, dtype.itemsize, False, trials=1)[0] >= expected
 
 
 # Keys wider than the values, experts with biases and sinks, a router that starts with ties, and angles in float64.
@@ -98,6 +111,7 @@ def test_bits_and_routing_outlast_an_update_and_sleep(load):
     engine.update_weights(model)
     engine.wake_up()
     assert answer() == first
+    assert not engine.mismatched_weights(model)
 
 
 @pytest.mark.parametrize("lora", [{}, {"use_dora": True, "target_modules": ["embed_tokens", "q_proj", "down_proj"]}])

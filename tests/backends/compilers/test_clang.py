@@ -10,6 +10,7 @@ from infer_engines.backends.native.cpu import build
 from infer_engines.backends.native.cpu.kernels import Kernels
 from tests.backends.compilers.shared import KERNEL_TESTS
 from tests.native.test_decoder_layer import fused_layers, test_layer_keeps_its_loras  # noqa: F401
+from tests.native.test_invariant_operators import dtype, mode, test_grouped_matmul, test_operator  # noqa: F401
 
 globals().update(KERNEL_TESTS)
 
