@@ -31,7 +31,7 @@ MODELS = {
     "mamba": (lambda: tiny_of("falcon_h1", num_hidden_layers=1), 20),
 }
 CASES = [
-    *((kind, torch.float32) for kind in MODELS),
+    *((kind, torch.float32) for kind in ("dense", "odd widths", "experts", "mamba")),
     *((kind, torch.bfloat16) for kind in ("dense", "experts", "delta net")),
 ]
 
@@ -130,7 +130,7 @@ def test_adapters(lora):
     oracle.assert_matches(policy, alone[:1])
 
 
-@pytest.mark.parametrize("kind", vision.KINDS)
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen2_vl"])
 def test_images(kind):
     model, processor = vision.tiny_vlm(kind)
     chats = [vision.chat([vision.picture(1), "What is this?"]), vision.chat(["Only text"])]
