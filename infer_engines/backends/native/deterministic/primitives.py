@@ -1,7 +1,5 @@
 """torch's operators that are one call of a device's `InvariantOperators`, under torch's names and signatures."""
 
-from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -27,7 +25,7 @@ def matmul(operators: InvariantOperators, a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 1:
         return matmul(operators, a[None], b)[..., 0, :]
     _check_operands(a, b, a.shape[-1], b.shape[-2])
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = *batch, a.shape[-2], b.shape[-1]
     if not (a.numel() and b.numel()):
         return a.new_zeros(shape)
@@ -49,7 +47,7 @@ def grouped_matmul(
 def total(
     operators: InvariantOperators,
     x: Tensor,
-    dim: Sequence[int] | None = None,
+    dim: list[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
@@ -65,13 +63,14 @@ def total(
     return sums.view([size if each in kept else 1 for each, size in enumerate(x.shape) if keepdim or each in kept])
 
 
-def pointwise(name: str, operators: InvariantOperators, *inputs: Tensor | float) -> Tensor:
-    dtype = reduce(torch.result_type, inputs) if len(inputs) > 1 else inputs[0].dtype  # type: ignore[union-attr,arg-type]
+def pointwise(name: str, operators: InvariantOperators, *inputs: Any) -> Tensor:
+    """One of `pow`'s two inputs may be a number."""
+    dtype = torch.result_type(*inputs) if len(inputs) > 1 else inputs[0].dtype
     if dtype.is_complex:
         raise NotImplementedError
     like, wide = next(each for each in inputs if isinstance(each, Tensor)), torch.promote_types(dtype, torch.float32)
     tensors = [each if isinstance(each, Tensor) else like.new_full((), each, dtype=wide) for each in inputs]
-    tensors = [each.to(wide).contiguous() for each in torch.broadcast_tensors(*tensors)]  # type: ignore[no-untyped-call]
+    tensors = [each.to(wide).contiguous() for each in torch.broadcast_tensors(*tensors)]
     result = operators.pointwise(name, *tensors) if tensors[0].numel() else tensors[0].clone()
     return result.to(dtype) if dtype.is_floating_point else result
 

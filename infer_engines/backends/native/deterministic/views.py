@@ -1,4 +1,4 @@
-"""Makes a view of a model compute under `InvariantMode`, and fits its attention and its mixers to that."""
+"""Makes a view of a model compute under `InvariantMode`, and fits its attention to the kernel."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,14 +13,11 @@ from torch.nn import functional
 from infer_engines import devices
 from infer_engines.backends.native.attention.interface import PagedAttention
 from infer_engines.backends.native.attention.kv_cache import LayerShape
-from infer_engines.backends.native.deterministic.mode import InvariantMode, NotInvariantError
+from infer_engines.backends.native.deterministic.mode import InvariantMode
 from infer_engines.backends.native.deterministic.operators import InvariantOperators
-from infer_engines.backends.native.recurrent.fusions import RecurrentFusions
-from infer_engines.backends.native.recurrent.substitutes import DeltaRule
-from infer_engines.backends.native.state.layout import Mixer, StateLayout
 from infer_engines.models.lora_forward import LoraForward, lora_forward_of
 
-_LANES = 16  # the C attention and the delta rule's kernels take whole vectors
+_LANES = 16  # the C attention takes whole vectors
 
 
 def make_invariant_(view: Any, operators: InvariantOperators) -> None:
@@ -74,19 +71,3 @@ class _PaddedAttention:
         query, key, value = (functional.pad(each, (0, width - each.shape[3])) for each in (query, key, value))
         options = options | {"scaling": options.get("scaling") or key_dim**-0.5}
         return self.inner.attend(module, query, key, value, options)[..., :value_dim].contiguous()
-
-
-def recurrent_prefill(layout: StateLayout, view: Any, fusions: RecurrentFusions | None) -> StateLayout:
-    """A chunked scan rounds by where its chunks start, so a mixer that has one prefills as it decodes."""
-    if layout.unpaged:
-        raise NotInvariantError(f"{layout.unpaged[0].path} attends in its own code, whose sums depend on the chunks")
-    if fusions:
-        fusions.only(DeltaRule).use_in_(view)
-
-    def takes_chunks(mixer: Mixer) -> bool:
-        """A convolution does, and the kernel of the delta rule, which is recurrent in a prefill too."""
-        states = [tensor for (_, (name, _)), tensor in mixer.tensors.items() if name != "conv_states"]
-        fit = all(each.dtype is torch.float32 and not any(size % _LANES for size in each.shape[2:]) for each in states)
-        return not states or (fit and "forward" in vars(view.get_submodule(mixer.path)))
-
-    return replace(layout, recurrent=[replace(each, by_token=not takes_chunks(each)) for each in layout.recurrent])

@@ -23,7 +23,7 @@ from infer_engines.backends.native.cpu.sampling import CpuSampling
 from infer_engines.backends.native.cuda.recorder import CudaRecorder
 from infer_engines.backends.native.deterministic.operators import InvariantOperators
 from infer_engines.backends.native.deterministic.sampling import InvariantSampling
-from infer_engines.backends.native.deterministic.views import make_invariant_, recurrent_prefill
+from infer_engines.backends.native.deterministic.views import make_invariant_
 from infer_engines.backends.native.fusions.modules import Fusions
 from infer_engines.backends.native.graphs.runner import GraphRunner, Recorder, StepLimits
 from infer_engines.backends.native.peft_lora import replace_peft_layers_
@@ -33,6 +33,7 @@ from infer_engines.backends.native.runner import Runner, inference_on, prepare_f
 from infer_engines.backends.native.startup import invariance_checks, memory, self_test
 from infer_engines.backends.native.startup.attention_checks import compare_attention
 from infer_engines.backends.native.startup.fusion_checks import FusionChecks
+from infer_engines.backends.native.startup.recurrent_prefill import recurrent_prefill
 from infer_engines.backends.native.startup.sampling_checks import compare_sampling
 from infer_engines.backends.native.startup.verdicts import MismatchError
 from infer_engines.backends.native.state.layout import StateLayout
