@@ -57,7 +57,9 @@ def compile_library(compiler: tuple[str, ...], flags: tuple[str, ...], library: 
     kernels = sorted(set(SOURCES.glob("*.c")) - {_CLANG_OPENMP})
     whole.write_text("".join(f'#include "{path.name}"\n' for path in kernels))
     openmp = ["-Xclang", "-fopenmp"] if is_clang else ["-fopenmp"]  # Apple's clang refuses the plain flag
-    _run(*compiler, *flags, *openmp, "-I", str(SOURCES), "-c", str(whole), "-o", str(code))
+    # On some CPUs GCC would not fuse the multiply-adds of a lone sum, so a row would round otherwise than in a batch.
+    fusing = [] if is_clang else ["--param=avoid-fma-max-bits=0"]
+    _run(*compiler, *flags, *openmp, *fusing, "-I", str(SOURCES), "-c", str(whole), "-o", str(code))
     linking = [str(_CLANG_OPENMP)] if is_clang else []
     linking += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     _run(*compiler, *flags, "-shared", str(code), *linking, "-lm", "-o", str(library))
