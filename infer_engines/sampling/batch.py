@@ -48,12 +48,15 @@ class Batch:
             if settings.mask_rows is not None:
                 masks = Masks(kept[settings.mask_rows], settings.largest_top_k)
         if settings.most_top_logprobs:
-            table = torch.cat([table, self._top_logprobs(logits, kept, picks)], 1)
+            table = torch.cat([table, self._top_logprobs(logits, restricted, kept, picks)], 1)
         return Launched(token_ids, devices.Download(table), masks)
 
-    def _top_logprobs(self, logits: Tensor, kept: Tensor | None, picks: Picks) -> Tensor:
-        temperatures = self._settings.reals[:, 3:]
-        is_sampled = temperatures == 0
-        ranked = logits if kept is None else torch.where(is_sampled, kept, logits)
-        values, ids = self._kernels.topk(ranked, self._settings.most_top_logprobs)
-        return torch.stack([ids.float(), picks.logprobs_of_top(values, temperatures.masked_fill(is_sampled, 1))], -1)
+    def _top_logprobs(self, logits: Tensor, restricted: Tensor, kept: Tensor | None, picks: Picks) -> Tensor:
+        """Ranked before the temperature, as `score` ranks them: the scaling can round two logits to one."""
+        reals = self._settings.reals
+        is_sampled = reals[:, 3:] == 0
+        if kept is not None:
+            logits = torch.where(is_sampled, restricted.masked_fill(kept == -torch.inf, -torch.inf), logits)
+        values, ids = self._kernels.topk(logits, self._settings.most_top_logprobs)
+        temperatures = torch.where(is_sampled, reals[:, :1], reals[:, 3:])
+        return torch.stack([ids.float(), picks.logprobs_of_top(values, temperatures)], -1)

@@ -136,7 +136,8 @@ def checked_copy(adapter: AdapterWeights, layout: Layout) -> AdapterWeights:
     faults.raise_if_any("the adapter")
 
     def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return tensor.detach().to("cpu", dtype, copy=True)
+        """Contiguous, as its copy for a graph is, so that the same kernel takes both."""
+        return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
     return AdapterWeights(
         {name: tuple(lora.map(copy) for lora in loras) for name, loras in adapter.loras.items()},

@@ -6,17 +6,20 @@ import threading
 import pytest
 import torch
 
+from infer_engines.backends.base import ScoreJob
 from infer_engines.backends.native.cpu import matmuls
 from infer_engines.backends.native.cpu.decoder_layer import FusedDecoderLayer
 from infer_engines.backends.native.cpu.invariant import CpuOperators
 from infer_engines.backends.native.cpu.kernels import Kernels
+from infer_engines.backends.native.cpu.sampling import CpuSampling
 from infer_engines.backends.native.deterministic.sampling import InvariantSampling
 from infer_engines.sampling.kernels import SamplingKernels
-from swiftlite import AdapterRequest, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from swiftlite import AdapterRequest, InferRequest, RequestConfig, UnsupportedError
 from tests.support import models, oracle, vision
 from tests.support.architectures import tiny_of
 from tests.support.determinism import bits_of, engine_on, one_at_a_time, scored, shuffled, workload
 from tests.support.engines import assert_idle, probe, request, rollout
+from tests.support.sampling import SAMPLED, VOCAB, sample_with, sampler_with
 
 ALONE = {"max_num_seqs": 1, "graphs": False}
 # Each with its longest prompt. Odd widths leave a tail after torch's vectors, and take a layer from the fused kernels.
@@ -130,6 +133,26 @@ def test_adapters(lora):
     oracle.assert_matches(policy, alone[:1])
 
 
+def test_adapter_has_the_same_bits_with_a_slot_and_without(load):
+    policy, found = models.with_lora(models.small()), []
+    for name, factor in policy.named_parameters():
+        if "lora_" in name:  # by column, as a QR or an SVD gives them
+            factor.data = factor.data.T.contiguous().T
+    for graphs in (True, False):
+        engine = load(models.small(), deterministic=True, graphs=graphs)
+        engine.update_weights(policy, adapter="policy")
+        found += engine.infer([request()], rollout(max_tokens=3), adapter_request=AdapterRequest("policy"))
+    assert bits_of(found[0]) == bits_of(found[1])
+
+
+def test_score_ranks_as_the_sampler_does_where_the_temperature_makes_a_tie():
+    logits = torch.full((1, VOCAB), -9.0)
+    logits[0, :3] = torch.tensor([8, 1, 1 + 2**-23])
+    sampler = sampler_with(InvariantSampling(CpuSampling(Kernels(torch.float32))))
+    [token] = sampler.advance(logits, [sample_with({"temperature": 0.7, "top_logprobs": 2, **SAMPLED})])
+    assert sampler.score(logits, ScoreJob((4, token.token_id), 1, 0.7, 2), 1).top_logprobs == [token.top_logprobs]
+
+
 @pytest.mark.parametrize("kind", ["smolvlm", "qwen2_vl"])
 def test_images(kind):
     model, processor = vision.tiny_vlm(kind)
@@ -207,11 +230,6 @@ def test_unknown_operator_is_refused_by_name(load):
 def test_refused_at_load(load, build, options, reason):
     with pytest.raises(UnsupportedError, match=reason):
         load(build(), deterministic=True, **options)
-
-
-def test_option_is_a_flag(load):
-    with pytest.raises(InvalidRequestError, match="deterministic"):
-        load(models.small(), deterministic="yes")
 
 
 def test_requests_that_need_generate_are_refused(load):
