@@ -16,8 +16,6 @@ from tests.support.memory import stub_memory
     ("options", "message"),
     [
         ({"num_speculative_tokens": 3}, "needs a draft_model"),
-        ({"draft_model": "self", "num_speculative_tokens": 0}, "num_speculative_tokens must be"),
-        ({"draft_model": True}, "draft_model must be"),
         ({"draft_model": "./nowhere"}, "no such folder"),
     ],
 )

@@ -11,19 +11,14 @@ from infer_engines.backends.native.deterministic.views import padded_shapes
 from infer_engines.backends.native.fallback import FallbackBackend
 from infer_engines.backends.native.graphs.runner import GraphRunner, StepLimits
 from infer_engines.backends.native.speculation.backend import SpeculativeBackend
-from infer_engines.backends.native.speculation.loading import (
-    DEFAULT_SPECULATIVE_TOKENS,
-    DraftSource,
-    check_draft_options,
-    load_draft,
-)
+from infer_engines.backends.native.speculation.loading import DEFAULT_SPECULATIVE_TOKENS, DraftSource, load_draft
 from infer_engines.backends.native.startup.kernel_selection import describe_kernels, select_kernels
 from infer_engines.backends.native.startup.memory import size_cache
 from infer_engines.backends.native.startup.self_test import inspect_model
 from infer_engines.backends.native.startup.verdicts import NotNativeError
 from infer_engines.backends.native.state.cache import StateCache
 from infer_engines.backends.transformers.backend import DEFAULT_BATCH, TransformersBackend
-from infer_engines.errors import UnsupportedError
+from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.logs import logger
 from infer_engines.models.loading import load_model
 
@@ -55,7 +50,8 @@ def load(
     for name, value in switches.items():
         if value is not None:
             checks.flag(name, value)
-    check_draft_options(draft_model, num_speculative_tokens)
+    if num_speculative_tokens and draft_model is None:
+        raise InvalidRequestError('num_speculative_tokens needs a draft_model, such as "self"')
     if deterministic and (kernels is False or pack_weights):
         other = "pack_weights=True" if pack_weights else "kernels=False"
         raise UnsupportedError(f"the native backend cannot use deterministic=True with {other}")

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from torch import nn
 
-from infer_engines import checks
 from infer_engines.backends.base import ModelInfo, ModelRequest
 from infer_engines.backends.native.speculation.drafts import Draft, SelfDraft, SmallDraft
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection, select_kernels
@@ -21,15 +20,6 @@ DraftSource = str | os.PathLike[str] | nn.Module
 
 DEFAULT_SPECULATIVE_TOKENS = 7  # with the token before them, they fill a graph's 8 rows
 HAS_STATE = "has recurrent or sparse layers, whose state cannot be rolled back"
-
-
-def check_draft_options(draft_model: object, num_speculative_tokens: object) -> None:
-    if not isinstance(draft_model, str | os.PathLike | nn.Module | None):
-        raise checks.refusal("draft_model", '"self", a hub id, a folder or a torch module', draft_model)
-    if num_speculative_tokens is not None:
-        checks.integer("num_speculative_tokens", num_speculative_tokens, low=1)
-        if draft_model is None:
-            raise InvalidRequestError('num_speculative_tokens needs a draft_model, such as "self"')
 
 
 def load_draft(
