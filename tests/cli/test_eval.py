@@ -178,3 +178,11 @@ def test_harness_task_on_two_checkpoints(swift, checkpoint, loads):
 def test_mistakes(swift, checkpoint, loads, line, cause):
     assert cause in swift("eval", *(checkpoint if word == "M" else word for word in line.split())).status
     assert not loads
+
+
+def test_deterministic_records_do_not_depend_on_the_batch_size(swift, checkpoint, loads):
+    command = ["eval", "--model", checkpoint, *JOB, "--metric", "acc", "--n", 2, "--deterministic"]
+    for size in (1, 4):
+        assert swift(*command, "--max_batch_size", size, "--result_path", f"{size}.jsonl").status == 0
+    assert [(each["deterministic"], each["max_num_seqs"]) for each in loads] == [(True, 1), (True, 4)]
+    assert records("1.jsonl") == records("4.jsonl")

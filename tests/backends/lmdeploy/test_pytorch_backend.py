@@ -133,6 +133,8 @@ def test_nothing_is_kept_of_requests_or_after_closing(start_pytorch, checkpoint)
         ({"tp": 2}, UnsupportedError, 'lmdeploy.*tp.*engine="turbomind"'),
         ({"devices": [0]}, UnsupportedError, "lmdeploy.*devices"),
         ({"max_batch_size": 2}, UnsupportedError, "lmdeploy.*max_batch_size.*max_num_seqs"),
+        ({"deterministic": True}, UnsupportedError, "lmdeploy backend does not support deterministic"),
+        ({"draft_model": "self"}, UnsupportedError, "lmdeploy backend does not support draft_model"),
         ({"cache_block_seq_len": 64}, UnsupportedError, "lmdeploy.*'cache_block_seq_len'"),
         ({"cache_max_entry_count": 7}, InvalidRequestError, "cache_max_entry_count"),
         ({"num_gpu_blocks": 16, "max_model_len": 1000}, UnsupportedError, "lmdeploy.*holds only.*max_model_len"),
