@@ -105,6 +105,9 @@ class LocalModel:
         """Those of the trainer's that the engine computes with as they are."""
         return {slot.name: slot.tensor for slot in slots(self._module) if not slot.lora_layers} if self.shared else {}
 
+    def parameter_ids(self) -> set[int]:
+        return {*map(id, self._module.parameters())}
+
     def untie(self, name: str, tied: Tensor) -> Tensor:
         self._layout = None
         return install_(self._module, name, torch.empty_like(tied))

@@ -209,6 +209,17 @@ def test_shared_weights_are_quantized_again_only_when_acceptance_falls(load, mon
     assert rate > 0.5
 
 
+def test_copy_follows_new_parameters_over_the_same_memory(load):
+    """The model's graphs hold for them, and the draft's would read copies that have been freed."""
+    engine = load(model := models.small("qwen3_moe", moe_intermediate_size=32), graphs=True, **SELF)
+    engine.infer([request()], rollout())
+    model.load_state_dict(model.state_dict(), assign=True)
+    model.load_state_dict(models.small("qwen3_moe", seed=1, moe_intermediate_size=32).state_dict())
+    responses, rate = rate_of(engine, lambda: engine.infer([request()], rollout(max_tokens=60, temperature=0)))
+    oracle.assert_matches(model, responses)
+    assert rate > 0.5
+
+
 def test_each_adapter_drafts_with_its_own_lora(load):
     def answers(engine):
         with engine.core.loop.paused("wait"):  # so that they start together
@@ -250,20 +261,36 @@ def test_images(load, draft):
         assert (rate > 0.7) == (draft == "self" and not share)
 
 
-def test_smaller_model_catches_up_once_for_a_group_and_again_after_sleep(load, monkeypatch):
-    engine, tokens = load(model := models.small(), draft_model=model, max_batch_tokens=24), []
-    executor = native_of(engine)._draft._executor
-    after(monkeypatch, executor, "execute", lambda _, spans, step: tokens.append(step.tokens))
-    drafts.force(monkeypatch, [0, 0, 0, 3, 7])
+def test_smaller_model_catches_up_in_chunks_once_for_a_group_and_again_after_sleep(load, monkeypatch):
+    engine, chunks, steps = load(model := models.small(), draft_model=model, max_batch_tokens=24), [], []
+    native = native_of(engine)
+    after(monkeypatch, native._draft._executor, "execute", lambda _, spans, step: chunks.append(step.tokens))
+    after(monkeypatch, native, "step", lambda: steps.append(sum(chunks) - sum(steps)))
+    drafts.force(monkeypatch, [0, 3, 7])
     for _ in range(2):
-        tokens.clear()
+        before = sum(chunks)
         responses, rate = rate_of(engine, lambda: engine.infer([request(80)], rollout(n=3, max_tokens=12)))
         oracle.assert_matches(model, responses)
         assert rate == 1
-        assert 80 <= sum(tokens) < 120
+        assert 80 <= sum(chunks) - before < 120
         engine.sleep(2)
         engine.wake_up()
         engine.update_weights(model)
+    assert max(steps) == 24  # a new request waits for no more
+
+
+def test_smaller_model_catches_up_again_after_an_error(load, monkeypatch, caplog):
+    def fail_once(*_):
+        patch.undo()
+        raise torch.OutOfMemoryError
+
+    engine = load(model := models.small(), draft_model=model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native_of(engine)._draft._executor, "execute", fail_once)
+        _, rate = rate_of(engine, lambda: engine.infer([request(80, seed=7)], rollout(max_tokens=20, temperature=0)))
+    assert rate == 1
+    assert "OutOfMemoryError" in caplog.text
+    caplog.clear()
 
 
 def test_smaller_model_forgets_the_keys_of_its_wrong_drafts(load, monkeypatch):
@@ -290,6 +317,18 @@ def test_nan_after_a_wrong_draft_fails_nobody(load, monkeypatch):
     model.model.embed_tokens.weight.data[999] = torch.nan
     drafts.spoil(monkeypatch, 0.3, lambda logits: logits.index_fill(0, torch.tensor(999), 100))
     assert_same(load(model, **SELF).infer([request()], rollout(n=2)), expected)
+
+
+def test_nan_past_a_stop_string_fails_nobody_when_drafting_begins_there(load, monkeypatch):
+    """With overlap, the token that completes the stop string is still unread then."""
+    model = models.tiny()
+    [[first, other]] = ids_of(load(model).infer([request()], rollout(n=2)))
+    model.model.embed_tokens.weight.data[first[3]] = torch.nan
+    engine = load(model, overlap=True, **SELF)
+    drafts.force(monkeypatch, [0, 0, 0, 0, 3, 3])
+    config = rollout(n=2, stop=[models.smol_tokenizer().decode(first[3])])
+    assert ids_of(engine.infer([request()], config)) == [[first[:4], other]]
+    assert engine.stats().accepted_tokens
 
 
 def test_error_of_the_draft_is_a_warning_and_one_of_the_model_is_a_failure(load, monkeypatch, caplog):

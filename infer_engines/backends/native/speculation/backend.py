@@ -78,12 +78,13 @@ class SpeculativeBackend(NativeBackend):
             return self._verify_next(self._round)
         if not (depth := self.policy.depth(len(self.scheduler.running))):
             return self._advance_without_drafts()
-        outputs = self._read()  # a draft needs the last token on the host
+        if self._unread:  # a draft needs the last token on the host, and the engine must see if its text ends a sample
+            return self._read()
         step = self.scheduler.schedule()
         if only_decodes(step) and (begun := self._begin_round(step, depth)):
-            return outputs + self._verify_next(begun)
+            return self._verify_next(begun)
         started = perf_counter()
-        outputs += self._sample(self._execute(step)) + self._read()
+        outputs = self._sample(self._execute(step)) + self._read()
         self._note_step(self._launched, perf_counter() - started)
         return outputs
 
@@ -108,8 +109,11 @@ class SpeculativeBackend(NativeBackend):
         depth = min(depth, self.policy.most_rows // len(step.spans) - 1)  # some may have been admitted since
         started, begun = perf_counter(), Round(self.scheduler, step, depth, self._draft.max_model_len)
         self._verify_seconds = perf_counter() - started
+        misses = len(begun.drafting)  # if it fails
         try:
-            if begun.drafting and self._draft_and_execute(begun):
+            if not (begun.drafting and self._draft.prepare(begun.drafting, self.policy)):
+                misses = 0
+            elif self._draft_and_execute(begun):
                 self._round = begun
                 self._draft_tokens += begun.drafts
                 return begun
@@ -119,13 +123,12 @@ class SpeculativeBackend(NativeBackend):
                 logger.warning("A step ran without its drafts, which failed: %s: %s", type(error).__name__, str(error))
         finally:
             self._draft_sampler.clear()
-        self.policy.note_drafts(len(begun.drafting), right=0)
+        self.policy.note_drafts(misses, right=0)
         begun.release()
         return None
 
     def _draft_and_execute(self, begun: Round) -> bool:
         """False if any logits are NaN, since attention can carry that from a wrong draft to the tokens before it."""
-        self._draft.prepare(begun.drafting, self.policy)  # not timed, since later rounds will not repeat it
         started = perf_counter()
         begun.draft(self._draft, self._draft_sampler)
         drafted = perf_counter()

@@ -36,8 +36,11 @@ class Draft(ABC):
         """Once, before that is allocated."""
 
     @abstractmethod
-    def prepare(self, sequences: list[Sequence], policy: DraftPolicy) -> None:
-        """Before a round, with the work that was put off while nothing was drafted."""
+    def prepare(self, sequences: list[Sequence], policy: DraftPolicy) -> bool:
+        """Does work that was put off while nothing was drafted, and returns whether a round can begin.
+
+        It is not timed, since later rounds will not repeat it.
+        """
 
     @abstractmethod
     def next_logits(self, sequences: list[Sequence]) -> Tensor:
@@ -66,17 +69,19 @@ class SelfDraft(Draft):
     def __init__(self, model: LocalModel, kernels: KernelSelection) -> None:
         self._model = model
         self._weights = Int8Weights(model, kernels)
+        self._sources: set[int] = set()  # the ids of the parameters that the copy was made from, while there is one
         self._quantize()
 
     def use_cache(self, cache: KVCache, limits: StepLimits) -> None:
         self._executor = ModelExecutor(self._model, cache, self._weights.selection, limits._replace(max_batch_tokens=0))
 
-    def prepare(self, sequences: list[Sequence], policy: DraftPolicy) -> None:
+    def prepare(self, sequences: list[Sequence], policy: DraftPolicy) -> bool:
         """Shared weights may change whenever the engine is idle, so there it waits for a sign that they have."""
-        still_serves = self._model.shared and self._exists and policy.acceptance >= _LOW_ACCEPTANCE
+        still_serves = self._model.shared and self._sources and policy.acceptance >= _LOW_ACCEPTANCE
         if self._may_be_stale and not still_serves:
             self._quantize()
             policy.forget_acceptance()
+        return True
 
     def next_logits(self, sequences: list[Sequence]) -> Tensor:
         step = Step([_last_token(sequence) for sequence in sequences])
@@ -87,11 +92,13 @@ class SelfDraft(Draft):
 
     @property
     def absent_bytes(self) -> int:
-        return 0 if self._exists else self._weights.nbytes
+        return 0 if self._sources else self._weights.nbytes
 
     def refresh(self, adapter: Adapter | None) -> None:
         self._executor.refresh(adapter)
-        self._may_be_stale |= adapter is None
+        if adapter is None:
+            self._may_be_stale = True
+            self._free_if_replaced()
 
     def capture_graphs(self) -> None:
         if self._may_be_stale:
@@ -102,15 +109,21 @@ class SelfDraft(Draft):
         self._executor.refresh(None)
         self._executor.release_weights()
         self._weights.free()
-        self._exists, self._may_be_stale = False, True
+        self._sources, self._may_be_stale = set(), True
 
     def close(self) -> None:
         self.sleep()
 
     def _quantize(self) -> None:
+        self._free_if_replaced()
         with inference_on(self._model.device):
             self._weights.quantize()
-        self._exists, self._may_be_stale = True, False
+        self._sources, self._may_be_stale = self._model.parameter_ids(), False
+
+    def _free_if_replaced(self) -> None:
+        """A new parameter gets a new copy, even over the same memory, and the graphs would still read the old one."""
+        if self._sources and self._sources != self._model.parameter_ids():
+            self.sleep()
 
 
 class DraftCache(KVCache):
@@ -142,21 +155,27 @@ class SmallDraft(Draft):
         limits = limits._replace(max_batch_tokens=0)  # no graphs for its prefill
         self._executor = ModelExecutor(self._model, self._cache, self._kernels, limits, self._clamp_ids_)
 
-    def prepare(self, sequences: list[Sequence], policy: DraftPolicy) -> None:
-        """Computes the keys that it lacks, but for those of the last two tokens, which a round's first pass takes."""
+    def prepare(self, sequences: list[Sequence], policy: DraftPolicy) -> bool:
+        """Computes one chunk of the keys that it lacks, so that a new request waits no longer than for a prefill."""
         self._model.restore()
         step = Step()
         for sequence in sequences:
-            self._claim_blocks(sequence)
-            while (start := sequence.drafted) < len(sequence.token_ids) - 2:
+            self._skip_held_blocks(sequence)
+            start = sequence.drafted
+            if _is_behind(sequence) and step.tokens < self._chunk:
                 sequence.drafted = end = min(len(sequence.token_ids) - 1, start + self._chunk - step.tokens)
                 step.spans.append(Span(replace(sequence, images=None), start, end, end, ()))
                 step.tokens += end - start
-                if step.tokens == self._chunk:
-                    self._executor.execute(None, step.spans, step)
-                    step = Step()
-        if step.spans:
-            self._executor.execute(None, step.spans, step)
+            self._note_blocks(sequence, start)  # now, for the next one that shares them
+        try:
+            if step.spans:
+                self._executor.execute(None, step.spans, step)
+        except BaseException:
+            self._cache.hashes.clear()
+            for sequence in sequences:
+                sequence.drafted = 0
+            raise
+        return not any(map(_is_behind, sequences))
 
     def next_logits(self, sequences: list[Sequence]) -> Tensor:
         spans = []
@@ -193,21 +212,31 @@ class SmallDraft(Draft):
         self._executor.release_weights()
         self._model.close()
 
-    def _claim_blocks(self, sequence: Sequence) -> None:
-        """Skips the full blocks in which it has the sequence's keys already, and notes what the others will hold."""
-        held = self._cache.hashes
-        hashes = sequence.hashes((len(sequence.token_ids) - 1) // BLOCK_SIZE, BLOCK_SIZE)
-        for index in range(max(sequence.drafted // BLOCK_SIZE - 1, 0), len(sequence.blocks)):
-            block, wanted = sequence.blocks[index], hashes[index] if index < len(hashes) else None
-            if wanted and held.get(block) == wanted and sequence.drafted == index * BLOCK_SIZE:
-                sequence.drafted += BLOCK_SIZE
-            held[block] = wanted
+    def _skip_held_blocks(self, sequence: Sequence) -> None:
+        """The full ones in which it has the sequence's keys already."""
+        for index in range(sequence.drafted // BLOCK_SIZE, (len(sequence.token_ids) - 1) // BLOCK_SIZE):
+            end = (index + 1) * BLOCK_SIZE
+            if self._cache.hashes.get(sequence.blocks[index]) != sequence.hash_of(end, BLOCK_SIZE):
+                break
+            sequence.drafted = end
+
+    def _note_blocks(self, sequence: Sequence, start: int) -> None:
+        """What they hold, from the one before position `start` on, which the last round may have filled."""
+        for index in range(max(start // BLOCK_SIZE - 1, 0), len(sequence.blocks)):
+            end = (index + 1) * BLOCK_SIZE
+            is_full = end <= sequence.drafted
+            self._cache.hashes[sequence.blocks[index]] = sequence.hash_of(end, BLOCK_SIZE) if is_full else None
 
     def _clamp_ids_(self, view: Any) -> None:
         """The model may have more, such as an image token."""
         embedding = view.get_input_embeddings()
         if (rows := len(embedding.weight)) < self._vocab_size:
             embedding.register_forward_pre_hook(lambda module, args: (args[0].clamp(max=rows - 1), *args[1:]))
+
+
+def _is_behind(sequence: Sequence) -> bool:
+    """A round's first pass can take the last two tokens."""
+    return sequence.drafted < len(sequence.token_ids) - 2
 
 
 def _last_token(sequence: Sequence) -> Span:
