@@ -3,7 +3,7 @@
     python benchmarks/options.py --model HuggingFaceTB/SmolLM2-360M-Instruct --options draft
     python benchmarks/options.py --options deterministic --cases rollout
 
-A plain engine and one with the option share the model's tensors, and take turns on each workload with the same seeds.
+A plain engine and one with the option take turns on each workload, with the same seeds. Prefill is timed.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import psutil
 import workloads
 from transformers import AutoModelForCausalLM
 from workloads import Workload
@@ -66,12 +65,10 @@ def compare(case: str, workload: Workload, plain: InferEngine, other: InferEngin
 
 
 @contextlib.contextmanager
-def warmed_up(model: Any, **options: Any) -> Iterator[InferEngine]:
-    before = psutil.Process().memory_info().rss
-    with load_engine(model, share_weights=True, kv_cache_bytes=2 << 30, **options) as engine:
-        run(engine, Workload([workloads.random_ids(16, seed=0)], [48]), seed=0)
-        gained = (psutil.Process().memory_info().rss - before) / 1e6
-        print(f"{options or 'Plain'}: with its first answer, it adds {gained:.0f} MB to the process")
+def warmed_up(model: Any, is_shared: bool, **options: Any) -> Iterator[InferEngine]:
+    with load_engine(model, share_weights=is_shared, kv_cache_bytes=2 << 30, **options) as engine:
+        for length in (48, 5, 3):  # which captures the graphs of one stream
+            run(engine, Workload([workloads.random_ids(16, seed=0)], [length]), seed=0)
         yield engine
 
 
@@ -82,15 +79,17 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--options", nargs="+", choices=OPTIONS, default=["draft"])
     parser.add_argument("--draft-model", default="self")
+    parser.add_argument("--shared", action="store_true", help="the engines share the model's tensors")
     parser.add_argument("--cases", metavar="REGEX", default="", help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=1, help="the median counts")
     parser.add_argument("--shorten", metavar="FACTOR", type=int, default=1, help="divides the answers' lengths")
     arguments = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype).to(arguments.device)
-    with warmed_up(model) as plain:
+    with warmed_up(model, arguments.shared) as plain:
         for name in arguments.options:
             options = OPTIONS[name] | ({"draft_model": arguments.draft_model} if "draft_model" in OPTIONS[name] else {})
-            with warmed_up(model, **options) as other:
+            with warmed_up(model, arguments.shared, **options) as other:
+                print(options)
                 for case, make in CASES.items():
                     if re.search(arguments.cases, case):
                         compare(

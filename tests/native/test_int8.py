@@ -37,8 +37,9 @@ def rounded(module):
         is_linear = type(layer) in (torch.nn.Linear, Conv1D) and "lora_" not in name
         for weight in layer.parameters(recurse=False):
             if weight.ndim == 3 or (is_linear and weight.ndim == 2):
-                step = weight.abs().amax(0 if type(layer) is Conv1D else -1, keepdim=True) / 127
-                weight.copy_((weight / step).round() * step)
+                for group in (weight.T if type(layer) is Conv1D else weight).split(64, -1):
+                    step = group.abs().amax(-1, keepdim=True) / 127
+                    group.copy_((group / step).round() * step)
     return module
 
 

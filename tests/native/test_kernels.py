@@ -92,8 +92,9 @@ def test_linear_in_8_bits(kernels, columns, depth):
     weight, bias, x = noise(kernels, columns, depth) / depth**0.5, noise(kernels, columns), noise(kernels, 14, depth)
     weight[1:2] = 0
     copy, gate = (Int8Matrix.empty_like(weight).quantize_(each) for each in (weight, weight.flip(0)))
-    exact = copy.values.double() * copy.scales[:, None]
-    assert ((exact - weight).abs() <= weight.double().abs().amax(1, keepdim=True) / 253).all()
+    exact = copy.values.double() * copy.scales.repeat_interleave(64, 1)[:, :depth]
+    for errors, group in zip((exact - weight).split(64, 1), weight.double().split(64, 1), strict=True):
+        assert (errors.abs() <= group.abs().amax(1, keepdim=True) / 253).all()
     expected = functional.linear(x.double(), exact, bias.double())
     for rows in (1, 2, 3, 14):
         assert_close(kernels.linear(x[:rows], copy, bias), expected[:rows])

@@ -77,8 +77,9 @@ def assert_int8_linear(rows, depth, columns, dtype, device="cpu"):
         device, torch.int8
     )
     x, bias = random(1, rows, depth, dtype=dtype, device=device), random(columns, dtype=dtype, device=device)
-    scales = torch.linspace(0.5, 2, columns, device=device) / 128 / depth**0.5
-    exact = x.double() @ (weight.double() * scales[:, None]).T
+    groups = -(-depth // 64)
+    scales = torch.linspace(0.5, 2, groups * columns, device=device).view(groups, columns).T / 128 / depth**0.5
+    exact = x.double() @ (weight.double() * scales.repeat_interleave(64, 1)[:, :depth]).T
     assert_right(found := int8.linear(x, weight, scales, bias), exact + bias)
     assert found.dtype is dtype
     assert_right(int8.linear(x[0, 0], weight, scales, None), exact[0, 0])

@@ -78,7 +78,7 @@ def test_draw_beside_a_row_with_a_bias(compiled, monkeypatch):  # noqa: F811
 
 
 def test_int8_linear(compiled, tmp_path):  # noqa: F811
-    weight, scales = torch.empty(1024, 1024, dtype=torch.int8), torch.empty(1024)
+    weight, scales = torch.empty(1024, 1024, dtype=torch.int8), torch.empty(1024, 16)
     for dtype in torch.bfloat16, torch.float32:
         for tokens in TOKENS:
             int8.linear(torch.empty(1, tokens, 1024, dtype=dtype), weight, scales, None)

@@ -105,7 +105,7 @@ def test_int8_linear(rows, dtype):
 
 
 def test_int8_linear_checks_what_it_would_read():
-    x, weight, scales = torch.ones(2, 8), torch.ones(4, 8, dtype=torch.int8), torch.ones(4)
+    x, weight, scales = torch.ones(2, 8), torch.ones(4, 8, dtype=torch.int8), torch.ones(4, 1)
     assert int8.linear(x[:0], weight, scales, None).shape == (0, 4)
     for arguments in (x[:, :7], weight, scales, None), (x, weight, scales[:3], None), (x, weight, scales, x[0]):
         with pytest.raises(ValueError, match="cannot multiply"):

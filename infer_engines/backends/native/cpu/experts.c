@@ -27,7 +27,7 @@ static int64_t sort_by_expert(const int64_t *chosen, int64_t choices, int64_t co
 INLINE Linear matrix_at(Linear stack, int64_t index, int64_t depth) {
     int64_t first = index * stack.columns, size = size_of(stack.scales ? INT8 : ELEMENTS);
     stack.weight = (const char *)stack.weight + first * depth * size;
-    if (stack.scales) stack.scales += first;
+    if (stack.scales) stack.scales += first * CEIL_DIV(depth, GROUP);
     return stack;
 }
 

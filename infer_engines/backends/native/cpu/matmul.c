@@ -22,7 +22,7 @@ static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) 
 #pragma omp for collapse(2) schedule(static) nowait
     for (int64_t row = 0; row < rows; row += SHRUNK_ROWS)
         for (int64_t first = 0; first < width; first += PANEL)
-            multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, FLOATS,
+            multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, NULL, FLOATS,
                              layer.lora->rank, first, layer.low_rank + row * width + first, width);
 }
 

@@ -7,6 +7,8 @@
 #define STEP (int)(sizeof(vec) / sizeof(element))
 #define PANEL 16                       // columns that are finished together
 #define CHUNK_BYTES 2048               // of a long row at a time, so that a tile's weights stay in the first cache
+#define GROUP 64                       // int8 weights that share a scale
+#define SCALES_AHEAD 256               // that are prefetched
 #define MOST_ROWS 128                  // of x at a time,
 #define MOST_ROW_BYTES (200 * 1024)    // and so few that they stay in the second cache
 
@@ -21,7 +23,7 @@ typedef struct {
 
 typedef struct {
     const void *weight;   // [columns, depth]
-    const float *scales;  // [columns] if the weight is int8, or null if it has elements
+    const float *scales;  // [columns, groups] if the weight is int8, or null if it has elements
     const element *bias;  // [columns] or null
     int64_t columns;
     const Lora *lora;     // or null
@@ -71,13 +73,12 @@ INLINE void add_totals(int rows, vec *sums, float *out, int64_t out_width) {
 #endif
 }
 
-// Adds the products of `count` elements to `out`. Meanwhile it prefetches from `ahead` bytes after each stream's start,
-// `pace` bytes in each step.
-INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char *const *weights, WeightType type,
-                          int64_t count, float *out, int64_t out_width, int64_t ahead, int64_t pace) {
-    vec sums[16] = {0};  // [rows][TILE_COLUMNS]
+// Adds the products of the elements from `k` to `end` to `sums`: [rows][TILE_COLUMNS]. Meanwhile it prefetches from
+// `ahead` bytes after each stream's start, `pace` bytes in each step.
+INLINE void sum_tile(int rows, vec *sums, const element *x, int64_t depth, const char *const *weights, WeightType type,
+                     int64_t k, int64_t end, int64_t ahead, int64_t pace) {
 #pragma GCC unroll 2  // with up to 8 rows, this measured a fifth faster on AVX2
-    for (int64_t k = 0; k < count; k += step_of(type), ahead += pace) {
+    for (; k < end; k += step_of(type), ahead += pace) {
         vec inputs[TILE_ROWS];
         UNROLLED for (int row = 0; row < rows; row++)
             if (type != ELEMENTS) inputs[row] = in_register(load(x + row * depth + k));
@@ -93,12 +94,27 @@ INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char 
             }
         }
     }
+}
+
+// Adds the products of `count` elements to `out`.
+INLINE void multiply_tile(int rows, const element *x, int64_t depth, const char *const *weights,
+                          const float *const *scales, WeightType type, int64_t count, float *out, int64_t out_width,
+                          int64_t ahead, int64_t pace) {
+    vec sums[16] = {0};
+    if (type != INT8) sum_tile(rows, sums, x, depth, weights, type, 0, count, ahead, pace);
+    for (int64_t group = 0, k = 0; type == INT8 && k < count; group++, k += GROUP, ahead += pace * GROUP / LANES) {
+        vec unscaled[16] = {0};
+        if (k + GROUP <= count) sum_tile(rows, unscaled, x, depth, weights, type, k, k + GROUP, ahead, pace);
+        else sum_tile(rows, unscaled, x, depth, weights, type, k, count, ahead, pace);
+        UNROLLED for (int i = 0; i < rows * TILE_COLUMNS; i++) sums[i] += unscaled[i] * scales[i % TILE_COLUMNS][group];
+        __builtin_prefetch(scales[0] + SCALES_AHEAD + group * TILE_COLUMNS, 0, 2);
+    }
     add_totals(rows, sums, out, out_width);
 }
 
 // PANEL columns of x @ weight.T, from the column `first` on. Columns past the last one repeat it.
-INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, WeightType type,
-                             int64_t columns, int64_t first, float *out, int64_t out_width) {
+INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, const void *weight, const float *all_scales,
+                             WeightType type, int64_t columns, int64_t first, float *out, int64_t out_width) {
     int64_t size = size_of(type), is_long = type != INT8 && depth * size > 2 * CHUNK_BYTES;
     int64_t chunks = is_long ? CEIL_DIV(depth * size, CHUNK_BYTES) : 1;
     int64_t chunk = CEIL_DIV(depth, chunks * STEP) * STEP;
@@ -107,15 +123,19 @@ INLINE void multiply_columns(const element *x, int64_t rows, int64_t depth, cons
     for (int64_t k = 0; k < depth; k += chunk)
         for (int start = 0; start < PANEL; start += TILE_COLUMNS) {
             const char *weights[TILE_COLUMNS];
-            for (int column = 0; column < TILE_COLUMNS; column++)
-                weights[column] = (const char *)weight + (MIN(first + start + column, columns - 1) * depth + k) * size;
+            const float *scales[TILE_COLUMNS];
+            for (int column = 0; column < TILE_COLUMNS; column++) {
+                int64_t index = MIN(first + start + column, columns - 1);
+                weights[column] = (const char *)weight + (index * depth + k) * size;
+                scales[column] = type == INT8 ? all_scales + index * CEIL_DIV(depth, GROUP) : NULL;
+            }
             // The next tile's weights arrive evenly while all rows pass over this one's.
             int64_t next_start = start + TILE_COLUMNS, next_k = k, count = MIN(chunk, depth - k);
             if (next_start == PANEL && k + chunk < depth) next_start = 0, next_k = k + chunk;
             else if (next_start == PANEL) next_k = 0;
             int64_t ahead = ((next_start - start) * depth + next_k - k) * size;
             for (int64_t row = 0; row < rows; row += TILE_ROWS, ahead += pace * (count / step_of(type)))
-                WITH_ROWS(rows - row, multiply_tile, x + row * depth + k, depth, weights, type, count,
+                WITH_ROWS(rows - row, multiply_tile, x + row * depth + k, depth, weights, scales, type, count,
                           out + row * out_width + start, out_width, ahead, pace)
         }
 }
@@ -153,12 +173,10 @@ static void multiply_panel(const element *x, int64_t row, int64_t rows, int64_t 
     for (int64_t i = 0; layer.lora && i < PANEL * layer.lora->rank; i += LANES)
         __builtin_prefetch(layer.lora->up + first * layer.lora->rank + i, 0, 2);
     x += row * depth;
-    if (layer.scales) {
-        multiply_columns(x, rows, depth, layer.weight, INT8, layer.columns, first, panel, PANEL);
-        for (int64_t i = 0; i < rows * PANEL; i += LANES)
-            *(vec *)(panel + i) *= load_within(layer.scales, first + i % PANEL, layer.columns);
-    } else if (layer.weight)
-        multiply_columns(x, rows, depth, layer.weight, ELEMENTS, layer.columns, first, panel, PANEL);
+    if (layer.scales)
+        multiply_columns(x, rows, depth, layer.weight, layer.scales, INT8, layer.columns, first, panel, PANEL);
+    else if (layer.weight)
+        multiply_columns(x, rows, depth, layer.weight, NULL, ELEMENTS, layer.columns, first, panel, PANEL);
     for (int column = 0; layer.bias && column < MIN(PANEL, layer.columns - first); column++)
         for (int64_t i = 0; i < rows; i++) panel[i * PANEL + column] += widen(layer.bias[first + column]);
     if (layer.lora)

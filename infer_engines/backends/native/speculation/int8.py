@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from infer_engines import cpu, devices
+from infer_engines import devices
 from infer_engines.backends.native.cpu.fusions import CpuKernelSet
 from infer_engines.backends.native.cpu.kernels import Kernels
 from infer_engines.backends.native.cpu.linears import FastLinear, linear_layers, use_matmul_
 from infer_engines.backends.native.fusions.modules import Fusions
-from infer_engines.backends.native.int8_matrix import Int8Matrix
+from infer_engines.backends.native.int8_matrix import Int8Matrix, allocate_together
 from infer_engines.backends.native.startup.kernel_selection import KernelSelection
 from infer_engines.errors import UnsupportedError
 from infer_engines.models.local import LocalModel
@@ -31,7 +31,7 @@ class Int8Weights:
         self.selection = replace(selection, use_int8_=self._use_in_)
         if self._kernels:
             self.selection = replace(self.selection, fusions=Fusions(CpuKernelSet(self._kernels, self._copies)))
-        self.nbytes = sum(each.numel() + 4 * each.shape[:-1].numel() for each in self._matrices().values())
+        self.nbytes = sum(Int8Matrix.empty_like(each.to("meta")).nbytes for each in self._matrices().values())
         if not self.nbytes:
             raise UnsupportedError('draft_model="self" needs plain linear layers, and this model has none')
 
@@ -40,11 +40,9 @@ class Int8Weights:
         matrices = self._matrices()
         for parameter in self._copies.keys() - matrices.keys():
             del self._copies[parameter]
+        if new := {parameter: matrix for parameter, matrix in matrices.items() if parameter not in self._copies}:
+            self._copies.update(zip(new, allocate_together([*new.values()]), strict=True))
         for parameter, matrix in matrices.items():
-            if parameter not in self._copies:
-                self._copies[parameter] = copy = Int8Matrix.empty_like(matrix)
-                if matrix.is_cpu:
-                    cpu.prefer_huge_pages_(copy.values)
             self._copies[parameter].quantize_(matrix)
 
     def free(self) -> None:
