@@ -237,15 +237,17 @@ void attend(const element *query, int64_t query_head_stride, int64_t query_token
             int64_t heads, int64_t kv_heads, int64_t dim, int64_t window, int64_t chunk, float scale, float softcap,
             const float *sinks, Context *scratch, int64_t threads) {
     Context *contexts = memset(scratch, 0, tokens * sizeof(Context));
+    int64_t splits = 0;  // of all tokens, about
     for (const Tile *tile = tiles; tile < tiles + tile_count; tile++)
         for (int32_t token = tile->first_token; token < tile->first_token + tile->tokens; token++) {
             int32_t end = positions[token] + 1;
             contexts[token] = (Context){tile->table, end - MIN(window, positions[token] % chunk + 1), end};
+            splits += CEIL_DIV(end - contexts[token].start, SPLIT);
         }
 
     // Whole tokens where they fit, and few enough that each thread gets several tasks.
     int64_t part = 2 * PAGE * dim, group = heads / kv_heads, rows = tokens * group;
-    int64_t task_rows = MIN(MAX(MIN(tokens * kv_heads / (3 * threads), TASK_ROWS / group), 1) * group, TASK_ROWS);
+    int64_t task_rows = MIN(MAX(MIN(MIN(splits * kv_heads / (3 * threads), tokens), TASK_ROWS / group), 1) * group, TASK_ROWS);
     Attention by_head[kv_heads];
     for (int64_t head = 0; head < kv_heads; head++) {
         by_head[head] = (Attention){

@@ -87,7 +87,7 @@ def products(
     rows, is_row, columns, depth_stride, is_column, DEPTH: tl.constexpr, STEP: tl.constexpr,
     scales=None, GROUP: tl.constexpr = 1,
 ):  # fmt: skip
-    """rows: [ROWS, 1], and columns and scales: [1, COLUMNS] point to the first terms. The weights take the inputs' dtype."""
+    """rows: [ROWS, 1]; columns, scales: [1, COLUMNS]. They point to the first terms. Weights take the rows' dtype."""
     total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
     for start in range(0, DEPTH, STEP):
         at = start + tl.arange(0, STEP)

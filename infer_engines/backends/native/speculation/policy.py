@@ -34,6 +34,9 @@ class Timings:
             del self._timed_at[size], self._recent[size]
             self._known.pop(size, None)
 
+    def knows(self, rows: int) -> bool:
+        return _rounded(rows) in self._known
+
     def estimate(self, rows: int) -> float:
         """More rows take no less time, and no more for each."""
         if (size := _rounded(rows)) in self._known:
@@ -64,7 +67,7 @@ class DraftPolicy:
             return 0
         draft, acceptance = self._draft.estimate(sequences), self.acceptance
         most = min(self.most_drafts, self.most_rows // sequences - 1)
-        if not draft and sequences > 1:  # the cheapest way to time it
+        if sequences > 1 and not self._draft.knows(sequences):  # the cheapest way to time it
             most = min(most, 1)
         best, least, tokens = 0, plain / _MARGIN, 1.0
         for depth in range(1, most + 1):
