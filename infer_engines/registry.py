@@ -64,9 +64,8 @@ def load_engine(
         backend_options |= features
         if inspect.getfullargspec(load).varkw is None:  # one that passes options on checks them itself
             check_options(backend, backend_options, inspect.getfullargspec(load).kwonlyargs)
-        request = ModelRequest(
-            model, tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code, merge_lora
-        )
+        settings = tokenizer, dtype, device, max_model_len, share_weights, trust_remote_code, merge_lora
+        request = ModelRequest(model, *settings, deterministic=deterministic)
         if replicas is None and ray_options is not None:
             raise InvalidRequestError("ray_options are those of each replica, so they need replicas=")
         if replicas is not None and backend == "remote":

@@ -126,7 +126,8 @@ class WeightUpdater:
             self._core.require(Capability.ADAPTERS, "adapters")
             copies.append(self._core.adapters.checked_copy(adapter, layout))
 
-        apart, why_merged = keep_apart(source.peft_tensors(layout), layout, merge_lora, check)
+        adapter, deterministic = source.peft_tensors(layout), "deterministic" in self._core.features
+        apart, why_merged = keep_apart(adapter, layout, merge_lora, check, deterministic=deterministic)
         if apart is None:
             return None, why_merged
         source.leave_out(apart)

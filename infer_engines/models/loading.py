@@ -106,7 +106,7 @@ def _from_module(module: Any, source: Source, request: ModelRequest) -> LocalMod
         raise UnsupportedError(f"share_weights=True cannot be honoured for this module: {obstacle}")
     if not obstacle and request.share_weights is not False:
         return LocalModel(module, device, dtype, shared=True)
-    model = LocalModel.copy_of(source, device, dtype, request.merge_lora)
+    model = LocalModel.copy_of(source, device, dtype, request.merge_lora, deterministic=request.deterministic)
     source.check_forwards(model.hooks())
     return model
 
@@ -129,7 +129,8 @@ def _from_checkpoint(name: str, request: ModelRequest) -> tuple[LocalModel, Any,
     if getattr(module, "is_quantized", False):
         return LocalModel(module.to(device), device, dtype, shared=False), tokenizer, processor
     # What transformers returns maps the checkpoint's files, which a trainer may overwrite while we run.
-    return LocalModel.copy_of(Source(module), device, dtype, request.merge_lora), tokenizer, processor
+    model = LocalModel.copy_of(Source(module), device, dtype, request.merge_lora, deterministic=request.deterministic)
+    return model, tokenizer, processor
 
 
 def _load_weights(name: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:

@@ -38,9 +38,17 @@ class LocalModel:
             self._merged = {slot.name for slot in slots(module) if slot.lora_layers}
 
     @classmethod
-    def copy_of(cls, source: Source, device: torch.device, dtype: torch.dtype, merge_lora: bool | None) -> "LocalModel":
+    def copy_of(
+        cls,
+        source: Source,
+        device: torch.device,
+        dtype: torch.dtype,
+        merge_lora: bool | None,
+        *,
+        deterministic: bool = False,
+    ) -> "LocalModel":
         model = cls(None, device, dtype, shared=False)
-        model._copy_from(source, merge_lora)
+        model._copy_from(source, merge_lora, deterministic=deterministic)
         return model
 
     @property
@@ -145,11 +153,12 @@ class LocalModel:
         self._release_pinned()
         devices.empty_cache(self.device)
 
-    def _copy_from(self, source: Source, merge_lora: bool | None) -> None:
+    def _copy_from(self, source: Source, merge_lora: bool | None, *, deterministic: bool = False) -> None:
         """Become a private copy of the source's module. Its LoRA is merged in, or left for `take_lora`."""
         assert source.module is not None
         layout = Layout(skeleton_of(source.module, self.dtype))
-        apart, why_merged = keep_apart(source.peft_tensors(layout), layout, merge_lora, check=lambda adapter: None)
+        adapter = source.peft_tensors(layout)
+        apart, why_merged = keep_apart(adapter, layout, merge_lora, lambda adapter: None, deterministic=deterministic)
         if apart is not None:
             self._lora = LoraUpdate(checked_copy(apart, layout))
             source.leave_out(apart)

@@ -28,6 +28,7 @@ class ModelRequest:
     trust_remote_code: bool
     merge_lora: bool | None = None
     memory_share: float | None = None  # of each of its accelerators, for a replica
+    deterministic: bool = False  # then a LoRA is kept apart by default
 
     def __post_init__(self) -> None:
         if self.max_model_len is not None:

@@ -40,7 +40,12 @@ class Merger:
 
 
 def keep_apart(
-    adapter: AdapterWeights, layout: Layout, merge_lora: bool | None, check: Callable[[AdapterWeights], None]
+    adapter: AdapterWeights,
+    layout: Layout,
+    merge_lora: bool | None,
+    check: Callable[[AdapterWeights], None],
+    *,
+    deterministic: bool,
 ) -> tuple[AdapterWeights | None, str | None]:
     """The part of a source's adapter that stays apart, and else the `why_merged` of a `Merger`.
 
@@ -50,8 +55,9 @@ def keep_apart(
     unmergeable = [name for name in adapter.loras if name not in layout.specs and layout.spec_for_lora(name)]
     if unmergeable and merge_lora:
         raise no_bias_error(unmergeable, "leave merge_lora out")
-    is_rounded = any(layout.dtype_of(name).itemsize == 2 for name in adapter.loras)
-    if not adapter.loras or merge_lora or (merge_lora is None and not is_rounded and not unmergeable):
+    # A merge rounds in 16 bits, and its last bits can depend on the number of threads.
+    is_inexact = deterministic or any(layout.dtype_of(name).itemsize == 2 for name in adapter.loras)
+    if not adapter.loras or merge_lora or (merge_lora is None and not is_inexact and not unmergeable):
         return None, None
     # Tensors that are trained whole lose nothing in the weights, though the base is then gone.
     candidates = [adapter, AdapterWeights(adapter.loras, {})] if merge_lora is None and adapter.replaced else [adapter]

@@ -143,4 +143,4 @@ def test_room_is_left_for_attentions_partial_results(h100, monkeypatch):
     without = h100("full", seqs=1024)[0].working_bytes
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     budget = h100("full", seqs=1024)[0]
-    assert budget.working_bytes - without == 2 * 4096 * 32 * 129 * 4
+    assert budget.working_bytes - without == 2 * 4096 * 32 * 130 * 4

@@ -133,6 +133,15 @@ def test_adapters(lora):
     oracle.assert_matches(policy, alone[:1])
 
 
+def test_private_copy_keeps_a_lora_apart_as_shared_weights_do(load):
+    policy = models.with_lora(models.small())
+    shared, copied = (load(policy, deterministic=True, share_weights=share) for share in (True, False))
+    updated = load(models.small(), deterministic=True, share_weights=False)
+    updated.update_weights(policy)
+    first, *others = (bits_of(each.infer([request()], rollout(max_tokens=3))[0]) for each in (shared, copied, updated))
+    assert others == [first, first]
+
+
 def test_adapter_has_the_same_bits_with_a_slot_and_without(load):
     policy, found = models.with_lora(models.small()), []
     for name, factor in policy.named_parameters():
