@@ -9,9 +9,9 @@ from infer_engines.backends.native.scheduler import Span, bucket_of
 class Buckets:
     """Some are for steps in which every sequence decodes, and the others for steps with prefill."""
 
-    def __init__(self, sequences: int, tokens: int, tile_tokens: int) -> None:
+    def __init__(self, sequences: int, tokens: int, tile_tokens: int, unpadded: int = 0) -> None:
         """For steps of up to that many sequences and, if they have prefill, tokens."""
-        sizes = sorted({bucket_of(count + 1) for count in range(sequences)})
+        sizes = sorted({count if count <= unpadded else bucket_of(count) for count in range(1, sequences + 1)})
         self._decoding = [Bucket(size, size, 1) for size in sizes]
         self._mixed = [Bucket(size, min(size, sizes[-1]), tile_tokens) for size in _token_counts(tokens)]
         # The largest first, so that the others fit in the memory that its capture leaves in their pool.

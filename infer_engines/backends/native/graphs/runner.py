@@ -38,6 +38,7 @@ class StepLimits(NamedTuple):
     max_num_seqs: int
     max_batch_tokens: int
     max_model_len: int
+    unpadded: int = 0  # up to this many sequences that decode, each number has a graph of its own
 
 
 class Recorder(Protocol):
@@ -71,7 +72,8 @@ class GraphRunner(Runner):
         # A mixer's Python depends on the length of each prefill chunk.
         tokens = 0 if cache.states else recorder.largest_mixed_step
         tokens = min(tokens, limits.max_batch_tokens, limits.max_num_seqs * limits.max_model_len)
-        self._buckets = Buckets(min(limits.max_num_seqs, recorder.largest_batch), tokens, self.tile_tokens)
+        sequences = min(limits.max_num_seqs, recorder.largest_batch)
+        self._buckets = Buckets(sequences, tokens, self.tile_tokens, limits.unpadded)
         self._code: object = None
         self._dry_runs: dict[Bucket, Tensor] = {}  # the logits of each, on the meta device. They hold for `_code`
         self.release_weights()

@@ -23,6 +23,7 @@ from infer_engines.protocol import EngineStats
 from infer_engines.sampling.sampler import Sampler
 
 _GRAPH_ROWS = 256  # that a verifying pass may have in a graph, however few sequences run
+_UNPADDED_DRAFTS = 6  # a draft has so few bytes to read that each row of padding slows it
 
 
 class SpeculativeBackend(NativeBackend):
@@ -39,10 +40,10 @@ class SpeculativeBackend(NativeBackend):
         draft: Draft,
         most_drafts: int,
     ) -> None:
-        sequences, tokens, _ = limits
+        sequences, tokens = limits.max_num_seqs, limits.max_batch_tokens
         rows = min(sequences * (most_drafts + 1), tokens, MAX_SCORED_TOKENS)  # each has logits, as in scoring
         limits = limits._replace(max_num_seqs=max(sequences, min(rows, _GRAPH_ROWS)))
-        draft.use_cache(cache, limits)
+        draft.use_cache(cache, limits._replace(unpadded=_UNPADDED_DRAFTS))
         super().__init__(model, info, cache, budget, kernels, limits, overlap=overlap, draft=draft)
         self.policy = DraftPolicy(most_drafts, rows)
         self._draft = draft
