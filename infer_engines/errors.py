@@ -35,6 +35,10 @@ class EngineError(SwiftliteError):
     """The engine failed while it ran a request, or is closed."""
 
 
+class ServerRestartedError(EngineError):
+    """A remote engine's server is another process now, without the weights that were sent to it."""
+
+
 def as_swiftlite_error(error: BaseException) -> SwiftliteError:
     """A new error with `error` as its cause. Each waiter needs its own, since raising one changes it."""
     # The frames' locals would keep the model's tensors alive for as long as a caller keeps the error.

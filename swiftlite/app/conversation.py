@@ -2,17 +2,13 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from infer_engines.errors import InvalidRequestError
-from infer_engines.protocol import Capability
-from infer_engines.requests import InferRequest, RequestConfig
-from swiftlite.batch.batch_runner import BatchRunner
-from swiftlite.data.examples import Message
-from swiftlite.templates.images import with_default_tags
+from infer_engines.requests import RequestConfig
+from swiftlite.app.models import Answers, ChatModel, Said
 
 # A browser lays the whole answer out anew for each frame, and cannot skip one. If frames come faster than it manages,
 # it falls ever further behind and takes no click, not even on Stop. So they come less often as the text grows.
@@ -36,18 +32,27 @@ class Turn:
 class Conversation:
     """All calls come from one event loop."""
 
-    def __init__(self, runner: BatchRunner, *, streams: bool = True) -> None:
+    def __init__(self, model: ChatModel) -> None:
         self.turns: list[Turn] = []
         self.error: BaseException | None = None  # that ended the latest answer
         self.unanswered: Question | None = None  # failed or stopped before any text, and so not in the history
-        self._runner = runner
-        self._streams = streams and Capability.STREAMING in runner.engine.capabilities
-        self._attempts = itertools.count()
+        self.notice: str | None = None  # of what has happened to the chat since the latest question
+        self.lost_images: list[str] = []  # the names of those that went with an earlier run of the command
+        self.attempts = 0  # so that a retry gives another sample
+        self.has_new_server = False  # the latest answer is the first since the model's server restarted
+        self._model, self._restarts = model, model.restarts
+        self._before: list[Turn] = []
         self._work: asyncio.Task[None] | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._work is not None
+
+    @property
+    def answered(self) -> list[Turn]:
+        """The turns that would remain if the answer stopped now."""
+        is_blank = self.is_busy and self.turns and not self.turns[-1].answer
+        return self._before if is_blank else self.turns
 
     async def ask(self, question: Question | None, system: str, config: RequestConfig) -> AsyncGenerator[None, None]:
         """Yields whenever there is more to show. With no question, the last one is answered again."""
@@ -60,20 +65,22 @@ class Conversation:
             raise InvalidRequestError("the message is empty")
         turn = Turn(question or before[-1].question)
         turns = [*(before if question else before[:-1]), turn]
-        request = self._request(turns, system)
-        config = replace(self._runner, config=config).config_for(next(self._attempts))  # a retry gives another sample
+        answers = self._model.answer(_chat(turns), system, config, self.attempts)
+        self.attempts += 1
 
         def settle(work: asyncio.Task[None]) -> None:
             self._work = None
             error = None if work.cancelled() else work.exception()
             if self.turns is turns:  # or it was cleared
                 self.error = error
+                self.has_new_server, self._restarts = self._restarts != self._model.restarts, self._model.restarts
                 if not turn.answer and turn.finish_reason in (None, "abort"):
                     self.turns, self.unanswered = before, question
                 turn.finish_reason = turn.finish_reason or "abort"
 
         self.turns, self.error, self.unanswered = turns, None, None
-        self._work = work = asyncio.create_task(self._answer(turn, request, config))
+        self._before, self.notice, self.has_new_server = before, None, False
+        self._work = work = asyncio.create_task(_write(turn, answers, turns))
         work.add_done_callback(settle)
         try:
             shown = None
@@ -94,27 +101,25 @@ class Conversation:
 
     async def clear(self) -> None:
         self.turns, self.error, self.unanswered = [], None, None
+        self.notice, self.lost_images, self.has_new_server = None, [], False
         await self.stop()
 
-    def _request(self, turns: list[Turn], system: str) -> InferRequest:
-        messages: list[Message] = []
-        for turn in turns:
-            messages += with_default_tags([{"role": "user", "content": turn.question.text}], len(turn.question.images))
-            messages.append({"role": "assistant", "content": turn.answer})
-        prompting = self._runner.prompting
-        # The box starts with the operator's system prompt, and an empty one is the template's default.
-        prompting = replace(prompting, system=system or (None if prompting.system else prompting.system))
-        return prompting.request(messages[:-1], images=[image for turn in turns for image in turn.question.images])
 
-    async def _answer(self, turn: Turn, request: InferRequest, config: RequestConfig) -> None:
-        engine, adapter, prompting = self._runner.engine, self._runner.adapter, self._runner.prompting
-        if not self._streams:
-            [whole] = (await engine.infer_async(request, config, adapter_request=adapter)).choices
-            turn.answer, turn.finish_reason = prompting.answer(whole.message.content), whole.finish_reason
-            return
-        written = ""
-        with contextlib.closing(engine.stream_async(request, config, adapter_request=adapter)) as stream:
-            async for chunk in stream:
-                for choice in chunk.choices:
-                    written += choice.delta.content
-                    turn.answer, turn.finish_reason = prompting.answer(written), choice.finish_reason
+def _chat(turns: list[Turn]) -> list[Said]:
+    chat = []
+    for turn in turns:
+        chat += [Said("user", turn.question.text, turn.question.images), Said("assistant", turn.answer)]
+    return chat[:-1]
+
+
+async def _write(turn: Turn, answers: Answers, turns: list[Turn]) -> None:
+    try:
+        async with contextlib.aclosing(answers):
+            async for text, finish_reason in answers:
+                turn.answer, turn.finish_reason = text, finish_reason
+    except InvalidRequestError as error:  # the user knows an upload by its name alone
+        message = str(error)
+        for image in (image for each in turns for image in each.question.images):
+            message = message.replace(repr(str(image)), repr(image.name))
+        error.args = (message,)
+        raise

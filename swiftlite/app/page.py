@@ -5,17 +5,18 @@ import html
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from infer_engines.errors import SwiftliteError
-from infer_engines.generation_config import resolve
 from infer_engines.logs import logger
 from infer_engines.requests import RequestConfig
+from swiftlite.app import records
 from swiftlite.app.conversation import Conversation, Question, Turn
-from swiftlite.batch.batch_runner import BatchRunner
+from swiftlite.app.models import FILTERS, ChatModel
 
 # The lowest value, the highest and the step. A range grows to take in its starting value.
 _SLIDERS = {
@@ -26,16 +27,18 @@ _SLIDERS = {
     "repetition_penalty": (1, 2, 0.01),
 }
 
-MAX_TABS = 1000  # whose conversations are kept
+MAX_TABS = 1000  # whose conversations are in memory. Any other tab sends its own.
 
 CSS = """
 #chat .verbatim { white-space: pre-wrap; overflow-wrap: anywhere; }
 #status .error { color: var(--error-text-color); overflow-wrap: anywhere; }
 /* Gradio's own: its bin would empty the page and not the history, and its share button posts to another host. */
 #chat .icon-button-wrapper { display: none; }
-#reopen { display: none; }
+#reopen, #record { display: none; }
 """
 
+_LOST_IMAGES = "swift app has restarted, and the model no longer sees these images until you attach them again:"
+_NEW_SERVER = "The server has restarted. Its model is now"
 _CHINESE = {
     "Message": "消息",
     "System prompt": "系统提示词",
@@ -44,8 +47,13 @@ _CHINESE = {
     "Clear": "清空",
     "Stopped.": "已停止。",
     "Cut at the token limit.": "已达到长度上限。",
+    records.INTERRUPTED: "页面连接中断。这条回答未写完。",
+    records.TOO_LARGE: "对话因过长而无法在浏览器中保存。它已丢失。",
+    _LOST_IMAGES: "swift app 已重启。重新上传之前模型看不到这些图片:",
+    _NEW_SERVER: "服务器已重启。现在的模型是",
 }
 _REOPEN_SOON = "() => { setTimeout(() => document.getElementById('reopen').click(), 1000); }"
+_WITH_RECORD = "(record, ...settings) => [swiftTab.record(), ...settings]"
 _ENDINGS = {"abort": "Stopped.", "length": "Cut at the token limit."}
 
 Updates = dict[Any, Any]
@@ -54,17 +62,9 @@ Updates = dict[Any, Any]
 class Controls:
     """The sampling sliders: where they start, and the settings that they come to."""
 
-    def __init__(self, runner: BatchRunner) -> None:
-        engine, self._config = runner.engine, runner.config
-        in_effect = resolve(self._config, engine.generation_config, engine.tokenizer)
-        # Greedy decoding turns the filters off, and these are the ones that a higher temperature would bring.
-        sampling = resolve(replace(self._config, temperature=1.0), engine.generation_config, engine.tokenizer)
-        self._starts: dict[str, Any] = {name: getattr(sampling, name) for name in _SLIDERS}
-        self._starts |= {
-            "temperature": in_effect.temperature,
-            "max_tokens": in_effect.max_tokens or engine.max_model_len,
-        }
-        self._ranges = _SLIDERS | {"max_tokens": (1, engine.max_model_len, 1)}
+    def __init__(self, model: ChatModel) -> None:
+        self._config, self._starts = model.config, model.starts
+        self._ranges = _SLIDERS | {"max_tokens": (1, model.max_tokens, 1)}
 
     def draw(self) -> list[gr.Slider]:
         sliders = []
@@ -77,7 +77,7 @@ class Controls:
         """A control that was left alone sets nothing, so the answer is that of `swift infer`."""
         given = dict(zip(self._ranges, values, strict=True))
         changed = {name: value for name, value in given.items() if value != self._starts[name]}
-        if changed.keys() & {"top_k", "top_p", "min_p"} and not given["temperature"]:
+        if changed.keys() & FILTERS and not given["temperature"]:
             changed["temperature"] = 0  # as its slider shows, where a filter alone would turn sampling on
         return replace(self._config, **changed)
 
@@ -86,7 +86,6 @@ class Controls:
 class PageOptions:
     title: str
     takes_images: bool
-    streams: bool = True
     lang: str = "en"
 
     def translate(self, english: str) -> str:
@@ -94,13 +93,12 @@ class PageOptions:
 
 
 class Page:
-    def __init__(self, runner: BatchRunner, options: PageOptions) -> None:
-        self._options = options
-        self._controls = Controls(runner)
-        # Not dropped when a tab's connection is: a laptop that wakes up carries on.
-        self._conversation = lru_cache(MAX_TABS)(lambda session: Conversation(runner, streams=options.streams))
+    def __init__(self, model: ChatModel, options: PageOptions, uploads: Path) -> None:
+        self._model, self._options, self._uploads = model, options, uploads.resolve()
+        self._controls = Controls(model)
+        self._slot = lru_cache(MAX_TABS)(lambda session: list[Conversation]())
         with gr.Blocks(title=options.title, analytics_enabled=False, fill_height=True, fill_width=True) as self.blocks:
-            self._draw(runner.prompting.system or "")
+            self._draw(model.system)
             self._connect()
         self.blocks.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and has its own queue
 
@@ -139,41 +137,82 @@ class Page:
     def _connect(self) -> None:
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
         quiet["trigger_mode"] = "multiple"  # or Gradio drops a key or a click until the last one's frames have all come
-        shown = [self._chat, self._status, self._stop_button, self._retry_button]
+        self._record = gr.HTML(html_template="", elem_id="record", padding=False)
+        shown = [self._record, self._chat, self._status, self._stop_button, self._retry_button]
         # Gradio's client can close its stream just after an event has joined, and only another event opens it again.
         buttons = (self._retry_button, self._stop_button, self._clear_button)
         gr.on([self._box.submit, *(button.click for button in buttons)], None, js=_REOPEN_SOON, **quiet)
         gr.Button(elem_id="reopen").click(_nothing, **quiet)
-        sent = self._box.submit(self._send, [self._box, *self._settings], [self._box, *shown], **quiet)
-        sent.then(self._restore_unanswered, self._box, self._box, **quiet)
-        self._retry_button.click(self._retry, self._settings, shown, **quiet)
-        self._stop_button.click(self._stop, None, shown, **quiet)
-        self._clear_button.click(self._clear, None, shown, **quiet)
+        box, settings = self._box, self._settings
+
+        taken = box.submit(None, box, box, js="message => swiftTab.take(message)", **quiet)
+        with_sent = "(record, message, ...settings) => [swiftTab.record(), swiftTab.sent(), ...settings]"
+        sent = taken.then(self._send, [self._record, box, *settings], shown, js=with_sent, **quiet)
+        sent.failure(None, box, box, js="typed => swiftTab.putBack(typed)", **quiet)
+        returned = sent.success(self._restore_unanswered, box, box, **quiet)
+        returned.success(None, box, js="typed => swiftTab.forgetReturned(typed)", **quiet)
+        self._retry_button.click(self._retry, [self._record, *settings], shown, js=_WITH_RECORD, **quiet)
+        self._stop_button.click(self._stop, self._record, shown, js=_WITH_RECORD, **quiet)
+        self._clear_button.click(self._clear, None, shown, js="() => swiftTab.forgetAll()", **quiet)
+        self._keep_in_tab(shown, quiet)
         self.blocks.unload(self._leave)
 
-    async def _send(self, request: gr.Request, message: Any, *settings: Any) -> AsyncIterator[Updates]:
+    def _keep_in_tab(self, shown: list[Any], quiet: dict[str, Any]) -> None:
+        box, settings = self._box, self._settings
+        script = resources.files(__package__).joinpath("tab.js").read_text()
+        started = self.blocks.load(
+            None, box, box, js=f"typed => {{ {script}; return swiftTab.putBack(typed); }}", **quiet
+        )
+        stored = "() => [{record: swiftTab.record(), settings: swiftTab.settings}]"
+        started.then(self._resume, self._record, [*shown, *settings], js=stored, **quiet)
+        self._record.change(None, self._record, js="record => window.swiftTab?.setRecord(record)", **quiet)
+        box.change(None, box, js="message => window.swiftTab?.setFiles(message)", **quiet)
+        for setting in settings:
+            setting.elem_classes = [*setting.elem_classes, "setting"]
+            keep = f"value => {{ swiftTab.settings.{setting.elem_id} = value; }}"
+            gr.on([setting.input, getattr(setting, "release", setting.input)], None, setting, js=keep, **quiet)
+
+    def _conversation(self, request: gr.Request, record: records.Record | None = None) -> Conversation:
+        """The tab's record counts only if this process does not know the tab: after a reload, or its own restart."""
+        if not (slot := self._slot(request.session_hash)):
+            conversation = Conversation(self._model)
+            records.restore(conversation, record or {}, self._uploads)
+            slot.append(conversation)
+        return slot[0]
+
+    async def _resume(self, request: gr.Request, stored: Any) -> Any:
+        updates: Updates = {}
+        if stored["record"] and not self._slot(request.session_hash):  # or a message has overtaken this event
+            updates = self._view(self._conversation(request, stored["record"]))
+        for setting in self._settings:
+            if (value := stored["settings"].get(setting.elem_id)) is not None:
+                is_slider = isinstance(setting, gr.Slider)
+                updates[setting] = min(max(value, setting.minimum), setting.maximum) if is_slider else value
+        return updates or gr.skip()
+
+    async def _send(self, request: gr.Request, record: Any, message: Any, *settings: Any) -> AsyncIterator[Updates]:
         question = Question(message["text"], tuple(map(Path, message["files"]))) if message else Question("")
-        async with contextlib.aclosing(self._frames(request, question, *settings)) as frames:
+        async with contextlib.aclosing(
+            self._frames(self._conversation(request, record), question, *settings)
+        ) as frames:
             async for frame in frames:
                 yield frame
 
-    async def _retry(self, request: gr.Request, *settings: Any) -> AsyncIterator[Updates]:
-        async with contextlib.aclosing(self._frames(request, None, *settings)) as frames:
+    async def _retry(self, request: gr.Request, record: Any, *settings: Any) -> AsyncIterator[Updates]:
+        async with contextlib.aclosing(self._frames(self._conversation(request, record), None, *settings)) as frames:
             async for frame in frames:
                 yield frame
 
     async def _frames(
-        self, request: gr.Request, question: Question | None, system: str | None, *values: Any
+        self, conversation: Conversation, question: Question | None, system: str | None, *values: Any
     ) -> AsyncGenerator[Updates, None]:
-        conversation = self._conversation(request.session_hash)
-        once = {self._box: None} if question else {}
         try:
             steps = conversation.ask(question, system or "", self._controls.config(values))
             async with contextlib.aclosing(steps):
                 async for _ in steps:
-                    yield self._view(conversation) | once
-                    once = {}
-        except SwiftliteError as error:  # it was never asked, and the message is still in its box
+                    yield self._view(conversation)
+        except SwiftliteError as error:  # it was never asked
+            conversation.unanswered = question
             yield {self._status: _error(error)}
             return
         if not isinstance(conversation.error, SwiftliteError | None):
@@ -181,7 +220,7 @@ class Page:
 
     async def _restore_unanswered(self, request: gr.Request, typed: Any) -> Any:
         """A message that got no answer returns to its box, ahead of whatever has been typed since."""
-        conversation = self._conversation(request.session_hash)
+        conversation = self._conversation(request)
         question, conversation.unanswered = conversation.unanswered, None
         if question is None:
             return gr.skip()
@@ -189,28 +228,38 @@ class Page:
         text = "\n".join(filter(None, [question.text, typed["text"]]))
         return {"text": text, "files": [*map(str, question.images), *typed["files"]]}
 
-    async def _stop(self, request: gr.Request) -> Any:
-        return await self._interrupt(request, Conversation.stop)
+    async def _stop(self, request: gr.Request, record: Any) -> Any:
+        return await self._interrupt(self._conversation(request, record), Conversation.stop)
 
     async def _clear(self, request: gr.Request) -> Any:
-        return await self._interrupt(request, Conversation.clear)
+        return await self._interrupt(self._conversation(request), Conversation.clear)
 
-    async def _interrupt(self, request: gr.Request, action: Callable[[Conversation], Awaitable[None]]) -> Any:
+    async def _interrupt(self, conversation: Conversation, action: Callable[[Conversation], Awaitable[None]]) -> Any:
         """An answer's own last frame shows the outcome. A frame from here could overtake its earlier ones."""
-        conversation = self._conversation(request.session_hash)
         was_busy = conversation.is_busy
         await action(conversation)
         return gr.skip() if was_busy else self._view(conversation)
 
     async def _leave(self, request: gr.Request) -> None:
-        await self._conversation(request.session_hash).stop()
+        for conversation in self._slot(request.session_hash):
+            await conversation.stop()
+
+    def _notices(self, conversation: Conversation) -> list[str]:
+        translate, lost = self._options.translate, conversation.lost_images
+        return [
+            *([translate(conversation.notice)] if conversation.notice else []),
+            *([f"{translate(_LOST_IMAGES)} {', '.join(lost)}"] if lost else []),
+            *([f"{translate(_NEW_SERVER)} {self._model.name}."] if conversation.has_new_server else []),
+        ]
 
     def _view(self, conversation: Conversation) -> Updates:
         turns, error = conversation.turns, conversation.error
         ending = _ENDINGS.get(turns[-1].finish_reason or "") if turns else None
+        status = _error(error) if error else self._options.translate(ending) if ending else ""
         return {
+            self._record: records.record_of(conversation),
             self._chat: [message for turn in turns for message in _messages(turn)],
-            self._status: _error(error) if error else self._options.translate(ending) if ending else "",
+            self._status: " ".join(filter(None, [status, *map(_escaped, self._notices(conversation))])),
             self._stop_button: gr.update(interactive=conversation.is_busy),
             self._retry_button: gr.update(interactive=bool(turns) and not conversation.is_busy),
         }

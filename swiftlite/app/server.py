@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from infer_engines.images.sources import MAX_FILE_BYTES
 from swiftlite.app.page import CSS, Page
+from swiftlite.app.records import is_upload
 from swiftlite.server.origins import HostPolicy
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -107,10 +108,7 @@ class Guard:
         return lambda scope, receive, send: self._app(scope, replay, send)
 
     def _is_upload(self, name: object) -> bool:
-        if not isinstance(name, str):
-            return False
-        path = Path(name)
-        return path.is_relative_to(self._uploads) and ".." not in path.parts
+        return is_upload(name, self._uploads)
 
 
 _NOT_UPLOADED = PlainTextResponse("Only files that were uploaded can be used.", 403)

@@ -34,6 +34,7 @@ _KINDS: dict[str, type[SwiftliteError]] = {
     "not_found": errors.UnsupportedError,
     "weight_sync_error": errors.WeightSyncError,
     "backend_unavailable": errors.BackendUnavailableError,
+    "server_restarted": errors.ServerRestartedError,
     "queue_full": BusyError,
     "gone": GoneError,
     "upload_lost": UploadLostError,

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from swiftlite import RequestConfig, load_engine
+from swiftlite.app.models import EngineModel
 from swiftlite.app.page import Page, PageOptions
 from swiftlite.app.server import Server
 from swiftlite.batch.batch_runner import BatchRunner
@@ -65,27 +66,37 @@ class Site:
 
 
 @pytest.fixture
-def serve(monkeypatch):
-    """The page, from a thread of this process, so that a test can look at its engine."""
+def show():
+    """A model's page, from a thread of this process."""
     with contextlib.ExitStack() as stack:
 
-        def serve(engine, *, takes_images=False, system=None, allowed_hosts=(), **settings):
+        def show(model, *, takes_images=False, allowed_hosts=()):
             uploads = stack.enter_context(private_gradio())
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            site = Site(f"http://127.0.0.1:{listener.getsockname()[1]}", uploads)
-
-            def stream_async(request, config, **options):
-                site.asked.append((request, config))
-                return engine.stream(request, config, **options)
-
-            monkeypatch.setattr(engine, "stream_async", stream_async)
-            runner = BatchRunner(engine, RequestConfig(**settings), Prompting(system=system))
-            server = Server(Page(runner, PageOptions("tiny", takes_images)), uploads, HostPolicy(allowed=allowed_hosts))
+            page = Page(model, PageOptions("tiny", takes_images), uploads)
+            server = Server(page, uploads, HostPolicy(allowed=allowed_hosts))
             thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
             thread.start()
             stack.callback(thread.join, PATIENCE)
             stack.callback(setattr, server, "should_exit", True)
             wait_until(lambda: server.started)
-            return site
+            return Site(f"http://127.0.0.1:{listener.getsockname()[1]}", uploads)
 
-        yield serve
+        yield show
+
+
+@pytest.fixture
+def serve(show, monkeypatch):
+    """An engine's page, which notes what the engine is asked."""
+
+    def serve(engine, *, takes_images=False, system=None, allowed_hosts=(), **settings):
+        def stream_async(request, config, **options):
+            site.asked.append((request, config))
+            return engine.stream(request, config, **options)
+
+        monkeypatch.setattr(engine, "stream_async", stream_async)
+        runner = BatchRunner(engine, RequestConfig(**settings), Prompting(system=system))
+        site = show(EngineModel(runner, "tiny"), takes_images=takes_images, allowed_hosts=allowed_hosts)
+        return site
+
+    return serve

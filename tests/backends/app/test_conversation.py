@@ -10,6 +10,7 @@ import pytest
 
 from swiftlite import EngineError, InvalidRequestError, RequestConfig
 from swiftlite.app.conversation import Conversation, Question
+from swiftlite.app.models import EngineModel
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.cli.app import AppFlags
 from swiftlite.cli.parsing import parse
@@ -28,9 +29,8 @@ def run(threads):
 
 
 def conversation_with(engine, prompting=None, **options):
-    return Conversation(
-        BatchRunner(engine, SHORT, (prompting or Prompting()).with_tokenizer(engine.tokenizer)), **options
-    )
+    runner = BatchRunner(engine, SHORT, (prompting or Prompting()).with_tokenizer(engine.tokenizer))
+    return Conversation(EngineModel(runner, "tiny", **options))
 
 
 async def ask(conversation, text, config=SHORT, system=""):

@@ -28,9 +28,9 @@ def client(site):
 def send(client, file):
     config = client.get("/config").json()
     values = {component["id"]: component["props"].get("value") for component in config["components"]}
-    event = next(each for each in config["dependencies"] if each["inputs"])
+    event = next(each for each in config["dependencies"] if each["backend_fn"] and len(each["inputs"]) > 2)
     message = {"text": "Look", "files": [{"path": file, "meta": {"_type": "gradio.FileData"}}]}
-    data = [message, *(values[number] for number in event["inputs"][1:])]
+    data = [None, message, *(values[number] for number in event["inputs"][2:])]
     return client.post("/gradio_api/queue/join", json={"data": data, "fn_index": event["id"], "session_hash": "a"})
 
 
