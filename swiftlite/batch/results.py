@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -316,10 +316,12 @@ def _mark_cut_thoughts(record: Record) -> None:
 
 def _records_in(path: Path) -> Iterator[Record]:
     is_ours = False
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
+    # A job may have been killed in the middle of a character, so its own file is decoded a record at a time.
+    with path.open("rb") if first_stamp(path) else open_text(path) as file:
+        lines: Iterable[str | bytes] = file
+        for number, line in enumerate(lines, 1):
             record = _parse(line)
-            if not line.strip() or (record is None and is_ours and not line.endswith("\n")):
+            if not line.strip() or (record is None and is_ours and line[-1] not in ("\n", ord("\n"))):
                 continue
             if record is None or not _has_answers(record):
                 raise InvalidRequestError(f"{path}, line {number}: it is not a JSON record with a response")

@@ -1,7 +1,7 @@
 """The flags of a job over a dataset, which `swift infer` and `swift eval` share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ from swiftlite.data.reading import Reading
 
 DATASET_FLAGS = (
     *("val_dataset", "split", "columns", "val_dataset_sample", "data_seed", "load_data_args", "metric"),
-    *("allowed_media_domains", "allowed_local_media_path"),
+    *("allowed_media_domains", "allowed_local_media_path", "encoding"),
 )
 _FILTERS_OFF = {"top_k": (None, -1, 0), "top_p": (None, 1), "min_p": (None, 0)}
 
@@ -28,6 +28,7 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
     val_dataset: tuple[str, ...] = flag("Files, folders or hub ids, each as name[:subset][#N].", ())
     split: str | None = flag("The split of a folder or a hub dataset (default: test, or else validation).")
     columns: dict[str, str] | None = flag('New names for columns, such as {"title": "query"}.')
+    encoding: str | None = flag("The encoding of text files that are not in Unicode, such as gbk or cp1252.")
     val_dataset_sample: int | None = flag("Take a random sample of N rows.")
     data_seed: int = flag("Seeds that sample (default: 42).", 42)
     load_data_args: bool = flag("Use the validation data that an ms-swift checkpoint was trained with.", False)
@@ -76,6 +77,7 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
         if (sample := self.val_dataset_sample) is not None:
             checks.integer("--val_dataset_sample", sample, low=1, high=2**31)
         seed = checks.integer("--data_seed", self.data_seed, low=0, high=2**32 - 1)
+        reading = replace(reading, encoding=self.encoding)
         return Dataset.open(specs, columns, self.split, reading, sample=sample, seed=seed, limit=self.row_limit())
 
     def refuse(self, reason: str, *names: str) -> None:

@@ -65,6 +65,9 @@ class Columns:
     def name_of(self, column: str) -> str:
         return canonical(self._renames.get(canonical(column), column))
 
+    def is_prompt(self, column: str) -> bool:
+        return self.name_of(column) in PROMPT_NAMES
+
     def is_known(self, column: str) -> bool:
         return self.name_of(column) in _KNOWN
 

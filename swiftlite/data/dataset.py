@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,31 +19,26 @@ from infer_engines.images.access import AllowedMedia
 from infer_engines.logs import logger
 from swiftlite.data import arrow
 from swiftlite.data.archives import read_member, zipped_place
-from swiftlite.data.arrow import with_images_encoded
 from swiftlite.data.columns import Columns, reference_columns
 from swiftlite.data.examples import Example, to_example
 from swiftlite.data.hub_images import HubImages
 from swiftlite.data.json_files import read_json
 from swiftlite.data.reading import Reading
-from swiftlite.data.rows import Row
-from swiftlite.data.tables import Table
-from swiftlite.data.text import expanded, read_txt
+from swiftlite.data.rows import Reader, Row
+from swiftlite.data.tables import open_table, open_txt
+from swiftlite.data.text import expanded
+from swiftlite.data.workbooks import open_workbook
 from swiftlite.templates.images import find_image
 
-Reader = Callable[[], Iterator[Row]]
-
-_READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
-    ".txt": read_txt,
-    ".parquet": arrow.read_parquet,
-}
-_TABLES = (".csv", ".tsv")
-_SUFFIXES = (*_READERS, *_TABLES)
+_JSON = (".jsonl", ".ndjson", ".json")
+_TEXT = (*_JSON, ".csv", ".tsv", ".txt")  # which may also be gzipped
+_SUFFIXES = (*_TEXT, ".parquet", ".xlsx")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 ONLY_FOR_THE_HUB = (
     "--allowed_media_domains and --allowed_local_media_path are for a hub dataset: your own rows may name any image"
 )
+ONLY_FOR_TEXT = "--encoding is for your own text files, such as .csv, and this dataset has none"
 
 _CHUNK_BYTES = 128 * 2**20
 _AS_NAMED = Reading()
@@ -55,6 +50,7 @@ class Part:
 
     place: Hashable  # the same, however the user spelt its name
     read: Reader
+    is_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,23 +84,22 @@ def open_source(spec: str, columns: Columns, split: str | None, reading: Reading
     name, subsets, wanted = _parse(spec)
     path = expanded(name)
     if path.is_file():
-        if any(subsets):
-            raise InvalidRequestError(f"{name} is a single file, with no subsets")
-        return Source(name, [_file_part(path, columns, reading)], wanted, path.parent)
+        return Source(name, [_file_part(path, columns, reading, subset) for subset in subsets], wanted, path.parent)
     if path.exists() and not path.is_dir():
         raise InvalidRequestError(f"{name} is a pipe or a device, and a job reads its dataset twice: save it as a file")
-    if not path.exists() and (path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name)):
+    if not path.exists() and (_kind_of(path) or not _HUB_ID.fullmatch(name)):
         raise InvalidRequestError(f"there is no dataset file {name}")
 
     parts, splits = [], []
     for subset in subsets:
         chosen, files = arrow.files_of(str(path), subset, split, reading) if path.is_dir() else (split, [])
-        if files and all(file.suffix.lower() in _SUFFIXES for file in files):
+        # The first release left gzipped files to `datasets`.
+        if files and all(_kind_of(file) and (reading.strict or file.suffix != ".gz") for file in files):
             parts += [_file_part(file, columns, reading) for file in files]
         else:
             chosen, table = arrow.open_dataset(str(path), subset, chosen, reading)
             place = tuple(Path(file["filename"]).resolve() for file in table.cache_files) or (name, subset)
-            parts.append(Part(place, partial(arrow.read_arrow, name, table)))
+            parts.append(Part(place, partial(arrow.read_dataset, name, table)))
         splits += [chosen] if chosen else []
     if path.is_dir():
         return Source(name, parts, wanted, path, splits=tuple(splits))
@@ -127,7 +122,7 @@ def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
     return name, subsets.split("/") if subsets else [None], int(wanted) if wanted else None
 
 
-def _file_part(path: Path, columns: Columns, reading: Reading) -> Part:
+def _file_part(path: Path, columns: Columns, reading: Reading, subset: str | None = None) -> Part:
     def state() -> tuple[int, int]:
         stat = path.stat()
         return stat.st_size, stat.st_mtime_ns
@@ -140,17 +135,28 @@ def _file_part(path: Path, columns: Columns, reading: Reading) -> Part:
                 yield row
 
     at_first = state()
-    read = _reader_by_suffix(path, columns, reading)
-    return Part(path.resolve(), read_unchanged)
+    read = _reader_of(path, subset, columns, reading)
+    return Part((path.resolve(), subset), read_unchanged, is_text=_kind_of(path) in _TEXT)
 
 
-def _reader_by_suffix(path: Path, columns: Columns, reading: Reading) -> Reader:
-    suffix = path.suffix.lower()
-    if suffix in _READERS:
-        return partial(_READERS[suffix], path)
-    if suffix not in _TABLES:
+def _kind_of(path: Path) -> str | None:
+    is_gzipped = path.suffix.lower() == ".gz"
+    suffix = (path.with_suffix("") if is_gzipped else path).suffix.lower()
+    return suffix if suffix in (_TEXT if is_gzipped else _SUFFIXES) else None
+
+
+def _reader_of(path: Path, subset: str | None, columns: Columns, reading: Reading) -> Reader:
+    if (kind := _kind_of(path)) is None:
         raise UnsupportedError(f"{path} is not a kind of dataset that can be read: use {', '.join(_SUFFIXES)}")
-    return Table(path, columns, strict=reading.strict).rows
+    if kind in _JSON:
+        return partial(read_json, path, subset, columns, reading)
+    if kind == ".xlsx":
+        return open_workbook(path, subset, columns, reading)
+    if subset:
+        raise InvalidRequestError(f"{path} is a single table, with no subsets")
+    if kind == ".parquet":
+        return partial(arrow.read_parquet, path)
+    return (open_txt if kind == ".txt" else open_table)(path, columns, reading)
 
 
 class Dataset:
@@ -195,14 +201,18 @@ class Dataset:
         if split and not any(source.splits for source in sources):
             names = ", ".join(str(source.name) for source in sources)
             raise InvalidRequestError(f"a single file or a single table has no splits: drop --split for {names}")
+        if reading.encoding is not None and not any(part.is_text for source in sources for part in source.parts):
+            raise InvalidRequestError(ONLY_FOR_TEXT)
         if reading.allowed != AllowedMedia() and not any(source.hub_images for source in sources):
             raise InvalidRequestError(ONLY_FOR_THE_HUB)
         return cls(sources, columns, reading, **selection)
 
     @classmethod
     def of_rows(cls, rows: Iterable[Mapping[str, Any]], renames: Mapping[str, str] | None = None) -> Self:
-        rows = with_images_encoded(rows)
-        held = [Row.of(f"row {index}", cells) for index, cells in enumerate(checks.many("dataset", rows))]
+        if arrow.is_dataset(rows):
+            held = list(arrow.read_dataset("that was passed", rows))
+        else:
+            held = [Row.of(f"row {index}", cells) for index, cells in enumerate(checks.many("dataset", rows))]
         return cls([Source(None, [Part(None, held.__iter__)])], Columns(renames))
 
     def __iter__(self) -> Iterator[Example]:

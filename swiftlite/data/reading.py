@@ -1,9 +1,10 @@
 """How a dataset is read where its name and the user's flags leave a choice."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from infer_engines.errors import InvalidRequestError, name_choices
+from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choices
 from infer_engines.images.access import AllowedMedia
 
 
@@ -15,6 +16,7 @@ class Reading:
     settles_references: bool = True  # among several columns that may hold one
     img_tags: bool = True  # `<img>PATH</img>` is an image
     strict: bool = True  # refuses to leave out what may be a row, a split that was named, or a plugin's work
+    encoding: str | None = None  # of its text files, if they are not in Unicode
     allowed: AllowedMedia = field(default_factory=AllowedMedia)  # to a hub dataset's rows
 
     def choose_split(self, name: str, found: Collection[object], wanted: str | None) -> str:
@@ -33,3 +35,24 @@ class Reading:
         if (split := next((split for split in self.splits if split in splits), None)) is None:
             raise InvalidRequestError(f"{name} has the splits {', '.join(splits)}: choose one with --split")
         return split
+
+
+def choose_part(name: str, kind: str, found: list[str], wanted: str | None) -> str:
+    """A sheet of a workbook, or a list in a JSON object."""
+    if not found:
+        raise InvalidRequestError(f"{name} has no {kind} with rows")
+    if wanted is None and len(found) > 1:
+        raise InvalidRequestError(f"{name} has the {kind}s {', '.join(found)}: choose one, as in '{name}:{found[0]}'")
+    if wanted is not None and wanted not in found:
+        raise InvalidRequestError(f"{name} has no {kind} {wanted!r} with rows: {name_choices(wanted, found)}")
+    return wanted or found[0]
+
+
+@contextlib.contextmanager
+def library_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (SwiftliteError, MemoryError):
+        raise
+    except Exception as error:  # Arrow, openpyxl, the hub and `datasets` each have errors of their own
+        raise InvalidRequestError(f"cannot read the dataset {name}: {str(error)[:500]}") from error

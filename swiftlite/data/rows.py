@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,9 @@ class Row:
             return cls(place, jsonable(cells))
         except InvalidRequestError as error:
             return cls(place, problem=str(error))
+
+
+Reader = Callable[[], Iterator[Row]]  # each call starts at the first row
 
 
 def jsonable(value: Any, depth: int = 0) -> Any:

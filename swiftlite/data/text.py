@@ -1,24 +1,19 @@
-"""Text files, in whichever Unicode encoding and line ends they were saved with."""
+"""Opens text files, which may be gzipped."""
 
-import codecs
 import contextlib
+import gzip
+import json
 import os
-import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from infer_engines.errors import InvalidRequestError
-from swiftlite.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
+from swiftlite.data.rows import MAX_ROW_CHARACTERS, TOO_LONG
 
-_NOT_UTF8 = "it is not UTF-8: save the file in that encoding"
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # ahead of UTF-16's mark, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SAVE_AS_UTF8 = "save it as UTF-8"
+_NAME_THE_ENCODING = f"{_SAVE_AS_UTF8}, or name its encoding with --encoding, such as gbk or cp1252"
 
 
 def expanded(name: str | Path) -> Path:
@@ -27,23 +22,36 @@ def expanded(name: str | Path) -> Path:
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 come as surrogates, so that they fail their own row and no other."""
-    encoding = _encoding_of(path)
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+def open_text(path: Path, encoding: str | None = None, *, advice: str = _SAVE_AS_UTF8) -> Iterator[TextIO]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with path.open(encoding=encoding, errors=errors) as file:
+        if encoding is None:
+            with opener(path, "rb") as start:
+                encoding = json.detect_encoding(start.read(4))
+        try:
+            file = opener(path, "rt", encoding=encoding)
+        except (LookupError, TypeError):
+            raise InvalidRequestError(f"--encoding {encoding!r} is not a text encoding that Python knows") from None
+        with file:
             yield file
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"{path} is not valid {encoding.upper()}: {error.reason}") from None
+    except UnicodeError as error:
+        cause = getattr(error, "reason", error)
+        raise InvalidRequestError(f"{path} is not valid {str(encoding).upper()} ({cause}): {advice}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InvalidRequestError(f"cannot unpack {path}: {error}") from None
+
+
+def open_rows(path: Path, encoding: str | None) -> contextlib.AbstractContextManager[TextIO]:
+    """A dataset's file, which is the only kind that `--encoding` applies to."""
+    return open_text(path, encoding, advice=_NAME_THE_ENCODING)
 
 
 def read_text(path: Path) -> str:
     """A small file, whole."""
     with open_text(path) as file:
         text = file.read(MAX_ROW_CHARACTERS + 1)
-    if problem := problem_with(text):
-        raise InvalidRequestError(f"cannot read {path}: {problem}")
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise InvalidRequestError(f"cannot read {path}: {TOO_LONG}")
     return text
 
 
@@ -53,31 +61,3 @@ def lines_of(file: TextIO) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # files that were joined have a mark each
         while line and not line.endswith("\n"):
             line = file.readline(2**20)
-
-
-def problem_with(text: str) -> str | None:
-    if len(text) > MAX_ROW_CHARACTERS:
-        return TOO_LONG
-    return _NOT_UTF8 if not text.isascii() and _UNDECODED_BYTE.search(text) else None
-
-
-def read_txt(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
-        for number, line in enumerate(lines_of(file), 1):
-            if problem := problem_with(line):
-                yield Row(f"line {number}", problem=problem)
-            elif line.strip():
-                yield Row(f"line {number}", {"query": line.removesuffix("\n")})
-
-
-def _encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > max(len(start) // 100, 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"

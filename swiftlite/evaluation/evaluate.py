@@ -14,7 +14,7 @@ from infer_engines.protocol import InferEngine, is_engine
 from infer_engines.requests import AdapterRequest, RequestConfig
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import read_records
-from swiftlite.data.dataset import ONLY_FOR_THE_HUB, Dataset
+from swiftlite.data.dataset import ONLY_FOR_TEXT, ONLY_FOR_THE_HUB, Dataset
 from swiftlite.data.reading import Reading
 from swiftlite.data.text import expanded
 from swiftlite.evaluation.aggregation import Evaluation, check_labelled, score_records
@@ -30,6 +30,7 @@ def evaluate(
     *,
     columns: Mapping[str, str] | None = None,
     split: str | None = None,
+    encoding: str | None = None,
     system: str | None = None,
     adapter_request: AdapterRequest | None = None,
     allowed_media_domains: Iterable[str] = (),
@@ -41,7 +42,7 @@ def evaluate(
     if engine is None:
         if not isinstance(dataset, str | os.PathLike):
             raise checks.refusal("with no engine, dataset", "the path of a result file", dataset)
-        options = (config, columns, split, system, adapter_request)
+        options = (config, columns, split, encoding, system, adapter_request)
         if allowed != AllowedMedia() or any(option is not None for option in options):
             raise InvalidRequestError("with no engine nothing is generated, so there are no options but the metrics")
         return score_records(read_records(Path(dataset)), found, keep_rows=True)
@@ -53,9 +54,12 @@ def evaluate(
     if config.n > (config.num_beams or 1) and amounts_to_greedy(config.temperature, config.top_k):
         raise InvalidRequestError(f"greedy samples are all equal, so n={config.n} needs a temperature above 0")
     if isinstance(dataset, str | os.PathLike):
-        examples = Dataset.open([dataset], columns, split, Reading(takes_train=False, repeats=False, allowed=allowed))
+        reading = Reading(takes_train=False, repeats=False, encoding=encoding, allowed=allowed)
+        examples = Dataset.open([dataset], columns, split, reading)
     elif split is not None:
         raise InvalidRequestError("split chooses among a named dataset's parts, and these are rows")
+    elif encoding is not None:
+        raise InvalidRequestError(ONLY_FOR_TEXT)
     elif allowed != AllowedMedia():
         raise InvalidRequestError(ONLY_FOR_THE_HUB)
     else:

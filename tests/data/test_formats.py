@@ -1,18 +1,21 @@
 """Files as people save them give the same examples, or an error that names the cause."""
 
 import csv
+import gzip
 import io
 import json
 import tracemalloc
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from swiftlite import InvalidRequestError, SwiftliteError
-from swiftlite.data import json_files
+from swiftlite.data import arrow, json_files
+from swiftlite.data.columns import Columns
 from swiftlite.data.dataset import Dataset
 from swiftlite.data.reading import Reading
 from swiftlite.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS
@@ -47,6 +50,11 @@ FILES = {
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 2, "data": ROWS}),
+    "wrapped and indented.json": json.dumps({"data": ROWS}, indent=2),
+    **{f"{way}.json": pd.DataFrame(ROWS).to_json(orient=way) for way in ("columns", "index", "split")},
+    "table.json": pd.DataFrame(ROWS).to_json(orient="table", index=False),
+    "excel.txt": table("\t"),
     "a.csv": table(),
     "a.tsv": table("\t"),
     "tabs.csv": table("\t"),
@@ -71,6 +79,47 @@ def test_every_way_to_save_it(name):
             assert gist(read(path)) == EXPECTED, (encoding, line_end)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "array.json", "wrapped.json", "a.csv", "excel.txt"])
+def test_gzipped(name):
+    assert gist(read(write(f"{name}.gz", gzip.compress(FILES[name].encode("utf-16"))))) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.jsonl", "a.json"])
+def test_other_encodings_must_be_named(name):
+    """In GBK, the first answer is also valid UTF-8."""
+    rows = [{"question": "school", "answer": "\u5b66\u6821"}, {"question": "hello", "answer": "\u4f60\u597d"}]
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    texts = {"a.csv": table(",", rows[0], rows), "a.txt": table("\t", rows[0], rows), "a.jsonl": "\n".join(lines)}
+    path = write(name, texts.get(name, f"[{','.join(lines)}]").encode("gbk"))
+    with pytest.raises(InvalidRequestError, match=r"not valid UTF-8.*--encoding"):
+        read(path)
+    assert gist(read(path, reading=Reading(encoding="gbk"))) == [tuple(row.values()) for row in rows]
+    with pytest.raises(InvalidRequestError, match="'gkb' is not a text encoding"):
+        read(path, reading=Reading(encoding="gkb"))
+
+
+def test_encoding_is_for_text_files():
+    pd.DataFrame(ROWS).to_parquet("a.parquet")
+    with pytest.raises(InvalidRequestError, match="this dataset has none"):
+        read("a.parquet", reading=Reading(encoding="gbk"))
+
+
+def test_one_object():
+    path = write("a.json", json.dumps({"train": SUMS, "test": ROWS}))
+    assert gist(read(f"{path}:test")) == EXPECTED
+    row = {"question": "Q", "shots": [{"question": "R"}]}
+    assert gist(read(write("row.json", json.dumps(row)))) == [("Q", None, row["shots"])]
+    rows = [{"query": "a" * 2**20}] * 17
+    assert Dataset.open([write("large.json", json.dumps({"data": rows}, indent=1))]).size == 17
+
+
+def test_tabs_in_prompts():
+    lines = ["\tindented", "\tindented too", "a\tb", "plain"]
+    assert gist(read(write("a.txt", "\n".join(lines)))) == [(line, None) for line in lines]
+    first_release = Reading(strict=False)
+    assert gist(read(write("a.txt", "query\tid\nQ\t1"), reading=first_release)) == [("query\tid", None), ("Q\t1", None)]
+
+
 def test_digest_is_of_the_content():
     def digest(name, content):
         return Dataset.open([write(name, content)]).digest
@@ -91,6 +140,9 @@ def test_one_prompt_a_line(name, content):
     ("content", "prompts"),
     [
         ("prompt,task,format\nOne,math,number\nTwo,question,text\n", ["One", "Two"]),
+        ("prompt\nOne\nGive a title, question, answer\nTwo\n", ["One", "Give a title, question, answer", "Two"]),
+        ("prompt\nquestion, answer\nOne, two\n", ["question, answer", "One, two"]),
+        ("prompt\nOne\n\ninput,output\nTwo\n", ["One", "input,output", "Two"]),
         ('id,prompt\n1,"See\n| input | output | id |\n"\n', ["See\n| input | output | id |\n"]),
         ('id,prompt\n1,"| input | output | id |\nSee"\n', ["| input | output | id |\nSee"]),
     ],
@@ -100,12 +152,19 @@ def test_row_that_looks_like_a_header(content, prompts):
 
 
 @pytest.mark.parametrize(
-    "content", ["One,1\nquestion,answer\nTwo,2\n", '"One,\nmore",1\nquestion,answer\nTwo,2\n', "One\nprompt\nTwo\n"]
+    "above", ["One,1,a\n", '"One,\nmore",1,a\n', "One,1,a\n\n", "One,1\n", "One,,\n", "# of 1,1,a\n"]
 )
-def test_what_may_be_a_row_above_the_header_is_refused(content):
+def test_what_may_be_a_row_above_the_header_is_refused(above):
     with pytest.raises(InvalidRequestError, match="may be a row, and the header is on line"):
-        read(write("a.csv", content))
-    assert len(read(write("a.csv", content.replace("\nquestion", "\n\nquestion").replace("\np", "\n\np")))) == 1
+        read(write("a.csv", above + table()))
+    with pytest.raises(InvalidRequestError, match="may be a row, and the header is on line"):
+        read(write("a.csv", above + "prompt\nTwo\n"))
+    assert gist(read(write("a.csv", above + table()), reading=Reading(strict=False))) == EXPECTED
+
+
+def test_title_that_is_left_out_is_named(caplog):
+    assert gist(read(write("a.csv", "Quiz,,\n\n" + table()))) == EXPECTED
+    assert "left out as a title: 'Quiz'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -189,6 +248,35 @@ def test_arrow_padding_is_dropped():
     assert read("a.parquet")[0].tools == tools
 
 
+@pytest.mark.parametrize("source", ["a.parquet", "saved", "memory", "numpy"])
+def test_json_columns_keep_their_nulls(source):
+    rows = [
+        {"query": "Hi", "tools": [{"name": "f", "default": None}], "more": {"any": {"a": None}, "padded": 1}},
+        {"query": "Ho", "tools": [{"name": "g", "x": 0.1234567}], "more": {"any": [None]}},
+    ]
+    text, anything = datasets.Value("string"), datasets.Json()
+    more = {"any": anything, "padded": datasets.Value("int64")}
+    saved = datasets.Dataset.from_list(rows, datasets.Features(query=text, tools=datasets.List(anything), more=more))
+    saved.to_parquet("a.parquet")
+    saved.save_to_disk("saved")
+    held = {"memory": saved, "numpy": saved.with_format("numpy")}
+    found = Dataset.of_rows(held[source]) if source in held else read(source)
+    assert [(one.tools, one.columns["more"]) for one in found] == [(row["tools"], row["more"]) for row in rows]
+    assert saved[0] == rows[0]
+
+
+def test_long_lists_in_parquet_are_not_held_together(monkeypatch):
+    monkeypatch.setattr(arrow, "_BATCH_BYTES", 2**17)
+    pd.DataFrame({"query": "Q", "ids": [[0] * 2**14] * 6}).to_parquet("a.parquet")
+    rows = arrow.read_parquet(Path("a.parquet"))
+    tracemalloc.start()
+    try:
+        assert len(next(rows).cells["ids"]) == 2**14
+        assert tracemalloc.get_traced_memory()[1] < 5 * 8 * 2**14
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(
     ("specs", "options", "ids"),
     [
@@ -233,12 +321,10 @@ def nested(depth):
 BAD_ROWS = {
     "torn.jsonl": ('{"query": "a', "not JSON"),
     "list.jsonl": ("[1]", "not an object"),
-    "latin.jsonl": (b'{"query": "caf\xe9"}', "not UTF-8"),
     "deep.jsonl": (nested(MAX_DEPTH + 1), "64 levels"),
     "deeper.jsonl": (nested(100_000), "64 levels"),
     "long.jsonl": (json.dumps({"query": "a" * 2 * MAX_ROW_CHARACTERS}), "16,777,216 characters"),
     "long.csv": ("a" * 2 * MAX_ROW_CHARACTERS, "16,777,216 characters"),
-    "latin.csv": (b"caf\xe9,1", "not UTF-8"),
     "cells.csv": ("One, two,3", "more cells"),
     "quote.csv": ('"Hi" she said,1', "quote"),
     "empty.csv": (",1", "empty"),
@@ -266,14 +352,22 @@ BAD_FILES = {
     "quote.csv": ('query,id\n"Hi,1\nHo,2\n', "line 2: a quote"),
     "stray.tsv": ('query\tid\n"Twelve inch\t1\nplain\t2\nsize 12"\t3\n', "line 2: a quote"),
     "table.jsonl": ("a,b\n1,2\n", "not JSON"),
-    "wrapped.json": (json.dumps({"data": ROWS}), "it has data"),
+    "lists.json": (json.dumps({"train": ROWS, "test": ROWS}), "choose one, as in 'lists.json:train'"),
+    "beside.json": (json.dumps({"system": "Be brief.", "data": ROWS}), "system beside its rows"),
+    "headless.txt": ("One\t1\nTwo\t\n", "columns between tabs, and no header"),
+    "column.txt": ("Question\nOne\n", "may be a header or a prompt"),
+    "sentence.csv": ("One\nGive a title, question, answer\nTwo\nThree\n", "no header"),
+    "rivals.csv": ("prompt\nquestion,answer\nOne,two\n", "on line 1 or on line 2"),
+    "plain.jsonl.gz": (jsonl(ROWS), "cannot unpack"),
+    "cut.jsonl.gz": (gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-12], "cannot unpack"),
     "cut.json": (json.dumps(ROWS)[:-1], "not closed"),
     "fault.json": ('[{"query": "a"},\n\n{"query": oops, "and": "some more text"}]', "line 3: it is not JSON"),
     "deep.json": ("[" + nested(100_000) + "]", "64 levels"),
     "long.json": (json.dumps([{"query": "a" * 3 * MAX_ROW_CHARACTERS}]), "16,777,216 characters"),
     "odd.jsonl": (jsonl(ROWS).encode("utf-16")[:-1], "not valid UTF-16"),
     "a.parquet": ("query\nHi\n", "cannot read the dataset"),
-    "a.xlsx": ("PK", "use .jsonl"),
+    "a.xlsx": ("PK", "cannot read the dataset"),
+    "a.xls": ("PK", "use .jsonl"),
 }
 
 
@@ -317,7 +411,7 @@ VALUES = st.recursive(st.none() | st.booleans() | st.floats(-1e30, 1e30) | st.te
 def test_array_reads_the_same_wherever_the_buffer_ends(monkeypatch, rows, indent, chunk):
     monkeypatch.setattr(json_files, "_CHUNK", chunk)
     path = Path(write("a.json", json.dumps(rows, indent=indent)))
-    assert [row.cells for row in json_files.read_json(path)] == rows
+    assert [row.cells for row in json_files.read_json(path, None, Columns(), Reading())] == rows
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])

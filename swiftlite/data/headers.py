@@ -1,0 +1,141 @@
+"""Finds a table's header among its first lines, and names the cells of the rows under it."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from infer_engines.errors import InvalidRequestError
+from infer_engines.logs import logger
+from swiftlite.data.columns import Columns
+from swiftlite.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
+
+HEAD_LINES = 30  # the header is among the first so many
+
+_NOT_TABLE = ("```", "sep=")  # around a table that was copied from a chat, and Excel's hint
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    cells: list[str]
+    separator: str = ""  # a workbook has none
+    spaced: bool = False  # a space follows each separator, as in prose
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells]
+
+    @cached_property
+    def filled(self) -> int:
+        return sum(map(bool, self.names))
+
+    @cached_property
+    def width(self) -> int:
+        return max((at for at, name in enumerate(self.names, 1) if name), default=0)
+
+
+def named_row(header: Line, place: str, cells: list[str]) -> Row | None:
+    """None for a blank line, and for the header of a second file that was joined on."""
+    texts, width = [cell.strip() for cell in cells], header.width
+    if sum(map(len, cells)) + len(cells) > MAX_ROW_CHARACTERS:
+        return Row(place, problem=TOO_LONG)
+    if not any(texts) or texts in (header.names, ["```"]):
+        return None
+    if any(texts[width:]):
+        advice = f"quote a cell that has {header.separator!r}" if header.separator else "name every column"
+        return Row(place, problem=f"it has more cells than the header's {width}: {advice}")
+    named = itertools.zip_longest(header.names[:width], cells[:width], fillvalue="")
+    return Row(place, {name or f"column_{at}": cell for at, (name, cell) in enumerate(named, 1) if name or cell})
+
+
+class Head:
+    """A table's first lines, as each separator that it may have would split them."""
+
+    def __init__(self, name: str, splits: dict[str, list[Line]], columns: Columns) -> None:
+        self._name = name
+        self._splits = splits
+        self._columns = columns
+        lines = sorted(itertools.chain(*splits.values()), key=lambda line: line.number)
+        self._lines = [line for line in lines if line.filled]
+        self.candidates = [line for line in self._lines if self._may_be_header(line)]
+
+    def header(self, *, strict: bool) -> Line:
+        """The first line that names a prompt column and is no title."""
+        if not self._lines:
+            raise InvalidRequestError(f"{self._name} has no rows")
+        if not self.candidates:
+            raise InvalidRequestError(
+                f"{self._name} has no header that names a prompt column, such as query or messages: "
+                f"name yours with --columns. It starts with {_start_of(self._lines[0])}"
+            )
+        first = (line for line in self.candidates if line.number == self.candidates[0].number)
+        header = max(first, key=lambda line: (self._known(line), line.filled, len(line.cells)))
+        for later in self.candidates:
+            if self._is_title_of(header, later):
+                if strict and len(header.cells) == 1:
+                    raise InvalidRequestError(
+                        f"{self._name} may have its header on line {header.number} or on line {later.number}: "
+                        "delete the first if it is a title, or put the second in quotes if it is a row"
+                    )
+                header = later
+        for name, count in Counter(filter(None, header.names)).items():
+            if count > 1:
+                raise InvalidRequestError(f"{self._name}, line {header.number}: two columns are called {name!r}")
+        if strict:
+            self._check_titles(header)
+        return header
+
+    def _may_be_header(self, line: Line) -> bool:
+        if not any(map(self._columns.is_prompt, line.names)):
+            return False
+        # Further down, a sentence such as "Give a title, question, answer" has no table under it.
+        return line.number == self._lines[0].number or not line.spaced or self._has_table_under_it(line)
+
+    def _is_title_of(self, title: Line, later: Line) -> bool:
+        """A title such as "Question" has fewer known names than the header under it."""
+        starts = {line.number for line in self._splits[title.separator]}  # other lines are inside a quoted cell
+        if later.number <= title.number or later.number not in starts or self._known(later) <= self._known(title):
+            return False
+        if len(title.cells) > 1 and later.separator == title.separator:
+            return later.filled > title.filled or (title.spaced and not later.spaced)
+        return self._has_table_under_it(later) and (not later.spaced or self._is_set_apart(title, later))
+
+    def _has_table_under_it(self, header: Line) -> bool:
+        lines = self._splits[header.separator]
+        fit = [len(line.cells) == len(header.cells) for line in lines if line.number > header.number and line.filled]
+        return sum(fit) > len(fit) / 2
+
+    def _is_set_apart(self, title: Line, header: Line) -> bool:
+        lines = self._splits[header.separator]
+        return any(title.number < line.number < header.number and not line.filled for line in lines)
+
+    def _check_titles(self, header: Line) -> None:
+        """Sorting a sheet can put rows above its header."""
+        above = [line for line in self._splits[header.separator] if line.number < header.number and line.filled]
+        titles = [line for line in above if not line.cells[0].startswith(_NOT_TABLE)]
+        for line in titles:
+            if advice := self._why_no_title(line, header):
+                doubt = f"line {line.number} may be a row, and the header is on line {header.number}"
+                raise InvalidRequestError(f"{self._name}, {doubt}: {advice}")
+        if titles:
+            logger.warning(
+                f"{self._name} has its header on line {header.number}, and what is above it is left out as a title: "
+                + ", ".join(map(_start_of, titles))
+            )
+
+    def _why_no_title(self, line: Line, header: Line) -> str | None:
+        is_prose = line.spaced and not header.spaced
+        if header.width == 1 or (line.filled > 1 and not is_prose):
+            return "move the header to the top, or delete the line"
+        has_prompt = any(map(self._columns.is_prompt, itertools.compress(header.names, line.names)))
+        if has_prompt and len(line.cells) >= header.width and not self._is_set_apart(line, header):
+            return "move the header to the top, or put a blank line under the title"
+        return None
+
+    def _known(self, line: Line) -> int:
+        return sum(map(self._columns.is_known, line.names))
+
+
+def _start_of(line: Line) -> str:
+    return repr((line.separator or " ").join(line.cells[: line.width])[:80])
