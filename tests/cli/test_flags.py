@@ -166,8 +166,8 @@ def test_bad_file_of_arguments(swift, content, cause):
     [
         (b'{"model": ', "a.json is not JSON"),
         (b"[]", "a.json must hold a JSON object"),
-        ('{"system": "café"}'.encode("latin-1"), "a.json is not valid UTF-8"),
-        ('{"model": "m"}'.encode("utf-16")[:-1], "a.json is not valid UTF-16 (truncated data)"),
+        ('{"system": "café"}'.encode("latin-1"), "cannot read a.json: it is not UTF-8"),
+        ('{"model": "m"}'.encode("utf-16")[:-1], "a.json is not valid UTF-16: truncated data"),
         (b"{}".ljust(16 * 2**20 + 1), "cannot read a.json: it is over the limit of 16,777,216"),
     ],
     ids=["cut", "list", "latin-1", "cut utf-16", "large"],
