@@ -138,6 +138,7 @@ class ResultFile:
         if self.path.exists() and not self.path.is_file():
             raise self._refusal("is not a plain file")
         self._is_new = not self.path.exists()
+        self._absolute = self.path.absolute()  # a metric may change the working directory
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self.path.open("a+b", buffering=0)
@@ -157,14 +158,17 @@ class ResultFile:
                 self.path.unlink(missing_ok=True)
             else:
                 os.fsync(self._file.fileno())
+                if exc_info[0] is None:
+                    self._check_in_place()
 
     def append(self, record: Record) -> None:
         stamp = self._stamp | ({"default_dtype": self.default_dtype} if self.default_dtype else {})
         # A lone surrogate in a cell is written back as the JSON escape that it came from.
         line = (json.dumps(record | {STAMP: stamp}, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
         with self._writing():
-            if self._is_taken:
-                raise SwiftliteError(f"something else has written or taken over {self.path}, so this job stops")
+            self._check_in_place()
+            if self._lock.is_lost:
+                raise self._taken_over()
             if self._size > self._end:
                 self._size = self._file.truncate(self._end)  # a torn line
             while (written := self._size - self._end) < len(line):
@@ -177,7 +181,31 @@ class ResultFile:
     @property
     def _is_taken(self) -> bool:
         """As when this job was suspended for so long that another took it for dead."""
-        return self._lock.is_lost or self._file.seek(0, os.SEEK_END) != self._size
+        return self._lock.is_lost or self._has_changed or not self._is_at_its_path
+
+    @property
+    def _has_changed(self) -> bool:
+        return self._file.seek(0, os.SEEK_END) != self._size
+
+    @property
+    def _is_at_its_path(self) -> bool:
+        """An editor saves by putting a new file there, and the old one takes writes that nobody will see."""
+        try:
+            return os.path.samestat(self._absolute.stat(), os.fstat(self._file.fileno()))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _check_in_place(self) -> None:
+        if not self._is_at_its_path:
+            raise SwiftliteError(
+                f"{self.path} was replaced, moved or removed while this job wrote it, so the job stops. "
+                "The same command resumes from what is there now"
+            )
+        if self._has_changed:
+            raise self._taken_over()
+
+    def _taken_over(self) -> SwiftliteError:
+        return SwiftliteError(f"something else has written or taken over {self.path}, so this job stops")
 
     def _scan(self) -> None:
         # Through the locked descriptor, since closing any other would release the lock.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from swiftlite import InvalidRequestError
+from swiftlite import InvalidRequestError, SwiftliteError
 from swiftlite.batch.results import ResultFile
 from tests.support.files import jsonl, write
 
@@ -74,3 +74,35 @@ def test_another_job_keeps_even_its_torn_line(whole, change, cause):
 def test_newer_format(whole):
     write(PATH, whole.replace(b'"format": 1', b'"format": 2'))
     assert_refused("format 2, which needs a newer swiftlite")
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3])
+@pytest.mark.parametrize("change", ["replaced", "moved", "removed"])
+def test_job_stops_when_its_file_is_no_longer_at_its_path(whole, change, rows):
+    def job():
+        with ResultFile(PATH, JOB) as results:
+            for record in RECORDS[:rows]:
+                results.append(record)
+            content = PATH.read_bytes()
+            if change == "replaced":
+                Path(write("draft", content)).replace(PATH)
+            else:
+                PATH.rename("elsewhere") if change == "moved" else PATH.unlink()
+            for record in RECORDS[rows:]:
+                results.append(record)
+
+    PATH.unlink()
+    with pytest.raises(SwiftliteError, match="was replaced, moved or removed"):
+        job()
+    assert PATH.exists() == (change == "replaced")
+    assert (finish(), PATH.read_bytes()) == (rows if change == "replaced" else 0, whole)
+
+
+def test_file_that_is_cut_after_the_last_row_is_no_success():
+    def job():
+        with ResultFile(PATH, JOB) as results:
+            results.append(RECORDS[0])
+            write(PATH, "")
+
+    with pytest.raises(SwiftliteError, match="something else has written"):
+        job()
