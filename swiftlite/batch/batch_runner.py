@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, UnsupportedError
 from infer_engines.protocol import Capability, InferEngine
@@ -58,10 +59,12 @@ class BatchRunner:
             yield self._record(start, example, outcome)
             start += 1
 
-    def config_for(self, number: int) -> RequestConfig:
+    def config_for(self, number: int, own: Mapping[str, Any] | None = None) -> RequestConfig:
         """Of a row or a chat's turn. Its seed depends on its number alone, so it is the same wherever a job starts."""
-        config = self.prompting.config(self.config)
-        return config if config.seed is None else replace(config, seed=seed_for(config.seed, number))
+        config = self.prompting.config(replace(self.config, **own) if own else self.config)
+        if config.seed is None or "seed" in (own or {}):
+            return config
+        return replace(config, seed=seed_for(config.seed, number))
 
     def check_versions(self, versions: Iterable[int]) -> None:
         if self.weight_version is not None and (others := set(versions) - {self.weight_version}):
@@ -87,27 +90,30 @@ class BatchRunner:
                 start = end
 
     def _outcomes(self, examples: Iterator[Example], start: int, end: int) -> _Outcomes:
-        to_send, to_pair = itertools.tee((example, self._request(example)) for example in examples)
-        requests = (request if isinstance(request, InferRequest) else _PLACEHOLDER for _, request in to_send)
+        rows = ((example, *self._request(number, example)) for number, example in enumerate(examples, start))
+        to_send, to_configure, to_pair = itertools.tee(rows, 3)
+        requests = (request if isinstance(request, InferRequest) else _PLACEHOLDER for _, request, _ in to_send)
         responses = self.engine.infer_iter(
             _SizedRequests(requests, end - start),
-            map(self.config_for, range(start, end)),
+            (config for _, _, config in to_configure),
             adapter_request=self.adapter,
             return_exceptions=True,
         )
         with contextlib.closing(responses):
-            for response, (example, request) in zip(responses, to_pair, strict=True):
+            for response, (example, request, _) in zip(responses, to_pair, strict=True):
                 yield example, request if isinstance(request, SwiftliteError) else response
 
-    def _request(self, example: Example) -> InferRequest | SwiftliteError:
+    def _request(self, number: int, example: Example) -> tuple[InferRequest | SwiftliteError, RequestConfig]:
+        config = self.config_for(number)
         if example.problem:
-            return InvalidRequestError(example.problem)
+            return InvalidRequestError(example.problem), config
         messages = example.images.messages if example.images else example.messages
         images = example.images.listed if example.images else ()
         try:
-            return self.prompting.request(messages, example.tools, example.template_options, images)
+            request = self.prompting.request(messages, example.tools, example.template_options, images)
+            return request, self.config_for(number, example.settings) if example.settings else config
         except _ROW_FAULTS as error:
-            return error
+            return error, config
 
     def _record(self, row: int, example: Example, outcome: InferResponse | SwiftliteError) -> Record:
         if isinstance(outcome, (*_ROW_FAULTS, EngineError)):

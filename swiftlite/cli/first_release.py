@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,12 @@ from swiftlite.cli.jobs import Job
 from swiftlite.cli.output import say
 from swiftlite.cli.planning import Planner, distinct
 from swiftlite.data.dataset import Dataset
+from swiftlite.data.questions import question_columns
 from swiftlite.data.reading import Reading
 from swiftlite.evaluation.scoring import Metric
 
 _FILTERS = ("top_k", "top_p", "min_p")
+_ROWS_TO_LOOK_AT = 1000
 
 
 def plan_jobs(flags: JobFlags, metrics: Sequence[Metric], stack: contextlib.ExitStack) -> list[Job]:
@@ -83,7 +85,10 @@ def _is_greedy_by_its_filters(checkpoint: Checkpoint) -> bool:
 
 def _origin(job: Job) -> str:
     splits = f", which read the split {' and '.join(job.dataset.splits)}" if job.dataset.splits else ""
-    return f"{job.path} is from the first release{splits}"
+    rows = islice(job.dataset, _ROWS_TO_LOOK_AT)
+    names = dict.fromkeys(name for example in rows for name in question_columns(example.columns))
+    left_out = f", which put no column such as {' or '.join(names)} in a prompt" if names else ""
+    return f"{job.path} is from the first release{splits}{left_out}"
 
 
 def _is_old(path: Path) -> bool:
@@ -97,7 +102,7 @@ class FirstRelease(Planner):
 
     def check_flags(self) -> None:
         """It passed over flags that have no effect."""
-        self.flags.refuse("did not exist", "max_pixels")
+        self.flags.refuse("did not exist", "max_pixels", "prompt_template")
 
     def check_dataset(self, dataset: Dataset, metrics: Sequence[Metric]) -> None:
         """Its references are settled when the records are scored."""
@@ -109,7 +114,14 @@ class FirstRelease(Planner):
 
     def reading(self) -> Reading:
         allowed = super().reading().allowed  # a hub dataset gets no more than today
-        return Reading(splits=("train",), settles_references=False, img_tags=False, strict=False, allowed=allowed)
+        return Reading(
+            splits=("train",),
+            settles_references=False,
+            knows_layouts=False,
+            img_tags=False,
+            strict=False,
+            allowed=allowed,
+        )
 
     def marks(self, dataset: Dataset) -> dict[str, Any]:
         return {}

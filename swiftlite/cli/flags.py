@@ -86,13 +86,7 @@ class ModelFlags:
 
     def prompting(self) -> dict[str, Any]:
         """The fields of `Prompting` that were given."""
-        system = self.system
-        if system is not None and system.endswith(".txt"):
-            if not os.path.isfile(system):  # noqa: PTH113, as pathlib raises for a name that is too long
-                raise InvalidRequestError(f"--system ends in .txt, and there is no file {system}")
-            system = read_text(Path(system))
-        elif system is not None:
-            system = system.replace("\\n", "\n")
+        system = self.system and text_of_flag("system", self.system)
         as_given = ("template", "template_backend", "use_chat_template", "enable_thinking", "agent_template")
         prefix = self.response_prefix and self.response_prefix.replace("\\n", "\n")
         given = {"system": system, "response_prefix": prefix, **{name: getattr(self, name) for name in as_given}}
@@ -109,6 +103,15 @@ class ModelFlags:
         if taken := {"model", "tokenizer", "backend"}.intersection(options | more):
             raise InvalidRequestError(f"{min(taken)} is not an option of the {self.backend} backend")
         return options | more
+
+
+def text_of_flag(name: str, value: str) -> str:
+    """That of a .txt file, or else the value, in which a shell has left each newline as two characters."""
+    if not value.endswith(".txt"):
+        return value.replace("\\n", "\n")
+    if not os.path.isfile(value):  # noqa: PTH113, as pathlib raises for a name that is too long
+        raise InvalidRequestError(f"--{name} ends in .txt, and there is no file {value}")
+    return read_text(Path(value))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,15 @@ from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
 from infer_engines.generation_config import amounts_to_greedy
 from swiftlite.cli.checkpoints import Checkpoint
-from swiftlite.cli.flags import ModelFlags, SamplingFlags
+from swiftlite.cli.flags import ModelFlags, SamplingFlags, text_of_flag
 from swiftlite.cli.parsing import flag
 from swiftlite.data.dataset import Dataset
+from swiftlite.data.questions import PromptTemplate
 from swiftlite.data.reading import Reading
 
 DATASET_FLAGS = (
     *("val_dataset", "split", "columns", "val_dataset_sample", "data_seed", "load_data_args", "metric"),
-    *("allowed_media_domains", "allowed_local_media_path", "encoding"),
+    *("allowed_media_domains", "allowed_local_media_path", "encoding", "prompt_template"),
 )
 _FILTERS_OFF = {"top_k": (None, -1, 0), "top_p": (None, 1), "min_p": (None, 0)}
 
@@ -28,6 +29,7 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
     val_dataset: tuple[str, ...] = flag("Files, folders or hub ids, each as name[:subset][#N].", ())
     split: str | None = flag("The split of a folder or a hub dataset (default: test, or else validation).")
     columns: dict[str, str] | None = flag('New names for columns, such as {"title": "query"}.')
+    prompt_template: str | None = flag("Each row's question, such as '{context} {question}', or a .txt file of it.")
     encoding: str | None = flag("The encoding of text files that are not in Unicode, such as gbk or cp1252.")
     val_dataset_sample: int | None = flag("Take a random sample of N rows.")
     data_seed: int = flag("Seeds that sample (default: 42).", 42)
@@ -46,6 +48,10 @@ class JobFlags(SamplingFlags, ModelFlags, ABC):
 
     def row_limit(self) -> int | None:
         return None
+
+    def question_template(self) -> PromptTemplate | None:
+        given = self.prompt_template
+        return None if given is None else PromptTemplate(text_of_flag("prompt_template", given))
 
     def filters(self) -> list[str]:
         """The names of those that are on."""

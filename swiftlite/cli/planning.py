@@ -61,7 +61,8 @@ class Planner:
     def reading(self) -> Reading:
         flags = self.flags
         allowed = AllowedMedia(flags.allowed_media_domains, flags.allowed_local_media_path)
-        return Reading(takes_train=not flags.metric, repeats=not flags.evaluates, allowed=allowed)
+        template = flags.question_template()
+        return Reading(takes_train=not flags.metric, repeats=not flags.evaluates, template=template, allowed=allowed)
 
     def marks(self, dataset: Dataset) -> dict[str, Any]:
         """The stamp's other entries. Of the allowances, the folder shows in the digest of the data."""

@@ -1,12 +1,14 @@
 """The names that datasets give their columns, which are ms-swift's."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError
+from swiftlite.data.cells import collection_in, is_blank
 
 # The first of each is the standard name, which wins over the others.
 CHAT_NAMES = ("messages", "conversation", "conversations")
@@ -47,33 +49,59 @@ def reference_columns(cells: Mapping[str, Any]) -> list[str]:
     return names[:1] if all(cell == found[names[0]] for cell in found.values()) else names
 
 
-def is_blank(cell: Any) -> bool:
-    return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
+def cell_at(cells: Mapping[str, Any], path: str) -> Any:
+    """A column, or a part of one, such as `reward_model.ground_truth` or `choices[0]`. Else it raises KeyError."""
+    names = {canonical(name): name for name in cells}
+    if path in cells or canonical(path) in names:
+        return cells[path if path in cells else names[canonical(path)]]
+    cell: Any = cells
+    for step in _steps(path):
+        cell = collection_in(cell)
+        pairs = cell.items() if isinstance(cell, Mapping) else enumerate(cell if isinstance(cell, list) else ())
+        if step not in (parts := {canonical(str(name)): part for name, part in pairs}):
+            raise KeyError(path)
+        cell = parts[step]
+    return cell
+
+
+def root_of(path: str) -> str:
+    return _steps(path)[0]
+
+
+def _steps(path: str) -> list[str]:
+    return re.split(r"[.\[]", canonical(path).replace("]", ""))
 
 
 class Columns:
-    """A user's new names for columns."""
+    """A user's new names for columns or for their parts, and the columns that the user's template names."""
 
-    def __init__(self, renames: Mapping[str, str] | None = None) -> None:
+    def __init__(self, renames: Mapping[str, str] | None = None, templated: Collection[str] = ()) -> None:
         renames = {} if renames is None else renames
         if not isinstance(renames, Mapping) or not all(isinstance(n, str) for pair in renames.items() for n in pair):
             raise checks.refusal("columns", 'old and new names, such as {"title": "query"}', renames)
         self._renames = {canonical(old): new for old, new in renames.items()}
         self.unseen = set(self._renames)
         self.chooses_label = LABEL_NAMES[0] in map(canonical, renames.values())
+        self._paths = {old: new for old, new in self._renames.items() if root_of(old) != old}
+        self._prompt_names = {*PROMPT_NAMES, *templated}
 
     def name_of(self, column: str) -> str:
         return canonical(self._renames.get(canonical(column), column))
 
     def is_prompt(self, column: str) -> bool:
-        return self.name_of(column) in PROMPT_NAMES
+        parts = [canonical(new) for old, new in self._paths.items() if root_of(old) == canonical(column)]
+        return not self._prompt_names.isdisjoint([self.name_of(column), *parts])
 
     def is_known(self, column: str) -> bool:
-        return self.name_of(column) in _KNOWN
+        return self.name_of(column) in _KNOWN or self.is_prompt(column)
 
     def rename(self, cells: dict[str, Any]) -> dict[str, Any]:
         if not self._renames:
             return cells
+        cells = dict(cells)
+        for path in (path for path in self._paths if path not in map(canonical, cells)):
+            with contextlib.suppress(KeyError):
+                cells[path] = cell_at(cells, path)
         self.unseen -= set(map(canonical, cells))
         renamed = {}
         for old, value in cells.items():

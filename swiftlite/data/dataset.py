@@ -19,6 +19,7 @@ from infer_engines.images.access import AllowedMedia
 from infer_engines.logs import logger
 from swiftlite.data import arrow
 from swiftlite.data.archives import read_member, zipped_place
+from swiftlite.data.cells import has_object
 from swiftlite.data.columns import Columns, reference_columns
 from swiftlite.data.examples import Example, to_example
 from swiftlite.data.hub_images import HubImages
@@ -181,7 +182,8 @@ class Dataset:
             rows = sum(1 for _ in self._rows())
             self._copies = _sample_counts(rows, sample if reading.repeats else min(sample, rows), seed)
         self.size = self.labelled = 0
-        self.with_rival_references: Example | None = None  # the first such
+        self.with_unclear_reference: Example | None = None  # the first such
+        self.with_object_reference: Example | None = None
         self.has_images = False
         self.has_text_rows = False  # any that can be asked and has no image
         self.chunk_ends: list[int] = []  # a job finishes the rows before each, so that it holds few of their images
@@ -196,7 +198,7 @@ class Dataset:
         reading: Reading = _AS_NAMED,
         **selection: Any,
     ) -> Self:
-        columns = Columns(renames)
+        columns = _columns(renames, reading)
         sources = [open_source(os.fspath(spec), columns, split, reading) for spec in specs]
         if split and not any(source.splits for source in sources):
             names = ", ".join(str(source.name) for source in sources)
@@ -208,12 +210,14 @@ class Dataset:
         return cls(sources, columns, reading, **selection)
 
     @classmethod
-    def of_rows(cls, rows: Iterable[Mapping[str, Any]], renames: Mapping[str, str] | None = None) -> Self:
+    def of_rows(
+        cls, rows: Iterable[Mapping[str, Any]], renames: Mapping[str, str] | None = None, reading: Reading = _AS_NAMED
+    ) -> Self:
         if arrow.is_dataset(rows):
             held = list(arrow.read_dataset("that was passed", rows))
         else:
             held = [Row.of(f"row {index}", cells) for index, cells in enumerate(checks.many("dataset", rows))]
-        return cls([Source(None, [Part(None, held.__iter__)])], Columns(renames))
+        return cls([Source(None, [Part(None, held.__iter__)])], _columns(renames, reading), reading)
 
     def __iter__(self) -> Iterator[Example]:
         return self.starting_at(0)
@@ -257,11 +261,14 @@ class Dataset:
             self.has_text_rows |= not (example.images or example.problem)
             self.size += 1
             self.labelled += example.label is not None
-            if example.label is None and not example.problem and len(reference_columns(example.columns)) > 1:
-                self.with_rival_references = self.with_rival_references or example
+            has_rivals = example.label is None and len(reference_columns(example.columns)) > 1
+            if not example.problem and (has_rivals or example.label_problem):
+                self.with_unclear_reference = self.with_unclear_reference or example
+            if has_object(example.label):
+                self.with_object_reference = self.with_object_reference or example
             if example.problem:
                 bad += 1
-                first_fault = first_fault or f"{example.dataset or 'the dataset'}, {example.place}: {example.problem}"
+                first_fault = first_fault or f"{example.where}: {example.problem}"
         if bad == self.size:
             raise InvalidRequestError(f"no row can be read. In {first_fault}")
         if unseen := self._columns.unseen:
@@ -269,6 +276,10 @@ class Dataset:
         if bad:
             logger.warning(f"{bad} of {self.size} rows cannot be read, and will fail. The first is in {first_fault}")
         return digest.hexdigest()
+
+
+def _columns(renames: Mapping[str, str] | None, reading: Reading) -> Columns:
+    return Columns(renames, reading.template.columns if reading.template else ())
 
 
 def _sample_counts(rows: int, sample: int, seed: int) -> Iterable[int]:

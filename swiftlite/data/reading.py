@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from infer_engines.errors import InvalidRequestError, SwiftliteError, name_choices
 from infer_engines.images.access import AllowedMedia
+from swiftlite.data.questions import PromptTemplate
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Reading:
     takes_train: bool = True  # where that is its only split
     repeats: bool = True  # a row may be taken more than once, as in ms-swift
     settles_references: bool = True  # among several columns that may hold one
+    knows_layouts: bool = True  # Dolly's, MMLU's, verl's and their like, and an empty cell is a missing one
+    template: PromptTemplate | None = None  # which writes each row's question
     img_tags: bool = True  # `<img>PATH</img>` is an image
     strict: bool = True  # refuses to leave out what may be a row, a split that was named, or a plugin's work
     encoding: str | None = None  # of its text files, if they are not in Unicode

@@ -22,6 +22,7 @@ from swiftlite.evaluation.scoring import (
     TimedOut,
     has_label,
     is_answered,
+    not_text,
     other_names,
     rivals,
     scored,
@@ -77,9 +78,11 @@ class Evaluation:
 
 def check_labelled(dataset: Dataset, metrics: Sequence[Metric]) -> None:
     if any(metric.needs_label for metric in metrics):
-        if example := dataset.with_rival_references:
-            place = f"{example.dataset or 'the dataset'}, {example.place}"
-            raise InvalidRequestError(f"{place}: {rivals(reference_columns(example.columns))}")
+        if example := dataset.with_unclear_reference:
+            problem = example.label_problem or rivals(reference_columns(example.columns))
+            raise InvalidRequestError(f"{example.where}: {problem}")
+        if (example := dataset.with_object_reference) and any(metric.needs_text for metric in metrics):
+            raise InvalidRequestError(f"{example.where}: {not_text(example.label)}")
         if not dataset.labelled:
             raise InvalidRequestError(_NO_LABELS)
 

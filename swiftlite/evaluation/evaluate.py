@@ -15,6 +15,7 @@ from infer_engines.requests import AdapterRequest, RequestConfig
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.batch.results import read_records
 from swiftlite.data.dataset import ONLY_FOR_TEXT, ONLY_FOR_THE_HUB, Dataset
+from swiftlite.data.questions import PromptTemplate
 from swiftlite.data.reading import Reading
 from swiftlite.data.text import expanded
 from swiftlite.evaluation.aggregation import Evaluation, check_labelled, score_records
@@ -29,6 +30,7 @@ def evaluate(
     config: RequestConfig | None = None,
     *,
     columns: Mapping[str, str] | None = None,
+    prompt_template: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
     system: str | None = None,
@@ -42,7 +44,7 @@ def evaluate(
     if engine is None:
         if not isinstance(dataset, str | os.PathLike):
             raise checks.refusal("with no engine, dataset", "the path of a result file", dataset)
-        options = (config, columns, split, encoding, system, adapter_request)
+        options = (config, columns, prompt_template, split, encoding, system, adapter_request)
         if allowed != AllowedMedia() or any(option is not None for option in options):
             raise InvalidRequestError("with no engine nothing is generated, so there are no options but the metrics")
         return score_records(read_records(Path(dataset)), found, keep_rows=True)
@@ -53,8 +55,9 @@ def evaluate(
         raise checks.refusal("config", "a RequestConfig", config)
     if config.n > (config.num_beams or 1) and amounts_to_greedy(config.temperature, config.top_k):
         raise InvalidRequestError(f"greedy samples are all equal, so n={config.n} needs a temperature above 0")
+    template = None if prompt_template is None else PromptTemplate(prompt_template)
+    reading = Reading(takes_train=False, repeats=False, template=template, encoding=encoding, allowed=allowed)
     if isinstance(dataset, str | os.PathLike):
-        reading = Reading(takes_train=False, repeats=False, encoding=encoding, allowed=allowed)
         examples = Dataset.open([dataset], columns, split, reading)
     elif split is not None:
         raise InvalidRequestError("split chooses among a named dataset's parts, and these are rows")
@@ -63,7 +66,7 @@ def evaluate(
     elif allowed != AllowedMedia():
         raise InvalidRequestError(ONLY_FOR_THE_HUB)
     else:
-        examples = Dataset.of_rows(dataset, columns)
+        examples = Dataset.of_rows(dataset, columns, reading)
     check_labelled(examples, found)
     needs_ids = any(metric.needs_ids for metric in found)
     runner = BatchRunner(engine, config, Prompting(system=system), adapter_request, records_ids=needs_ids)

@@ -70,6 +70,7 @@ def _matching(name: str, tidy: Callable[[str], str]) -> Metric:
         name,
         _of_answers(lambda answer, references: {name: float(tidy(answer) in map(tidy, references))}),
         lambda one, other: bool(one) and tidy(one) == tidy(other),
+        needs_text=True,
     )
 
 
@@ -81,7 +82,7 @@ def _math() -> Metric:
         verdicts = [math_judge.is_right(label, answer) for label in references]
         return TimedOut(math=0.0) if None in verdicts and not any(verdicts) else {"math": float(any(verdicts))}
 
-    return Metric("math", _of_answers(score), math_judge.same)
+    return Metric("math", _of_answers(score), math_judge.same, needs_text=True)
 
 
 class _WordTokenizer:
@@ -102,7 +103,7 @@ def _rouge() -> Metric:
         best = scorer.score_multi(references, answer)
         return {ours: float(best[theirs].fmeasure) for theirs, ours in names.items()}
 
-    return Metric("rouge", _of_answers(score), can_pass=False)
+    return Metric("rouge", _of_answers(score), needs_text=True, can_pass=False)
 
 
 def _import(module: str, metric: str) -> Any:

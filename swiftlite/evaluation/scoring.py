@@ -14,6 +14,7 @@ from functools import cache
 
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from swiftlite.batch.results import Record, samples_of
+from swiftlite.data.cells import has_object
 from swiftlite.data.columns import label_columns, reference_columns
 from swiftlite.data.examples import label_in
 
@@ -34,6 +35,7 @@ class Metric:
     score: Callable[[Record], list[SampleScores] | Awaitable[list[SampleScores]]]  # of each sample
     same_answer: Callable[[str, str], bool] | None = None  # for voting. A text with no answer differs from itself
     needs_label: bool = True
+    needs_text: bool = False  # as its label, or a number
     needs_ids: bool = False
     can_pass: bool = True  # values that are all 0 or 1 mean wrong and right
 
@@ -82,6 +84,8 @@ class _Scoring:
                 self._scored.record = record = _with_label(record)
             if known is None and is_answered(record):
                 for metric in metrics:
+                    if metric.needs_text and has_object(record.get("labels")):
+                        raise InvalidRequestError(not_text(record["labels"]))
                     if has_label(record) or not metric.needs_label:
                         self._start(metric, record)
         except SwiftliteError as error:
@@ -147,6 +151,13 @@ def rivals(columns: list[str]) -> str:
     return (
         f"the reference answer may be {' or '.join(columns)}. "
         f'Run the job with --columns \'{{"{columns[0]}": "response"}}\' or the like to choose'
+    )
+
+
+def not_text(label: object) -> str:
+    return (
+        f"the reference answer is an object, {spelled(label)[:80]}, and the built-in metrics compare text. "
+        """Run the job with --columns '{"COLUMN.KEY": "response"}' to name its part, or pass a metric of your own"""
     )
 
 
