@@ -5,6 +5,7 @@ import base64
 import contextlib
 import io
 import json
+import os
 import ssl
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -36,8 +37,9 @@ class OpenAIServer:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self._http: dict[str, Any] = {"trust_env": False, "verify": ssl.create_default_context()}
-        self._options: dict[str, Any] = {"api_key": api_key or "none", "max_retries": 0}
-        self._options["default_headers"] = {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
+        key = api_key or "none"
+        headers = dict.fromkeys(_headers_for_openai(), openai.Omit()) | {"Authorization": f"Bearer {key}"}
+        self._options: dict[str, Any] = {"api_key": key, "default_headers": headers, "max_retries": 0}
         root = HttpTransport(url, api_key, None, _LIST_SECONDS).url  # which checks the URL and the key
         self.url = f"{root}/v1"
         self.cards = self._list_models()
@@ -122,6 +124,12 @@ class OpenAIModel:
         if finish_reason in (None, "content_filter"):
             why = "its content filter stopped it" if finish_reason else "its reply ended too soon"
             raise EngineError(f"the server at {self._server.url} did not finish the answer: {why}")
+
+
+def _headers_for_openai() -> list[str]:
+    """Those that the client would fill from the environment, whichever server it talks to."""
+    custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
+    return ["OpenAI-Organization", "OpenAI-Project", *filter(None, custom)]
 
 
 def _given(config: RequestConfig, names: Sequence[str]) -> dict[str, Any]:

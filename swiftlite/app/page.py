@@ -132,7 +132,7 @@ class Page:
                     self._clear_button = button(translate("Clear"), elem_id="clear")
             with gr.Column(scale=1, min_width=280):
                 system_box = gr.Textbox(system, label=translate("System prompt"), lines=3, elem_id="system")
-                self._settings = [system_box, *self._controls.draw()]
+                self._settings: list[Any] = [system_box, *self._controls.draw()]
 
     def _connect(self) -> None:
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
@@ -212,7 +212,7 @@ class Page:
                 async for _ in steps:
                     yield self._view(conversation)
         except SwiftliteError as error:  # it was never asked
-            conversation.unanswered = question
+            conversation.unanswered = question or conversation.unanswered
             yield {self._status: _error(error)}
             return
         if not isinstance(conversation.error, SwiftliteError | None):

@@ -11,7 +11,7 @@ if (stored.app !== app && stored.draft.files.length) {  // uploads last as long 
 
 let record = stored.record;
 let files = [];
-let outbox = [{ ...stored.draft, after: Infinity }];  // messages that are neither in the box nor yet in the chat
+let outbox = [stored.draft];  // messages that are neither in the box nor yet in the chat, where they come `after` turns
 const entered = [];  // those that Gradio has not yet submitted
 const taken = [];  // and those that it has not yet sent
 
@@ -53,7 +53,9 @@ window.swiftTab = {
     },
     setRecord(latest) {
         record = latest ?? record;
-        const isInChat = ({ text, after }) => record?.turns?.slice(after).some(turn => turn.text === text);
+        const turns = record?.turns ?? [];
+        for (const message of outbox) message.after = Math.min(message.after, turns.length);  // it has been cleared
+        const isInChat = ({ text, after }) => turns.slice(after).some(turn => turn.text === text);
         outbox = outbox.filter(message => !isInChat(message));
     },
     take(submitted) {
@@ -85,6 +87,7 @@ document.addEventListener("visibilitychange", save);  // a phone may drop a hidd
 // After a restart the page may have another model and other controls, and an idle tab would not notice.
 setInterval(async () => {
     if (document.hidden) return;
-    const now = await fetch("gradio_api/app_id").then(reply => reply.json()).catch(() => null);
+    const signal = AbortSignal.timeout(3000);
+    const now = await fetch("gradio_api/app_id", { signal }).then(reply => reply.json()).catch(() => null);
     if (now?.app_id && now.app_id !== app) location.reload();
 }, 3000);

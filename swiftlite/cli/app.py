@@ -45,7 +45,8 @@ def run(arguments: Sequence[str]) -> int:
     given = parse(AppFlags, "app", arguments)
     flags = _checked(given)
     hosts = HostPolicy(flags.server_name, flags.allowed_hosts)
-    if missing := [name for name in ("gradio", "openai") if importlib.util.find_spec(name) is None]:
+    needed = ["gradio", "openai"] if given.base_url else ["gradio"]
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise BackendUnavailableError(f"swift app needs {missing[0]}: pip install 'swiftlite[app]'")
     with _listen(flags) as listener, open_model(given) as (model, takes_images), private_gradio() as uploads:
         from swiftlite.app.page import Page, PageOptions
@@ -64,7 +65,7 @@ def open_model(given: AppFlags) -> Iterator[tuple[ChatModel, bool]]:
     """And whether the page offers to upload images."""
     flags = _checked(given)
     config, options = flags.config(), flags.engine_options()
-    if given.base_url and (model := _openai_model(given, options)):
+    if given.base_url and given.backend != "remote" and (model := _openai_model(given, options)):
         yield model, bool(flags.is_multimodal)
         return
     [checkpoint] = find_checkpoints(flags)

@@ -79,7 +79,7 @@ def stand_in():
 def test_another_server_gets_the_chat_its_images_and_no_key_from_the_environment(stand_in, run, tmp_path, monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
         monkeypatch.setenv(name, "private")
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: private\nauthorization: private")
     (picture := vision.picture()).save(tmp_path / "a.bmp")
     with open_model(AppFlags(base_url=stand_in.url, top_k=5, stop_words=("x",))) as (model, takes_images):
         conversation = Conversation(model)
@@ -90,7 +90,9 @@ def test_another_server_gets_the_chat_its_images_and_no_key_from_the_environment
     assert "private" not in str(headers)
     before, image, after = body["messages"].pop()["content"]
     assert (before["text"], after["text"]) == ("Is ", " red?")
-    assert Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].split(",")[1]))).tobytes() == picture.tobytes()
+    assert (
+        Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].split(",")[1]))).tobytes() == picture.tobytes()
+    )
     messages = chat("The <image> tag", "Yes\u2028", system="Be brief.")
     assert body == {"model": "a", "messages": messages, "stream": True, "temperature": 1, "top_k": 5, "stop": ["x"]}
 
@@ -148,15 +150,19 @@ def test_tabs_share_one_new_engine_once_the_server_is_back(engine, run):
     async def both_ask():
         return await asyncio.gather(*(ask(conversation, "One") for conversation in conversations))
 
-    with served(engine) as first, contextlib.closing(Proxy(first.url)) as address:
-        with open_model(AppFlags(base_url=address.url)) as (model, _), served(engine) as second:
-            conversations = [Conversation(model), Conversation(model)]
-            address.bytes_left = 0
-            assert "connection to the server" in str(run(ask(conversations[0], "One")))
-            address.target = second.url
-            address.cut()
-            assert run(both_ask()) == 2 * [engine.infer(["One"], SHORT)[0].choices[0].message.content]
-            assert model.restarts == 1
+    with (
+        served(engine) as first,
+        served(engine) as second,
+        contextlib.closing(Proxy(first.url)) as address,
+        open_model(AppFlags(base_url=address.url)) as (model, _),
+    ):
+        conversations = [Conversation(model), Conversation(model)]
+        address.bytes_left = 0
+        assert "connection to the server" in str(run(ask(conversations[0], "One")))
+        address.target = second.url
+        address.cut()
+        assert run(both_ask()) == 2 * [engine.infer(["One"], SHORT)[0].choices[0].message.content]
+        assert model.restarts == 1
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl"])
@@ -183,4 +189,7 @@ def test_a_tabs_record_can_name_only_uploads(engine, tmp_path):
     turn = {"text": "Q", "images": [*map(str, images), f"{uploads}/c.png"], "answer": "A", "finish_reason": "stop"}
     conversation = Conversation(EngineModel(BatchRunner(engine, SHORT, Prompting()), "tiny"))
     records.restore(conversation, {"turns": [turn]}, uploads)
-    assert (conversation.turns[0].question.images, conversation.lost_images) == ((images[0],), ["b.png", "b.png", "c.png"])
+    assert (conversation.turns[0].question.images, conversation.lost_images) == (
+        (images[0],),
+        ["b.png", "b.png", "c.png"],
+    )

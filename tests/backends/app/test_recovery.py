@@ -104,10 +104,12 @@ def test_a_restart_keeps_the_chat_and_names_the_images_that_are_gone(load, tmp_p
         expect(tab.status).to_contain_text("sent.png")
 
 
-def test_a_chat_that_the_browser_cannot_keep_is_said_to_be_gone(engine, serve, open_tab):
+def test_a_refused_message_returns_and_a_chat_over_the_browsers_quota_is_said_to_be_gone(engine, serve, open_tab):
     tab = open_tab(serve(engine, max_tokens=2).url)
     tab.ask("word " * 300)
-    tab.box.fill("Draft")
+    tab.page.route("**/queue/join*", lambda route: route.fulfill(status=413, body="Too large."), times=1)
+    tab.send("Draft")
+    expect(tab.box).to_have_value("Draft")
     tab.page.evaluate("""() => {
         sessionStorage.clear();
         sessionStorage.setItem("room", "x".repeat(500));
