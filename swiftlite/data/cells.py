@@ -1,13 +1,10 @@
 """The value in a cell, which a table can only spell as text."""
 
-import ast
-import contextlib
 import json
 from typing import Any
 
 from infer_engines import checks
-from infer_engines.errors import InvalidRequestError
-from swiftlite.data.rows import jsonable
+from swiftlite.data.literals import parse_literal
 
 
 def is_blank(cell: Any) -> bool:
@@ -20,21 +17,23 @@ def has_object(cell: Any) -> bool:
 
 def collection_in(cell: Any) -> Any:
     """The list or object that a cell spells, or else the cell."""
-    with contextlib.suppress(InvalidRequestError):
-        return structured("a cell", cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
+    return parse_literal(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
+
+
+def objects_in(cell: Any) -> Any:
+    """In the CSV that `datasets` writes, each object in a list of `Json()` is text once more."""
+    if isinstance(cell, list) and all(isinstance(item, str) and item.startswith("{") for item in cell):
+        return list(map(collection_in, cell))
     return cell
 
 
 def structured(name: str, cell: Any) -> Any:
-    """In a table, a list or an object is text: JSON, or Python's spelling if pandas wrote it."""
+    """In a table, a list or an object is text."""
     if not isinstance(cell, str):
         return cell
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return jsonable(parse(cell))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise checks.refusal(name, "JSON", cell)
+    if (value := parse_literal(cell)) is cell:
+        raise checks.refusal(name, "JSON", cell)
+    return objects_in(value)
 
 
 def as_text(cell: Any) -> Any:

@@ -103,9 +103,10 @@ class Columns:
             with contextlib.suppress(KeyError):
                 cells[path] = cell_at(cells, path)
         self.unseen -= set(map(canonical, cells))
-        renamed = {}
+        renamed: dict[str, Any] = {}
         for old, value in cells.items():
-            if (new := self._renames.get(canonical(old), old)) in renamed:
+            if is_blank(renamed.get(new := self._renames.get(canonical(old), old))):
+                renamed[new] = value
+            elif not is_blank(value):
                 raise InvalidRequestError(f"--columns gives two columns the name {new}: rename the other one too")
-            renamed[new] = value
         return renamed

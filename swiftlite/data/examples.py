@@ -15,7 +15,7 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import TAG, has_images, map_images
 from infer_engines.images.sources import file_bytes
 from infer_engines.requests import InferRequest
-from swiftlite.data.cells import as_text, collection_in, is_blank, structured
+from swiftlite.data.cells import as_text, collection_in, is_blank, objects_in, structured
 from swiftlite.data.choices import FIRST_NUMBERS, Choices, UnclearReferenceError
 from swiftlite.data.columns import (
     CHAT_NAMES,
@@ -36,6 +36,7 @@ from swiftlite.data.rows import Row
 Message = dict[str, Any]
 
 _PLURAL_LABEL_NAMES = ("targets", "answers")
+_LIST_NAMES = (*CHAT_NAMES, *_PLURAL_LABEL_NAMES, *IMAGE_NAMES)
 _VERL_REFERENCE = "reward_model.ground_truth"
 _MMLU_NAMES = {"subject", "choices", "answer"}
 _OTHER_MEDIA_NAMES = ("audios", "audio", "videos", "video")
@@ -175,11 +176,11 @@ class _Cells:
         found = [column for column, value in self.left.items() if canonical(column) in names and value is not None]
         found = [column for column in found if canonical(column) not in self._templated]
         if self._blank_is_missing:
-            found = [column for column in found if not is_blank(self.left[column])] or found
+            found = [column for column in found if not self._is_empty(column)] or found
         return [column for column in found if canonical(column) == names[0]] or found
 
     def has(self, *names: str) -> bool:
-        return any(not (self._blank_is_missing and is_blank(self.left[column])) for column in self.find(names))
+        return any(not (self._blank_is_missing and self._is_empty(column)) for column in self.find(names))
 
     def holds_any(self, cell: Any) -> bool:
         """A table spells an empty list as `[]`."""
@@ -199,10 +200,14 @@ class _Cells:
 
     def images(self) -> Any:
         """They stay among the columns too."""
-        found = [name for name, cell in self.left.items() if canonical(name) in IMAGE_NAMES and not is_blank(cell)]
+        found = [name for name in self.left if canonical(name) in IMAGE_NAMES and not self._is_empty(name)]
         if len(found) > 1:
             raise InvalidRequestError(f"the columns {' and '.join(found)} both have images: rename one with --columns")
         return collection_in(self.left[found[0]]) if found else None
+
+    def _is_empty(self, column: str) -> bool:
+        """In another column, such as `answer`, the text `[]` may be meant."""
+        return is_blank(cell := self.left[column]) or (cell == "[]" and canonical(column) in _LIST_NAMES)
 
 
 @dataclass(frozen=True)
@@ -336,7 +341,7 @@ def label_in(column: str, cell: Any) -> Any:
 
 
 def _chat_in(cell: Any) -> list[Any] | None:
-    turns = collection_in(cell)
+    turns = objects_in(collection_in(cell))
     is_chat = isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)
     return turns if is_chat else None
 

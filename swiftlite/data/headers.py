@@ -86,11 +86,17 @@ class Head:
             self._check_titles(header)
         return header
 
+    def has_table_under_it(self, header: Line) -> bool:
+        """Rows may leave off their last cells, but among sentences only the same number of them is evidence."""
+        under = [line for line in self._splits[header.separator] if line.number > header.number and line.filled]
+        fit = [len(line.cells) == len(header.cells) if line.spaced else len(line.cells) > 1 for line in under]
+        return sum(fit) > len(fit) / 2
+
     def _may_be_header(self, line: Line) -> bool:
         if not any(map(self._columns.is_prompt, line.names)):
             return False
         # Further down, a sentence such as "Give a title, question, answer" has no table under it.
-        return line.number == self._lines[0].number or not line.spaced or self._has_table_under_it(line)
+        return line.number == self._lines[0].number or len(line.cells) == 1 or self.has_table_under_it(line)
 
     def _is_title_of(self, title: Line, later: Line) -> bool:
         """A title such as "Question" has fewer known names than the header under it."""
@@ -99,12 +105,7 @@ class Head:
             return False
         if len(title.cells) > 1 and later.separator == title.separator:
             return later.filled > title.filled or (title.spaced and not later.spaced)
-        return self._has_table_under_it(later) and (not later.spaced or self._is_set_apart(title, later))
-
-    def _has_table_under_it(self, header: Line) -> bool:
-        lines = self._splits[header.separator]
-        fit = [len(line.cells) == len(header.cells) for line in lines if line.number > header.number and line.filled]
-        return sum(fit) > len(fit) / 2
+        return self.has_table_under_it(later) and (not later.spaced or self._is_set_apart(title, later))
 
     def _is_set_apart(self, title: Line, header: Line) -> bool:
         lines = self._splits[header.separator]

@@ -20,17 +20,19 @@ _HEAD_LINE_CHARACTERS = 2**16
 
 def open_table(path: Path, columns: Columns, reading: Reading) -> Reader:
     """The header settles the separator."""
-    header = Head(str(path), _first_lines(path, reading, _SEPARATORS), columns).header(strict=reading.strict)
+    header = Head(str(path), _first_lines(path, reading), columns).header(strict=reading.strict)
     return partial(_table_rows, path, reading, header)
 
 
 def open_txt(path: Path, columns: Columns, reading: Reading) -> Reader:
-    """A prompt on each line, unless it is what Excel calls tab-delimited text."""
+    """A prompt on each line, unless it is a table, as Excel's tab-delimited text is."""
     if not reading.strict:
         return partial(_prompts, path, reading)
-    head = Head(str(path), splits := _first_lines(path, reading, "\t"), columns)
-    if any(len(line.cells) > 1 for line in head.candidates):
-        return partial(_table_rows, path, reading, head.header(strict=True))
+    head = Head(str(path), splits := _first_lines(path, reading), columns)
+    for line in (line for line in head.candidates if len(line.cells) > 1):
+        is_prose = line.spaced and (line.number > 1 or sum(map(columns.is_known, line.names)) < 2)
+        if line.separator == "\t" or (head.has_table_under_it(line) and not is_prose):
+            return partial(_table_rows, path, reading, head.header(strict=True))
     lines = [line for line in splits["\t"] if line.filled]
     if lines and lines[0] in head.candidates:
         raise InvalidRequestError(
@@ -55,7 +57,7 @@ def _prompts(path: Path, reading: Reading) -> Iterator[Row]:
                 yield Row(f"line {number}", {"query": line.removesuffix("\n")})
 
 
-def _first_lines(path: Path, reading: Reading, separators: str) -> dict[str, list[Line]]:
+def _first_lines(path: Path, reading: Reading) -> dict[str, list[Line]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_rows(path, reading.encoding) as file:
         texts = [text[:_HEAD_LINE_CHARACTERS] for text in itertools.islice(lines_of(file), HEAD_LINES)]
@@ -66,7 +68,7 @@ def _first_lines(path: Path, reading: Reading, separators: str) -> dict[str, lis
             yield Line(number, cells, separator, spaced=texts[number - 1].count(f"{separator} ") >= len(cells) - 1 > 0)
             number = reader.line_num + 1
 
-    return {separator: list(split(separator)) for separator in separators}
+    return {separator: list(split(separator)) for separator in _SEPARATORS}
 
 
 def _table_rows(path: Path, reading: Reading, header: Line) -> Iterator[Row]:

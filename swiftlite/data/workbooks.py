@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from infer_engines.logs import logger
 from swiftlite.data.columns import Columns
 from swiftlite.data.headers import HEAD_LINES, Head, Line, named_row
 from swiftlite.data.reading import Reading, choose_part, library_errors
@@ -21,19 +22,20 @@ _DIGITS = re.compile(r"(0+)(?:\.(0+))?%?")  # a number format such as 000 or 0.0
 def open_workbook(path: Path, sheet: str | None, columns: Columns, reading: Reading) -> Reader:
     with _opened(path, values=True) as book:
         shown = [found for found in book.worksheets if sheet or found.sheet_state == "visible"]
-        filled = [found.title for found in shown if any(cell.value is not None for cell in _all_cells(found))]
-        title = choose_part(str(path), "sheet", filled, sheet)
-        top = [list(map(_as_text, cells)) for cells in itertools.islice(_rows_of(book[title]), HEAD_LINES)]
-    width = max(map(len, top))
-    lines = [Line(number, cells + [""] * (width - len(cells))) for number, cells in enumerate(top, 1)]
-    header = Head(str(path), {"": lines}, columns).header(strict=reading.strict)
+        tops = {found.title: _first_lines(found) for found in shown if _has_cells(found)}
+    heads = {title: Head(f"{path}:{title}", {"": lines}, columns) for title, lines in tops.items()}
+    tables = [title for title, head in heads.items() if head.candidates]
+    title = choose_part(str(path), "sheet", tables if tables and not sheet else list(heads), sheet)
+    if not sheet and (others := [other for other in heads if other != title]):
+        logger.warning(f"{path} is read from its sheet {title}, since no prompt column is in {', '.join(others)}")
+    header = heads[title].header(strict=reading.strict)
 
     def rows() -> Iterator[Row]:
         # openpyxl gives either a formula or its result.
         with _opened(path, values=True) as results, _opened(path, values=False) as formulas:
             both = enumerate(zip(_rows_of(results[title]), _rows_of(formulas[title]), strict=True), 1)
             for number, (cells, as_typed) in itertools.islice(both, header.number, None):
-                texts = list(map(_as_text, cells)) + [""] * (width - len(cells))
+                texts = list(map(_as_text, cells)) + [""] * (len(header.cells) - len(cells))
                 if problem := next(filter(None, map(_problem_with, cells, as_typed)), None):
                     yield Row(f"line {number}", problem=problem)
                 elif row := named_row(header, f"line {number}", texts):
@@ -58,8 +60,14 @@ def _rows_of(sheet: Any) -> Iterator[Any]:
     return iter(sheet.iter_rows())
 
 
-def _all_cells(sheet: Any) -> Iterator[Any]:
-    return itertools.chain.from_iterable(_rows_of(sheet))
+def _has_cells(sheet: Any) -> bool:
+    return any(cell.value is not None for cells in _rows_of(sheet) for cell in cells)
+
+
+def _first_lines(sheet: Any) -> list[Line]:
+    top = [list(map(_as_text, cells)) for cells in itertools.islice(_rows_of(sheet), HEAD_LINES)]
+    width = max(map(len, top))
+    return [Line(number, cells + [""] * (width - len(cells))) for number, cells in enumerate(top, 1)]
 
 
 def _problem_with(cell: Any, as_typed: Any) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from swiftlite import InvalidRequestError, SwiftliteError
-from swiftlite.batch.results import ResultFile
+from swiftlite.batch.results import ResultFile, read_records
 from tests.support.files import jsonl, write
 
 JOB = {"rows": 3, "model": "m", "data": "d", "stop_words": ("a",)}
@@ -33,6 +33,13 @@ def test_resumes_from_every_byte(whole, padding):
         write(PATH, whole[:size] + padding)
         assert finish() == whole[:size].count(b"\n")
         assert PATH.read_bytes() == whole
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0" * 50], ids=["torn", "padded with zeros"])
+def test_file_that_ends_inside_a_character_is_read(whole, padding):
+    write(PATH, whole[: whole.rindex("\u95eb".encode()) + 1] + padding)
+    with pytest.raises(InvalidRequestError, match="has 2 of its job's 3 rows"):
+        list(read_records(PATH))
 
 
 def assert_refused(cause, job=JOB):

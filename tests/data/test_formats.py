@@ -55,6 +55,7 @@ FILES = {
     **{f"{way}.json": pd.DataFrame(ROWS).to_json(orient=way) for way in ("columns", "index", "split")},
     "table.json": pd.DataFrame(ROWS).to_json(orient="table", index=False),
     "excel.txt": table("\t"),
+    "commas.txt": table(),
     "a.csv": table(),
     "a.tsv": table("\t"),
     "tabs.csv": table("\t"),
@@ -114,7 +115,7 @@ def test_one_object():
 
 
 def test_tabs_in_prompts():
-    lines = ["\tindented", "\tindented too", "a\tb", "plain"]
+    lines = ["\tindented", "\tindented too", "a\tinput", "plain", "Yes, question, no", "One, two, three"]
     assert gist(read(write("a.txt", "\n".join(lines)))) == [(line, None) for line in lines]
     first_release = Reading(strict=False)
     assert gist(read(write("a.txt", "query\tid\nQ\t1"), reading=first_release)) == [("query\tid", None), ("Q\t1", None)]
@@ -357,6 +358,7 @@ BAD_FILES = {
     "headless.txt": ("One\t1\nTwo\t\n", "columns between tabs, and no header"),
     "column.txt": ("Question\nOne\n", "may be a header or a prompt"),
     "sentence.csv": ("One\nGive a title, question, answer\nTwo\nThree\n", "no header"),
+    "words.csv": ("One\ninput,output\nTwo\nThree\n", "no header"),
     "rivals.csv": ("prompt\nquestion,answer\nOne,two\n", "on line 1 or on line 2"),
     "plain.jsonl.gz": (jsonl(ROWS), "cannot unpack"),
     "cut.jsonl.gz": (gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-12], "cannot unpack"),

@@ -57,6 +57,12 @@ def test_choice_of_sheet():
     assert gist(read("a.xlsx")) == EXPECTED
 
 
+def test_sheet_of_notes_is_passed_over(caplog):
+    workbook(notes=[["Made on 1 May"]], quiz=TABLE)
+    assert gist(read("a.xlsx")) == EXPECTED
+    assert "no prompt column is in notes" in caplog.text
+
+
 def test_cells_become_text():
     cells = [
         (5, "General", "5"),
