@@ -3,7 +3,8 @@
     python benchmarks/options.py --model HuggingFaceTB/SmolLM2-360M-Instruct --options draft
     python benchmarks/options.py --options deterministic --cases rollout
 
-A plain engine and one with the option take turns on each workload, with the same seeds. Prefill is timed.
+A plain engine and one with the option take turns on each workload, with the same seeds. Prefill is timed,
+and loading and a warm-up are not.
 """
 
 import argparse
@@ -67,8 +68,8 @@ def compare(case: str, workload: Workload, plain: InferEngine, other: InferEngin
 @contextlib.contextmanager
 def warmed_up(model: Any, is_shared: bool, **options: Any) -> Iterator[InferEngine]:
     with load_engine(model, share_weights=is_shared, kv_cache_bytes=2 << 30, **options) as engine:
-        for length in (48, 5, 3):  # which captures the graphs of one stream
-            run(engine, Workload([workloads.random_ids(16, seed=0)], [length]), seed=0)
+        for lengths in ([48], [5], [3], [*range(12, 84, 12)]):  # which captures the graphs
+            run(engine, Workload([workloads.random_ids(16, seed=0)] * len(lengths), lengths), seed=0)
         yield engine
 
 

@@ -87,16 +87,18 @@ def test_linear_with_a_lora(kernels, columns, depth, rank):
         kernels.add_lora_(plain, x[..., 1:], operand)
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(1, 16), (37, 96), (19, 4112)])
+@pytest.mark.parametrize(("columns", "depth"), [(1, 32), (37, 96), (19, 4128)])
 def test_linear_in_8_bits(kernels, columns, depth):
-    weight, bias, x = noise(kernels, columns, depth) / depth**0.5, noise(kernels, columns), noise(kernels, 14, depth)
+    weight, bias, x = noise(kernels, columns, depth) / depth**0.5, noise(kernels, columns), noise(kernels, 140, depth)
     weight[1:2] = 0
     copy, gate = (Int8Matrix.empty_like(weight).quantize_(each) for each in (weight, weight.flip(0)))
     exact = copy.values.double() * copy.scales.repeat_interleave(64, 1)[:, :depth]
     for errors, group in zip((exact - weight).split(64, 1), weight.double().split(64, 1), strict=True):
         assert (errors.abs() <= group.abs().amax(1, keepdim=True) / 253).all()
+    # 217 divides 32767, so these lose nothing in 16 bits. Each row has a scale of its own.
+    x = ((x.double() * 217 / x.abs().amax(1, keepdim=True)).round() / 2 ** (6 + torch.arange(140)[:, None] % 3)).to(x)
     expected = functional.linear(x.double(), exact, bias.double())
-    for rows in (1, 2, 3, 14):
+    for rows in (1, 2, 3, 140):
         assert_close(kernels.linear(x[:rows], copy, bias), expected[:rows])
     assert_close(kernels.linear(x, copy, bias, gate), functional.silu(x.double() @ exact.flip(0).T) * expected)
 

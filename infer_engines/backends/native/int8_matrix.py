@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from infer_engines import cpu
 
-GROUP = 64  # as in panels.h. With one scale for each output, a draft's probabilities are twice as far off
+GROUP = 64  # as in int8.h. With one scale for each output, a draft's probabilities are twice as far off
 _ALIGNMENT = 256  # bytes
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 18, 1 << 24  # that are converted at a time
 

@@ -247,7 +247,8 @@ void attend(const element *query, int64_t query_head_stride, int64_t query_token
 
     // Whole tokens where they fit, and few enough that each thread gets several tasks.
     int64_t part = 2 * PAGE * dim, group = heads / kv_heads, rows = tokens * group;
-    int64_t task_rows = MIN(MAX(MIN(MIN(splits * kv_heads / (3 * threads), tokens), TASK_ROWS / group), 1) * group, TASK_ROWS);
+    int64_t task_tokens = MIN(splits * kv_heads / (3 * threads), MIN(tokens, TASK_ROWS / group));
+    int64_t task_rows = MIN(MAX(task_tokens, 1) * group, TASK_ROWS);
     Attention by_head[kv_heads];
     for (int64_t head = 0; head < kv_heads; head++) {
         by_head[head] = (Attention){

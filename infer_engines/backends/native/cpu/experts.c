@@ -25,7 +25,7 @@ static int64_t sort_by_expert(const int64_t *chosen, int64_t choices, int64_t co
 
 // stack.weight: [matrices, stack.columns, depth]
 INLINE Linear matrix_at(Linear stack, int64_t index, int64_t depth) {
-    int64_t first = index * stack.columns, size = size_of(stack.scales ? INT8 : ELEMENTS);
+    int64_t first = index * stack.columns, size = stack.scales ? 1 : sizeof(element);
     stack.weight = (const char *)stack.weight + first * depth * size;
     if (stack.scales) stack.scales += first * CEIL_DIV(depth, GROUP);
     return stack;
@@ -36,12 +36,13 @@ static void multiply_groups(const element *x, element *out, const Group *groups,
                             int64_t depth, int is_gated, int64_t threads) {
     int64_t panels = CEIL_DIV(stack.columns, PANEL);
     int64_t run = MAX(MIN(size * panels / (4 * threads), panels), 1);  // a whole expert, if there are enough of them
+    DECLARE_ROUNDED(rounded, stack.scales ? most_rows(depth) : 0, depth);
 #pragma omp for schedule(dynamic, run)
     for (int64_t task = 0; task < size * panels; task++) {
         Group group = groups[task / panels];
         Linear layer = matrix_at(stack, group.expert * (1 + is_gated) + is_gated, depth);
         Linear gate = is_gated ? matrix_at(stack, 2 * group.expert, depth) : (Linear){0};
-        write_panel(x, out, group.row, group.rows, depth, &layer, &gate, task % panels * PANEL);
+        write_panel(x, out, group.row, group.rows, depth, &layer, &gate, task % panels * PANEL, &rounded);
     }
 }
 

@@ -15,7 +15,7 @@ from infer_engines.backends.native.attention.kv_cache import KVCache, LayerShape
 from infer_engines.backends.native.attention.metadata import BatchMetadata
 from infer_engines.backends.native.cpu.build import load_library
 from infer_engines.backends.native.cpu.recorder import launch
-from infer_engines.backends.native.int8_matrix import Int8Matrix
+from infer_engines.backends.native.int8_matrix import GROUP, Int8Matrix
 from infer_engines.lora import Lora
 
 Matrix = Tensor | Int8Matrix
@@ -59,7 +59,7 @@ class Kernels:
 
     def takes_int8(self, weight: Tensor, bias: Tensor | None) -> bool:
         """Whether `linear` takes an `Int8Matrix` of this weight."""
-        return weight.shape[-1] % _LANES == 0 and (bias is None or _can_read(bias, self.dtype))
+        return weight.shape[-1] % (GROUP // 2) == 0 and (bias is None or _can_read(bias, self.dtype))
 
     def takes_lora(self, lora: Lora) -> bool:
         down, up = lora.down, lora.up

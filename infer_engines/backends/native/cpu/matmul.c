@@ -22,7 +22,7 @@ static void shrink(const element *x, int64_t rows, int64_t depth, Linear layer) 
 #pragma omp for collapse(2) schedule(static) nowait
     for (int64_t row = 0; row < rows; row += SHRUNK_ROWS)
         for (int64_t first = 0; first < width; first += PANEL)
-            multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, NULL, FLOATS,
+            multiply_columns(x + row * depth, MIN(SHRUNK_ROWS, rows - row), depth, layer.lora->down, 1,
                              layer.lora->rank, first, layer.low_rank + row * width + first, width);
 }
 
@@ -41,6 +41,7 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
     prefer_huge_pages(out, rows * columns * sizeof(element));
 #pragma omp parallel num_threads(threads) if (rows * depth * columns > 1 << 15)
     {
+        DECLARE_ROUNDED(rounded, scales || gate_scales ? most : 0, depth);
         if (lora) shrink(x, rows, depth, layer);
         if (gate_lora) shrink(x, rows, depth, gate);
         if (lora || gate_lora) {
@@ -54,7 +55,7 @@ void linear(const element *x, element *out, int64_t rows, int64_t depth, int64_t
                 int64_t width = panels * (share + 1) / threads - first, task;
                 while ((task = __atomic_fetch_add(&taken[share].count, 1, __ATOMIC_RELAXED)) < width * blocks) {
                     int64_t row = task / width * most, column = (first + task % width) * PANEL;
-                    if (row < rows) write_panel(x, out, row, MIN(most, rows - row), depth, &layer, &gate, column);
+                    if (row < rows) write_panel(x, out, row, MIN(most, rows - row), depth, &layer, &gate, column, &rounded);
                 }
             }
     }

@@ -18,6 +18,7 @@
 
 // A tile of TILE_ROWS by TILE_COLUMNS running sums fits in the registers, beside its operands.
 #define TILE_COLUMNS 4
+#define PANEL 16  // columns of a matmul that are finished together
 #if defined(__AVX512F__)
 #include <immintrin.h>
 #define LANES 16
@@ -86,17 +87,6 @@ INLINE element narrow(float value) { return value; }
 INLINE void store(element *to, vec values) { *(vec *)to = values; }
 #endif
 
-INLINE vec load_int8(const int8_t *from) {
-#if LANES == 16
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
-#elif defined(__AVX2__)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
-#else
-    typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
-    return __builtin_convertvector(__builtin_convertvector(*(const bytes *)from, ivec), vec);
-#endif
-}
-
 // With AVX2, a tile fills all 16 registers. clang would reorder its steps and spill sums, at half the rate.
 #if defined(__clang__) && defined(__FMA__) && LANES == 8
 #define IN_ORDER
@@ -135,6 +125,30 @@ INLINE vec where(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) |
 
 // The sums of neighbouring lanes: a's in the first half, and b's in the second.
 INLINE vec fold(vec a, vec b) { return UNZIP(a, b, 0) + UNZIP(a, b, 1); }
+
+#if LANES == 8
+// As `fold`, within each half. With AVX2, a shuffle across the halves costs several of these.
+INLINE vec fold_halves(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd); }
+#endif
+
+// sums: [rows][TILE_COLUMNS]
+INLINE void add_totals(int rows, vec *sums, float *out, int64_t out_width) {
+#if LANES == 8
+    UNROLLED for (int row = 0; row < rows; row++, sums += TILE_COLUMNS, out += out_width) {
+        vec both = fold_halves(fold_halves(sums[0], sums[1]), fold_halves(sums[2], sums[3]));
+        _mm_storeu_ps(out, _mm_loadu_ps(out) + (_mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1)));
+    }
+#else
+    // Folding pairs until each vector is one lane leaves the totals side by side.
+    UNROLLED for (int count = 8; count >= 16 / LANES; count /= 2)
+        UNROLLED for (int i = 0; i < count; i++) sums[i] = fold(sums[2 * i], sums[2 * i + 1]);
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int column = 0; column < TILE_COLUMNS; column++) {
+            int at = row * TILE_COLUMNS + column;
+            out[row * out_width + column] += sums[at / LANES][at % LANES];
+        }
+#endif
+}
 
 INLINE void transpose(vec *square) {  // [LANES]
     UNROLLED for (int width = LANES; width > 1; width /= 2) {

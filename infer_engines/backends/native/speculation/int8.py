@@ -59,7 +59,7 @@ class Int8Weights:
         for module in view.modules() if kernels else ():
             pair = [*module.parameters(recurse=False)]
             if kernels and len(pair) == 2 and any(kernels.takes_experts(*each) for each in (pair, pair[::-1])):
-                matrices |= {weight: weight.detach() for weight in pair}
+                matrices |= {weight: weight.detach() for weight in pair if kernels.takes_int8(weight, None)}
         return matrices
 
     def _use_in_(self, view: Any) -> None:
