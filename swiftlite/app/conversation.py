@@ -42,11 +42,18 @@ class Conversation:
         self.has_new_server = False  # the latest answer is the first since the model's server restarted
         self._model, self._restarts = model, model.restarts
         self._before: list[Turn] = []
+        self._dropped: Turn | None = None  # the latest attempt, if it ended before any text
         self._work: asyncio.Task[None] | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._work is not None
+
+    @property
+    def finish_reason(self) -> str | None:
+        """Of the latest attempt, which need not be in the history."""
+        latest = self._dropped or (self.turns[-1] if self.turns else None)
+        return latest.finish_reason if latest else None
 
     @property
     def answered(self) -> list[Turn]:
@@ -75,10 +82,10 @@ class Conversation:
                 self.error = error
                 self.has_new_server, self._restarts = self._restarts != self._model.restarts, self._model.restarts
                 if not turn.answer and turn.finish_reason in (None, "abort"):
-                    self.turns, self.unanswered = before, question
+                    self.turns, self.unanswered, self._dropped = before, question, turn
                 turn.finish_reason = turn.finish_reason or "abort"
 
-        self.turns, self.error, self.unanswered = turns, None, None
+        self.turns, self.error, self.unanswered, self._dropped = turns, None, None, None
         self._before, self.notice, self.has_new_server = before, None, False
         self._work = work = asyncio.create_task(_write(turn, answers, turns))
         work.add_done_callback(settle)
@@ -100,7 +107,7 @@ class Conversation:
             await asyncio.wait([work])
 
     async def clear(self) -> None:
-        self.turns, self.error, self.unanswered = [], None, None
+        self.turns, self.error, self.unanswered, self._dropped = [], None, None, None
         self.notice, self.lost_images, self.has_new_server = None, [], False
         await self.stop()
 

@@ -1,7 +1,6 @@
 """The page's layout, its sampling controls, and what its buttons do."""
 
 import contextlib
-import html
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -15,8 +14,10 @@ from infer_engines.errors import SwiftliteError
 from infer_engines.logs import logger
 from infer_engines.requests import RequestConfig
 from swiftlite.app import records
-from swiftlite.app.conversation import Conversation, Question, Turn
+from swiftlite.app.conversation import Conversation, Question
+from swiftlite.app.formulas import DELIMITERS
 from swiftlite.app.models import FILTERS, ChatModel
+from swiftlite.app.rendering import Renderer, escaped
 
 # The lowest value, the highest and the step. A range grows to take in its starting value.
 _SLIDERS = {
@@ -29,13 +30,8 @@ _SLIDERS = {
 
 MAX_TABS = 1000  # whose conversations are in memory. Any other tab sends its own.
 
-CSS = """
-#chat .verbatim { white-space: pre-wrap; overflow-wrap: anywhere; }
-#status .error { color: var(--error-text-color); overflow-wrap: anywhere; }
-/* Gradio's own: its bin would empty the page and not the history, and its share button posts to another host. */
-#chat .icon-button-wrapper { display: none; }
-#reopen, #record { display: none; }
-"""
+CSS = resources.files(__package__).joinpath("page.css").read_text("utf-8")
+_COPY_SCRIPT = resources.files(__package__).joinpath("copy.js").read_text("utf-8")
 
 _LOST_IMAGES = "swift app has restarted, and the model no longer sees these images until you attach them again:"
 _NEW_SERVER = "The server has restarted. Its model is now"
@@ -45,6 +41,10 @@ _CHINESE = {
     "Stop": "停止",
     "Retry": "重试",
     "Clear": "清空",
+    "Raw": "原文",
+    "Thought": "思考过程",
+    "Copy": "复制",
+    "Copied": "已复制",
     "Stopped.": "已停止。",
     "Cut at the token limit.": "已达到长度上限。",
     records.INTERRUPTED: "页面连接中断。这条回答未写完。",
@@ -96,6 +96,7 @@ class Page:
     def __init__(self, model: ChatModel, options: PageOptions, uploads: Path) -> None:
         self._model, self._options, self._uploads = model, options, uploads.resolve()
         self._controls = Controls(model)
+        self._renderer = Renderer(options.translate)
         self._slot = lru_cache(MAX_TABS)(lambda session: list[Conversation]())
         with gr.Blocks(title=options.title, analytics_enabled=False, fill_height=True, fill_width=True) as self.blocks:
             self._draw(model.system)
@@ -104,32 +105,29 @@ class Page:
 
     def _draw(self, system: str) -> None:
         translate = self._options.translate
-        gr.HTML(f"<h2>{_escaped(self._options.title)}</h2>", padding=False)
-        with gr.Row(scale=1):
-            with gr.Column(scale=3):
+        gr.HTML(f"<h2>{escaped(self._options.title)}</h2>", elem_id="title")
+        with gr.Row():
+            with gr.Column(scale=3, min_width=280, elem_id="conversation"):
                 self._chat = gr.Chatbot(
-                    elem_id="chat",
-                    show_label=False,
-                    height="calc(100vh - 280px)",
-                    render_markdown=False,
-                    latex_delimiters=[],
-                    buttons=[],
+                    elem_id="chat", show_label=False, height=None, latex_delimiters=DELIMITERS, buttons=[]
                 )
                 self._status = gr.HTML(elem_id="status", padding=False)
-                self._box = gr.MultimodalTextbox(
-                    elem_id="message",
-                    show_label=False,
-                    placeholder=translate("Message"),
-                    sources=["upload"] if self._options.takes_images else [],
-                    file_count="multiple",
-                    autofocus=True,
-                    max_plain_text_length=2**31,  # or a long paste becomes a file
-                )
-                with gr.Row():
-                    button = partial(gr.Button, min_width=80)
-                    self._stop_button = button(translate("Stop"), variant="stop", interactive=False, elem_id="stop")
-                    self._retry_button = button(translate("Retry"), interactive=False, elem_id="retry")
-                    self._clear_button = button(translate("Clear"), elem_id="clear")
+                with gr.Row(elem_id="compose"):
+                    self._box = gr.MultimodalTextbox(
+                        elem_id="message",
+                        show_label=False,
+                        placeholder=translate("Message"),
+                        sources=["upload"] if self._options.takes_images else [],
+                        file_count="multiple",
+                        autofocus=True,
+                        max_plain_text_length=2**31,  # or a long paste becomes a file
+                    )
+                    with gr.Row(elem_id="buttons"):
+                        button = partial(gr.Button, interactive=False)
+                        self._stop_button = button(translate("Stop"), variant="stop", elem_id="stop")
+                        self._retry_button = button(translate("Retry"), elem_id="retry")
+                        self._clear_button = gr.Button(translate("Clear"), elem_id="clear")
+                        gr.Checkbox(label=translate("Raw"), container=False, interactive=True, elem_id="raw")
             with gr.Column(scale=1, min_width=280):
                 system_box = gr.Textbox(system, label=translate("System prompt"), lines=3, elem_id="system")
                 self._settings: list[Any] = [system_box, *self._controls.draw()]
@@ -149,12 +147,16 @@ class Page:
         with_sent = "(record, message, ...settings) => [swiftTab.record(), swiftTab.sent(), ...settings]"
         sent = taken.then(self._send, [self._record, box, *settings], shown, js=with_sent, **quiet)
         sent.failure(None, box, box, js="typed => swiftTab.putBack(typed)", **quiet)
-        returned = sent.success(self._restore_unanswered, box, box, **quiet)
-        returned.success(None, box, js="typed => swiftTab.forgetReturned(typed)", **quiet)
+        unanswered = gr.HTML(html_template="", elem_id="unanswered", padding=False)
+        found = sent.success(self._take_unanswered, None, unanswered, **quiet)
+        back = found.success(None, [unanswered, box], box, js="(q, typed) => swiftTab.giveBack(q, typed)", **quiet)
+        for event in (taken, back):  # Gradio reports no change of the files alone
+            event.then(None, box, js="message => swiftTab.setFiles(message)", **quiet)
         self._retry_button.click(self._retry, [self._record, *settings], shown, js=_WITH_RECORD, **quiet)
         self._stop_button.click(self._stop, self._record, shown, js=_WITH_RECORD, **quiet)
         self._clear_button.click(self._clear, None, shown, js="() => swiftTab.forgetAll()", **quiet)
         self._keep_in_tab(shown, quiet)
+        self.blocks.load(None, js=f"() => {{ {_COPY_SCRIPT} }}", **quiet)
         self.blocks.unload(self._leave)
 
     def _keep_in_tab(self, shown: list[Any], quiet: dict[str, Any]) -> None:
@@ -218,15 +220,11 @@ class Page:
         if not isinstance(conversation.error, SwiftliteError | None):
             logger.error("An answer failed.", exc_info=conversation.error)
 
-    async def _restore_unanswered(self, request: gr.Request, typed: Any) -> Any:
-        """A message that got no answer returns to its box, ahead of whatever has been typed since."""
+    async def _take_unanswered(self, request: gr.Request) -> dict[str, str]:
+        """The browser returns it to its box, since only the browser knows what has been typed by then."""
         conversation = self._conversation(request)
         question, conversation.unanswered = conversation.unanswered, None
-        if question is None:
-            return gr.skip()
-        typed = typed or {"text": "", "files": []}
-        text = "\n".join(filter(None, [question.text, typed["text"]]))
-        return {"text": text, "files": [*map(str, question.images), *typed["files"]]}
+        return {"text": question.text} if question else {}
 
     async def _stop(self, request: gr.Request, record: Any) -> Any:
         return await self._interrupt(self._conversation(request, record), Conversation.stop)
@@ -254,12 +252,12 @@ class Page:
 
     def _view(self, conversation: Conversation) -> Updates:
         turns, error = conversation.turns, conversation.error
-        ending = _ENDINGS.get(turns[-1].finish_reason or "") if turns else None
+        ending = _ENDINGS.get(conversation.finish_reason or "")
         status = _error(error) if error else self._options.translate(ending) if ending else ""
         return {
             self._record: records.record_of(conversation),
-            self._chat: [message for turn in turns for message in _messages(turn)],
-            self._status: " ".join(filter(None, [status, *map(_escaped, self._notices(conversation))])),
+            self._chat: [message for turn in turns for message in self._renderer.messages(turn)],
+            self._status: " ".join(filter(None, [status, *map(escaped, self._notices(conversation))])),
             self._stop_button: gr.update(interactive=conversation.is_busy),
             self._retry_button: gr.update(interactive=bool(turns) and not conversation.is_busy),
         }
@@ -269,20 +267,5 @@ async def _nothing() -> None:
     pass
 
 
-def _messages(turn: Turn) -> list[dict[str, Any]]:
-    question = [{"path": str(image)} for image in turn.question.images] + _verbatim(turn.question.text)
-    answer = _verbatim(turn.answer or ("" if turn.finish_reason else "…"))
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-
-
-def _verbatim(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": f'<div class="verbatim">{_escaped(text)}</div>'}]
-
-
 def _error(error: BaseException) -> str:
-    return f'<span class="error" role="alert">Error: {_escaped(str(error))}</span>'
-
-
-def _escaped(text: str) -> str:
-    """Also the marks of the templates that Gradio runs over HTML."""
-    return html.escape(text).replace("{", "&#123;").replace("$", "&#36;").replace("`", "&#96;")
+    return f'<span class="error" role="alert">Error: {escaped(str(error))}</span>'

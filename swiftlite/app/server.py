@@ -68,6 +68,7 @@ class Guard:
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["Content-Security-Policy"] = _POLICY
+                MutableHeaders(scope=message)["X-DNS-Prefetch-Control"] = "off"  # of the links in an answer
             await send(message)
 
         if scope["type"] == "lifespan":

@@ -14,6 +14,7 @@ let files = [];
 let outbox = [stored.draft];  // messages that are neither in the box nor yet in the chat, where they come `after` turns
 const entered = [];  // those that Gradio has not yet submitted
 const taken = [];  // and those that it has not yet sent
+const latestByText = new Map();  // of those that were sent
 
 function joined(messages) {
     const text = messages.map(message => message.text).filter(Boolean).join("\n");
@@ -61,13 +62,17 @@ window.swiftTab = {
     take(submitted) {
         const message = Object.assign(entered.shift() ?? emptyBox(), { files: [...(submitted?.files ?? [])] });
         taken.push(message);
+        latestByText.set(message.text, message);
         return message.files.length ? { text: box().value, files: [] } : { __type__: "update" };
     },
     putBack(typed) {
         return joined([...outbox.splice(0), ...(typed ? [typed] : [])]);
     },
-    forgetReturned(typed) {
-        outbox = outbox.filter(message => !typed?.text.includes(message.text));
+    giveBack({ text }, typed) {
+        const message = latestByText.get(text);
+        if (!message) return { __type__: "update" };
+        outbox = outbox.filter(other => other !== message);
+        return joined([message, { text: box().value, files: typed?.files ?? [] }]);
     },
     forgetAll() {
         outbox = [];

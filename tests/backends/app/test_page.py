@@ -134,6 +134,10 @@ def test_an_uploaded_image_is_answered_stopped_and_remembered(load, tmp_path, se
     assert [stopped.startswith(greedy([image, "One"])) for image in (first, second)] == [True, False]
     assert shown == as_a_browser_reads(stopped)
 
+    tab.page.reload()
+    expect(tab.answers).to_have_count(2)
+    expect(tab.page.locator("#message .thumbnail-item")).to_have_count(0)  # a sent image is no part of the draft
+
 
 def test_two_users_generate_at_once_and_apart(engine, serve, open_tab):
     site = serve(engine, ignore_eos=True)
