@@ -133,6 +133,7 @@ class ResultFile:
         self._end = 0  # of the last whole record
         self._size = 0  # with any torn line
         self._synced = time.monotonic()
+        self._has_stopped = False  # and has said why
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_file():
@@ -158,17 +159,16 @@ class ResultFile:
                 self.path.unlink(missing_ok=True)
             else:
                 os.fsync(self._file.fileno())
-                if exc_info[0] is None:
-                    self._check_in_place()
+                if exc_info[0] is None and not self._has_stopped and not self._is_as_written:
+                    raise self._stop()
 
     def append(self, record: Record) -> None:
         stamp = self._stamp | ({"default_dtype": self.default_dtype} if self.default_dtype else {})
         # A lone surrogate in a cell is written back as the JSON escape that it came from.
         line = (json.dumps(record | {STAMP: stamp}, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
         with self._writing():
-            self._check_in_place()
-            if self._lock.is_lost:
-                raise self._taken_over()
+            if self._is_taken:
+                raise self._stop()
             if self._size > self._end:
                 self._size = self._file.truncate(self._end)  # a torn line
             while (written := self._size - self._end) < len(line):
@@ -181,11 +181,11 @@ class ResultFile:
     @property
     def _is_taken(self) -> bool:
         """As when this job was suspended for so long that another took it for dead."""
-        return self._lock.is_lost or self._has_changed or not self._is_at_its_path
+        return self._lock.is_lost or not self._is_as_written
 
     @property
-    def _has_changed(self) -> bool:
-        return self._file.seek(0, os.SEEK_END) != self._size
+    def _is_as_written(self) -> bool:
+        return self._is_at_its_path and self._file.seek(0, os.SEEK_END) == self._size
 
     @property
     def _is_at_its_path(self) -> bool:
@@ -195,17 +195,14 @@ class ResultFile:
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def _check_in_place(self) -> None:
-        if not self._is_at_its_path:
-            raise SwiftliteError(
-                f"{self.path} was replaced, moved or removed while this job wrote it, so the job stops. "
-                "The same command resumes from what is there now"
-            )
-        if self._has_changed:
-            raise self._taken_over()
-
-    def _taken_over(self) -> SwiftliteError:
-        return SwiftliteError(f"something else has written or taken over {self.path}, so this job stops")
+    def _stop(self) -> SwiftliteError:
+        self._has_stopped = True
+        if self._is_at_its_path:
+            return SwiftliteError(f"something else has written or taken over {self.path}, so this job stops")
+        return SwiftliteError(
+            f"{self.path} was replaced, moved or removed while this job wrote it, so the job stops. "
+            "The same command resumes from what is there now"
+        )
 
     def _scan(self) -> None:
         # Through the locked descriptor, since closing any other would release the lock.
