@@ -30,14 +30,15 @@ class Choices:
     @classmethod
     def in_cell(cls, cell: Any) -> Self | None:
         """MMLU's list, ARC's two lists, or MedQA's object. None for anything else."""
-        cell, keys = collection_in(cell), []
+        cell = collection_in(cell)
+        keys: Any = []
         if isinstance(cell, list) and all(isinstance(item, dict) and "text" in item for item in cell):
             cell = {name: [item.get(name) for item in cell] for name in ("text", "label")}
         if isinstance(cell, dict):
             keys, cell = (cell.get("label"), cell["text"]) if "text" in cell else (list(cell), list(cell.values()))
         if not (isinstance(cell, list) and isinstance(keys, list) and len(keys) in (0, len(cell))):
             return None
-        if any(isinstance(item, list | dict) for item in cell) or None in (keys := list(map(_key_in, keys))):
+        if any(isinstance(item, list | dict) for item in cell) or not all(keys := list(map(_key_in, keys))):
             return None
         texts = list(map(written_out, cell))
         if keys:  # Arrow gives each row the keys of all the others
@@ -69,7 +70,7 @@ class Choices:
         by_text = [at for at, choice in enumerate(self.texts) if choice.strip() == text]
         if by_text and self.were_listed and first is None:
             return label
-        if not (key and key.isdecimal()):
+        if not key.isdecimal():
             keys = self.keys if key in self.keys else list(LETTERS[: len(self.texts)])
             found = [keys.index(key)] if key in keys and (text.isupper() or not by_text) else by_text
             return LETTERS[found[0]] if found else label
@@ -102,8 +103,8 @@ def _key_of_column(name: str) -> str:
     return name if re.fullmatch("[A-J]", name) else ""
 
 
-def _key_in(text: object) -> str | None:
-    return match[1].upper() if len(text := str(text)) < 20 and (match := _KEY.fullmatch(text)) else None
+def _key_in(text: object) -> str:
+    return match[1].upper() if len(text := str(text)) < 20 and (match := _KEY.fullmatch(text)) else ""
 
 
 def _without_letters(texts: list[str]) -> list[str]:

@@ -295,7 +295,7 @@ def _from_template(template: PromptTemplate, cells: _Cells) -> _Prompt:
 
 def _label(cells: _Cells, prompt: _Prompt, reading: Reading, *, is_chosen: bool) -> Any:
     is_chosen_here = is_chosen and reading.knows_layouts and "response" in cells.names
-    if prompt.answer is not None and not (is_chosen_here or (is_chosen and cells.find(LABEL_NAMES))):
+    if prompt.answer is not None and not (is_chosen_here or (is_chosen and cells.has(*LABEL_NAMES))):
         return prompt.answer
     found = cells.find(["response"] if is_chosen_here else _label_names(cells))
     if len(found) > 1 and reading.settles_references:

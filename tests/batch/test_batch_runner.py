@@ -10,7 +10,7 @@ from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.data.dataset import Dataset
 from swiftlite.templates.prompting import Prompting
 from tests.support import models
-from tests.support.files import SUMS
+from tests.support.files import SUMS, chat
 from tests.support.tools import PIECES, TOOLS, caller
 
 CONFIG = RequestConfig(max_tokens=4, temperature=1, seed=1)
@@ -62,6 +62,16 @@ def test_engine_is_kept_full(load):
     runner = BatchRunner(engine, RequestConfig(max_tokens=30, ignore_eos=True), Prompting())
     assert len(list(runner.records(Dataset.of_rows(SUMS * 4)))) == 24
     assert statistics.median(batches) == 8
+
+
+def test_batch_lines_own_settings_win(load):
+    bodies = [{"max_tokens": 2}, {}, {"seed": 5}, {"seed": 5}, {"response_format": {"type": "json_object"}}]
+    lines = [{"custom_id": str(at), "body": {"messages": chat("Q"), **body}} for at, body in enumerate(bodies)]
+    runner = BatchRunner(load(models.tiny()), CONFIG, Prompting())
+    short, plain, seeded, again, constrained = runner.records(Dataset.of_rows(lines))
+    assert (short["custom_id"], short["usage"]["completion_tokens"], plain["usage"]["completion_tokens"]) == ("0", 2, 4)
+    assert plain["response"] != seeded["response"] == again["response"]
+    assert constrained["response"].startswith("{")
 
 
 def test_tool_calls_stay_in_the_response(load):

@@ -14,6 +14,7 @@ from tests.support.files import records, write
 
 OUT = Path("out.jsonl")
 FIRST_RELEASE = Path(__file__).parent / "stored/first_release"
+COMMANDS = (FIRST_RELEASE / "commands.txt").read_text().splitlines()
 
 
 def test_what_counts_as_another_job(infer, checkpoint, loads):
@@ -67,7 +68,7 @@ def first_release(swift, checkpoint, monkeypatch):
     monkeypatch.setattr(engines, "load_engine", lambda model, **options: load_engine(checkpoint, **options))
 
 
-@pytest.mark.parametrize("line", (FIRST_RELEASE / "commands.txt").read_text().splitlines())
+@pytest.mark.parametrize("line", COMMANDS)
 def test_job_of_the_first_release_resumes_as_what_it_was(swift, first_release, line):
     path, *command = line.split()
     before, whole = set(Path().rglob("*")), Path(path).read_bytes()
@@ -78,7 +79,7 @@ def test_job_of_the_first_release_resumes_as_what_it_was(swift, first_release, l
 
 
 def test_job_of_the_first_release_resumes_though_its_checkpoint_is_refused_today(swift, first_release):
-    path, *command = (FIRST_RELEASE / "commands.txt").read_text().splitlines()[-1].split()
+    path, *command = COMMANDS[-1].split()
     whole, arguments = Path(path).read_bytes(), Path("trained/args.json")
     write(arguments, json.dumps(json.loads(arguments.read_text()) | {"external_plugins": ["gone.py"]}))
     write(path, whole[: whole.index(b"\n") + 1])
@@ -86,8 +87,20 @@ def test_job_of_the_first_release_resumes_though_its_checkpoint_is_refused_today
     assert "--load_args false" in swift(*command[:5], "--result_path", "new.jsonl").status
 
 
+def test_job_of_the_first_release_never_mixes_its_prompts_with_todays(swift, first_release):
+    path, *command = next(line for line in COMMANDS if "layouts.jsonl" in line).split()
+    whole = Path(path).read_bytes()
+    assert "which put no column such as context or choices in a prompt" in swift(*command).err
+    assert "--prompt_template did not exist" in swift(*command, "--prompt_template", "{question}").status
+    assert Path(path).read_bytes() == whole
+    swift(*command, "--result_path", OUT)
+    write("template.txt", "{question}\\n")
+    assert "the data differs" in swift(*command, "--result_path", OUT, "--prompt_template", "template.txt").status
+    assert [records(file)[0]["messages"][0]["content"] for file in (path, OUT)] == ["Who?", "Ann ran.\n\nWho?"]
+
+
 def test_new_checkpoint_never_gets_the_old_defaults(swift, first_release):
-    path, *command = (FIRST_RELEASE / "commands.txt").read_text().splitlines()[0].split()
+    path, *command = COMMANDS[0].split()
     assert "which read the split train" in swift(*command).err
     shutil.copytree("model", "later")
     status = swift(*command[:3], "later", *command[3:]).status

@@ -297,3 +297,15 @@ def test_engine_on_rows_and_after_an_update(load, threads):
     engine.update_weights(says(5))
     found = evaluate(engine, SUMS, "acc", RequestConfig(n=2, temperature=0.5), columns={"id": "response"})
     assert values(found) == {"acc": 1 / 6, "acc pass@2": 1 / 6, "acc maj@2": 1 / 6}
+
+
+def test_object_as_a_reference_is_only_for_a_function(score, load):
+    with pytest.raises(InvalidRequestError, match="row 0: the reference answer is an object"):
+        score("acc", ({"value": "7"}, "7"))
+    assert values(score(lambda response, label: response == label["value"], ({"value": "7"}, "7"))) == {"<lambda>": 1}
+    engine, rows = load(models.tiny()), [{"title": "Q", "answer": {"value": "7"}}]
+    with pytest.raises(InvalidRequestError, match="the dataset, row 0: the reference answer is an object"):
+        evaluate(engine, rows, "acc", prompt_template="{title}?")
+    options = {"prompt_template": "{title}?", "columns": {"answer.value": "response"}}
+    [record] = evaluate(engine, rows, "acc", RequestConfig(max_tokens=1), **options).rows
+    assert (record["messages"][:-1], record["labels"]) == (chat("Q?"), "7")
