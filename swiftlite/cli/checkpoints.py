@@ -10,6 +10,7 @@ import xxhash
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.weights.adapter_config import ADAPTER_CONFIG, TOKENIZER_FILES, at_revision, subfolder_hint
 from swiftlite.cli.flags import ModelFlags
+from swiftlite.data.modelscope_hub import download_model
 from swiftlite.data.text import expanded
 from swiftlite.templates.model_settings import ModelSettings
 from swiftlite.templates.prompting import Prompting, check_together
@@ -157,7 +158,7 @@ def _checkpoint(
         raise UnsupportedError(f"the base model {base.name} is itself an adapter, and adapters do not stack")
     settings = ModelSettings()
     if as_trained:
-        if saved and not base.is_local:
+        if saved and adapter and not expanded(base.name).is_dir():
             saved.check_revision()
         config = read_object(base.folder / "config.json")
         settings = ModelSettings.of(
@@ -181,19 +182,21 @@ def _base_of(adapter: ModelSource, saved: SavedArguments | None, flags: ModelFla
 def _find(name: str, flags: ModelFlags, revision: str | None = None) -> ModelSource:
     folder = expanded(name)
     if name and folder.is_dir():
-        if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
-            inner = sorted(path.name for path in folder.glob("checkpoint-*"))
-            hint = f": choose one of its checkpoints, such as {inner[-1]}" if inner else subfolder_hint(folder)
-            raise InvalidRequestError(f"{name} has no config.json or {ADAPTER_CONFIG}{hint}")
-        return ModelSource(name, folder, is_local=True)
+        return _in_folder(name, folder)
     if not name or name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
         raise InvalidRequestError(f"there is no model folder {name!r}")
     if not flags.use_hf:
-        raise UnsupportedError(
-            f"--use_hf false would take {name} from ModelScope, which is not read: download it first"
-        )
+        return _in_folder(name, download_model(name, revision))
     folder, is_pinned = _snapshot(name, revision)
     return ModelSource(name, folder, is_local=is_pinned)
+
+
+def _in_folder(name: str, folder: Path) -> ModelSource:
+    if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
+        inner = sorted(path.name for path in folder.glob("checkpoint-*"))
+        hint = f": choose one of its checkpoints, such as {inner[-1]}" if inner else subfolder_hint(folder)
+        raise InvalidRequestError(f"{name} has no config.json or {ADAPTER_CONFIG}{hint}")
+    return ModelSource(name, folder, is_local=True)
 
 
 def _snapshot(name: str, revision: str | None) -> tuple[Path, bool]:

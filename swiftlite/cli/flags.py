@@ -12,7 +12,8 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError, name_cho
 from infer_engines.registry import backend_names, features_in
 from infer_engines.requests import RequestConfig
 from swiftlite.cli.parsing import flag
-from swiftlite.data.text import read_text
+from swiftlite.data.modelscope_hub import download_model
+from swiftlite.data.text import expanded, read_text
 from swiftlite.templates.saved_arguments import DTYPES
 
 _NATIVE_NAMES = ("pt", "transformers")  # ms-swift's default backend, which the native one stands in for
@@ -40,7 +41,7 @@ class ModelFlags:
     replicas: int | None = flag("Run N engines on Ray: the cluster at $RAY_ADDRESS, or a local one.")
     ray_options: dict[str, Any] | None = flag('What each replica takes, such as {"num_gpus": 0.5}.')
     trust_remote_code: bool = flag("Run the model's own code.", False)
-    use_hf: bool = flag("Ids are always those of the Hugging Face hub.", True)
+    use_hf: bool = flag("false takes ids from ModelScope, and not from the Hugging Face hub.", True)
     backend_options: Mapping[str, Any] = field(default_factory=dict)
 
     system: str | None = flag("The system prompt for chats that have none, or a .txt file of it.")
@@ -76,6 +77,9 @@ class ModelFlags:
         for name, value in (shared | {name: getattr(self, name) for name in OPTIONAL_FEATURES}).items():
             if value is not None and options.setdefault(name, value) != value:
                 raise InvalidRequestError(f"the flags give {name} two values: {value} and {options[name]}")
+        draft = options.get("draft_model")
+        if not self.use_hf and isinstance(draft, str) and draft != "self" and not expanded(draft).is_dir():
+            options["draft_model"] = str(download_model(draft))
         if "deterministic" not in features_in(options):
             options.pop("deterministic", None)  # a job's stamp has no setting that is at its default
         return {

@@ -61,8 +61,13 @@ class Planner:
     def reading(self) -> Reading:
         flags = self.flags
         allowed = AllowedMedia(flags.allowed_media_domains, flags.allowed_local_media_path)
-        template = flags.question_template()
-        return Reading(takes_train=not flags.metric, repeats=not flags.evaluates, template=template, allowed=allowed)
+        return Reading(
+            takes_train=not flags.metric,
+            repeats=not flags.evaluates,
+            template=flags.question_template(),
+            use_hf=flags.use_hf,
+            allowed=allowed,
+        )
 
     def marks(self, dataset: Dataset) -> dict[str, Any]:
         """The stamp's other entries. Of the allowances, the folder shows in the digest of the data."""

@@ -10,12 +10,15 @@ from infer_engines import protocol
 from infer_engines.errors import InvalidRequestError
 from infer_engines.registry import load_engine
 from infer_engines.requests import AdapterRequest
+from infer_engines.weights.adapter_config import ADAPTER_CONFIG
 from swiftlite.compat.refusals import refusal, refuse_if_set, without
 from swiftlite.compat.template import Template, checked_template
+from swiftlite.data.modelscope_hub import download_model
+from swiftlite.data.text import expanded
 from swiftlite.templates.image_sizes import resizing_for
 from swiftlite.templates.model_settings import ModelSettings, config_and_places
 from swiftlite.templates.prompting import Prompting
-from swiftlite.templates.saved_arguments import SavedArguments, take_keywords
+from swiftlite.templates.saved_arguments import SavedArguments, read_object, take_keywords
 
 _ONLY_TEXT = "the engines only generate text"
 _LACKING = {
@@ -53,6 +56,8 @@ class Loaded:
 def load(model: Any, backend: str, given: Mapping[str, Any]) -> Loaded:
     """Options that are not ms-swift's shared ones go to `load_engine`, which refuses those that it does not know."""
     options: dict[str, Any] = without(given, _LACKING) | {"backend": backend}
+    if not options.pop("use_hf", True) and isinstance(model, str | os.PathLike):
+        model = _from_modelscope(os.fspath(model))
     _check_model(model, options)
     adapter = _adapter(options.pop("adapters", ()), options.pop("adapter_names", ()))
     load_args, ignore_plugins = take_keywords(options)
@@ -96,6 +101,15 @@ def load(model: Any, backend: str, given: Mapping[str, Any]) -> Loaded:
         raise
 
 
+def _from_modelscope(name: str) -> str:
+    folder = expanded(name) if expanded(name).is_dir() else download_model(name)
+    config = folder / ADAPTER_CONFIG
+    if config.is_file() and not Path(base := str(read_object(config).get("base_model_name_or_path"))).is_dir():
+        advice = f"pass its base model {base} as the model, and adapters=[{str(folder)!r}]"
+        raise refusal("use_hf=False with an adapter as the model", advice)
+    return str(folder)
+
+
 def _check_model(model: Any, options: dict[str, Any]) -> None:
     """Takes out the options that describe the model, which are accepted when they say what is so anyway."""
     is_place = isinstance(model, str | os.PathLike)
@@ -103,8 +117,6 @@ def _check_model(model: Any, options: dict[str, Any]) -> None:
         raise refusal(f"task_type={task_type!r}", _ONLY_TEXT)
     if not options.pop("reranker_use_activation", True):
         raise refusal("reranker_use_activation", _ONLY_TEXT)
-    if not options.pop("use_hf", True) and is_place and not Path(model).is_dir():
-        raise refusal("use_hf=False", "ids are the Hugging Face Hub's, so download the model and pass its folder")
     if (model_type := options.pop("model_type", None)) is not None:
         actual = _saved_model_type(model) if is_place else model.config.model_type
         if model_type != actual:

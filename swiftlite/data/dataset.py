@@ -15,7 +15,7 @@ import xxhash
 
 from infer_engines import checks
 from infer_engines.errors import InvalidRequestError, UnsupportedError
-from infer_engines.images.access import AllowedMedia
+from infer_engines.images.access import AllowedMedia, file_under
 from infer_engines.logs import logger
 from swiftlite.data import arrow
 from swiftlite.data.archives import read_member, zipped_place
@@ -24,6 +24,7 @@ from swiftlite.data.columns import Columns, reference_columns
 from swiftlite.data.examples import Example, to_example
 from swiftlite.data.hub_images import HubImages
 from swiftlite.data.json_files import read_json
+from swiftlite.data.modelscope_hub import download_dataset
 from swiftlite.data.reading import Reading
 from swiftlite.data.rows import Reader, Row
 from swiftlite.data.tables import open_table, open_txt
@@ -81,7 +82,7 @@ class Source:
 
 
 def open_source(spec: str, columns: Columns, split: str | None, reading: Reading) -> Source:
-    """From `[hf::]name[:subset/subset][#N]` to rows that can be read more than once."""
+    """From `[hf::|ms::]name[:subset/subset][#N]` to rows that can be read more than once."""
     name, subsets, wanted = _parse(spec)
     path = expanded(name)
     if path.is_file():
@@ -91,9 +92,15 @@ def open_source(spec: str, columns: Columns, split: str | None, reading: Reading
     if not path.exists() and (_kind_of(path) or not _HUB_ID.fullmatch(name)):
         raise InvalidRequestError(f"there is no dataset file {name}")
 
+    is_on_modelscope = spec.lower().startswith("ms::") or not (reading.use_hf or spec.lower().startswith("hf::"))
+    downloaded = download_dataset(name) if is_on_modelscope and not path.exists() else None
+    path = downloaded or path
+
     parts, splits = [], []
     for subset in subsets:
         chosen, files = arrow.files_of(str(path), subset, split, reading) if path.is_dir() else (split, [])
+        if downloaded and (foreign := [file for file in files if not file_under(downloaded, file)]):
+            raise InvalidRequestError(f"{name} takes rows from {foreign[0]}, which is not among its own files")
         # The first release left gzipped files to `datasets`.
         if files and all(_kind_of(file) and (reading.strict or file.suffix != ".gz") for file in files):
             parts += [_file_part(file, columns, reading) for file in files]
@@ -102,9 +109,9 @@ def open_source(spec: str, columns: Columns, split: str | None, reading: Reading
             place = tuple(Path(file["filename"]).resolve() for file in table.cache_files) or (name, subset)
             parts.append(Part(place, partial(arrow.read_dataset, name, table)))
         splits += [chosen] if chosen else []
-    if path.is_dir():
+    if path.is_dir() and not downloaded:
         return Source(name, parts, wanted, path, splits=tuple(splits))
-    return Source(name, parts, wanted, hub_images=HubImages(name, reading.allowed), splits=tuple(splits))
+    return Source(name, parts, wanted, hub_images=HubImages(name, reading.allowed, downloaded), splits=tuple(splits))
 
 
 def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
@@ -114,9 +121,7 @@ def _parse(spec: str) -> tuple[str, Sequence[str | None], int | None]:
         head, found, tail = text.rpartition(mark)
         return (head, tail) if found and not expanded(text).exists() else (text, "")
 
-    if spec.lower().startswith("ms::"):
-        raise UnsupportedError(f"{spec} is on ModelScope, and only the Hugging Face hub is read: download it first")
-    rest, wanted = cut(re.sub("^hf::", "", spec, flags=re.IGNORECASE), "#")
+    rest, wanted = cut(re.sub("^(hf|ms)::", "", spec, flags=re.IGNORECASE), "#")
     name, subsets = cut(rest, ":")
     if not name or (wanted and not re.fullmatch("0*[1-9][0-9]{0,11}", wanted)):
         raise InvalidRequestError(f"there is no dataset {spec!r}: the form is name:subset#N, with N above 0")

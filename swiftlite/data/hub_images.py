@@ -20,6 +20,7 @@ _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 class HubImages:
     repo: str
     allowed: AllowedMedia
+    folder: Path | None = None  # that has its files, unless the Hugging Face hub's cache does
 
     def find(self, given: Any) -> Any:
         """The image as the engine takes it. A refusal is the same whether the file exists or not."""
@@ -43,6 +44,9 @@ class HubImages:
         )
 
     def _own_file(self, path: Path) -> Path | None:
+        if self.folder:
+            found = file_under(self.folder, path)
+            return found if found and os.path.isfile(found) else None  # noqa: PTH113
         plain = Path(os.path.normpath(path))
         if plain.is_relative_to(self._snapshots):  # the links in it are the hub client's, and lead to its blobs
             return plain

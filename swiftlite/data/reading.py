@@ -20,6 +20,7 @@ class Reading:
     img_tags: bool = True  # `<img>PATH</img>` is an image
     strict: bool = True  # refuses to leave out what may be a row, a split that was named, or a plugin's work
     encoding: str | None = None  # of its text files, if they are not in Unicode
+    use_hf: bool = True  # or else an id with no prefix is ModelScope's
     allowed: AllowedMedia = field(default_factory=AllowedMedia)  # to a hub dataset's rows
 
     def choose_split(self, name: str, found: Collection[object], wanted: str | None) -> str:

@@ -102,11 +102,6 @@ def test_a_refused_token_is_not_printed(checkpoint):
     assert "hf_secret" not in str(refused.value)
 
 
-def test_an_id_from_another_hub_is_refused():
-    with pytest.raises(UnsupportedError, match="use_hf"):
-        TransformersEngine(models.SMOL, use_hf=False)
-
-
 def test_an_option_with_two_values_is_refused(checkpoint):
     with pytest.raises(InvalidRequestError, match="max_num_seqs is given twice"):
         VllmEngine(checkpoint, max_num_seqs=2, engine_kwargs={"max_num_seqs": 4})

@@ -386,7 +386,6 @@ def test_bad_file_is_refused(name):
         ("./absent", "no dataset file"),
         ("a.jsonl#0", "N above 0"),
         ("a.jsonl:main", "no subsets"),
-        ("ms::owner/name", "ModelScope"),
         ("/dev/null", "a pipe or a device"),
     ],
 )
