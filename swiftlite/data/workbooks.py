@@ -57,7 +57,7 @@ def _opened(path: Path, *, values: bool) -> Iterator[Any]:
 
 def _rows_of(sheet: Any) -> Iterator[Any]:
     sheet.reset_dimensions()  # some writers record too small a size, which would leave cells out
-    return iter(sheet.iter_rows())
+    yield from sheet.iter_rows()
 
 
 def _has_cells(sheet: Any) -> bool:

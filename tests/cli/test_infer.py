@@ -163,3 +163,11 @@ def test_constraint_from_a_file_holds_and_is_part_of_the_job(infer):
 def test_job_with_choices_resumes(infer):
     assert [infer("--choice", "7", "8").status for _ in range(2)] == [0, 0]
     assert {record["response"] for record in records()} <= {"7", "8"}
+
+
+def test_encoding_of_the_dataset(infer):
+    write("words.csv", "question,answer\nschool,\u5b66\u6821\nhello,\u4f60\u597d\n".encode("gbk"))
+    assert "--encoding" in infer(dataset="words.csv").status
+    assert not Path("out.jsonl").exists()
+    assert infer("--encoding", "gbk", dataset="words.csv").status == 0
+    assert [record["labels"] for record in records()] == ["\u5b66\u6821", "\u4f60\u597d"]
