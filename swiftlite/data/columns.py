@@ -83,7 +83,7 @@ class Columns:
         self.unseen = set(self._renames)
         self.chooses_label = LABEL_NAMES[0] in map(canonical, renames.values())
         self._paths = {old: new for old, new in self._renames.items() if root_of(old) != old}
-        self._prompt_names = {*PROMPT_NAMES, *templated}
+        self._prompt_names = {*PROMPT_NAMES, *templated, "custom_id"}  # the last marks OpenAI's batch lines
 
     def name_of(self, column: str) -> str:
         return canonical(self._renames.get(canonical(column), column))
@@ -95,7 +95,7 @@ class Columns:
     def is_known(self, column: str) -> bool:
         return self.name_of(column) in _KNOWN or self.is_prompt(column)
 
-    def rename(self, cells: dict[str, Any]) -> dict[str, Any]:
+    def rename(self, cells: dict[str, Any], *, blank_is_missing: bool) -> dict[str, Any]:
         if not self._renames:
             return cells
         cells = dict(cells)
@@ -105,8 +105,9 @@ class Columns:
         self.unseen -= set(map(canonical, cells))
         renamed: dict[str, Any] = {}
         for old, value in cells.items():
-            if is_blank(renamed.get(new := self._renames.get(canonical(old), old))):
+            new = self._renames.get(canonical(old), old)
+            if new not in renamed or (blank_is_missing and is_blank(renamed[new])):
                 renamed[new] = value
-            elif not is_blank(value):
+            elif not (blank_is_missing and is_blank(value)):
                 raise InvalidRequestError(f"--columns gives two columns the name {new}: rename the other one too")
         return renamed

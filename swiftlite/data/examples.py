@@ -119,7 +119,7 @@ def to_example(
         return example
     try:
         given, settings = unwrapped(row.cells) if reading.knows_layouts else (row.cells, {})
-        cells = _Cells(columns.rename(given), reading)
+        cells = _Cells(columns.rename(given, blank_is_missing=reading.knows_layouts), reading)
         prompt = _prompt(cells, reading)
         try:
             label = _label(cells, prompt, reading, is_chosen=columns.chooses_label)

@@ -158,7 +158,14 @@ def batch_line(url="/v1/chat/completions", **body):
     return {"custom_id": "a", "method": "POST", "url": url, "body": {"model": "m", "messages": chat("Q"), **body}}
 
 
+def test_row_that_failed_in_the_first_release_still_does_in_its_jobs():
+    rows, renames = [{"query": "Q", "answer": "A", "response": ""}, {"query": "Q"}], {"answer": "response"}
+    old, new = (next(iter(Dataset.of_rows(rows, renames, Reading(knows_layouts=knows)))) for knows in (False, True))
+    assert ("two columns" in old.problem, new.label) == (True, "A")
+
+
 def test_openai_batch_line():
+    assert_read_as(batch_line(), "Q", None)
     tools, form = [{"name": "f"}], {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "null"}}}
     [example] = Dataset.of_rows([batch_line(max_completion_tokens=5, n=1, tools=tools, response_format=form)])
     assert (example.messages, example.tools, example.columns["custom_id"]) == (chat("Q"), tools, "a")
