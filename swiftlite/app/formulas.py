@@ -8,7 +8,7 @@ from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 
 # Unicode's noncharacters, so that KaTeX takes only what is marked here, and never a price or a shell variable.
-MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"
+MARKS = ("\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3")
 DELIMITERS: list[dict[str, str | bool]] = [
     {"left": MARKS[0], "right": MARKS[1], "display": False},
     {"left": MARKS[2], "right": MARKS[3], "display": True},

@@ -242,7 +242,7 @@ def test_text_that_only_looks_like_markup_loses_no_character(text):
     ],
 )
 def test_formulas_as_models_write_them(text, latex):
-    [found] = re.findall(f"[{MARKS}](.*?)[{MARKS}]", rendered(Renderer(str).answer(text)), re.DOTALL)
+    [found] = re.split("|".join(MARKS), rendered(Renderer(str).answer(text)))[1::2]
     assert found.strip() == latex
 
 
