@@ -160,6 +160,11 @@ class Download:
         return self._tensor
 
 
+def inference_mode(mode: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """For the caller's thread. Ctrl-C can skip the exit of torch's Python wrapper, and leave a trainer in that mode."""
+    return torch._C._InferenceMode(mode)  # noqa: SLF001
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         _runtime(device.type).synchronize(device)

@@ -259,7 +259,10 @@ class InferEngine(Protocol):
         version: int | None = None,
         merge_lora: bool | None = None,
     ) -> SyncReport:
-        """`update_weights`, off the event loop. Cancelling the call does not stop the update."""
+        """`update_weights`, off the event loop.
+
+        Cancelled before its first write, the update never lands. After that, it ends before the cancellation is raised.
+        """
 
     def mismatched_weights(self, source: WeightSource, *, adapter_request: AdapterRequest | None = None) -> list[str]:
         """The names whose tensors differ between the source and the engine, or that only one of them has."""

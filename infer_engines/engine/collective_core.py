@@ -23,7 +23,7 @@ class CollectiveCore(LocalCore):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self._group = backend.colocated_group
-        self._one_call = threading.Lock()
+        self.call_lock = threading.Lock()
         self._has_joined = False
 
     def check_nonblocking(self, call: str) -> None:
@@ -35,15 +35,14 @@ class CollectiveCore(LocalCore):
     @contextlib.contextmanager
     def blocking_call(self) -> Iterator[None]:
         """A rank whose own call is refused still has to run the others' requests."""
-        with self._one_call:
-            self._has_joined = False
-            try:
-                yield
-            except Exception:
-                if not self._has_joined:
-                    with contextlib.suppress(SwiftliteError):
-                        self.run([], None, use_tqdm=False, return_exceptions=True)
-                raise
+        self._has_joined = False
+        try:
+            yield
+        except Exception:
+            if not self._has_joined:
+                with contextlib.suppress(SwiftliteError):
+                    self.run([], None, use_tqdm=False, return_exceptions=True)
+            raise
 
     def run(
         self, items: Sequence[object], adapter: AdapterRequest | None, use_tqdm: bool | None, return_exceptions: bool

@@ -6,17 +6,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, InvalidStateError
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 from infer_engines import cpu
+from infer_engines.engine.futures import SafeFuture, check_not_forked
 from infer_engines.errors import EngineError, as_swiftlite_error
 
 T = TypeVar("T")
-
-# Waits are cut into slices: an untimed one does not see Ctrl-C on Windows or in some notebook kernels.
-POLL_SECONDS = 0.1
 
 # The engine thread that the running code is part of. A backend's helper threads inherit it with their context.
 _serving: ContextVar[threading.Thread | None] = ContextVar("serving", default=None)
@@ -25,12 +24,13 @@ _serving: ContextVar[threading.Thread | None] = ContextVar("serving", default=No
 class EngineThread:
     """Calls `step` and then the queued commands, in turn. After a step that returns False it waits for a command."""
 
-    def __init__(self, step: Callable[[], bool], on_exit: Callable[[], None]) -> None:
+    def __init__(self, step: Callable[[], bool], on_exit: Callable[[], None], name: str = "swiftlite-engine") -> None:
         self._commands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._closed = False
         self._busy_since: float | None = None
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, args=(step, on_exit), name="swiftlite-engine", daemon=True)
+        self._ended = SafeFuture[None]()
+        self._thread = threading.Thread(target=self._run, args=(step, on_exit), name=name, daemon=True)
         self._thread.start()
 
     @property
@@ -40,33 +40,41 @@ class EngineThread:
 
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` between two steps and wait for its result."""
-        return result_of(self.send(command))
+        return self.send(command).result()
 
-    def send(self, command: Callable[[], T]) -> Future[T]:
+    def send(self, command: Callable[[], T], future: SafeFuture[T] | None = None) -> SafeFuture[T]:
         """For a caller that will wait for what the command starts."""
         self.check_open()
         if _serving.get() is self._thread:
             raise EngineError("the engine cannot be called from inside its own forward pass")
         cpu.release_workers()
-        return self.post(command)
+        return self.post(command, future)
 
-    def post(self, command: Callable[[], T]) -> Future[T]:
-        """Never raises and takes no lock, so a finalizer may call it."""
-        future: Future[T] = Future()
-        self._commands.put((command, future))
+    def post(self, command: Callable[[], T], future: SafeFuture[T] | None = None) -> SafeFuture[T]:
+        """Never raises and takes no lock, so a finalizer may call it. Pass a `future` that has callbacks."""
+        future = future or SafeFuture()
+        if not self._closed:
+            self._commands.put((command, future))
         if self._closed:  # the thread may have emptied the queue for the last time
-            self._refuse_commands()
+            _refuse(future)
         return future
 
+    def poster(self, command: Callable[[], object]) -> Callable[[], None]:
+        """For one use. It is a single call into C, so no interrupt can keep it from running first in a `finally`."""
+        return partial(self._commands.put, (command, Future()))
+
+    def check_not_forked(self) -> None:
+        check_not_forked(self._pid)
+
     def check_open(self) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError("an engine cannot be used in a forked process: load one there")
+        self.check_not_forked()
         if self._closed:
             raise EngineError("the engine is closed")
 
     def close(self, *, wait: bool = True) -> None:
         self.post(lambda: setattr(self, "_closed", True))
-        if wait and _serving.get() is not self._thread:
+        if wait and _serving.get() is not self._thread and os.getpid() == self._pid:
+            self._ended.result()  # after an interrupt, `join` takes a running thread for one that has ended
             self._thread.join()
 
     def abandon(self) -> None:
@@ -82,7 +90,10 @@ class EngineThread:
         finally:
             self._closed = True
             self._refuse_commands()
-            on_exit()
+            try:
+                on_exit()
+            finally:
+                self._ended.set_result(None)
 
     def _run_commands(self, *, block: bool) -> None:
         if block:
@@ -102,15 +113,14 @@ class EngineThread:
     def _refuse_commands(self) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                self._commands.get_nowait()[1].set_exception(EngineError("the engine is closed"))
+                _refuse(self._commands.get_nowait()[1])
+
+
+def _refuse(future: Future[Any]) -> None:
+    with contextlib.suppress(InvalidStateError):  # it has been run or refused already
+        future.set_exception(EngineError("the engine is closed"))
 
 
 def is_engine_thread() -> bool:
     """Whether the running code is part of any engine's thread."""
     return _serving.get() is not None
-
-
-def result_of(future: Future[T]) -> T:
-    while not future.done():
-        wait([future], timeout=POLL_SECONDS)
-    return future.result()

@@ -3,13 +3,14 @@
 import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from infer_engines.backends.base import Backend
+from infer_engines.engine.cancellation import Cancellation
 from infer_engines.engine.commands import is_engine_thread
 from infer_engines.engine.forward_watch import ForwardWatch
 from infer_engines.engine.input_processor import InputProcessor
@@ -40,6 +41,7 @@ class UpdateOptions:
     frequencies: rotary.Frequencies = field(default_factory=dict)  # the trainer's, if the source is a module
     lora: LoraUpdate | None = None
     hooks: list[Hook] | None = None  # the trainer's, if the engine has others that it must drop
+    cancellation: Cancellation = field(default_factory=Cancellation)
 
 
 class EngineCore(ABC):
@@ -47,6 +49,7 @@ class EngineCore(ABC):
 
     server_id: str | None = None
     merge_lora: bool | None = None  # as `load_engine` was given it
+    call_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # taken before `blocking_call`
 
     def __init__(self, backend: Backend, adapters: Adapters, *, polls: bool = True) -> None:
         self.backend = backend
@@ -206,32 +209,35 @@ class LocalCore(EngineCore):
         self, weights: Iterator[Weight], source: Source, validator: Validator, options: UpdateOptions
     ) -> tuple[int, int]:
         state, lora = self.weights, options.lora
+
+        def write_and_commit() -> tuple[int, int]:
+            lacking, held, written = state.lacking, state.base_fingerprints, set[str]()
+            tracked = self._tracked(weights, frozenset(validator.layout.specs), written, options.cancellation)
+            copied = self._write_all(tracked)
+            options.cancellation.begin_writing()  # a LoRA may come with no tensor of the base
+            state.merged.difference_update(validator.repeated)
+            if lora and any(held.get(name) != mark for name, mark in lora.base.items() if name not in written):
+                raise WeightSyncError("the engine's weights changed while this update was read: send it again")
+            source.finish()
+            return self._call(lambda: commit(lacking, written)), copied
+
+        def commit(lacking: frozenset[str], written: set[str]) -> int:
+            if frequencies:
+                self.backend.set_frequencies(frequencies)
+            if options.hooks is not None:
+                self.backend.keep_hooks(options.hooks)
+            if written or frequencies or options.hooks is not None or lora is None:
+                self.backend.refresh()
+            self._set_default_adapter(lora or self._default_without(validator.accepted | written))
+            state.lacking = lacking.intersection(validator.missing)
+            state.why_lacking = f"{len(state.lacking)} tensors have not been sent since it lost its weights"
+            return self._set_version(options.version)
+
         with self.weights_lock:
             frequencies = self._other_frequencies(options)
             if self.backend.shared_module is not None:  # it may need room for a private copy
                 self._shrink_cache()
-            with self.loop.paused(self._in_flight(options)):
-                lacking, held, written = state.lacking, state.base_fingerprints, set[str]()
-                tracked = self._tracked(weights, frozenset(validator.layout.specs), written)
-                copied = self._write_all(tracked)
-                state.merged.difference_update(validator.repeated)
-                if lora and any(held.get(name) != mark for name, mark in lora.base.items() if name not in written):
-                    raise WeightSyncError("the engine's weights changed while this update was read: send it again")
-                source.finish()
-
-                def commit() -> int:
-                    if frequencies:
-                        self.backend.set_frequencies(frequencies)
-                    if options.hooks is not None:
-                        self.backend.keep_hooks(options.hooks)
-                    if written or frequencies or options.hooks is not None or lora is None:
-                        self.backend.refresh()
-                    self._set_default_adapter(lora or self._default_without(validator.accepted | written))
-                    state.lacking = lacking.intersection(validator.missing)
-                    state.why_lacking = f"{len(state.lacking)} tensors have not been sent since it lost its weights"
-                    return self._set_version(options.version)
-
-                return self._call(commit), copied
+            return self.loop.while_paused(self._in_flight(options), write_and_commit, options.cancellation)
 
     def destination(self, blank: Weight) -> torch.Tensor | None:
         tensor = self._writer.destination(blank) if self._writer else None
@@ -246,8 +252,8 @@ class LocalCore(EngineCore):
             self.weights.lacking = frozenset()
             return self._set_version(options.version)
 
-        with self.weights_lock, self.loop.paused(self._in_flight(options)):
-            return self._call(commit)
+        with self.weights_lock:
+            return self._commit_paused(commit, self._in_flight(options), options.cancellation)
 
     def check_base(self, replaced: Collection[str], base: BaseFingerprint | None) -> None:
         """One tensor is enough to catch another checkpoint, or a base that PiSSA or a merge has changed."""
@@ -279,8 +285,7 @@ class LocalCore(EngineCore):
                 name: torch.tensor(values, dtype=torch.float32, device="cpu")
                 for name, values in self._other_frequencies(options).items()
             }
-            with self.loop.paused(options.in_flight):
-                return self._call(commit)
+            return self._commit_paused(commit, options.in_flight, options.cancellation)
 
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
         with self.weights_lock:
@@ -294,8 +299,8 @@ class LocalCore(EngineCore):
                 self.weights.lose(frozenset(self.backend.layout().specs), "sleep(level=2) discarded the weights")
             self.backend.sleep(discard=discard)
 
-        with self.weights_lock, self.loop.paused("wait"):
-            self._call(fall_asleep)
+        with self.weights_lock:
+            self.loop.while_paused("wait", lambda: self._call(fall_asleep))
 
     def wake_up(self) -> None:
         def wake() -> None:
@@ -310,6 +315,15 @@ class LocalCore(EngineCore):
 
     def flush_cache(self) -> None:
         self._call(self.backend.flush_cache)
+
+    def _commit_paused(self, commit: Callable[[], int], in_flight: InFlight, cancellation: Cancellation) -> int:
+        """For an update that has nothing to write before its commit."""
+
+        def work() -> int:
+            cancellation.begin_writing()
+            return self._call(commit)
+
+        return self.loop.while_paused(in_flight, work, cancellation)
 
     def _shrink_cache(self) -> None:
         if self._watch is not None:
@@ -350,11 +364,14 @@ class LocalCore(EngineCore):
         finally:
             self._writer = None
 
-    def _tracked(self, weights: Iterable[Weight], everything: frozenset[str], written: set[str]) -> Iterator[Weight]:
+    def _tracked(
+        self, weights: Iterable[Weight], everything: frozenset[str], written: set[str], cancellation: Cancellation
+    ) -> Iterator[Weight]:
         """From the first tensor that the backend takes until the commit, the engine is neither old nor new."""
         state = self.weights
         for weight in weights:
             self.loop.thread.check_open()
+            cancellation.begin_writing()
             state.lose(everything, _FAILED_PART_WAY)
             yield weight
             written.add(weight.name)

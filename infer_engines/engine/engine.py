@@ -1,12 +1,12 @@
 """The one `InferEngine`: it checks a call's arguments, and has its core do the work. The protocol documents it."""
 
-import asyncio
 import itertools
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, Self, get_args
 
 from infer_engines import checks
+from infer_engines.engine.cancellation import Cancellation
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.result_queue import BlockingCall, ResultStream, checked
@@ -65,7 +65,7 @@ class Engine:
         use_tqdm: bool | None = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        with self.core.blocking_call():
+        with self.core.call_lock, self.core.blocking_call():
             adapter = self.core.find_adapter(adapter_request)
             prepared = self._prepare(_paired(requests, config), adapter)
             states = [checked(position, state, return_exceptions) for position, state in enumerate(prepared)]
@@ -131,7 +131,7 @@ class Engine:
         top_logprobs: int | None = None,
         adapter_request: AdapterRequest | None = None,
     ) -> list[list[Any]]:
-        with self.core.blocking_call():
+        with self.core.call_lock, self.core.blocking_call():
             adapter = self.core.find_adapter(adapter_request)
             self._inputs.require(Capability.SCORE, "score")
             sequences = list(checks.many("sequences", sequences))
@@ -164,23 +164,7 @@ class Engine:
         version: int | None = None,
         merge_lora: bool | None = None,
     ) -> SyncReport:
-        with Source(source, "all" if adapter is None else "adapter") as reader:
-            self.core.require(Capability.WEIGHT_UPDATE, "update_weights")
-            checks.one_of("in_flight", in_flight, get_args(InFlight))
-            checks.flag("partial", partial)
-            if version is not None:
-                version = checks.integer("version", version, low=0)
-            if merge_lora is not None:
-                checks.flag("merge_lora", merge_lora)
-            options = UpdateOptions(partial, in_flight, version)
-            if adapter is None and reader.part != "adapter":
-                return self._updater.update(reader, options, self.core.merge_lora if merge_lora is None else merge_lora)
-            self.core.require(Capability.ADAPTERS, "adapter")
-            if partial:
-                raise InvalidRequestError("an adapter is replaced whole, so partial=True does not go with adapter=")
-            if merge_lora:
-                raise InvalidRequestError("a named adapter is kept apart, so merge_lora=True does not go with adapter=")
-            return self._updater.update_adapter(checks.label("adapter", adapter), reader, options)
+        return self._update(source, partial, in_flight, adapter, version, merge_lora, Cancellation())
 
     async def update_weights_async(
         self,
@@ -192,13 +176,13 @@ class Engine:
         version: int | None = None,
         merge_lora: bool | None = None,
     ) -> SyncReport:
+        cancellation = Cancellation()
+
         def update() -> SyncReport:
-            return self.update_weights(
-                source, partial=partial, in_flight=in_flight, adapter=adapter, version=version, merge_lora=merge_lora
-            )
+            return self._update(source, partial, in_flight, adapter, version, merge_lora, cancellation)
 
         # A collective must run on the thread, and so the device, that the trainer's others run on.
-        return update() if Source(source).may_gather else await asyncio.to_thread(update)
+        return update() if Source(source).may_gather else await cancellation.run_in_thread(update)
 
     def mismatched_weights(self, source: WeightSource, *, adapter_request: AdapterRequest | None = None) -> list[str]:
         with Source(source) as reader:
@@ -221,6 +205,34 @@ class Engine:
 
     def close(self) -> None:
         self.core.close()
+
+    def _update(
+        self,
+        source: WeightSource,
+        partial: bool,
+        in_flight: InFlight,
+        adapter: str | None,
+        version: int | None,
+        merge_lora: bool | None,
+        cancellation: Cancellation,
+    ) -> SyncReport:
+        with Source(source, "all" if adapter is None else "adapter") as reader:
+            self.core.require(Capability.WEIGHT_UPDATE, "update_weights")
+            checks.one_of("in_flight", in_flight, get_args(InFlight))
+            checks.flag("partial", partial)
+            if version is not None:
+                version = checks.integer("version", version, low=0)
+            if merge_lora is not None:
+                checks.flag("merge_lora", merge_lora)
+            options = UpdateOptions(partial, in_flight, version, cancellation=cancellation)
+            if adapter is None and reader.part != "adapter":
+                return self._updater.update(reader, options, self.core.merge_lora if merge_lora is None else merge_lora)
+            self.core.require(Capability.ADAPTERS, "adapter")
+            if partial:
+                raise InvalidRequestError("an adapter is replaced whole, so partial=True does not go with adapter=")
+            if merge_lora:
+                raise InvalidRequestError("a named adapter is kept apart, so merge_lora=True does not go with adapter=")
+            return self._updater.update_adapter(checks.label("adapter", adapter), reader, options)
 
     def _stream(
         self, request: object, config: object, adapter_request: AdapterRequest | None, *, on_event_loop: bool

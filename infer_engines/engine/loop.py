@@ -5,14 +5,19 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from infer_engines.backends.base import Aborted, Backend, Failure, Job, Output, with_adapter
-from infer_engines.engine.commands import EngineThread, result_of
+from infer_engines.engine.cancellation import Cancellation
+from infer_engines.engine.commands import EngineThread
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.engine.image_pool import ImagePool
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.weight_state import WeightState
 from infer_engines.errors import EngineError, InvalidRequestError, SwiftliteError, as_swiftlite_error
 from infer_engines.protocol import EngineStats, InFlight
+
+T = TypeVar("T")
 
 _STEPPED_WHILE_RUNNING = (
     "an optimiser stepped the tensors that this engine shares while the request was running: finish or close every "
@@ -23,7 +28,7 @@ _STEPPED_WHILE_RUNNING = (
 @dataclass(eq=False)
 class _Pause:
     in_flight: InFlight
-    granted: Future[None] = field(default_factory=Future)
+    granted: SafeFuture[None] = field(default_factory=SafeFuture)
 
 
 class EngineLoop:
@@ -53,7 +58,9 @@ class EngineLoop:
                 for request in requests:
                     request.fail(as_swiftlite_error(error))
 
-        self.thread.send(lambda: self._admit(requests)).add_done_callback(fail_if_refused)
+        admitted = SafeFuture[None]()
+        admitted.add_done_callback(fail_if_refused)
+        self.thread.send(lambda: self._admit(requests), admitted)
 
     def cancel(self, requests: Iterable[RequestState]) -> None:
         """Stop work that nobody waits for any more. Takes no lock, so a finalizer may call it."""
@@ -62,7 +69,10 @@ class EngineLoop:
 
     def abort(self, request_id: str | None) -> None:
         def abort_matching() -> None:
-            self._abort([request for request in self._requests.values() if request_id in (None, request.request_id)])
+            if request_id is None:
+                self._abort([*self._requests.values()])
+            elif request_id in self._requests:
+                self._abort([self._requests[request_id]])
 
         self._tell_abort_watchers(request_id)
         self.thread.post(abort_matching)
@@ -122,18 +132,24 @@ class EngineLoop:
             self._fail_started(EngineError(_STEPPED_WHILE_RUNNING))
 
         with contextlib.suppress(EngineError):  # the engine is closed
-            result_of(self.thread.post(notice))
+            self.thread.post(notice).result()
 
-    @contextlib.contextmanager
-    def paused(self, in_flight: InFlight) -> Iterator[None]:
-        """No step runs inside this block, and new requests wait for its end. One thread at a time may enter."""
-        pause = _Pause(in_flight)
+    def while_paused(self, in_flight: InFlight, work: Callable[[], T], cancellation: Cancellation | None = None) -> T:
+        """No step runs during `work`, and new requests wait for its end. One thread at a time may call it.
+
+        It is no context manager, since an interrupt can come before the first line of an `__exit__`.
+        """
+        pause, cancellation = _Pause(in_flight), cancellation or Cancellation()
+        end = self.thread.poster(lambda: self._end_pause(pause))
+        cancellation.check()
         try:
             self.thread.call(lambda: self._begin_pause(pause))
-            result_of(pause.granted)
-            yield
+            cancellation.on_cancel(lambda: self.thread.post(lambda: self._end_pause(pause)))
+            pause.granted.result()
+            cancellation.check()
+            return work()
         finally:
-            self.thread.post(self._end_pause)
+            end()
 
     # Called on the engine's thread.
 
@@ -227,8 +243,12 @@ class EngineLoop:
         self._start_held()  # what was submitted before the pause is in flight
         self._pause = pause
 
-    def _end_pause(self) -> None:
+    def _end_pause(self, pause: _Pause) -> None:
+        if pause is not self._pause:
+            return
         self._pause = None
+        if not pause.granted.done():  # it was cancelled, and its caller may still be waiting
+            pause.granted.set_result(None)
         for request in [*self._started.values()]:  # those kept across an update
             try:
                 self._weights.check(request.job)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
-from infer_engines.engine.commands import POLL_SECONDS
+from infer_engines.engine.futures import POLL_SECONDS
 from infer_engines.engine.loop import EngineLoop
 from infer_engines.engine.output_processor import RequestState
 from infer_engines.engine.progress import Progress
@@ -57,11 +57,16 @@ class ResultStream:
     """One request's results as they come. Closing it, dropping it or interrupting a read stops the request."""
 
     def __init__(self, loop: EngineLoop, request: RequestState, keep_alive: object) -> None:
-        self._keep_alive = keep_alive
+        self._loop, self._keep_alive = loop, keep_alive
+        self._requests = [request]  # until it is closed
         self._results = ResultQueue()
-        self._cancel = weakref.finalize(self, loop.cancel, [request])
+        self._on_drop = weakref.finalize(self, loop.cancel, self._requests)
         request.deliver = self._results.put
-        loop.submit([request])
+        try:
+            loop.submit([request])
+        except BaseException:  # the error's traceback may keep us from being dropped
+            self.close()
+            raise
 
     def __iter__(self) -> Self:
         return self
@@ -70,8 +75,9 @@ class ResultStream:
         return self
 
     def __next__(self) -> Any:
-        if not self._cancel.alive:
+        if not self._requests:
             raise StopIteration
+        self._loop.thread.check_not_forked()
         try:
             return self._unwrap(self._results.get())
         except BaseException:
@@ -79,8 +85,9 @@ class ResultStream:
             raise
 
     async def __anext__(self) -> Any:
-        if not self._cancel.alive:
+        if not self._requests:
             raise StopAsyncIteration
+        self._loop.thread.check_not_forked()
         try:
             return self._unwrap(await self._results.get_async())
         except BaseException:
@@ -88,7 +95,9 @@ class ResultStream:
             raise
 
     def close(self) -> None:
-        self._cancel()
+        self._loop.cancel(self._requests)  # first, so that an interrupted `close` can be called again
+        self._requests = []
+        self._on_drop.detach()
 
     async def aclose(self) -> None:
         self.close()
@@ -163,6 +172,7 @@ class BlockingCall:
         self._loop.submit(requests)
 
     def _next_result(self) -> tuple[int, Any]:
+        self._loop.thread.check_not_forked()
         position, result = self._results.get(while_waiting=lambda: self._progress.advance(0, self._tokens))
         if request := self._running.pop(position, None):
             self._sequences -= request.sequences

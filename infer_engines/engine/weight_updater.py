@@ -31,6 +31,7 @@ class WeightUpdater:
     def update(self, source: Source, options: UpdateOptions, merge_lora: bool | None) -> SyncReport:
         core, backend = self._core, self._core.backend
         with core.weights_lock, _as_sync_error():
+            options.cancellation.check()
             started = time.perf_counter()
             if self._stays_shared(source, options, merge_lora):
                 assert source.module is not None
@@ -45,7 +46,7 @@ class WeightUpdater:
             if reads_twice:  # so a fault is found while the old weights are still whole
                 dry_run = Validator(layout, partial=options.partial, why_merged=why_merged)
                 for _ in _checked(source, dry_run):
-                    pass
+                    options.cancellation.check()
                 backend.check_update(dry_run.accepted)
                 validator = Validator(layout, partial=options.partial, scan_values=False)
             else:
@@ -73,6 +74,7 @@ class WeightUpdater:
     def update_adapter(self, name: str, source: Source, options: UpdateOptions) -> SyncReport:
         core = self._core
         with core.weights_lock, _as_sync_error():
+            options.cancellation.check()
             started = time.perf_counter()
             layout = core.backend.layout()
             read, base_weight = source.adapter(layout)

@@ -12,7 +12,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -22,6 +21,7 @@ from torch import nn
 from infer_engines import devices
 from infer_engines.backends.base import Backend, ModelRequest
 from infer_engines.engine.commands import EngineThread
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
@@ -76,7 +76,7 @@ class _Child:
         self._connection = Connection(os.dup(self._socket.fileno()))
         self._thread = EngineThread(step=lambda: False, on_exit=self._connection.close)  # it only runs commands
 
-    def send(self, method: Method[*Args, Reply], *args: *Args) -> Future[Reply | SwiftliteError]:
+    def send(self, method: Method[*Args, Reply], *args: *Args) -> SafeFuture[Reply | SwiftliteError]:
         message = pickle.dumps((method, *args), pickle.HIGHEST_PROTOCOL)
         return self._thread.post(lambda: self._exchange(message))
 

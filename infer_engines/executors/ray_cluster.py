@@ -18,6 +18,7 @@ from packaging.version import Version
 
 from infer_engines import checks
 from infer_engines.backends.base import Backend, ModelRequest
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.errors import BackendUnavailableError, EngineError, InvalidRequestError, UnsupportedError
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import BackendSpec, spec_for
@@ -250,11 +251,11 @@ class _ActorHandle:
         self._lock = threading.RLock()
         self._pending: set[Future[Any]] = set()
 
-    def send(self, method: Method[*Args, Reply], *args: *Args) -> Future[Any]:
+    def send(self, method: Method[*Args, Reply], *args: *Args) -> SafeFuture[Any]:
         return self.submit(lambda actor: actor.run.remote(method, *args))
 
-    def submit(self, task: Callable[[Any], Any]) -> Future[Any]:
-        reply = Future[Any]()
+    def submit(self, task: Callable[[Any], Any]) -> SafeFuture[Any]:
+        reply = SafeFuture[Any]()
 
         def pass_on(answered: Future[Any]) -> None:
             with self._lock:

@@ -7,7 +7,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from infer_engines.backends.base import Job, Output, with_adapter
-from infer_engines.engine.commands import result_of
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.errors import EngineError, SwiftliteError
 from infer_engines.executors.worker import Args, Cancel, Method, Reply, Worker
 from infer_engines.lora import Adapter, AdapterWeights
@@ -18,7 +18,7 @@ class WorkerLostError(EngineError):
 
 
 class WorkerHandle(Protocol):
-    def send(self, method: Method[*Args, Reply], *args: *Args) -> Future[Reply | SwiftliteError]:
+    def send(self, method: Method[*Args, Reply], *args: *Args) -> SafeFuture[Reply | SwiftliteError]:
         """Does not wait. The future fails only if the worker is lost."""
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class Replica:
 
     def reply(self, sent: Future[Reply | SwiftliteError]) -> Reply:
         try:
-            reply = result_of(sent)
+            reply = sent.result()
         except Exception as error:
             raise WorkerLostError(f"{self.name} has ended: {str(error).strip().splitlines()[0]}") from None
         if isinstance(reply, SwiftliteError):

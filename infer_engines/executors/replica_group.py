@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 
 import torch
 
-from infer_engines.engine.commands import result_of
+from infer_engines import devices
 from infer_engines.errors import EngineError, SwiftliteError, UnsupportedError
 from infer_engines.executors.backend_spec import BackendSpec
 from infer_engines.executors.executor import Executor
@@ -50,7 +50,7 @@ class ReplicaGroup:
         with ThreadPoolExecutor(len(names), thread_name_prefix="swiftlite-replica") as pool:
             try:
                 loading = [pool.submit(self._load, name) for name in names]
-                infos = [result_of(future)[1] for future in as_completed(loading)]
+                infos = [future.result()[1] for future in as_completed(loading)]
             except BaseException:
                 self._end_all()  # or the pool would wait for the others to load
                 raise
@@ -253,12 +253,10 @@ class ReplicaWriter(WeightWriter):
         self._workers: WorkerWriter | None = None
         self._names: list[str] = []
         self._earlier: dict[str, list[str]] = {}  # the names in the group's copy, by the name that owns each tensor
-        self._exits = contextlib.ExitStack()
-        self._exits.callback(on_end)
+        self._on_end, self.lock = on_end, group.changing
 
     def begin(self) -> None:
         group = self._group
-        self._exits.enter_context(group.changing)
         for name in group.written:
             self._earlier.setdefault(self._layout.specs[name].owner, []).append(name)
         self._workers = WorkerWriter(group.executor, group.sender, self._layout.specs, group.live, group.live_replies)
@@ -278,21 +276,21 @@ class ReplicaWriter(WeightWriter):
             copied = max(copied, group.send_copy(behind, weights, group.live_replies))
         if self._owners(group.written) >= self._owners(self._layout.specs):
             group.checksum = None
-        self._exits.close()
+        self._on_end()
         return copied
 
     def abort(self) -> None:
-        with self._exits:
-            if self._workers is not None:
-                # Every tensor must now be sent again, and the copy may have some that the replicas never got.
-                self._group.written, self._group.checksum = {}, None
-                self._workers.abort()
+        self._on_end()
+        if self._workers is not None:
+            # Every tensor must now be sent again, and the copy may have some that the replicas never got.
+            self._group.written, self._group.checksum = {}, None
+            self._workers.abort()
 
     def _keep(self, weight: Weight) -> None:
         """In the memory of the copy that it replaces, which an earlier update may have written under a tied name."""
         spec, written = self._layout.specs[weight.name], self._group.written
         earlier = [written.pop(name).tensor for name in self._earlier.pop(spec.owner, ())]
-        with torch.inference_mode():
+        with devices.inference_mode():
             tensor = earlier[0] if earlier else torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
             written[weight.name] = Weight(weight.name, tensor.copy_(weight.tensor), adapted=weight.adapted)
         self._names.append(weight.name)

@@ -217,7 +217,7 @@ class LocalWriter(WeightWriter):
             return
         self._targets = self._targets or self._model.writable_tensors()
         target = self._targets[weight.name]
-        with torch.inference_mode():  # also permits writing to tensors that were made in that mode
+        with devices.inference_mode():  # also permits writing to tensors that were made in that mode
             if target in self._written:
                 if torch.equal(target, weight.tensor.to(target)):
                     return

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from infer_engines import devices
 from infer_engines.errors import WeightSyncError
 from infer_engines.weights.modules import peel, unwrap
 from infer_engines.weights.names import abridged
@@ -107,9 +108,8 @@ def run_forward(model: nn.Module, **inputs: Tensor) -> Tensor:
     # DDP's forward pass would wait for the other ranks, and a compiled one would be compiled again.
     while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
         model = next(model.children())
-    with _evaluating(model):
-        mask = torch.ones_like(inputs["input_ids"])
-        logits: Tensor = model(**inputs, attention_mask=mask, use_cache=False, return_dict=True).logits
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    logits: Tensor = _evaluate(model, **inputs, use_cache=False, return_dict=True).logits
     reshard(model)
     return logits
 
@@ -206,22 +206,29 @@ def _trainers_autocast(model: nn.Module) -> contextlib.AbstractContextManager[ob
 
 def _try_on_random_input(module: nn.Module) -> None:
     """It works for a norm, a linear layer or an MLP."""
-    with contextlib.suppress(Exception), _evaluating(module):
+    with contextlib.suppress(Exception):
         first = next(module.parameters())
-        module(torch.randn(1, _TOKENS, first.shape[-1], generator=torch.Generator().manual_seed(0)).to(first))
+        hidden = torch.randn(1, _TOKENS, first.shape[-1], generator=torch.Generator().manual_seed(0))
+        _evaluate(module, hidden.to(first))
 
 
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def _evaluate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Calls it with no dropout and no gradients."""
     modes = {module: module.training for module in model.modules()}
     try:
-        for module in modes:
-            module.training = repacks_in_eval_mode(module)
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module, is_training in modes.items():
-            module.training = is_training
+        _set_modes({module: repacks_in_eval_mode(module) for module in modes})
+        with devices.inference_mode(False), torch.no_grad():  # the first also restores the grad mode
+            output = model(*args, **kwargs)
+        _set_modes(modes)
+    except BaseException:  # a `finally` could itself be cut short by Ctrl-C
+        _set_modes(modes)
+        raise
+    return output
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, is_training in modes.items():
+        module.training = is_training
 
 
 def _is_same(result: Any, expected: Any) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self, get_args
 
+import torch
 from torch import Tensor, nn
 
 from infer_engines import checks
@@ -65,6 +66,7 @@ class Source:
         return self._ranks.team
 
     def __enter__(self) -> Self:
+        self._grad_mode = torch.is_grad_enabled()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -76,6 +78,7 @@ class Source:
         finally:
             if self._reading is not None:
                 self._reading.close()
+            torch.set_grad_enabled(self._grad_mode)  # Ctrl-C can skip the exit of a `no_grad`
 
     def finish(self, place: str = "has read all of its weights") -> None:
         """Raises unless every rank has come to the same place."""

@@ -1,17 +1,16 @@
 """Applies metrics to a stream of records, in order, with the calls of async metrics overlapping."""
 
-import asyncio
 import inspect
 import json
 import os
-import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cache
 
+from infer_engines.engine.background import BackgroundLoop
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from swiftlite.batch.results import Record, samples_of
 from swiftlite.data.cells import has_object
@@ -78,7 +77,7 @@ class _Scoring:
     def __init__(self, record: Record, metrics: Sequence[Metric], known: Grades | None) -> None:
         self.size = len(samples_of(record))
         self._scored = Scored(record, known or {})
-        self._futures: dict[str, Future[list[SampleScores]]] = {}
+        self._futures: dict[str, SafeFuture[list[SampleScores]]] = {}
         try:
             if any(metric.needs_label for metric in metrics):
                 self._scored.record = record = _with_label(record)
@@ -93,7 +92,7 @@ class _Scoring:
 
     def _start(self, metric: Metric, record: Record) -> None:
         if inspect.iscoroutine(scores := metric.score(record)):
-            self._futures[metric.name] = asyncio.run_coroutine_threadsafe(scores, _event_loop(os.getpid()))
+            self._futures[metric.name] = _event_loop(os.getpid()).submit(scores)
         self._scored.grades[metric.name] = scores if isinstance(scores, list) else []
 
     @property
@@ -112,15 +111,13 @@ class _Scoring:
 
     def cancel(self) -> None:
         for future in self._futures.values():
-            future.cancel()
+            _event_loop(os.getpid()).cancel(future)
 
 
 @cache
-def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+def _event_loop(process_id: int) -> BackgroundLoop:
     """One for the process's life, since a client's connections belong to a loop. The caller may be inside its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="swiftlite-metrics", daemon=True).start()
-    return loop
+    return BackgroundLoop("swiftlite-metrics")
 
 
 def is_answered(record: Record) -> bool:

@@ -5,12 +5,11 @@ import contextlib
 import math
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from infer_engines import checks
-from infer_engines.engine.commands import result_of
+from infer_engines.engine.background import BackgroundLoop
 from infer_engines.errors import ContextFullError, InvalidRequestError, UnsupportedError
 from infer_engines.generation_config import resolve
 from infer_engines.protocol import Capability, InferEngine
@@ -274,19 +273,8 @@ def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
             return runner.run(work)
 
     # As in a notebook, where this thread's loop is busy calling us.
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(work)
-
-    def run() -> T:
-        with asyncio.Runner(loop_factory=lambda: loop):
-            return loop.run_until_complete(task)
-
-    with ThreadPoolExecutor(1, thread_name_prefix="swiftlite-episodes") as thread:
-        try:
-            return result_of(thread.submit(run))
-        finally:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(task.cancel)
+    with contextlib.closing(BackgroundLoop("swiftlite-episodes")) as loop:
+        return loop.submit(work).result()
 
 
 def _in_event_loop() -> bool:

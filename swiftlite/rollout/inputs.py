@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
-from functools import partial
 from typing import Any
 
 from torch import distributed
 
 from infer_engines import checks
+from infer_engines.engine.futures import SafeThread
 from infer_engines.engine.image_pool import WORKERS
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import has_images, images_of, map_images
@@ -157,8 +157,21 @@ def with_images_read(engine: InferEngine, requests: list[InferRequest]) -> list[
         return requests  # the engine says why it refuses them
     if (vision := vision_of(engine)) is None:
         raise UnsupportedError("a rollout with images needs engine.vision, which this wrapper does not forward")
-    with ThreadPoolExecutor(WORKERS, thread_name_prefix="swiftlite-images") as pool:
-        return list(pool.map(partial(map_images, convert=vision.prepare_one), requests))
+    is_wanted = True
+
+    def read(request: InferRequest) -> InferRequest:
+        return map_images(request, convert=vision.prepare_one) if is_wanted else request
+
+    def read_all() -> list[InferRequest]:
+        with ThreadPoolExecutor(WORKERS, thread_name_prefix="swiftlite-images") as pool:
+            return list(pool.map(read, requests))
+
+    reading = SafeThread("swiftlite-images", read_all)  # Ctrl-C must not land inside a thread pool
+    try:
+        return reading.result()
+    finally:
+        is_wanted = False
+        reading.join()
 
 
 def images_in(request: InferRequest) -> list[PreparedImage]:

@@ -3,23 +3,24 @@
 import contextlib
 import inspect
 import math
+import os
+import queue
 import sys
 import uuid
-from collections.abc import Awaitable, Callable, Generator, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from infer_engines import checks
-from infer_engines.engine.commands import POLL_SECONDS, result_of
+from infer_engines.engine.background import BackgroundLoop
 from infer_engines.engine.core import EngineCore
+from infer_engines.engine.futures import POLL_SECONDS, SafeFuture, check_not_forked
 from infer_engines.engine.weight_state import adapter_stamp
 from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.protocol import Capability, InferEngine
 from infer_engines.requests import AdapterRequest, InferRequest, RequestConfig
 from infer_engines.responses import InferResponse
-from swiftlite.rollout.background import BackgroundLoop
 from swiftlite.rollout.batches import RolloutBatch, Row, collate, rows_of
 from swiftlite.rollout.inputs import (
     as_requests,
@@ -116,7 +117,9 @@ class _Scheduler:
         self._resumer = Resumer(engine, config)
         self._id_prefix = f"rollout-{uuid.uuid4().hex}-"
         self._open: dict[int, _Group] = {}  # neither yielded nor rejected, by index
-        self._calls: dict[Future[Any], _Call] = {}
+        self._calls: dict[SafeFuture[Any], _Call] = {}
+        self._endings: queue.SimpleQueue[None] = queue.SimpleQueue()  # an item for each call that has ended
+        self._pid = os.getpid()
         self._version, self._updates = engine.weight_version, 0
         self._saved = self._adapter_stamp()
         self._stride = 1  # updates between the last two batches
@@ -126,7 +129,7 @@ class _Scheduler:
             self._check_can_resume()
 
     def batches(self) -> Generator[RolloutBatch, None, None]:
-        self._loop = BackgroundLoop()
+        self._loop = BackgroundLoop("swiftlite-rollouts")
         with contextlib.closing(self._loop), self._resuming_after_updates():
             while chosen := self._collect():
                 batch = collate(self._engine, self._config, [row for group in chosen for row in group.rows])
@@ -164,7 +167,7 @@ class _Scheduler:
                 self._fill(self._window())
             if is_complete or not self._calls:
                 return [self._open.pop(index) for index in sorted(group.index for group in chosen)]
-            while not wait(self._calls, POLL_SECONDS, FIRST_COMPLETED).done:
+            while not self._wait():
                 pass
 
     def _is_overdue(self, group: _Group) -> bool:
@@ -209,8 +212,22 @@ class _Scheduler:
     def _ask(self, group: _Group, request: InferRequest, config: RequestConfig, take: Callable[[Any], None]) -> None:
         request = replace(request, request_id=self._id_prefix + uuid.uuid4().hex)
         answer = self._engine.infer_async(request, config, adapter_request=self._adapter_request)
-        self._calls[self._loop.submit(answer)] = _Call(group, take, request.request_id)
-        group.calls += 1
+        self._submit(answer, _Call(group, take, request.request_id))
+
+    def _submit(self, work: Coroutine[Any, Any, Any], call: _Call) -> None:
+        self._calls[self._loop.submit(work, on_done=partial(self._endings.put, None))] = call
+        call.group.calls += 1
+
+    def _wait(self) -> bool:
+        """For a short while. Returns whether any call has ended."""
+        check_not_forked(self._pid)
+        try:
+            self._endings.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            return False
+        while not self._endings.empty():
+            self._endings.get()
+        return True
 
     def _take_group(self, group: _Group, response: InferResponse) -> None:
         # Aborted before its first token, a prompt may not have got its images' ids yet.
@@ -236,8 +253,9 @@ class _Scheduler:
 
         while self._calls:
             if Capability.ABORT in self._engine.capabilities:
-                result_of(self._loop.submit(abort([c.request_id for c in self._calls.values() if c.request_id])))
-            wait(self._calls, POLL_SECONDS)
+                self._loop.submit(abort([c.request_id for c in self._calls.values() if c.request_id])).result()
+            while not all(future.done() for future in self._calls) and self._wait():
+                pass
             self._take_results()
 
     def _count_updates(self, at_least: int = 0) -> int:
@@ -258,7 +276,7 @@ class _Scheduler:
     def _restart(self, group: _Group) -> None:
         for future in [future for future, call in self._calls.items() if call.group is group]:
             del self._calls[future]
-            future.cancel()
+            self._loop.cancel(future)
         group.rows, group.calls, group.is_kept = [], 0, False
         group.started, group.attempt = self._updates, group.attempt + 1
         self._has_restarted = True
@@ -269,8 +287,7 @@ class _Scheduler:
             if self._reward is None:
                 self._judge(group)
             elif inspect.isawaitable(rewards := self._reward(group.prompt, self._batch_of(group))):
-                self._calls[self._loop.submit(_awaited(rewards))] = _Call(group, partial(self._take_rewards, group))
-                group.calls += 1
+                self._submit(_awaited(rewards), _Call(group, partial(self._take_rewards, group)))
             else:
                 self._take_rewards(group, rewards)
 

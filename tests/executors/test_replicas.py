@@ -142,7 +142,8 @@ def test_replica_is_restored_without_the_trainers_gpu(start, executor, monkeypat
         used.append(given)
         raise OSError("out of memory")
 
-    monkeypatch.setattr(transfer_sender, "devices", SimpleNamespace(is_cuda=lambda device: True))
+    on_a_gpu = SimpleNamespace(is_cuda=lambda device: True, inference_mode=torch.inference_mode)
+    monkeypatch.setattr(transfer_sender, "devices", on_a_gpu)
     monkeypatch.setattr(transfer_sender, "CudaIpcTransport", full_gpu)
     replace_all(engine, executor)
     assert (used, check_parity(engine, trained).weights_match) == ([], True)

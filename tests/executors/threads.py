@@ -4,9 +4,9 @@ import contextlib
 import pickle
 import queue
 import threading
-from concurrent.futures import Future
 
 from infer_engines.backends.native.loading import load as load_native
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.executors.backend import ExecutorBackend
 from infer_engines.executors.backend_spec import spec_for
 from infer_engines.executors.executor import Executor
@@ -33,7 +33,7 @@ class WorkerThread:
 
     def send(self, *message):
         with self._lock:
-            self._pending.append(reply := Future())
+            self._pending.append(reply := SafeFuture())
             self.close() if self.is_dead else self._inbox.put(pickle.dumps(message))
         return reply
 

@@ -20,7 +20,7 @@ from swiftlite import AdapterRequest, EngineError, InferRequest, RequestConfig
 from tests.native.test_cache_resizing import CONTEXT, memory, parallel_kernels, woken  # noqa: F401
 from tests.support import models, oracle
 from tests.support.architectures import tiny_of
-from tests.support.engines import ENDLESS, assert_idle, ids_of, request, rollout
+from tests.support.engines import ENDLESS, assert_idle, ids_of, paused, request, rollout
 from tests.support.routing import assert_recorded
 from tests.support.updates import assert_versions_are_true
 
@@ -151,7 +151,7 @@ def test_each_pass_of_a_step_gets_its_own_ids(load, threads):
     for seed, name in enumerate("ab"):
         sources[name] = models.with_lora(copy.deepcopy(model), seed)
         engine.update_weights(sources[name], adapter=name)
-    with engine.core.loop.paused("wait"):  # so that they start together
+    with paused(engine, "wait"):  # so that they start together
         streams = {
             name: engine.stream(request(9), rollout(n=2), adapter_request=name and AdapterRequest(name))
             for name in sources

@@ -20,7 +20,7 @@ from swiftlite import AdapterRequest, EngineError, InferRequest, RequestConfig
 from tests.native.test_cache_resizing import CONTEXT, memory, parallel_kernels, woken  # noqa: F401
 from tests.native.test_overlap import KINDS, SMALL, after, endings_of, native_of, texts_of
 from tests.support import drafts, models, oracle, vision
-from tests.support.engines import ENDLESS, assert_idle, ids_of, request, rollout
+from tests.support.engines import ENDLESS, assert_idle, ids_of, paused, request, rollout
 from tests.support.routing import assert_recorded
 from tests.support.updates import assert_versions_are_true
 
@@ -160,7 +160,7 @@ def test_stream_can_be_aborted_in_the_middle_of_a_round(load, monkeypatch):
     native = native_of(engine := load(model, **SELF))
     steps = itertools.count()
     after(monkeypatch, native, "step", lambda: next(steps) >= 12 and native._round and engine.abort("first"))
-    with engine.core.loop.paused("wait"):  # so that they start together
+    with paused(engine, "wait"):  # so that they start together
         streams = [engine.stream(request(request_id=name), rollout(max_tokens=40)) for name in ("first", "second")]
     aborted, whole = ([each for chunk in stream for each in chunk.choices[0].token_ids] for stream in streams)
     assert (whole, aborted) == (answer, answer[: len(aborted)])
@@ -222,7 +222,7 @@ def test_copy_follows_new_parameters_over_the_same_memory(load):
 
 def test_each_adapter_drafts_with_its_own_lora(load):
     def answers(engine):
-        with engine.core.loop.paused("wait"):  # so that they start together
+        with paused(engine, "wait"):  # so that they start together
             streams = [
                 engine.stream(
                     request(9), rollout(max_tokens=12, seed=seed), adapter_request=name and AdapterRequest(name)

@@ -6,7 +6,7 @@ from swiftlite import AdapterRequest
 from swiftlite.server.models import Model
 from swiftlite.server.openai import prompts
 from tests.support import models, oracle
-from tests.support.engines import wait_until
+from tests.support.engines import paused, wait_until
 from tests.support.servers import CHAT, COMPLETIONS, HELLO, events_of, refusal, served
 
 TEXT = "<|im_start|>The tide 潮 is high."
@@ -131,7 +131,7 @@ def test_refusals(server, fields, code, cause):
 
 
 def test_client_that_leaves_ends_its_scoring(server, engine):
-    with engine.core.loop.paused("keep"):
+    with paused(engine, "keep"):
         with server.begin(COMPLETIONS, ECHO | {"prompt": TEXT}):
             wait_until(lambda: server.metric("sequences_waiting") == 2)
         wait_until(server.is_idle)

@@ -1,5 +1,7 @@
 """Short ways to ask an engine, and to wait for it."""
 
+import contextlib
+import threading
 import time
 
 from swiftlite import AdapterRequest, Capability, InferRequest, RequestConfig
@@ -38,6 +40,19 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def paused(engine, in_flight):
+    began, ends = threading.Event(), threading.Event()
+    work = lambda: (began.set(), ends.wait())  # noqa: E731
+    (thread := threading.Thread(target=engine.core.loop.while_paused, args=(in_flight, work), daemon=True)).start()
+    try:
+        assert began.wait(PATIENCE)
+        yield
+    finally:
+        ends.set()
+        thread.join(PATIENCE)
 
 
 def load_of(engine):

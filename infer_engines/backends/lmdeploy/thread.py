@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from infer_engines import cpu, devices
-from infer_engines.engine.commands import result_of
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.errors import EngineError
 
 T = TypeVar("T")
@@ -41,13 +41,13 @@ class EventThread:
     @overload
     def call(self, function: Callable[[], T]) -> T: ...
     def call(self, function: Callable[[], Any]) -> Any:
-        future: Future[Any] = Future()
+        future = SafeFuture[Any]()
         with self._lock:
             if self._closed:
                 raise EngineError("the engine is closed")
             self._calls.put((function, future))
         cpu.release_workers()
-        return result_of(future)
+        return future.result()
 
     def close(self) -> None:
         with self._lock:

@@ -5,7 +5,6 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +15,7 @@ from infer_engines.backends.remote.backoff import Backoff
 from infer_engines.backends.remote.errors import BusyError, GoneError, TransportError
 from infer_engines.backends.remote.http import HttpTransport, ReplyStream
 from infer_engines.backends.remote.jobs import Batcher
+from infer_engines.engine.futures import SafeFuture
 from infer_engines.errors import EngineError, as_swiftlite_error
 from infer_engines.protocol import EngineStats
 
@@ -32,7 +32,7 @@ class _Session:
     stream: ReplyStream
     sent: dict[int, Job] = field(default_factory=dict)
     cancels: list[messages.Cancellation] = field(default_factory=list)
-    awaited: deque[tuple[list[Future[Load]], frozenset[int]]] = field(default_factory=deque)  # as they were asked
+    awaited: deque[tuple[list[SafeFuture[Load]], frozenset[int]]] = field(default_factory=deque)  # as they were asked
 
 
 class Client:
@@ -43,7 +43,7 @@ class Client:
         self._backoff = Backoff(transport.timeout)
         self._changed = threading.Condition()
         self._queued: dict[int, Job] = {}
-        self._stats_wanted: list[Future[Load]] = []
+        self._stats_wanted: list[SafeFuture[Load]] = []
         self._session: _Session | None = None
         self._closed = False
         self._reader: threading.Thread | None = None
@@ -67,10 +67,10 @@ class Client:
                 if index is None:
                     del session.sent[job_id]
 
-    def ask_stats(self) -> Future[Load]:
+    def ask_stats(self) -> SafeFuture[Load]:
         """Done once all that was asked before has reached the server, and its outputs until then are delivered."""
         with self._changed:
-            self._stats_wanted.append(future := Future[Load]())
+            self._stats_wanted.append(future := SafeFuture[Load]())
             self._changed.notify()
         return future
 
@@ -220,7 +220,7 @@ class Client:
     def _lose(self, session: _Session | None, error: Exception, *, waiting_too: bool) -> None:
         with self._changed:
             jobs: list[int] = []
-            futures: list[Future[Load]] = []
+            futures: list[SafeFuture[Load]] = []
             if session is not None:
                 jobs, futures = [*session.sent], [future for some, _ in session.awaited for future in some]
                 session.sent, session.awaited = {}, deque()

@@ -1,10 +1,10 @@
 """An engine whose weights are on a server, which alone knows the load, the version and the state."""
 
-import contextlib
 import itertools
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from infer_engines.backends.base import Backend, Job, ModelInfo, ModelRequest, Output
 from infer_engines.backends.remote import messages
@@ -14,7 +14,7 @@ from infer_engines.backends.remote.errors import TransportError
 from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.backends.remote.jobs import Batcher
 from infer_engines.backends.remote.weight_writer import RemoteWriter, ServerPeer
-from infer_engines.engine.commands import result_of
+from infer_engines.engine.commands import EngineThread
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.errors import UnsupportedError, WeightSyncError
 from infer_engines.lora import Adapter, AdapterWeights, Weight
@@ -27,6 +27,8 @@ from infer_engines.weights.transfer.sender import Sender
 from infer_engines.weights.transfer.serialization import pack_adapter
 from infer_engines.weights.transfer.writer import write_all
 from infer_engines.weights.validation import Validator
+
+T = TypeVar("T")
 
 _FOR_ADMINS = (Capability.WEIGHT_UPDATE, Capability.WEIGHT_READ_BACK, Capability.SLEEP)
 
@@ -53,6 +55,8 @@ class RemoteBackend(Backend):
         self._accepted_adapter: object = None
         self._batcher = Batcher(server.max_message_bytes, seeded=Capability.SEED in self.capabilities)
         self.client = Client(transport, self._batcher, max_jobs=max(2 * self.max_num_seqs, 64))
+        # Sends what changes the server, so that a call that Ctrl-C has left behind is not overtaken by the next.
+        self.admin_thread = EngineThread(step=lambda: False, on_exit=lambda: None, name="swiftlite-admin")
 
     def check(self, job: Job) -> None:
         """Only that its settings can travel. The server does the rest, when it gets the job."""
@@ -88,6 +92,7 @@ class RemoteBackend(Backend):
 
     def close(self) -> None:
         self.client.close()
+        self.admin_thread.close()
         self.sender.close()
         self._scratch.cleanup()
 
@@ -109,7 +114,7 @@ class RemoteCore(EngineCore):
     def __init__(self, backend: RemoteBackend) -> None:
         super().__init__(backend, RemoteAdapters(backend, backend.transport), polls=False)
         self._transport, self._client, self._sender = backend.transport, backend.client, backend.sender
-        self._server = ServerPeer(backend.transport)
+        self._server = ServerPeer(backend.transport, backend.admin_thread)
         self.server_id = backend.transport.server_id
         self._config_layout, loop = backend.config_layout, self.loop
         loop.thread.call(lambda: backend.client.start(loop.deliver, lambda: loop.abort(None)))
@@ -118,7 +123,7 @@ class RemoteCore(EngineCore):
         return f"at {self._transport.url}"
 
     def stats(self) -> EngineStats:
-        stats, covered = result_of(self.loop.thread.call(self._client.ask_stats))
+        stats, covered = self.loop.thread.call(self._client.ask_stats).result()
         return replace(stats, waiting=stats.waiting + self.loop.sequences_outside(covered))
 
     def weight_version(self) -> int:
@@ -144,15 +149,18 @@ class RemoteCore(EngineCore):
             yield from weights
             source.finish()
 
-        lora = options.lora
-        with self._updating(options):
-            weights = _up_to_the_first_gather(weights, source)
-            request = self._begin(options, team=source.team)
-            writer = RemoteWriter(self._server, self._sender, request, validator.layout, validator.repeated, lora)
-            copied = write_all(writer, until_all_ranks_have_read(weights), even_if_none=lora is not None)
-        if writer.version is None:
-            raise WeightSyncError("the source has no weights")
-        return writer.version, copied
+        def send() -> tuple[int, int]:
+            begun, lora = _up_to_the_first_gather(weights, source), options.lora
+            request, layout = self._begin(options, team=source.team), validator.layout
+            writer = RemoteWriter(
+                self._server, self._sender, request, layout, options.cancellation, validator.repeated, lora
+            )
+            copied = write_all(writer, until_all_ranks_have_read(begun), even_if_none=lora is not None)
+            if writer.version is None:
+                raise WeightSyncError("the source has no weights")
+            return writer.version, copied
+
+        return self._update(options, send)
 
     def check_base(self, replaced: Collection[str], base: BaseFingerprint | None) -> None:
         tensor = None if base is None else messages.BaseTensor(**base._asdict())
@@ -160,26 +168,34 @@ class RemoteCore(EngineCore):
 
     def install_adapter(self, name: str, weights: AdapterWeights, options: UpdateOptions, team: int | None) -> int:
         request = self._begin(options, team=team, adapter=name)
-        writer = RemoteWriter(self._server, self._sender, request, self._config_layout)
-        with self._updating(options), contextlib.ExitStack() as exits:
-            exits.callback(writer.abort)
-            writer.begin()
-            writer.send(pack_adapter(weights))
-            writer.commit()
-            exits.pop_all()
-        assert writer.version is not None
-        return writer.version
+        writer = RemoteWriter(self._server, self._sender, request, self._config_layout, options.cancellation)
+
+        def send() -> int:
+            try:
+                writer.begin()
+                writer.send(pack_adapter(weights))
+                writer.commit()
+            except BaseException:
+                writer.abort()
+                raise
+            assert writer.version is not None
+            return writer.version
+
+        return self._update(options, send)
 
     def fingerprints(self, adapter: Adapter | None) -> dict[str, int]:
         request = messages.WithAdapter(adapter=reference_to(adapter))
         return call_with(self._transport, messages.FINGERPRINTS, request, adapter).fingerprints
 
     def sleep(self, *, discard: bool) -> None:
-        with self.weights_lock, self.loop.paused("wait"):
+        def send() -> None:
             self._transport.call(messages.SLEEP, messages.Sleep(level=2 if discard else 1))
 
+        with self.weights_lock:
+            self.loop.while_paused("wait", lambda: self._server.thread.call(send))
+
     def wake_up(self) -> None:
-        self._transport.call(messages.WAKE_UP, messages.Request())
+        self._server.thread.call(lambda: self._transport.call(messages.WAKE_UP, messages.Request()))
 
     def flush_cache(self) -> None:
         self.loop.thread.check_open()
@@ -196,11 +212,11 @@ class RemoteCore(EngineCore):
         fields |= {"has_lora": options.lora is not None, "timeout": self._transport.timeout}
         return messages.BeginUpdate.parse(fields)
 
-    @contextlib.contextmanager
-    def _updating(self, options: UpdateOptions) -> Iterator[None]:
+    def _update(self, options: UpdateOptions, send: Callable[[], T]) -> T:
         try:
-            with self.weights_lock, self.loop.paused(options.in_flight):
-                yield
+            with self.weights_lock:
+                self._server.thread.call(lambda: None)  # an interrupted `sleep` may still be on its way
+                return self.loop.while_paused(options.in_flight, send, options.cancellation)
         except TransportError as error:
             state = "The server has wholly the old weights or the new, or refuses to generate"
             raise WeightSyncError(f"{error}. {state}: send the update again") from None

@@ -49,17 +49,23 @@ class HttpTransport:
 
     def call(self, operation: Operation[RequestT, ReplyT], request: RequestT, *, retry: bool = True) -> ReplyT:
         """With `retry` it waits out a `BusyError`, for `timeout` at most."""
-        reply, stream = self.open(operation, request, retry=retry)
-        stream.close()
-        return reply
+        stream = ReplyStream(self)
+        try:
+            return self.open(operation, request, stream, retry=retry)[0]
+        finally:
+            stream.close()
 
     def open(
-        self, operation: Operation[RequestT, ReplyT], request: RequestT, *, retry: bool = True
+        self,
+        operation: Operation[RequestT, ReplyT],
+        request: RequestT,
+        stream: "ReplyStream | None" = None,
+        *,
+        retry: bool = True,
     ) -> tuple[ReplyT, "ReplyStream"]:
-        """The first reply, and the stream of those that follow."""
-        backoff = Backoff(self.timeout)
+        """The first reply, and the stream of those that follow. A caller that brings it can always close it."""
+        backoff, stream = Backoff(self.timeout), stream or ReplyStream(self)
         while True:
-            stream = ReplyStream(self)
             try:
                 self._post(operation.path, request, stream)
                 return stream.read(operation.reply), stream

@@ -81,7 +81,7 @@ class Driver:
 
             settings = settings | {"structured_outputs": StructuredOutputsParams(**grammar)}
         params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA)
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             if self.colocated_group is not None:
                 self._synchronize()  # a trainer's collective that is still running can deadlock with vLLM's
             engine.add_request(request_id, prompt, params, lora_request=lora)
@@ -91,7 +91,7 @@ class Driver:
         self.config.model_config.max_logprobs = count
 
     def step(self) -> list[Any]:
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             try:
                 return list(engine.step())
             except BaseException as error:  # the prefix cache may now list blocks that were never computed
@@ -99,12 +99,12 @@ class Driver:
                 raise
 
     def abort(self, request_ids: list[str]) -> None:
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             engine.abort_request(request_ids)
 
     def reset_caches(self) -> None:
         """Requests under way are preempted, and so read their tokens again with the current weights."""
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             self._drain_aborted()
             if not engine.reset_prefix_cache(reset_running_requests=True):
                 raise EngineError("vLLM did not reset its prefix cache")
@@ -115,13 +115,13 @@ class Driver:
     def forget_loras(self) -> None:
         """vLLM reads each from its folder again when a request needs it."""
         if self.config.lora_config is not None:
-            with self._using() as engine:
+            with self._lock, self._using() as engine:
                 for lora_id in engine.list_loras():
                     engine.remove_lora(lora_id)
                 self.on_workers(worker.forget_lora_slots)
 
     def stats(self) -> EngineStats:
-        with self._using():
+        with self._lock, self._using():
             self._drain_aborted()
             running, waiting = self._scheduler.get_request_counts()
             pool = self._scheduler.kv_cache_manager.block_pool
@@ -131,7 +131,7 @@ class Driver:
     def sleep(self, level: int) -> None:
         if "weights" in self._asleep:
             return
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             self.wake_up()  # not every release can put the weights alone back to sleep
             self._drain_aborted()
             engine.sleep(level)
@@ -139,14 +139,14 @@ class Driver:
 
     def wake_up(self, *, weights_only: bool = False) -> None:
         if tags := self._asleep & {"weights"} if weights_only else self._asleep:
-            with self._using() as engine:
+            with self._lock, self._using() as engine:
                 devices.empty_cache(self.device)  # what the trainer's allocator holds
                 engine.wake_up(sorted(tags))
                 self._asleep = self._asleep - tags
 
     def on_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """`function(worker, *arguments)` on each."""
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             self._synchronize()
             replies = engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments))
             self._synchronize()
@@ -155,7 +155,7 @@ class Driver:
     @contextlib.contextmanager
     def on_workers_during(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
         """As `on_workers`, for worker processes, while the block does this process's half of a collective."""
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             replies = engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments), non_block=True)
             yield
             worker.results(replies.result())
@@ -238,7 +238,8 @@ class Driver:
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[Any]:
-        with self._lock, devices.activate(self.device), devices.on_stream(self.device, self._stream):
+        """The caller takes the lock itself, since Ctrl-C can skip the exit of a context that is written in Python."""
+        with devices.activate(self.device), devices.on_stream(self.device, self._stream):
             if self._engine is None:
                 raise EngineError("the engine is closed")
             self.check_alive()

@@ -106,7 +106,7 @@ class LegacyDriver(Driver):
     def add(self, request_id: str, prompt: dict[str, Any], settings: dict[str, Any], lora: Any) -> None:
         if bias := settings.get("logit_bias"):  # vLLM's own needs a tokenizer
             settings = settings | {"logit_bias": None, "logits_processors": [_adding(bias)]}
-        with self._using():
+        with self._lock, self._using():
             super().add(request_id, prompt, settings, lora)
             if "prompt_logprobs" in settings:  # vLLM computes none for the part of a prompt that is in its cache
                 sequence = self._scheduler.waiting[-1].first_seq
@@ -115,7 +115,7 @@ class LegacyDriver(Driver):
 
     def reset_caches(self) -> None:
         """It has no cache of encoder outputs, and resets its prefix cache only while no request holds a block."""
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             scheduler = self._scheduler
             while scheduler.running:
                 group = scheduler.running.pop()
@@ -127,7 +127,7 @@ class LegacyDriver(Driver):
                 raise EngineError("vLLM did not reset its prefix cache")
 
     def stats(self) -> EngineStats:
-        with self._using():
+        with self._lock, self._using():
             scheduler, total = self._scheduler, self.config.cache_config.num_gpu_blocks
             used = total - scheduler.block_manager.get_num_free_gpu_blocks()
             return EngineStats(len(scheduler.running), len(scheduler.waiting), used, total)
@@ -135,7 +135,7 @@ class LegacyDriver(Driver):
     def sleep(self, level: int) -> None:
         if self._asleep:
             return
-        with self._using() as engine:
+        with self._lock, self._using() as engine:
             self.reset_caches()
             if level == 2:
                 self.on_workers(save_constants)
@@ -145,7 +145,7 @@ class LegacyDriver(Driver):
     def wake_up(self, *, weights_only: bool = False) -> None:
         """It cannot wake the weights alone."""
         if self._asleep:
-            with self._using() as engine:
+            with self._lock, self._using() as engine:
                 devices.empty_cache(self.device)
                 engine.wake_up()
                 self._asleep = set()

@@ -185,7 +185,7 @@ class BucketWriter(WeightWriter, Generic[PeerT]):
             piece = Piece(weight.name, [*weight.tensor.shape], dtype_name(dtype), weight.adapted, start, stop)
             if self._size + piece.nbytes > room:
                 self._flush()
-            with torch.inference_mode():  # also permits writing to a slot that was made in that mode
+            with devices.inference_mode():  # also permits writing to a slot that was made in that mode
                 piece.view(self._free_bucket(), self._size).copy_(flat[start:stop])
             self._pieces.append(piece)
             self._size += piece.nbytes
@@ -217,7 +217,7 @@ class BucketWriter(WeightWriter, Generic[PeerT]):
         messages, number, size = [], self._number, self._size
         for transport, peers in self._transports.items():
             if (slot := transport.slot(number)) is not self._bucket:
-                with torch.inference_mode():
+                with devices.inference_mode():
                     slot[:size].copy_(self._bucket[:size])
             messages.append((pack_message(number, self._pieces, transport.send(number, size)), peers))
         self._posted.append(self.post(messages))

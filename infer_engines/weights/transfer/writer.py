@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,6 +17,7 @@ class WeightWriter(ABC):
     """Called on one thread: `begin`, `write` for each tensor, and then `commit` or `abort`."""
 
     is_staging = False  # the engine's own weights have not been touched yet
+    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # which `write_all` holds throughout
 
     def begin(self) -> None:
         """The first tensor is about to come."""
@@ -53,17 +55,18 @@ class InPlaceWriter(WeightWriter):
 def write_all(writer: WeightWriter, weights: Iterable[Weight], *, even_if_none: bool = False) -> int:
     """Returns the bytes copied. It begins at the first tensor, so a source that fails at once changes nothing."""
     has_begun = False
-    try:
-        for weight in weights:
-            if not has_begun:
+    with writer.lock:
+        try:
+            for weight in weights:
+                if not has_begun:
+                    has_begun = True
+                    writer.begin()
+                writer.write(weight)
+            if even_if_none and not has_begun:
                 has_begun = True
                 writer.begin()
-            writer.write(weight)
-        if even_if_none and not has_begun:
-            has_begun = True
-            writer.begin()
-        return writer.commit() if has_begun else 0
-    except BaseException:
-        if has_begun:
-            writer.abort()
-        raise
+            return writer.commit() if has_begun else 0
+        except BaseException:
+            if has_begun:
+                writer.abort()
+            raise

@@ -12,6 +12,7 @@ from typing import Any
 
 from infer_engines.backends.remote.errors import ErrorInfo, ErrorReply, GoneError
 from infer_engines.backends.remote.messages import Attached, BeginUpdate, Commit, Reply, UpdateOpened, UpdateResult
+from infer_engines.engine.cancellation import Cancellation
 from infer_engines.engine.core import EngineCore, UpdateOptions
 from infer_engines.engine.weight_updater import WeightUpdater
 from infer_engines.errors import SwiftliteError, WeightSyncError
@@ -40,7 +41,8 @@ class Update:
         self.writing_since: float | None = None
         self._core, self._receiver = core, Receiver(groups, max_bytes)
         self._arrivals: queue.SimpleQueue[tuple[Arrival | None, Future[Any]]] = queue.SimpleQueue()
-        self.leader = self._with_outcome(StreamWriter(on_close=lambda: self._arrivals.put((None, Future()))))
+        self._cancellation = Cancellation()
+        self.leader = self._with_outcome(StreamWriter(on_close=self._give_up))
         self.leader.put(UpdateOpened(update=self.id, leads=True))
         threading.Thread(target=self._run, name="swiftlite-update", daemon=True).start()
 
@@ -56,6 +58,10 @@ class Update:
 
     def attach(self, offer: Offer) -> Attached:
         return Attached(choice=self._hand_over(offer))
+
+    def _give_up(self) -> None:
+        self._arrivals.put((None, Future()))
+        self._cancellation.cancel()  # or new requests would be held until those in flight have ended
 
     def _hand_over(self, arrival: Arrival) -> Any:
         self._arrivals.put((arrival, taken := Future[Any]()))
@@ -90,6 +96,7 @@ class Update:
         return UpdateResult(version=version, bytes=copied)
 
     def _weights(self, lora: LoraUpdate | None, destination: Destination) -> Iterator[Weight]:
+        self._cancellation.begin_writing()
         self.leader.put(Reply())
         while not isinstance(arrival := self._next(), Commit):
             for weight in self._receiver.receive(arrival, destination):
@@ -111,7 +118,14 @@ class Update:
 
     def _options(self, lora: LoraUpdate | None) -> UpdateOptions:
         request = self.request
-        return UpdateOptions(request.partial, request.in_flight, request.version, request.frequencies, lora)
+        return UpdateOptions(
+            request.partial,
+            request.in_flight,
+            request.version,
+            request.frequencies,
+            lora,
+            cancellation=self._cancellation,
+        )
 
     def _next_adapter(self) -> AdapterWeights:
         if not isinstance(packed := self._next(), bytes):

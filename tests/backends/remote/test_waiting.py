@@ -73,7 +73,7 @@ def test_dropped_engine_may_be_collected_on_its_own_reader_thread(server, monkey
     engine.cycle, engine.stream = engine, engine.stream(request(), ENDLESS)
     next(engine.stream)
     own = [thread for thread in set(threading.enumerate()) - before if "control" not in thread.name]
-    assert len(own) == 3
+    assert len(own) == 4
     del engine
     receive = Client._receive
     collections = iter([gc.collect])

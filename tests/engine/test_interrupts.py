@@ -1,0 +1,226 @@
+"""After Ctrl-C at any point of any blocking call, the engine still answers, updates and closes."""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+from functools import cache
+
+import pytest
+import torch
+
+from infer_engines.backends.base import ModelRequest
+from infer_engines.engine.core import LocalCore
+from infer_engines.engine.engine import Engine
+from infer_engines.engine.futures import SafeThread
+from swiftlite import EngineError, InferEngine, WeightSyncError, check_parity, evaluate, load_engine, rollout
+from tests.backends.remote.conftest import word_tokenizer
+from tests.executors.threads import EAGER, load_in_a_child
+from tests.support import models, oracle
+from tests.support.engines import ENDLESS, PATIENCE, load_of, request, wait_until
+from tests.support.engines import rollout as config
+from tests.support.interrupts import interrupt, points_of
+from tests.support.servers import served
+
+# Python reports an interrupt that lands in a finalizer, and what one leaves half made.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
+)
+
+ONE = config(max_tokens=1)
+REQUESTS = [request(3), request(4)]
+
+
+@cache
+def model(seed):
+    return models.small(seed=seed, num_hidden_layers=1)
+
+
+@cache
+def trainer():
+    return models.small(num_hidden_layers=1).train()
+
+
+@cache
+def policy():
+    return models.with_lora(models.small(num_hidden_layers=1))
+
+
+class Env:
+    def step(self, messages):
+        return "w7"
+
+
+async def reward(prompt, group):
+    return [0.0] * len(group)
+
+
+async def metric(completions, **_):
+    return [0.0] * len(completions)
+
+
+def episodes(engine):
+    chat = [{"role": "user", "content": "w5"}]
+    return rollout.run_episodes(engine, [chat], Env, config(max_tokens=1, n=2), max_turns=2)
+
+
+def episodes_in_a_notebook(engine):
+    """The thread's loop is running, and Ctrl-C raises as it does anywhere else."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        try:
+            asyncio._set_running_loop(loop)
+            episodes(engine)
+        finally:
+            asyncio._set_running_loop(None)
+
+
+def batches(engine):
+    prompts = itertools.repeat(request(3))
+    stream = rollout.stream_batches(engine, prompts, ONE, groups=1, reward=reward, max_staleness=1)
+    next(stream), next(stream), stream.close()
+
+
+def close_stream(engine):
+    stream = engine.stream(request(3), config(max_tokens=3))
+    next(stream), stream.close()
+
+
+def close_infer_iter(engine):
+    responses = engine.infer_iter(REQUESTS, ONE)
+    next(responses), responses.close()
+
+
+CALLS = {
+    "infer": lambda engine: engine.infer(REQUESTS, ONE),
+    "infer_iter": lambda engine: list(engine.infer_iter(REQUESTS, ONE)),
+    "infer_iter.close": close_infer_iter,
+    "stream": lambda engine: list(engine.stream(request(3), config(max_tokens=2))),
+    "stream.close": close_stream,
+    "score": lambda engine: engine.score([[5, 6]]),
+    "abort": lambda engine: engine.abort(),
+    "stats": lambda engine: engine.stats(),
+    "weight_version": lambda engine: engine.weight_version,
+    "flush_cache": lambda engine: engine.flush_cache(),
+    "update_weights": lambda engine: engine.update_weights(model(1)),
+    "update_weights.lora": lambda engine: engine.update_weights(policy(), merge_lora=False),
+    "update_weights.adapter": lambda engine: engine.update_weights(policy(), adapter="a"),
+    "mismatched_weights": lambda engine: engine.mismatched_weights(model(1)),
+    "sleep": lambda engine: engine.sleep(),
+    "wake_up": lambda engine: (engine.sleep(), engine.wake_up()),
+    "check_parity": lambda engine: check_parity(engine, trainer()),
+    "evaluate": lambda engine: evaluate(engine, [{"query": "w5"}], metrics=[metric], config=ONE),
+    "generate": lambda engine: rollout.generate(engine, REQUESTS, ONE),
+    "run_episodes": episodes,
+    "run_episodes.notebook": episodes_in_a_notebook,
+    "stream_batches": batches,
+}
+# A worker's engine differs only in the calls that reach the worker from the caller's thread.
+CASES = [*itertools.product(["local", "remote"], CALLS), *(("worker", name) for name in CALLS if "weights" in name)]
+
+
+def open_local(**options):
+    settings = {"tokenizer": word_tokenizer(), "device": "cpu", "share_weights": False, "kv_cache_bytes": 1 << 22}
+    return load_engine(model(0), **settings | EAGER | options)
+
+
+@pytest.fixture(scope="module")
+def opener(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    model(0).save_pretrained(folder), word_tokenizer().save_pretrained(folder)
+    wanted = ModelRequest(str(folder), None, "float32", "cpu", None, None, False, None)
+    with open_local() as behind, served(behind, admin_key="key") as server:
+        yield {
+            "local": open_local,
+            "remote": lambda: load_engine(server.url, "remote", admin_key="key"),
+            "worker": lambda: Engine(LocalCore(load_in_a_child(wanted, kv_cache_bytes=1 << 22))),
+        }
+
+
+@pytest.fixture(scope="module")
+def engine_of(opener):
+    engines = {}
+    yield lambda kind: engines.get(kind) or engines.setdefault(kind, opener[kind]())
+    for engine in engines.values():
+        elsewhere(engine.close)
+
+
+def elsewhere(work):
+    """On another thread, for which a lock that this one has kept is not reentrant."""
+    return SafeThread("test", work).result(PATIENCE)
+
+
+def assert_usable(engine, name):
+    wait_until(lambda: not load_of(engine))
+    if name in ("sleep", "wake_up"):
+        engine.wake_up()
+    try:
+        answer = engine.infer(REQUESTS[:1], ONE)
+    except WeightSyncError:
+        assert name in ("update_weights", "update_weights.lora")  # it had begun to write
+    else:
+        assert any(matches(each, answer) for each in (model(0), model(1), policy()))
+    engine.update_weights(model(0))
+    if name.startswith("update_weights"):
+        oracle.assert_matches(model(0), engine.infer(REQUESTS[:1], ONE))
+
+
+def matches(candidate, responses):
+    [choice] = responses[0].choices
+    expected = oracle.logprobs(candidate, responses[0].prompt_token_ids, choice.token_ids).tolist()
+    return choice.token_logprobs == pytest.approx(expected, abs=oracle.TOLERANCE)
+
+
+def test_every_blocking_method_is_tried():
+    methods = {name for name, _ in inspect.getmembers(InferEngine, inspect.isfunction) if not name.startswith("_")}
+    assert {name for name in methods if not name.endswith("_async")} <= {*CALLS, "close"}
+
+
+@pytest.mark.parametrize(("kind", "name"), CASES)
+def test_engine_is_usable_after_an_interrupt(engine_of, kind, name):
+    engine, errors = engine_of(kind), []  # kept, as a notebook keeps the last traceback and all that is in it
+
+    def call():
+        CALLS[name](engine)
+
+    points = points_of(call, 16 if kind == "local" else 4)
+    elsewhere(lambda: assert_usable(engine, name))
+    for point in points:
+        print(point)
+        errors.append(interrupt(call, point))
+        assert all(module.training for module in trainer().modules())
+        assert torch.is_grad_enabled()
+        assert not torch.is_inference_mode_enabled()
+        elsewhere(lambda: assert_usable(engine, name))
+    assert any(errors)
+
+
+@pytest.mark.parametrize("kind", ["local", "remote"])
+def test_interrupted_close_can_be_repeated(opener, kind):
+    def opened():
+        engine = opener[kind]()
+        return engine, engine.stream(request(3), ENDLESS)
+
+    ready, errors = [opened(), opened()], []
+    for point in points_of(lambda: ready.pop()[0].close(), 6):
+        ready.append(pair := opened())
+        engine, stream = pair
+        errors.append(interrupt(lambda: ready.pop()[0].close(), point))
+        elsewhere(engine.close)
+        assert not engine.core.loop.thread._thread.is_alive()
+        with contextlib.suppress(EngineError):  # it was closed before the request got in
+            assert elsewhere(lambda: list(stream))[-1].choices[0].finish_reason == "abort"  # noqa: B023
+    assert any(errors)
+
+
+def test_interrupted_optimizer_step_and_update_of_shared_weights():
+    optimizer = torch.optim.SGD(model(0).parameters(), lr=0)
+    with open_local(share_weights=True) as engine:
+
+        def call():
+            engine.core.loop.on_optimizer_step(True), engine.update_weights(model(0))
+
+        errors = []
+        for point in points_of(call, 24):
+            errors.append(interrupt(call, point))
+            elsewhere(lambda: (optimizer.step(), assert_usable(engine, "step")))
+        assert any(errors)

@@ -1,0 +1,62 @@
+"""Sends Ctrl-C at a chosen point of a call, with no timer.
+
+Python runs a signal's handler as a function begins or resumes, and after a call into C. A profile function sees both.
+"""
+
+import dis
+import gc
+import os
+import random
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+# A seeded choice of points is tried. To try them all: SWIFTLITE_TEST_INTERRUPTS=100000
+_POINTS = int(os.environ.get("SWIFTLITE_TEST_INTERRUPTS", "0"))
+_SHARED_BY_THREADS = {"threading", "_base", "thread", "contextlib", "futures", "commands", "loop", "background"}
+
+
+def points_of(call, count):
+    """Three in four lie in code that threads share. A point is a place, and the number of a visit to it."""
+    call()  # what is imported or cached once is not seen again
+    visits, chance, count = Counter(), random.Random(0), _POINTS or count
+    _profiled(call, lambda place: visits.update([place]))
+    places = sorted(visits)
+    chance.shuffle(places)
+    shared = [place for place in places if Path(place[1][0]).stem in _SHARED_BY_THREADS][: count * 3 // 4]
+    chosen = [*dict.fromkeys(shared + places)][:count]
+    return [(place, chance.randint(1, visits[place])) for place in chosen]
+
+
+def interrupt(call, point):
+    """The `KeyboardInterrupt`, or None if the call did not come by that point, or was in a finalizer there."""
+    wanted, visits_left = point
+
+    def visit(place):
+        nonlocal visits_left
+        if place == wanted and not (visits_left := visits_left - 1):
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        _profiled(call, visit)
+    except KeyboardInterrupt as error:
+        return error
+    return None
+
+
+def _profiled(call, visit):
+    def profile(frame, event, _):
+        begins = event == "call" and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME"
+        if (begins or event == "c_return") and frame.f_code.co_filename != __file__:
+            frames = frame, frame.f_back, frame.f_back.f_back
+            visit((event, *((each.f_code.co_filename, each.f_lineno or 0, each.f_lasti) for each in frames)))
+
+    gc.disable()  # a collection would add points of its own
+    sys.setprofile(profile)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+        gc.enable()
