@@ -1,11 +1,14 @@
 """A job that the first release began keeps that release's defaults, so that its file never mixes two kinds of rows."""
 
 import contextlib
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from infer_engines.errors import InvalidRequestError, SwiftliteError
 from infer_engines.generation_config import amounts_to_greedy
@@ -18,6 +21,7 @@ from swiftlite.cli.jobs import Job
 from swiftlite.cli.output import say
 from swiftlite.cli.planning import Planner, distinct
 from swiftlite.data.dataset import Dataset
+from swiftlite.data.examples import Example
 from swiftlite.data.questions import question_columns
 from swiftlite.data.reading import Reading
 from swiftlite.evaluation.scoring import Metric
@@ -40,15 +44,16 @@ def plan_jobs(flags: JobFlags, metrics: Sequence[Metric], stack: contextlib.Exit
 
 def _old_jobs(flags: JobFlags, metrics: Sequence[Metric], stack: contextlib.ExitStack) -> list[Job | None]:
     """For each checkpoint, the job that the first release began for this command. Empty if it left no file at all."""
-    checkpoints = (planner := FirstRelease(flags)).checkpoints()
+    checkpoints = FirstRelease(flags).checkpoints()
     named = flags.result_paths()
     files = named or [path for checkpoint in checkpoints for path in flags.result_folder(checkpoint).glob("*.jsonl")]
-    if not (path := next(filter(_is_old, files), None)):
+    if not (old := list(filter(_is_old, files))):
         return []
+    planner = FirstRelease(flags, [(first_stamp(path) or {})["data"] for path in old])
     try:
         return [job if _is_old(job.path) else None for job in planner.jobs(checkpoints, metrics, stack)]
     except SwiftliteError as error:
-        reason = f"{path} is from the first release, under whose defaults this command does not run: {error}"
+        reason = f"{old[0]} is from the first release, under whose defaults this command does not run: {error}"
         if named:
             raise InvalidRequestError(f"{reason}. For today's, choose a new --result_path") from error
         say(f"{reason}. That file is left alone.")
@@ -96,7 +101,20 @@ def _is_old(path: Path) -> bool:
     return "data" in stamp and "defaults" not in stamp
 
 
+def _digest_of_ascii_rows(dataset: Dataset) -> str:
+    """That release failed the other rows of a file that was not in Unicode, unless it took them for other text."""
+    digest, failed = xxhash.xxh3_64(), Example(None, "", problem="it is not UTF-8")
+    for example in dataset:
+        text = json.dumps([example.messages, example.label, example.columns], ensure_ascii=False)
+        digest.update((example if text.isascii() else failed).content())
+    return digest.hexdigest()
+
+
 class FirstRelease(Planner):
+    def __init__(self, flags: JobFlags, begun: Collection[str] = ()) -> None:
+        super().__init__(flags)
+        self._begun = begun  # the digests of the data in its files
+
     def makes_greedy(self, flags: JobFlags) -> bool:
         return flags.evaluates and not flags.temperature
 
@@ -124,6 +142,16 @@ class FirstRelease(Planner):
         )
 
     def marks(self, dataset: Dataset) -> dict[str, Any]:
+        """A job on a file that was not in Unicode keeps the digest that it began with."""
+        if dataset.digest in self._begun:
+            return {}
+        if (digest := _digest_of_ascii_rows(dataset)) in self._begun:
+            return {"data": digest}
+        if self.flags.encoding or self.flags.result_paths():
+            raise InvalidRequestError(
+                "the data differs, so the dataset has changed or that release misread it. It took some bytes that are "
+                "not UTF-8 for other text, and misread NumPy's lists in a CSV, Json() columns and some headers"
+            )
         return {}
 
     def load_runner(self, loader: EngineLoader, checkpoint: Checkpoint) -> BatchRunner:

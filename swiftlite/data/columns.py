@@ -82,6 +82,7 @@ class Columns:
         self._renames = {canonical(old): new for old, new in renames.items()}
         self.unseen = set(self._renames)
         self.chooses_label = LABEL_NAMES[0] in map(canonical, renames.values())
+        self.chooses_query = QUERY_NAMES[0] in map(canonical, renames.values())
         self._paths = {old: new for old, new in self._renames.items() if root_of(old) != old}
         self._prompt_names = {*PROMPT_NAMES, *templated, "custom_id"}  # the last marks OpenAI's batch lines
 

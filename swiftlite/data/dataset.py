@@ -1,7 +1,6 @@
 """The examples of a job. They are read once to check them, and again as the job goes, so none is held."""
 
 import itertools
-import json
 import os
 import re
 from collections import Counter
@@ -255,11 +254,9 @@ class Dataset:
         """Counts the rows, and digests what they say, so that saving the file another way is no change."""
         digest, bad, first_fault, held = xxhash.xxh3_64(), 0, "", 0
         for example in self:
-            content = [example.messages, example.label, example.columns, example.problem is None]
-            digest.update(json.dumps(content).encode())
+            digest.update(example.content())
             if example.images:
                 self.has_images = True
-                digest.update(example.images.digest_of_files())
                 if (held := held + example.images.inline_bytes) > _CHUNK_BYTES:
                     self.chunk_ends.append(self.size)
                     held = example.images.inline_bytes

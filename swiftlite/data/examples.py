@@ -15,7 +15,7 @@ from infer_engines.errors import InvalidRequestError, UnsupportedError
 from infer_engines.images.references import TAG, has_images, map_images
 from infer_engines.images.sources import file_bytes
 from infer_engines.requests import InferRequest
-from swiftlite.data.cells import as_text, collection_in, is_blank, objects_in, structured
+from swiftlite.data.cells import as_text, collection_in, has_object, is_blank, objects_in, structured
 from swiftlite.data.choices import FIRST_NUMBERS, Choices, UnclearReferenceError
 from swiftlite.data.columns import (
     CHAT_NAMES,
@@ -29,7 +29,7 @@ from swiftlite.data.columns import (
     reference_columns,
 )
 from swiftlite.data.openai_batch import unwrapped
-from swiftlite.data.questions import PromptTemplate, UnclearPromptError, check_chat, whole_question
+from swiftlite.data.questions import PromptTemplate, UnclearPromptError, check_chat, check_passed_over, whole_question
 from swiftlite.data.reading import Reading
 from swiftlite.data.rows import Row
 
@@ -110,6 +110,11 @@ class Example:
     def where(self) -> str:
         return f"{self.dataset or 'the dataset'}, {self.place}"
 
+    def content(self) -> bytes:
+        """What it says, however its file was saved."""
+        said = json.dumps([self.messages, self.label, self.columns, self.problem is None]).encode()
+        return said + (self.images.digest_of_files() if self.images else b"")
+
 
 def to_example(
     dataset: str | None, row: Row, columns: Columns, reading: Reading, find_image: Callable[[Any], Any]
@@ -120,9 +125,9 @@ def to_example(
     try:
         given, settings = unwrapped(row.cells) if reading.knows_layouts else (row.cells, {})
         cells = _Cells(columns.rename(given, blank_is_missing=reading.knows_layouts), reading)
-        prompt = _prompt(cells, reading)
+        prompt = _prompt(cells, reading, is_chosen=columns.chooses_query)
         try:
-            label = _label(cells, prompt, reading, is_chosen=columns.chooses_label)
+            label = _label(cells, prompt, reading, is_chosen=columns.chooses_label, is_all_text=row.is_all_text)
         except UnclearReferenceError as error:  # generating needs none, so only scoring is refused
             label, example = None, replace(example, label_problem=str(error))
         tools = cells.structured("tools")
@@ -223,7 +228,7 @@ class _Prompt:
         return cls(messages[:-1], _text_of(messages[-1])) if messages[-1]["role"] == "assistant" else cls(messages)
 
 
-def _prompt(cells: _Cells, reading: Reading) -> _Prompt:
+def _prompt(cells: _Cells, reading: Reading, *, is_chosen: bool) -> _Prompt:
     for column in cells.find(["", *_OTHER_MEDIA_NAMES]):
         if cells.holds_any(cells.left[column]):  # leaving it out would answer another question than the row asks
             raise InvalidRequestError(f"the column {column} is not supported: requests have only text and images")
@@ -233,7 +238,7 @@ def _prompt(cells: _Cells, reading: Reading) -> _Prompt:
     elif cells.holds_any(chat := cells.take(*CHAT_NAMES)):
         prompt = replace(_from_chat(structured("messages", chat), cells, reading), is_from_a_chat=True)
     else:
-        prompt = _from_question(cells, reading)
+        prompt = _from_question(cells, reading, is_chosen=is_chosen)
     if not any(message["content"] for message in prompt.messages if message["role"] != "system"):
         raise InvalidRequestError("the chat has no message to answer")
     if system and prompt.messages[0]["role"] != "system":
@@ -249,7 +254,7 @@ def _from_chat(chat: Any, cells: _Cells, reading: Reading) -> _Prompt:
     return replace(prompt, choices=check_chat(text, cells.left))
 
 
-def _from_question(cells: _Cells, reading: Reading) -> _Prompt:
+def _from_question(cells: _Cells, reading: Reading, *, is_chosen: bool) -> _Prompt:
     query = _query(cells)
     history = _history(cells)
     if chat := query if isinstance(query, list) else _chat_in(query):  # TRL's conversational `prompt`
@@ -257,6 +262,8 @@ def _from_question(cells: _Cells, reading: Reading) -> _Prompt:
     if not (isinstance(query, str) and query.strip()):
         raise InvalidRequestError("its prompt is empty" if isinstance(query, str) else "its prompt is not text")
     query, choices = whole_question(query, cells.left) if reading.knows_layouts else (query, None)
+    if reading.knows_layouts and not is_chosen:
+        check_passed_over(query, cells.left)
     return _Prompt([*history, {"role": "user", "content": query}], choices=choices)
 
 
@@ -293,7 +300,7 @@ def _from_template(template: PromptTemplate, cells: _Cells) -> _Prompt:
     return _Prompt([*earlier, {"role": "user", "content": question}], prompt.answer, choices)
 
 
-def _label(cells: _Cells, prompt: _Prompt, reading: Reading, *, is_chosen: bool) -> Any:
+def _label(cells: _Cells, prompt: _Prompt, reading: Reading, *, is_chosen: bool, is_all_text: bool) -> Any:
     is_chosen_here = is_chosen and reading.knows_layouts and "response" in cells.names
     if prompt.answer is not None and not (is_chosen_here or (is_chosen and cells.has(*LABEL_NAMES))):
         return prompt.answer
@@ -304,6 +311,9 @@ def _label(cells: _Cells, prompt: _Prompt, reading: Reading, *, is_chosen: bool)
         return prompt.answer
     label = label_in(found[0], cells.left[found[0]]) if found else None if is_chosen_here else prompt.answer
     if reading.knows_layouts:
+        if found and is_all_text and label is cells.left[found[0]]:
+            spelt = collection_in(label)
+            label = label_in(found[0], spelt) if spelt and has_object(spelt) else label
         label = _in_a_layout(found[0] if found else "", label, cells, prompt.choices, is_chosen=is_chosen_here)
     if found and not prompt.is_from_a_chat:
         del cells.left[found[0]]

@@ -1,6 +1,7 @@
 """Finds a table's header among its first lines, and names the cells of the rows under it."""
 
 import itertools
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from swiftlite.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
 
 HEAD_LINES = 30  # the header is among the first so many
 
-_NOT_TABLE = ("```", "sep=")  # around a table that was copied from a chat, and Excel's hint
+_NOT_TABLE = re.compile(r"```\w*|sep=.?")  # around a table that was copied from a chat, and Excel's hint
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,20 @@ class Line:
         return max((at for at, name in enumerate(self.names, 1) if name), default=0)
 
 
-def named_row(header: Line, place: str, cells: list[str]) -> Row | None:
+def named_row(header: Line, place: str, cells: list[str], *, strict: bool) -> Row | None:
     """None for a blank line, and for the header of a second file that was joined on."""
     texts, width = [cell.strip() for cell in cells], header.width
     if sum(map(len, cells)) + len(cells) > MAX_ROW_CHARACTERS:
         return Row(place, problem=TOO_LONG)
-    if not any(texts) or texts in (header.names, ["```"]):
+    is_header = texts == header.names and (width > 1 or not strict)  # a single word may be a row
+    if not any(texts) or is_header or texts == ["```"]:
         return None
     if any(texts[width:]):
         advice = f"quote a cell that has {header.separator!r}" if header.separator else "name every column"
         return Row(place, problem=f"it has more cells than the header's {width}: {advice}")
     named = itertools.zip_longest(header.names[:width], cells[:width], fillvalue="")
-    return Row(place, {name or f"column_{at}": cell for at, (name, cell) in enumerate(named, 1) if name or cell})
+    found = {name or f"column_{at}": cell for at, (name, cell) in enumerate(named, 1) if name or cell}
+    return Row(place, found, is_all_text=True)
 
 
 class Head:
@@ -114,25 +117,23 @@ class Head:
     def _check_titles(self, header: Line) -> None:
         """Sorting a sheet can put rows above its header."""
         above = [line for line in self._splits[header.separator] if line.number < header.number and line.filled]
-        titles = [line for line in above if not line.cells[0].startswith(_NOT_TABLE)]
+        titles = [line for line in above if line.filled > 1 or not _NOT_TABLE.fullmatch(line.names[0])]
         for line in titles:
-            if advice := self._why_no_title(line, header):
-                doubt = f"line {line.number} may be a row, and the header is on line {header.number}"
-                raise InvalidRequestError(f"{self._name}, {doubt}: {advice}")
+            if self._may_be_row(line, header):
+                raise InvalidRequestError(
+                    f"{self._name}, line {line.number} may be a row, and the header is on line {header.number}: "
+                    "delete the line if it is a title, or move the header to the top"
+                )
         if titles:
             logger.warning(
                 f"{self._name} has its header on line {header.number}, and what is above it is left out as a title: "
                 + ", ".join(map(_start_of, titles))
             )
 
-    def _why_no_title(self, line: Line, header: Line) -> str | None:
-        is_prose = line.spaced and not header.spaced
-        if header.width == 1 or (line.filled > 1 and not is_prose):
-            return "move the header to the top, or delete the line"
-        has_prompt = any(map(self._columns.is_prompt, itertools.compress(header.names, line.names)))
-        if has_prompt and len(line.cells) >= header.width and not self._is_set_apart(line, header):
-            return "move the header to the top, or put a blank line under the title"
-        return None
+    def _may_be_row(self, line: Line, header: Line) -> bool:
+        """A row may leave off its last cells, so one cell in a prompt's column is enough."""
+        columns = itertools.compress(header.names, line.names)
+        return header.width == 1 or line.filled > 1 or any(map(self._columns.is_prompt, columns))
 
     def _known(self, line: Line) -> int:
         return sum(map(self._columns.is_known, line.names))

@@ -12,6 +12,7 @@ from swiftlite.data.choices import CHOICE_NAMES, Choices, choice_columns
 from swiftlite.data.columns import canonical, cell_at, root_of
 
 _CONTEXT_NAMES = ("context", "passage", "article", "paragraph", "story")
+_PART_NAMES = ("instruction", "input", "question")
 # In some datasets the question needs these, and in others they give the answer away or only say where it came from.
 _DOUBTFUL = re.compile(
     r"contexts|passages|paragraphs|documents?|\w+_(context|passage)|background|evidence|hint|support|table|schema"
@@ -94,6 +95,12 @@ def whole_question(question: str, cells: Mapping[str, Any]) -> tuple[str, Choice
     return "\n\n".join([*paragraphs, question]), listed
 
 
+def check_passed_over(question: str, cells: Mapping[str, Any]) -> None:
+    """`cells` are those that are left once the question has been taken."""
+    if names := [name for name in cells if canonical(name) in _PART_NAMES and not _is_shown(cells[name], question)]:
+        raise UnclearPromptError(names, "the row has its question in another column")
+
+
 def check_chat(text: str, cells: Mapping[str, Any]) -> Choices | None:
     """A chat is a finished prompt, so it must have its context and its choices. Gives those that it lists by letter."""
     names = choice_columns(cells)
@@ -111,7 +118,13 @@ def _context_columns(cells: Mapping[str, Any]) -> list[str]:
 
 def _is_shown(cell: Any, prompt: str) -> bool:
     items = found if isinstance(found := collection_in(cell), list) else [cell]
-    return all(written_out(item).strip() in prompt for item in items)
+    return all(_has_text(prompt, written_out(item).strip()) for item in items)
+
+
+def _has_text(prompt: str, text: str) -> bool:
+    """A word or a number must stand alone, so that 12 does not pass for 1."""
+    is_word = text.isascii() and text.isalnum()
+    return text in prompt and (not is_word or bool(re.search(rf"\b{text}\b", prompt, re.ASCII)))
 
 
 def _paragraphs(name: str, cell: Any) -> list[str]:

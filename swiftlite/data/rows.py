@@ -21,6 +21,7 @@ class Row:
     place: str  # such as "line 7"
     cells: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it has no cells
+    is_all_text: bool = False  # as in a table, which can only spell an object
 
     @classmethod
     def of(cls, place: str, cells: object) -> "Row":

@@ -92,7 +92,7 @@ def _table_rows(path: Path, reading: Reading, header: Line) -> Iterator[Row]:
                 return
             if separator == "\t" and _has_swallowed_rows(cells, len(header.cells)):
                 raise InvalidRequestError(f"{path}, line {first}: a quote in it runs over whole rows")
-            if row := named_row(header, f"line {first}", cells):
+            if row := named_row(header, f"line {first}", cells, strict=reading.strict):
                 yield row
 
 

@@ -38,7 +38,7 @@ def open_workbook(path: Path, sheet: str | None, columns: Columns, reading: Read
                 texts = list(map(_as_text, cells)) + [""] * (len(header.cells) - len(cells))
                 if problem := next(filter(None, map(_problem_with, cells, as_typed)), None):
                     yield Row(f"line {number}", problem=problem)
-                elif row := named_row(header, f"line {number}", texts):
+                elif row := named_row(header, f"line {number}", texts, strict=reading.strict):
                     yield row
 
     return rows

@@ -154,7 +154,8 @@ def rivals(columns: list[str]) -> str:
 def not_text(label: object) -> str:
     return (
         f"the reference answer is an object, {spelled(label)[:80]}, and the built-in metrics compare text. "
-        """Run the job with --columns '{"COLUMN.KEY": "response"}' to name its part, or pass a metric of your own"""
+        """Run the job with --columns '{"COLUMN.KEY": "response"}' to name its part, or pass a metric of your own. """
+        "To compare it as text, save it as a string in JSON Lines"
     )
 
 

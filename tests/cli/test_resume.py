@@ -116,6 +116,32 @@ def as_of_the_first_release(path):
     return Path(write(path, old)).read_bytes()
 
 
+def begin_on_gbk(infer, text, as_it_was_read):
+    """Leaves two records of a job that the first release began."""
+    infer(dataset=write("words.csv", as_it_was_read))
+    as_of_the_first_release(OUT)
+    write("words.csv", text.encode("gbk"))
+    return Path(write(OUT, records()[:2])).read_bytes()
+
+
+@pytest.mark.parametrize("encoding", ["gbk", None])
+def test_old_job_on_a_file_that_is_not_unicode_resumes(infer, encoding):
+    text = "query,answer\nOne,1\n你好,2\nThree,3\n再见,4\n"
+    old = begin_on_gbk(infer, text, "query,answer\nOne,1\nit,fails,too\nThree,3\nit,fails,too\n")
+    assert "--encoding" in infer(dataset="words.csv").status
+    write("words.csv", text.encode(encoding or "utf-8"))
+    assert "Resuming" in infer(*(["--encoding", encoding] if encoding else []), dataset="words.csv").err
+    assert OUT.read_bytes().startswith(old)
+    assert [record["messages"][0]["content"] for record in records()[2:]] == ["Three", "再见"]
+
+
+def test_old_job_that_took_its_rows_for_other_text_is_refused(infer):
+    text = "query,answer\nOne,1\n水,2\n学,3\n"
+    old = begin_on_gbk(infer, text, text.encode("gbk").decode())
+    assert "for other text" in infer("--encoding", "gbk", dataset="words.csv").status
+    assert OUT.read_bytes() == old
+
+
 def test_old_file_that_means_the_same_is_reused_beside_a_new_one(swift, checkpoint, loads):
     shutil.copytree(checkpoint, "later")
     data = write("twice.jsonl", [{"query": "Q", "answer": "A"}] * 2)

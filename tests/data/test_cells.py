@@ -88,7 +88,7 @@ def test_long_list_takes_little_memory():
 @pytest.mark.parametrize(
     ("full", "renames"),
     [
-        ({"instruction": "Q", "input": "I", "output": "A", "question": "R", "answer": "B", "text": "T"}, None),
+        ({"instruction": "Q R", "input": "I", "output": "A", "question": "R", "answer": "B", "text": "T"}, None),
         ({"query": "Q", "prompt": "P", "response": "A", "solution": "B", "system": "S", "system_prompt": "T"}, None),
         ({"messages": chat("Q"), "conversations": chat("R"), "query": "S", "answers": ["A"], "target": "B"}, None),
         ({"query": "Q", "history": [["1", "2"]], "tools": TOOLS, "images": ["a.png"], "image": "b.png"}, None),

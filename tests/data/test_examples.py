@@ -42,7 +42,7 @@ def example(row, renames=None):
         ({"instruction": "Q", "input": float("nan"), "output": 0}, chat("Q"), 0),
         ({"query": "Q", "response": "A", "history": [["1", "2"]]}, chat("1", "2", "Q"), "A"),
         ({"query": "Q", "history": "[['1', '2']]", "system": "", "images": []}, chat("1", "2", "Q"), None),
-        ({"query": "Q", "input": "other", "response": "A", "answer": "other"}, chat("Q"), "A"),
+        ({"query": "Q", "prompt": "other", "response": "A", "answer": "other"}, chat("Q"), "A"),
         ({"Problem": 12, "answerKey": "A"}, chat("12"), "A"),
         ({"problem": "Q", "solution": "Count on.", "Answer": "A"}, chat("Q"), "A"),
         ({"problem": "Q", "solution": "Count on.", "answer": ""}, chat("Q"), "Count on."),

@@ -64,7 +64,7 @@ FILES = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "header case.csv": table(header=[" Question", "ANSWER ", "id"]),
-    "title.csv": "Question,,\nMade on 1 May, by hand\n\n" + table(),
+    "title.csv": ",Question,\n,,Made by hand\n\n" + table(),
     "fenced.csv": f"```csv\n{table()}```\n",
     "blank rows.csv": table() + ",,\n\n \n",
     "trailing.csv": table(header=[*ROWS[0], ""], rows=[row | {"": ""} for row in ROWS]),
@@ -142,6 +142,7 @@ def test_one_prompt_a_line(name, content):
     [
         ("prompt,task,format\nOne,math,number\nTwo,question,text\n", ["One", "Two"]),
         ("prompt\nOne\nGive a title, question, answer\nTwo\n", ["One", "Give a title, question, answer", "Two"]),
+        ("question\nriddle\nquestion\n", ["riddle", "question"]),
         ("prompt\nquestion, answer\nOne, two\n", ["question, answer", "One, two"]),
         ("prompt\nOne\n\ninput,output\nTwo\n", ["One", "input,output", "Two"]),
         ('id,prompt\n1,"See\n| input | output | id |\n"\n', ["See\n| input | output | id |\n"]),
@@ -153,7 +154,11 @@ def test_row_that_looks_like_a_header(content, prompts):
 
 
 @pytest.mark.parametrize(
-    "above", ["One,1,a\n", '"One,\nmore",1,a\n', "One,1,a\n\n", "One,1\n", "One,,\n", "# of 1,1,a\n"]
+    "above",
+    [
+        *("One,1,a\n", '"One,\nmore",1,a\n', "One,1,a\n\n", "One,1\n", "One,,\n", "# of 1,1,a\n"),
+        *("One\n", "One,,\n\n", "One, 1\n", "```x``` means?,1,a\n"),
+    ],
 )
 def test_what_may_be_a_row_above_the_header_is_refused(above):
     with pytest.raises(InvalidRequestError, match="may be a row, and the header is on line"):
@@ -164,8 +169,8 @@ def test_what_may_be_a_row_above_the_header_is_refused(above):
 
 
 def test_title_that_is_left_out_is_named(caplog):
-    assert gist(read(write("a.csv", "Quiz,,\n\n" + table()))) == EXPECTED
-    assert "left out as a title: 'Quiz'" in caplog.text
+    assert gist(read(write("a.csv", ",,Quiz\n\n" + table()))) == EXPECTED
+    assert "left out as a title: ',,Quiz'" in caplog.text
 
 
 @pytest.mark.parametrize(

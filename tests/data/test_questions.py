@@ -186,3 +186,28 @@ def test_openai_batch_line():
 def test_batch_line_that_cannot_be_honoured_fails(line, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         Dataset.of_rows([line])
+
+
+@pytest.mark.parametrize("other", ["input", "Instruction", "question"])
+def test_query_never_hides_another_part_of_the_question(other):
+    for path in in_every_format({"query": "Q", other: "more"}):
+        with pytest.raises(InvalidRequestError, match=f"{other} may be part of the question"):
+            Dataset.open([path])
+        assert [example.messages for example in Dataset.open([path], {"query": "query"})] == [chat("Q")]
+    rows = [{"query": "Q", other: ""}, {"query": "Q and more", other: "more"}]
+    assert [example.messages for example in Dataset.of_rows(rows)] == [chat("Q"), chat("Q and more")]
+
+
+def test_object_that_a_table_spells_is_not_compared_as_text():
+    printed = write("printed.csv", "question,answer\nQ,{'value': '7'}\n")
+    for path in [*in_every_format({"question": "Q", "answer": {"value": "7"}}), printed]:
+        with pytest.raises(InvalidRequestError, match="the reference answer is an object"):
+            check_labelled(Dataset.open([path]), find_metrics(["acc"]))
+        assert [example.label for example in Dataset.open([path], {"answer.value": "response"})] == ["7"]
+    texts = [write("a.jsonl", [{"query": "Q", "answer": '{"a": 1}'}]), write("a.csv", 'query,answer\nQ,"{1, 2}"\nQ,{}')]
+    assert [example.label for example in Dataset.open(texts)] == ['{"a": 1}', "{1, 2}", "{}"]
+
+
+def test_context_is_not_found_inside_a_longer_word():
+    [example] = Dataset.of_rows([{"context": "1", "question": "Is it under 12?"}])
+    assert example.messages == chat("1\n\nIs it under 12?")

@@ -35,7 +35,7 @@ def edit_sheet(old, new):
 
 
 def test_title_blank_rows_and_a_wrong_size():
-    workbook(quiz=[["Question"], [], *TABLE[:2], [], TABLE[2]])
+    workbook(quiz=[[None, "Question"], [], *TABLE[:2], [], TABLE[2]])
     edit_sheet(b'ref="A1:C6"', b'ref="A1:A1"')
     found = read("a.xlsx")
     assert (gist(found), [example.place for example in found]) == (EXPECTED, ["line 4", "line 6"])
