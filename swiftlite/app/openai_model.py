@@ -5,16 +5,14 @@ import base64
 import contextlib
 import io
 import json
-import os
 import ssl
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx2
-import openai
+import httpx  # Gradio's. SGLang pins one release of `openai`, whose releases differ in their HTTP client
 
 from infer_engines.backends.remote.http import HttpTransport
 from infer_engines.errors import EngineError, InvalidRequestError, UnsupportedError
@@ -27,6 +25,7 @@ from swiftlite.app.models import Answers, Said
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _SENT = (*_NEUTRAL, "max_tokens", "stop", "seed", "json_schema")
 _LIST_SECONDS = 30
+_ANSWER_TIMEOUT = httpx.Timeout(600, connect=10)
 _MAX_TOKENS = 32768  # where the server does not tell its context
 
 Card = dict[str, Any]
@@ -36,10 +35,12 @@ class OpenAIServer:
     """`url` may lack its `/v1`. Like the remote backend, it takes no proxy and no key from the environment."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        self._http: dict[str, Any] = {"trust_env": False, "verify": ssl.create_default_context()}
-        key = api_key or "none"
-        headers = dict.fromkeys(_headers_for_openai(), openai.Omit()) | {"Authorization": f"Bearer {key}"}
-        self._options: dict[str, Any] = {"api_key": key, "default_headers": headers, "max_retries": 0}
+        self._http: dict[str, Any] = {
+            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+            "trust_env": False,
+            "verify": ssl.create_default_context(),
+            "follow_redirects": True,
+        }
         root = HttpTransport(url, api_key, None, _LIST_SECONDS).url  # which checks the URL and the key
         self.url = f"{root}/v1"
         self.cards = self._list_models()
@@ -60,31 +61,49 @@ class OpenAIServer:
         names = ", ".join(card["id"] for card in self.cards[:20]) or "no models"
         raise InvalidRequestError(f"the server at {self.url} lists {names}: name one with --model")
 
-    def client(self) -> openai.AsyncOpenAI:
-        http = openai.DefaultAsyncHttpxClient(**self._http)
-        return openai.AsyncOpenAI(base_url=self.url, http_client=http, **self._options)
-
-    @contextlib.contextmanager
-    def failures(self) -> Iterator[None]:
-        try:
-            yield
-        except openai.AuthenticationError:
-            raise InvalidRequestError(f"the key is missing or wrong: pass that of {self.url} as --api_key") from None
-        except (openai.APIConnectionError, httpx2.HTTPError) as error:
-            cause = str(error.__cause__ or "") or str(error)
-            raise EngineError(f"the connection to the server at {self.url} failed: {cause}") from None
-        except openai.APIError as error:
-            said = error.body.get("message") if isinstance(error.body, dict) else None
-            raise EngineError(f"the server at {self.url} answered: {str(said or error)[:1000]}") from None
+    async def choices(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+        """Of each chunk of a chat completion, or of the whole one."""
+        with self._failures():
+            async with (
+                httpx.AsyncClient(**self._http, timeout=_ANSWER_TIMEOUT) as client,
+                client.stream("POST", f"{self.url}/chat/completions", json=body) as reply,
+            ):
+                if reply.is_success and body["stream"]:
+                    async for event in _events(reply):
+                        for choice in self._parsed(event).get("choices") or ():
+                            yield choice
+                else:
+                    await reply.aread()
+                    for choice in self._whole(reply).get("choices") or ():
+                        yield {"delta": choice.get("message"), "finish_reason": choice.get("finish_reason") or "stop"}
 
     def _list_models(self) -> list[Card]:
-        http = openai.DefaultHttpxClient(**self._http)
-        with self.failures(), openai.OpenAI(base_url=self.url, http_client=http, **self._options) as client:
-            try:
-                listed = client.get("/models", cast_to=object, options={"timeout": _LIST_SECONDS})
-            except openai.NotFoundError:
-                return []
-        return list(listed.get("data") or ()) if isinstance(listed, dict) else []
+        with self._failures():
+            reply = httpx.get(f"{self.url}/models", **self._http, timeout=_LIST_SECONDS)
+        if reply.status_code == 404 or (reply.is_success and not _json_object(reply.content)):
+            return []
+        return list(self._whole(reply).get("data") or ())
+
+    def _whole(self, reply: httpx.Response) -> dict[str, Any]:
+        if reply.status_code == 401:
+            raise InvalidRequestError(f"the key is missing or wrong: pass that of {self.url} as --api_key")
+        return self._parsed(reply.content or f"status {reply.status_code}".encode(), failed=not reply.is_success)
+
+    def _parsed(self, content: bytes, *, failed: bool = False) -> dict[str, Any]:
+        body = _json_object(content)
+        if body is not None and not (failed or body.get("error")):
+            return body
+        error = body and (body.get("error") or body)
+        said = (error.get("message") if isinstance(error, dict) else error) or content.decode(errors="replace")
+        raise EngineError(f"the server at {self.url} answered: {str(said)[:1000]}")
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            cause = str(error) or type(error).__name__
+            raise EngineError(f"the connection to the server at {self.url} failed: {cause}") from None
 
 
 class OpenAIModel:
@@ -99,37 +118,48 @@ class OpenAIModel:
         self.max_tokens = int(card.get("max_model_len") or _MAX_TOKENS)
         defaults = _NEUTRAL | {"max_tokens": self.max_tokens}
         self.starts = defaults | _given(config, tuple(defaults))
+        self.thought_opening = ""
         self._server, self._streams = server, streams
 
     async def answer(self, chat: Sequence[Said], system: str, config: RequestConfig, attempt: int) -> Answers:
         messages: list[Any] = [{"role": "system", "content": system}] if system else []
         messages += await asyncio.to_thread(lambda: [*map(_message, chat)])
-        asked: dict[str, Any] = {"model": self.name, "messages": messages, "extra_body": _settings(config, attempt)}
+        body = {"model": self.name, "messages": messages, "stream": self._streams, **_settings(config, attempt)}
         thought, text, finish_reason = "", "", None
-        with self._server.failures():
-            async with self._server.client() as client:
-                if self._streams:
-                    async with await client.chat.completions.create(**asked, stream=True) as stream:
-                        async for chunk in stream:
-                            for choice in chunk.choices or ():
-                                thought += _thought_in(choice.delta)
-                                text += getattr(choice.delta, "content", None) or ""
-                                finish_reason = choice.finish_reason or finish_reason
-                                yield _with_thought(thought, text), None
-                else:
-                    [whole] = (await client.chat.completions.create(**asked)).choices
-                    thought, text = _thought_in(whole.message), whole.message.content or ""
-                    finish_reason = whole.finish_reason or "stop"
+        async with contextlib.aclosing(self._server.choices(body)) as choices:
+            async for choice in choices:
+                delta = choice.get("delta") or {}
+                thought += delta.get("reasoning_content") or delta.get("reasoning") or ""
+                text += delta.get("content") or ""
+                finish_reason = choice.get("finish_reason") or finish_reason
+                yield _with_thought(thought, text), None
         yield _with_thought(thought, text), finish_reason
         if finish_reason in (None, "content_filter"):
             why = "its content filter stopped it" if finish_reason else "its reply ended too soon"
             raise EngineError(f"the server at {self._server.url} did not finish the answer: {why}")
 
 
-def _headers_for_openai() -> list[str]:
-    """Those that the client would fill from the environment, whichever server it talks to."""
-    custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
-    return ["OpenAI-Organization", "OpenAI-Project", *filter(None, custom)]
+async def _events(reply: httpx.Response) -> AsyncIterator[bytes]:
+    """The data of server-sent events. `aiter_lines` would also end a line at a U+2028 in the answer."""
+    unread, data = b"", b""
+    async for piece in reply.aiter_bytes():
+        *lines, unread = (unread + piece).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                data += line.removeprefix(b"data:").strip()
+            elif data == b"[DONE]":
+                return
+            elif data and not line.strip():
+                yield data
+                data = b""
+
+
+def _json_object(content: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(content)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _given(config: RequestConfig, names: Sequence[str]) -> dict[str, Any]:
@@ -171,10 +201,6 @@ def _data_uri(path: Path) -> str:
     kind = "jpeg" if path.suffix.lower() in (".jpg", ".jpeg") else "png"
     image.save(file := io.BytesIO(), kind, quality=95)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _thought_in(message: object) -> str:
-    return str(getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None) or "")
 
 
 def _with_thought(thought: str, text: str) -> str:

@@ -45,9 +45,8 @@ def run(arguments: Sequence[str]) -> int:
     given = parse(AppFlags, "app", arguments)
     flags = _checked(given)
     hosts = HostPolicy(flags.server_name, flags.allowed_hosts)
-    needed = ["gradio", "openai"] if given.base_url else ["gradio"]
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise BackendUnavailableError(f"swift app needs {missing[0]}: pip install 'swiftlite[app]'")
+    if importlib.util.find_spec("gradio") is None:
+        raise BackendUnavailableError("swift app needs gradio: pip install 'swiftlite[app]'")
     with _listen(flags) as listener, open_model(given) as (model, takes_images), private_gradio() as uploads:
         from swiftlite.app.page import Page, PageOptions
         from swiftlite.app.server import Server
