@@ -13,6 +13,7 @@ from infer_engines.generation_config import resolve
 from infer_engines.images.references import TAG
 from infer_engines.protocol import Capability
 from infer_engines.requests import InferRequest, RequestConfig
+from infer_engines.tokenization.reasoning import form_in_template
 from swiftlite.batch.batch_runner import BatchRunner
 from swiftlite.data.examples import Message
 
@@ -40,6 +41,7 @@ class ChatModel(Protocol):
     starts: dict[str, Any]  # the sampling settings that are in effect under `config`
     max_tokens: int  # the most that can be asked for
     restarts: int  # of its server
+    thought_opening: str  # the marker with which the prompt opens a thought, and which the answer so lacks
 
     def answer(self, chat: Sequence[Said], system: str, config: RequestConfig, attempt: int) -> Answers: ...
 
@@ -58,6 +60,7 @@ class EngineModel:
         self.name, self.config, self.restarts = name, runner.config, 0
         self.system = runner.prompting.system or ""
         self.starts, self.max_tokens = _settings_in_effect(runner), runner.engine.max_model_len
+        self.thought_opening = _thought_opening(runner)
         self._runner, self._streams, self._reconnect = runner, streams, reconnect
         self._stale_starts: dict[str, Any] = {}  # which the sliders show, and the server no longer has as defaults
         self._reconnecting = threading.Lock()
@@ -82,6 +85,7 @@ class EngineModel:
                 runner, self.name = self._reconnect()
                 differ = _settings_in_effect(runner) != self.starts
                 self._runner, self._stale_starts = runner, self.starts if differ else {}
+                self.thought_opening = _thought_opening(runner)
                 self.restarts += 1
                 stale.engine.close()
 
@@ -113,6 +117,19 @@ def _settings_in_effect(runner: BatchRunner) -> dict[str, Any]:
         "temperature": in_effect.temperature,
         "max_tokens": in_effect.max_tokens or engine.max_model_len,
     }
+
+
+def _thought_opening(runner: BatchRunner) -> str:
+    tokenizer, prompting = runner.engine.tokenizer, runner.prompting
+    form = form_in_template(tokenizer)
+    if not form or not prompting.uses_own_template or prompting.answer(""):  # a prefix is part of the answer
+        return ""
+    if any(token.special and str(token) == form.close for token in tokenizer.added_tokens_decoder.values()):
+        return ""  # the text may not show where the thought ends
+    request = prompting.request([{"role": "user", "content": "Hi"}])
+    options = {"add_generation_prompt": True, **(request.chat_template_kwargs or {})}
+    prompt = tokenizer.apply_chat_template(request.messages, tokenize=False, **options)
+    return form.open if prompt.rstrip().endswith(form.open) else ""
 
 
 def _request(runner: BatchRunner, chat: Sequence[Said], system: str) -> InferRequest:

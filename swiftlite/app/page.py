@@ -1,5 +1,6 @@
 """The page's layout, its sampling controls, and what its buttons do."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from infer_engines.errors import SwiftliteError
 from infer_engines.logs import logger
 from infer_engines.requests import RequestConfig
 from swiftlite.app import records
-from swiftlite.app.conversation import Conversation, Question
+from swiftlite.app.conversation import Conversation, Question, Turn
 from swiftlite.app.formulas import DELIMITERS
 from swiftlite.app.models import FILTERS, ChatModel
 from swiftlite.app.rendering import Renderer, escaped
@@ -185,7 +186,7 @@ class Page:
     async def _resume(self, request: gr.Request, stored: Any) -> Any:
         updates: Updates = {}
         if stored["record"] and not self._slot(request.session_hash):  # or a message has overtaken this event
-            updates = self._view(self._conversation(request, stored["record"]))
+            updates = await self._view(self._conversation(request, stored["record"]))
         for setting in self._settings:
             if (value := stored["settings"].get(setting.elem_id)) is not None:
                 is_slider = isinstance(setting, gr.Slider)
@@ -212,7 +213,7 @@ class Page:
             steps = conversation.ask(question, system or "", self._controls.config(values))
             async with contextlib.aclosing(steps):
                 async for _ in steps:
-                    yield self._view(conversation)
+                    yield await self._view(conversation)
         except SwiftliteError as error:  # it was never asked
             conversation.unanswered = question or conversation.unanswered
             yield {self._status: _error(error)}
@@ -222,8 +223,9 @@ class Page:
 
     async def _take_unanswered(self, request: gr.Request) -> dict[str, str]:
         """The browser returns it to its box, since only the browser knows what has been typed by then."""
-        conversation = self._conversation(request)
-        question, conversation.unanswered = conversation.unanswered, None
+        question = None
+        for conversation in self._slot(request.session_hash):  # a new, empty one would hide the tab's record
+            question, conversation.unanswered = conversation.unanswered, None
         return {"text": question.text} if question else {}
 
     async def _stop(self, request: gr.Request, record: Any) -> Any:
@@ -236,7 +238,7 @@ class Page:
         """An answer's own last frame shows the outcome. A frame from here could overtake its earlier ones."""
         was_busy = conversation.is_busy
         await action(conversation)
-        return gr.skip() if was_busy else self._view(conversation)
+        return gr.skip() if was_busy else await self._view(conversation)
 
     async def _leave(self, request: gr.Request) -> None:
         for conversation in self._slot(request.session_hash):
@@ -250,13 +252,23 @@ class Page:
             *([f"{translate(_NEW_SERVER)} {self._model.name}."] if conversation.has_new_server else []),
         ]
 
-    def _view(self, conversation: Conversation) -> Updates:
+    async def _view(self, conversation: Conversation) -> Updates:
+        """A long text takes seconds to render, so that is done off the event loop, which every tab shares."""
+        while True:
+            turns, was_busy, updates = conversation.turns, conversation.is_busy, self._around_chat(conversation)
+            updates[self._chat] = await asyncio.to_thread(self._messages, [replace(turn) for turn in turns])
+            if conversation.turns is turns and conversation.is_busy == was_busy:  # or it could undo a later frame
+                return updates
+
+    def _messages(self, turns: list[Turn]) -> list[dict[str, Any]]:
+        return [message for turn in turns for message in self._renderer.messages(turn, self._model.thought_opening)]
+
+    def _around_chat(self, conversation: Conversation) -> Updates:
         turns, error = conversation.turns, conversation.error
         ending = _ENDINGS.get(conversation.finish_reason or "")
         status = _error(error) if error else self._options.translate(ending) if ending else ""
         return {
             self._record: records.record_of(conversation),
-            self._chat: [message for turn in turns for message in self._renderer.messages(turn)],
             self._status: " ".join(filter(None, [status, *map(escaped, self._notices(conversation))])),
             self._stop_button: gr.update(interactive=conversation.is_busy),
             self._retry_button: gr.update(interactive=bool(turns) and not conversation.is_busy),

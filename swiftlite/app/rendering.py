@@ -21,10 +21,13 @@ from swiftlite.app.conversation import Turn
 from swiftlite.app.formulas import MARKS, formulas
 
 _CACHED_MESSAGES = 1024
-_MAX_CHARACTERS = 200_000  # more would hold up the event loop, which every tab shares
+_MAX_CHARACTERS = 200_000  # more would take seconds for each frame
 _WITHOUT_MARKS = str.maketrans(dict.fromkeys(MARKS, "\ufffd"))
 _LINE_BREAK = re.compile(r"\r\n?|\n")
-_NOT_EMPHASIS = re.compile(r"(?<=[0-9A-Za-z)])\*\*?(?=[0-9A-Za-z(])|__[a-z_]{1,40}__")  # 2*3*4, x**2, __init__
+_NOT_MARKUP = re.compile(
+    r"(?<=[0-9A-Za-z)])\*\*?(?=[0-9A-Za-z(])|__[a-z_]{1,40}__"  # 2*3*4, x**2, __init__
+    r"|\[(?!(?:[^\[\]]|\[[^\[\]]*+\])*+\]\()"  # it starts no link, which the parser is slow to find out
+)
 
 
 class Renderer:
@@ -35,21 +38,26 @@ class Renderer:
         # An image would be fetched, and a link's definition would not be shown.
         self._answers = MarkdownIt("js-default", {"breaks": True, "maxNesting": 30}).disable(["image", "reference"])
         self._answers.use(formulas)
-        self._answers.inline.ruler.before("emphasis", "not_emphasis", _not_emphasis)
+        self._answers.inline.ruler.before("emphasis", "not_markup", _not_markup)
         # People paste code and logs with no fence, which the rest of Markdown would garble.
         self._questions = MarkdownIt("zero").enable(["fence", "backticks"]).use(formulas)
         self._questions.core.ruler.after("block", "indentation", _keep_indentation)
         for parser in (self._answers, self._questions):
             for kind in ("fence", "code_block"):
                 parser.add_render_rule(kind, lambda _, tokens, index, *rest: self._code(tokens[index]))
+            parser.parse("a")  # the first use compiles its rules, which two threads must not do at once
         # Every frame has the whole history.
-        self._cached = lru_cache(_CACHED_MESSAGES)(lambda render, text: render(text))
+        self._cached = lru_cache(_CACHED_MESSAGES)(lambda render, *arguments: render(*arguments))
 
-    def messages(self, turn: Turn) -> list[dict[str, Any]]:
-        """As `gr.Chatbot` takes them."""
+    def messages(self, turn: Turn, thought_opening: str = "") -> list[dict[str, Any]]:
+        """As `gr.Chatbot` takes them. If the model ends its turn inside the prompt's thought, that is its answer."""
+        opening = thought_opening if turn.answer and turn.finish_reason != "stop" else ""
         images = [{"path": str(image)} for image in turn.question.images]
         question = self._cached(self.question, turn.question.text)
-        answer = self._cached(self.answer, turn.answer) if turn.finish_reason else self.answer(turn.answer or "…")
+        if turn.finish_reason:
+            answer = self._cached(self.answer, turn.answer, opening)
+        else:
+            answer = self.answer(turn.answer or "…", opening)
         return [
             {"role": "user", "content": [*images, {"type": "text", "text": question}]},
             {"role": "assistant", "content": [{"type": "text", "text": answer}]},
@@ -59,9 +67,9 @@ class Renderer:
         text = text.translate(_WITHOUT_MARKS)
         return _message([*_blocks(self._questions, text, "question")], text)
 
-    def answer(self, text: str) -> str:
+    def answer(self, text: str, thought_opening: str = "") -> str:
         text = text.translate(_WITHOUT_MARKS)
-        thought, answer = split_text(text)
+        thought, answer = split_text(thought_opening + text)
         folded = [self._fold, *_blocks(self._answers, thought, "thought")] if thought else []
         return _message([*folded, *_blocks(self._answers, answer, "answer")], text)
 
@@ -95,8 +103,8 @@ def _blocks(parser: MarkdownIt, text: str, kind: str) -> Iterator[str]:
             start = end
 
 
-def _not_emphasis(state: StateInline, silent: bool) -> bool:
-    if not (match := _NOT_EMPHASIS.match(state.src, state.pos, state.posMax)):
+def _not_markup(state: StateInline, silent: bool) -> bool:
+    if not (match := _NOT_MARKUP.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
         state.pending += match[0]

@@ -7,17 +7,20 @@ import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
 from swiftlite import RequestConfig, SwiftliteError
 from swiftlite.app import records
-from swiftlite.app.conversation import Conversation, Question
+from swiftlite.app.conversation import Conversation, Question, Turn
 from swiftlite.app.models import EngineModel
 from swiftlite.app.openai_model import OpenAIServer
+from swiftlite.app.page import Page, PageOptions
+from swiftlite.app.rendering import Renderer
 from swiftlite.batch.batch_runner import BatchRunner
-from swiftlite.cli.app import AppFlags, open_model
+from swiftlite.cli.app import AppFlags, open_model, private_gradio
 from swiftlite.templates.prompting import Prompting
 from tests.backends.remote.proxy import Proxy
 from tests.support import vision
@@ -52,8 +55,8 @@ class StandIn(BaseHTTPRequestHandler):
         if isinstance(choices := self.server.choices, str):
             self.reply(400, json.dumps({"error": {"message": choices}}))
             return
-        events = [json.dumps({"choices": [choice]}, ensure_ascii=False) for choice in choices]
-        self.reply(200, "".join(f"data: {event}\n\n" for event in events), "text/event-stream")
+        events = [json.dumps(each if "error" in each else {"choices": [each]}, ensure_ascii=False) for each in choices]
+        self.reply(200, "".join(f": ping\r\n\r\ndata: {event}\r\n\r\n" for event in events), "text/event-stream")
 
     def reply(self, status, body, kind="application/json"):
         self.send_response(status)
@@ -103,6 +106,8 @@ def test_another_servers_failures_are_shown_and_lose_nothing(stand_in, run, tmp_
         conversation = Conversation(model)
         stand_in.choices.pop()
         assert "ended too soon" in str(run(ask(conversation, "One")))
+        stand_in.choices = [{"error": {"message": "Out of memory."}}]
+        assert str(run(ask(conversation, "Two"))).endswith("answered: Out of memory.")
         stand_in.choices = "The context is full."
         assert str(run(ask(conversation, "Two"))).endswith("answered: The context is full.")
         (tmp_path / "notes.png").write_text("no image")
@@ -193,3 +198,52 @@ def test_a_tabs_record_can_name_only_uploads(engine, tmp_path):
         (images[0],),
         ["b.png", "b.png", "c.png"],
     )
+
+
+@pytest.mark.parametrize(
+    ("thinks", "ending", "folds"), [(True, None, 1), (True, "length", 1), (True, "stop", 0), (False, None, 0)]
+)
+def test_a_thought_that_the_prompt_opens_is_folded_before_it_ends(engine, monkeypatch, thinks, ending, folds):
+    template = "{{ messages[0].content }}<think>\n{% if not enable_thinking %}</think>{% endif %}"
+    monkeypatch.setattr(engine.tokenizer, "chat_template", template)
+    model = EngineModel(BatchRunner(engine, SHORT, Prompting(enable_thinking=thinks)), "tiny")
+    _, answer = Renderer(str).messages(Turn(Question("Q"), "Let me", ending), model.thought_opening)
+    html = answer["content"][0]["text"]
+    assert (html.count("rendered thought"), html.count("rendered answer")) == (folds, 1 - folds)
+    assert html.endswith('"verbatim">Let me</div>')
+
+
+@pytest.fixture
+def page(engine):
+    model = EngineModel(BatchRunner(engine, SHORT, Prompting()), "tiny")
+    with private_gradio() as uploads:
+        yield Page(model, PageOptions("tiny", False), uploads)
+
+
+TAB = SimpleNamespace(session_hash="tab")
+RECORD = {"turns": [{"text": "Q", "images": [], "answer": "A", "finish_reason": "stop"}]}
+
+
+def test_an_event_without_the_record_does_not_hide_it_after_a_restart(page, run):
+    assert run(page._take_unanswered(TAB)) == {}
+    assert run(page._stop(TAB, RECORD))[page._record]["turns"] == RECORD["turns"]
+
+
+def test_slow_rendering_stalls_no_other_event_and_undoes_no_clear(page, run, monkeypatch):
+    entered, release = threading.Event(), threading.Event()
+
+    def slow(self, *arguments):
+        entered.set()
+        assert release.wait(PATIENCE / 2)
+        return ""
+
+    async def scenario():
+        viewing = asyncio.create_task(page._view(page._conversation(TAB, RECORD)))
+        await asyncio.to_thread(entered.wait, PATIENCE)
+        await page._clear(TAB)
+        release.set()
+        return await viewing
+
+    monkeypatch.setattr(Renderer, "answer", slow)
+    frame = run(scenario())
+    assert (frame[page._chat], frame[page._record]["turns"]) == ([], [])

@@ -6,6 +6,7 @@ import re
 import socket
 
 import pytest
+from markdown_it.parser_inline import ParserInline
 from playwright.sync_api import expect
 
 from swiftlite.app.formulas import MARKS
@@ -253,3 +254,10 @@ def test_a_huge_text_is_escaped_and_not_parsed():
 def test_a_user_can_paste_code_with_no_fence():
     html = Renderer(str).question("# a *b*\nif a:\n    b\n\n    - c")
     assert rendered(html) == "<p># a *b*\nif a:\n    b</p><p>    - c</p>"
+
+
+def test_brackets_cost_no_search_for_a_link_and_links_still_work(monkeypatch):
+    monkeypatch.setattr(ParserInline, "skipToken", lambda *_: pytest.fail("it searched for a label's end"))
+    assert rendered(Renderer(str).answer("[" * 500 + "![a" * 500)) == f"<p>{'[' * 500}{'![a' * 500}</p>"
+    monkeypatch.undo()
+    assert rendered(Renderer(str).answer("[[a [1] `b`](/c)]")) == '<p>[<a href="/c">a [1] <code>b</code></a>]</p>'
