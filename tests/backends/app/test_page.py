@@ -185,7 +185,7 @@ def test_markup_is_shown_and_sent_as_it_was_written(load, serve, open_tab):
 def test_controls_retry_and_the_system_prompt(load, tmp_path, serve, open_tab):
     saved = {"do_sample": True, "temperature": 0.7, "top_k": 500, "top_p": 0.875, "max_new_tokens": 9}
     engine = load(models.save(models.tiny(), tmp_path, **saved))
-    site = serve(engine, system="Be brief.", top_p=0.955)
+    site = serve(engine, system="Be brief.", top_p=0.955, seed=0)
     tab = open_tab(site.url)
     starts = {"temperature": "0.7", "top_k": "500", "top_p": "0.955", "max_new_tokens": "9", "repetition_penalty": "1"}
     assert {name: tab.control(name).input_value() for name in starts} == starts
@@ -195,8 +195,11 @@ def test_controls_retry_and_the_system_prompt(load, tmp_path, serve, open_tab):
     expect(tab.status).to_have_text("Cut at the token limit.")
     tab.press("retry")
     expect(tab.answers).not_to_have_text([first])
-    second = tab.finished_answer()
-    assert second != first
+    wait_until(lambda: len(site.asked) == 2)
+    request, config = site.asked[1]
+    second = engine.infer([request], config)[0].choices[0].message.content
+    expect(tab.answers).to_have_text([second])
+    assert tab.finished_answer() != first
     for request, config in site.asked:
         assert request.messages == chat("Hello", system="Be brief.")
         assert config == RequestConfig(top_p=0.955, seed=config.seed)
@@ -206,7 +209,8 @@ def test_controls_retry_and_the_system_prompt(load, tmp_path, serve, open_tab):
     tab.control("max_new_tokens").fill("12")
     messages = chat("Hello", second, "More", system="Be long.")
     [expected] = engine.infer([{"messages": messages}], RequestConfig(temperature=0, max_tokens=12))
-    assert tab.ask("More") == expected.choices[0].message.content
+    third = tab.ask("More")
+    assert (site.asked[2][0].messages, third) == (messages, expected.choices[0].message.content)
 
 
 def test_an_error_shows_and_loses_nothing(load, checkpoint, serve, open_tab):
