@@ -72,7 +72,8 @@ class EngineThread:
             raise EngineError("the engine is closed")
 
     def close(self, *, wait: bool = True) -> None:
-        self.post(lambda: setattr(self, "_closed", True))
+        # Not through `post`, which could see the flag and refuse this very command while it runs.
+        self._commands.put((lambda: setattr(self, "_closed", True), Future()))
         if wait and _serving.get() is not self._thread and os.getpid() == self._pid:
             self._ended.result()  # after an interrupt, `join` takes a running thread for one that has ended
             self._thread.join()

@@ -38,9 +38,12 @@ class SafeFuture(Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         value, error = self._wait(timeout)
-        if error is not None:
+        if error is None:
+            return cast("T", value)
+        try:
             raise error
-        return cast("T", value)
+        finally:
+            del self, error  # a cycle through the traceback would keep the callers' tensors until a collection
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         return self._wait(timeout)[1]

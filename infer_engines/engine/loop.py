@@ -131,7 +131,8 @@ class EngineLoop:
             self._weights.is_stepping, self._weights.is_refreshed = is_stepping, False
             self._fail_started(EngineError(_STEPPED_WHILE_RUNNING))
 
-        with contextlib.suppress(EngineError):  # the engine is closed
+        with contextlib.suppress(EngineError):  # the engine is closed, or another process's
+            self.thread.check_not_forked()
             self.thread.post(notice).result()
 
     def while_paused(self, in_flight: InFlight, work: Callable[[], T], cancellation: Cancellation | None = None) -> T:

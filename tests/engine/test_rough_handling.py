@@ -60,6 +60,7 @@ def test_what_the_parent_opened_raises_in_a_forked_process(engine):
             for call in (lambda: [*stream], lambda: [*responses], lambda: next(batches), lambda: asyncio.run(read())):
                 with pytest.raises(EngineError, match="forked"):
                     call()
+            engine.core.loop.on_optimizer_step(is_stepping=True)  # the parent's requests are not its concern
             engine.close()
             os._exit(0)
         finally:
