@@ -58,7 +58,7 @@ def test_kv_cache_bytes_hold_the_keys_of_both_models(load):
 def test_wake_up_leaves_room_for_the_8_bit_copy(load, monkeypatch):
     model = models.small()
     layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
-    copy_bytes = sum(layer.weight.numel() + 4 * layer.out_features for layer in layers)
+    copy_bytes = sum(layer.weight.numel() + 4 * layer.out_features * -(-layer.in_features // 64) for layer in layers)
     stub_memory(monkeypatch, room_for(40) + copy_bytes)
     plain, drafting = (
         blocks_of(woken(load(model, max_model_len=CONTEXT, draft_model=each))) for each in (None, "self")

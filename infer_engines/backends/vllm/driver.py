@@ -152,13 +152,13 @@ class Driver:
             self._synchronize()
             return worker.results(replies)
 
-    @contextlib.contextmanager
-    def on_workers_during(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
-        """As `on_workers`, for worker processes, while the block does this process's half of a collective."""
+    def on_workers_during(self, own_half: Callable[[], Any], function: Callable[..., Any], *arguments: Any) -> Any:
+        """As `on_workers`, for worker processes, but returns the result of this process's half of a collective."""
         with self._lock, self._using() as engine:
             replies = engine.model_executor.collective_rpc(worker.guarded, args=(function, *arguments), non_block=True)
-            yield
+            result = own_half()
             worker.results(replies.result())
+            return result
 
     def close(self) -> None:
         with self._lock, self._cleanup, devices.activate(self.device):

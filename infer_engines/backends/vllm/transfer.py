@@ -77,15 +77,18 @@ class Broadcast(_OnDevice):
         super().__init__(driver)
         size = driver.config.parallel_config.world_size + 1
         rendezvous = {"master_address": _LOOPBACK, "master_port": get_open_port(), "world_size": size}
-        with driver.on_workers_during(worker.call, "init_weight_transfer_engine", rendezvous | {"rank_offset": 1}):
-            self._group = _join_as_sender(rendezvous, driver.device)
+        on_workers = worker.call, "init_weight_transfer_engine", rendezvous | {"rank_offset": 1}
+        self._group = driver.on_workers_during(lambda: _join_as_sender(rendezvous, driver.device), *on_workers)
 
     def send(self, bucket: Tensors) -> None:
         device = self._driver.device
         tensors = [tensor.to(device).contiguous() for tensor in bucket.values()]  # may fail, so before they wait
-        with self._driver.on_workers_during(worker.receive_bucket, _metadata(bucket)):
+
+        def broadcast() -> None:
             for tensor in tensors:
                 self._group.broadcast(tensor, src=0, stream=devices.current_stream(device))
+
+        self._driver.on_workers_during(broadcast, worker.receive_bucket, _metadata(bucket))
         devices.synchronize(device)
 
     def close(self) -> None:

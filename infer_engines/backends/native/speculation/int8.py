@@ -33,7 +33,10 @@ class Int8Weights:
             self.selection = replace(self.selection, fusions=Fusions(CpuKernelSet(self._kernels, self._copies)))
         self.nbytes = sum(Int8Matrix.empty_like(each.to("meta")).nbytes for each in self._matrices().values())
         if not self.nbytes:
-            raise UnsupportedError('draft_model="self" needs plain linear layers, and this model has none')
+            raise UnsupportedError(
+                'draft_model="self" needs linear layers that are not quantised, and on a CPU have '
+                "a multiple of 32 inputs: this model has none"
+            )
 
     def quantize(self) -> None:
         """In place, for each parameter that has a copy already."""
