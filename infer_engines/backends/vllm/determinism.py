@@ -47,4 +47,5 @@ def for_new_workers() -> Iterator[None]:
         for name in _VARIABLES:
             restore.callback(process.set_variable, name, os.environ.get(name))
         os.environ.update(_VARIABLES)
+        envs.disable_envs_cache()  # an earlier engine has left it on
         yield

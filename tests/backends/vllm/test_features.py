@@ -43,6 +43,7 @@ def test_batch_invariant_mode_is_on_only_while_workers_start():
     from vllm import envs
 
     before = dict(os.environ)
+    envs.enable_envs_cache()  # as an earlier engine leaves it
     with determinism.for_new_workers():
         envs.enable_envs_cache()  # as an engine does when it starts
         assert (envs.VLLM_BATCH_INVARIANT, envs.VLLM_WORKER_MULTIPROC_METHOD) == (True, "spawn")
