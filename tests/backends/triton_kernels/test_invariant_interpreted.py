@@ -139,7 +139,7 @@ def test_engine_with_both_options(load, launches, monkeypatch):  # noqa: F811
     monkeypatch.setattr(self_test, "compare_logits", lambda *arguments: None)  # the oracle does that below
     # On a GPU, the operators would refuse this trial's tensors, which are the CPU's.
     monkeypatch.setattr(matching, "rotates_halves", lambda *arguments: _get_current_dispatch_mode() is None)
-    drafts.force(monkeypatch, [2, 0])
+    drafts.force(monkeypatch, [0, 2, 2])  # with overlap, the first step that would draft only reads
     sizes = {"vocab_size": 64, "hidden_size": 32, "num_attention_heads": 2, "num_local_experts": 2}
     model = tiny_of("qwen3_moe", **SMALL, **sizes)
     engine = load(model, deterministic=True, draft_model="self", graphs=True, max_model_len=8, max_num_seqs=4)
