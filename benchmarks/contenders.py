@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 from workloads import Workload, with_lora
 
-from swiftlite import AdapterRequest, InferEngine, InferRequest, RequestConfig, load_engine
+from swiftlite import AdapterRequest, InferEngine, InferRequest, InferResponse, RequestConfig, load_engine
 
 Run = Callable[[Workload], int]  # returns the number of tokens that were asked for and written
 Contender = Run | contextlib.AbstractContextManager[Run]
@@ -39,13 +39,18 @@ def vllm_backend(model: str, device: str, dtype: str) -> Run:
 
 def run_on(engine: InferEngine, workload: Workload, adapter_request: AdapterRequest | None = None) -> int:
     engine.flush_cache()
+    return sum(response.usage.completion_tokens for response in responses_to(engine, workload, adapter_request))
+
+
+def responses_to(
+    engine: InferEngine, workload: Workload, adapter_request: AdapterRequest | None = None, first_seed: int = 0
+) -> list[InferResponse]:
     configs = [
         RequestConfig.for_rollout(n=workload.samples, max_tokens=length, ignore_eos=True, seed=seed)
-        for seed, length in enumerate(workload.lengths)
+        for seed, length in enumerate(workload.lengths, first_seed)
     ]
     requests = [InferRequest(token_ids=prompt) for prompt in workload.prompts]
-    responses = engine.infer(requests, configs, use_tqdm=False, adapter_request=adapter_request)
-    return sum(response.usage.completion_tokens for response in responses)
+    return engine.infer(requests, configs, use_tqdm=False, adapter_request=adapter_request)
 
 
 def generate_padded(model: str, device: str, dtype: str) -> Run:

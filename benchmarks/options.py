@@ -16,10 +16,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import workloads
+from contenders import responses_to
 from transformers import AutoModelForCausalLM
 from workloads import Workload
 
-from swiftlite import InferEngine, RequestConfig, load_engine
+from swiftlite import InferEngine, load_engine
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "draft": {"draft_model": "self"},
@@ -35,14 +36,9 @@ CASES: dict[str, Callable[[str], Workload]] = {
 
 def run(engine: InferEngine, workload: Workload, seed: int) -> tuple[float, list[list[int]]]:
     """Tokens a second, and the answers."""
-    requests = [{"token_ids": prompt} for prompt in workload.prompts]
-    configs = [
-        RequestConfig.for_rollout(n=workload.samples, max_tokens=length, ignore_eos=True, seed=1000 * seed + index)
-        for index, length in enumerate(workload.lengths)
-    ]
     engine.flush_cache()
     started = time.perf_counter()
-    responses = engine.infer(requests, configs, use_tqdm=False)
+    responses = responses_to(engine, workload, first_seed=1000 * seed)
     seconds = time.perf_counter() - started
     answers = [[*choice.token_ids] for response in responses for choice in response.choices]
     if (tokens := sum(map(len, answers))) != workload.tokens:

@@ -4,10 +4,6 @@
 
 #include "vectors.h"
 
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
-
 #define GROUP 64          // weights that share a scale
 #define SCALES_AHEAD 256  // that are prefetched
 #define SHORTS (2 * LANES)
