@@ -19,7 +19,7 @@ from tests.executors.threads import EAGER, load_in_a_child
 from tests.support import models, oracle
 from tests.support.engines import ENDLESS, PATIENCE, load_of, request, wait_until
 from tests.support.engines import rollout as config
-from tests.support.interrupts import interrupt, points_of
+from tests.support.interrupts import check_after_interrupts
 from tests.support.servers import served
 
 # Python reports an interrupt that lands in a finalizer, and what one leaves half made.
@@ -177,39 +177,33 @@ def test_every_blocking_method_is_tried():
 
 @pytest.mark.parametrize(("kind", "name"), CASES)
 def test_engine_is_usable_after_an_interrupt(engine_of, kind, name):
-    engine, errors = engine_of(kind), []  # kept, as a notebook keeps the last traceback and all that is in it
+    engine = engine_of(kind)
 
-    def call():
-        CALLS[name](engine)
-
-    points = points_of(call, 16 if kind == "local" else 4)
-    elsewhere(lambda: assert_usable(engine, name))
-    for point in points:
-        print(point)
-        errors.append(interrupt(call, point))
+    def check():
         assert all(module.training for module in trainer().modules())
         assert torch.is_grad_enabled()
         assert not torch.is_inference_mode_enabled()
         elsewhere(lambda: assert_usable(engine, name))
-    assert any(errors)
+
+    check_after_interrupts(lambda: CALLS[name](engine), check, 16 if kind == "local" else 4)
 
 
 @pytest.mark.parametrize("kind", ["local", "remote"])
 def test_interrupted_close_can_be_repeated(opener, kind):
-    def opened():
-        engine = opener[kind]()
-        return engine, engine.stream(request(3), ENDLESS)
+    engine = opener[kind]()
+    stream = engine.stream(request(3), ENDLESS)
 
-    ready, errors = [opened(), opened()], []
-    for point in points_of(lambda: ready.pop()[0].close(), 6):
-        ready.append(pair := opened())
-        engine, stream = pair
-        errors.append(interrupt(lambda: ready.pop()[0].close(), point))
+    def check():
+        nonlocal engine, stream
         elsewhere(engine.close)
         assert not engine.core.loop.thread._thread.is_alive()
         with contextlib.suppress(EngineError):  # it was closed before the request got in
-            assert elsewhere(lambda: list(stream))[-1].choices[0].finish_reason == "abort"  # noqa: B023
-    assert any(errors)
+            assert elsewhere(lambda: list(stream))[-1].choices[0].finish_reason == "abort"
+        engine = opener[kind]()
+        stream = engine.stream(request(3), ENDLESS)
+
+    check_after_interrupts(lambda: engine.close(), check, 6)
+    engine.close()
 
 
 def test_interrupted_optimizer_step_and_update_of_shared_weights():
@@ -219,8 +213,7 @@ def test_interrupted_optimizer_step_and_update_of_shared_weights():
         def call():
             engine.core.loop.on_optimizer_step(True), engine.update_weights(model(0))
 
-        errors = []
-        for point in points_of(call, 24):
-            errors.append(interrupt(call, point))
+        def check():
             elsewhere(lambda: (optimizer.step(), assert_usable(engine, "step")))
-        assert any(errors)
+
+        check_after_interrupts(call, check, 24)

@@ -1,4 +1,4 @@
-"""Sends Ctrl-C at a chosen point of a call, with no timer.
+"""Sends Ctrl-C at chosen points of a call, with no timer.
 
 Python runs a signal's handler as a function begins or resumes, and after a call into C. A profile function sees both.
 """
@@ -10,26 +10,45 @@ import random
 import signal
 import sys
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 # A seeded choice of points is tried. To try them all: SWIFTLITE_TEST_INTERRUPTS=100000
-_POINTS = int(os.environ.get("SWIFTLITE_TEST_INTERRUPTS", "0"))
+_COUNT = int(os.environ.get("SWIFTLITE_TEST_INTERRUPTS", "0"))
 _SHARED_BY_THREADS = {"threading", "_base", "thread", "contextlib", "futures", "commands", "loop", "background"}
 
 
-def points_of(call, count):
-    """Three in four lie in code that threads share. A point is a place, and the number of a visit to it."""
+def check_after_interrupts(call, check, count):
+    """Interrupts `call` at `count` points, or at all that it has. `check` follows every call, and readies the next.
+
+    Where threads race, a call need not come by a point that an earlier one did, so only what lands is counted.
+    """
     call()  # what is imported or cached once is not seen again
-    visits, chance, count = Counter(), random.Random(0), _POINTS or count
+    check()
+    visits = Counter()
     _profiled(call, lambda place: visits.update([place]))
-    places = sorted(visits)
+    check()
+    errors = []  # kept, as a notebook keeps the last traceback and all that is in it
+    for point in _points(visits):
+        print(point)
+        if error := _interrupt(call, point):
+            errors.append(error)
+        check()
+        if len(errors) == (_COUNT or count):
+            break
+    assert errors, "the call swallowed every interrupt"
+
+
+def _points(visits):
+    """Three in four lie in code that threads share. A point is a place, and the number of a visit to it."""
+    chance, places = random.Random(0), sorted(visits)
     chance.shuffle(places)
-    shared = [place for place in places if Path(place[1][0]).stem in _SHARED_BY_THREADS][: count * 3 // 4]
-    chosen = [*dict.fromkeys(shared + places)][:count]
-    return [(place, chance.randint(1, visits[place])) for place in chosen]
+    shared = iter([place for place in places if Path(place[1][0]).stem in _SHARED_BY_THREADS])
+    order = dict.fromkeys(each for place in places for each in (*islice(shared, 3), place))
+    return [(place, chance.randint(1, visits[place])) for place in order]
 
 
-def interrupt(call, point):
+def _interrupt(call, point):
     """The `KeyboardInterrupt`, or None if the call did not come by that point, or was in a finalizer there."""
     wanted, visits_left = point
 
