@@ -112,6 +112,7 @@ class _Scheduler:
         adapter_request: AdapterRequest | None,
     ) -> None:
         self._engine, self._config, self._adapter_request = engine, config, adapter_request
+        self._core: EngineCore | None = getattr(engine, "core", None)  # a user's wrapper may not forward it
         self._prompts = enumerate(prompts)
         self._size, self._reward, self._keep, self._max_staleness = size, reward, keep, max_staleness
         self._resumer = Resumer(engine, config)
@@ -133,22 +134,20 @@ class _Scheduler:
         with contextlib.closing(self._loop), self._resuming_after_updates():
             while chosen := self._collect():
                 batch = collate(self._engine, self._config, [row for group in chosen for row in group.rows])
-                if (is_shared := self._engine.shares_weights) or not self._max_staleness:
+                if self._engine.shares_weights or not self._max_staleness:
                     self._pause()
                 else:  # while the trainer steps, sample no more than it can use in time
                     self._fill(self._window() - self._size)
                 yield batch
-                # Shared tensors change without `update_weights`.
-                self._stride = max(self._count_updates(at_least=int(is_shared)), 1)
+                self._stride = max(self._count_updates(at_least=int(self._may_change_unseen())), 1)
         if self._rejected and not self._kept:
             raise InvalidRequestError(f"keep rejected all {self._rejected} groups, so there is no batch")
 
     def _resuming_after_updates(self) -> contextlib.AbstractContextManager[None]:
         """By default an update would wait for the longest answer."""
-        core: EngineCore | None = getattr(self._engine, "core", None)  # a user's wrapper may not forward it
-        if core is None or self._resumer.obstacle or Capability.ABORT not in self._engine.capabilities:
+        if self._core is None or self._resumer.obstacle or Capability.ABORT not in self._engine.capabilities:
             return contextlib.nullcontext()
-        return core.loop.resumable(self._id_prefix)
+        return self._core.loop.resumable(self._id_prefix)
 
     def _collect(self) -> list[_Group]:
         """The next batch's groups, which are fewer only at the end of the prompts."""
@@ -270,8 +269,12 @@ class _Scheduler:
             return None
         if request.path is not None:
             return adapter_stamp(request.path)
-        core: EngineCore | None = getattr(self._engine, "core", None)
-        return None if core is None else core.served_adapter_stamp(request.name)
+        return None if self._core is None else self._core.served_adapter_stamp(request.name)
+
+    def _may_change_unseen(self) -> bool:
+        """Shared tensors change without `update_weights`, and only the core sees a save on the server."""
+        by_name = isinstance(self._adapter_request, AdapterRequest) and self._adapter_request.path is None
+        return self._engine.shares_weights or (by_name and self._core is None)
 
     def _restart(self, group: _Group) -> None:
         for future in [future for future, call in self._calls.items() if call.group is group]:

@@ -361,9 +361,17 @@ def test_constraints_and_penalties_hold_over_a_resumed_answer(load, reference, w
             assert torch.equal(batch.completion_ids, rollout.generate(engine, prompts(1), settings).completion_ids)
 
 
-@pytest.mark.parametrize(("max_staleness", "is_the_servers"), [(0, False), (1, False), (0, True)])
-def test_adapter_that_is_saved_again_counts_as_an_update(load, tmp_path, max_staleness, is_the_servers):
+@pytest.mark.parametrize(
+    ("max_staleness", "is_the_servers", "has_core"),
+    [(0, False, True), (1, False, True), (0, True, True), (0, True, False), (1, True, False)],
+)
+def test_adapter_that_is_saved_again_counts_as_an_update(load, tmp_path, max_staleness, is_the_servers, has_core):
     class Recording(Stalling):
+        def __getattr__(self, name):
+            if name == "core" and not has_core:
+                raise AttributeError(name)
+            return super().__getattr__(name)
+
         async def infer_async(self, request, config, **options):
             asked.append((len(saves), request.token_ids))
             return await self._engine.infer_async(request, config, **options)
