@@ -133,6 +133,17 @@ def test_adapters(lora):
     oracle.assert_matches(policy, alone[:1])
 
 
+def test_dora_has_the_same_bits_on_any_number_of_threads():
+    # At these sizes, the last bits of torch's own norms follow the threads.
+    base = models.small(hidden_size=64, intermediate_size=37, num_hidden_layers=1, head_dim=16)
+    targets = ["embed_tokens", "q_proj", "up_proj", "down_proj"]
+    policy, found = models.with_lora(base, use_dora=True, r=16, target_modules=targets), []
+    for threads in (1, 3):
+        with engine_on(threads, policy, deterministic=True, share_weights=False, **ALONE) as engine:
+            found.append([*map(bits_of, one_at_a_time(engine, workload(0, 40, 2)))])
+    assert found[0] == found[1]
+
+
 def test_private_copy_keeps_a_lora_apart_as_shared_weights_do(load):
     policy = models.with_lora(models.small())
     shared, copied = (load(policy, deterministic=True, share_weights=share) for share in (True, False))
