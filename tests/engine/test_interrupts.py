@@ -6,10 +6,12 @@ import inspect
 import itertools
 from functools import cache
 
+import pydantic
 import pytest
 import torch
 
 from infer_engines.backends.base import ModelRequest
+from infer_engines.backends.remote import messages
 from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
 from infer_engines.engine.futures import SafeThread
@@ -204,6 +206,16 @@ def test_interrupted_close_can_be_repeated(opener, kind):
 
     check_after_interrupts(lambda: engine.close(), check, 6)
     engine.close()
+
+
+def test_interrupt_inside_a_serializer_stays_an_interrupt(engine_of):
+    class Interrupted(messages.CheckBase):
+        @pydantic.field_serializer("replaced")
+        def interrupt(self, _):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        engine_of("remote").core._transport.call(messages.CHECK_BASE, Interrupted(replaced=[], base=None))
 
 
 def test_interrupted_optimizer_step_and_update_of_shared_weights():

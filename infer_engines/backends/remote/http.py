@@ -95,7 +95,7 @@ class HttpTransport:
             raise TransportError(f"the connection to the server at {self.url} failed: {error}") from None
 
     def _post(self, path: str, request: Request | bytes, stream: "ReplyStream") -> None:
-        body = request if isinstance(request, bytes) else _to_json(request.model_dump()).encode()
+        body = request if isinstance(request, bytes) else _body_of(request)
         headers = {
             "Connection": "close",
             "Content-Type": "application/octet-stream" if body is request else "application/json",
@@ -165,6 +165,15 @@ class ReplyStream:
         if self.response is not None:
             with contextlib.suppress(AttributeError, ValueError):  # that thread has closed it just now
                 self.response.close()
+
+
+def _body_of(request: Request) -> bytes:
+    try:
+        return _to_json(request.model_dump()).encode()
+    except Exception as error:
+        if isinstance(error.__cause__, KeyboardInterrupt | SystemExit):  # pydantic wraps all that a serializer raises
+            raise error.__cause__ from None
+        raise
 
 
 def _error_in(body: bytes) -> SwiftliteError:
