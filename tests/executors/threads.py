@@ -19,7 +19,7 @@ EAGER = {"kernels": False, "graphs": False, "pack_weights": False}  # so that a 
 class WorkerThread:
     def __init__(self, executor):
         self.executor, self.worker, self.received, self.is_dead = executor, Worker(), [], False
-        self._inbox, self._pending, self._lock = queue.SimpleQueue(), [], threading.RLock()
+        self._inbox, self._pending, self._lock = queue.SimpleQueue(), set(), threading.RLock()
         self.thread = threading.Thread(target=self._serve, daemon=False)  # Python must not exit while it is in torch
         self.thread.start()
 
@@ -33,8 +33,9 @@ class WorkerThread:
 
     def send(self, *message):
         with self._lock:
-            self._pending.append(reply := SafeFuture())
-            self.close() if self.is_dead else self._inbox.put(pickle.dumps(message))
+            self._pending.add(reply := SafeFuture())
+            # Together, as in the real handles, so that Ctrl-C cannot put the replies out of step.
+            self.close() if self.is_dead else self._inbox.put((pickle.dumps(message), reply))
         return reply
 
     def close(self):
@@ -46,16 +47,17 @@ class WorkerThread:
 
     def _serve(self):
         with contextlib.closing(self.worker):
-            for message in map(pickle.loads, iter(self._inbox.get, None)):
-                self.received.append(message)
+            for pickled, reply in iter(self._inbox.get, None):
+                self.received.append(message := pickle.loads(pickled))
                 if self.executor.dies_on(self, message):
                     self.close()
                 if self.is_dead:
                     return
-                reply = pickle.loads(pickle.dumps(self.worker.run(*message)))
+                result = pickle.loads(pickle.dumps(self.worker.run(*message)))
                 with self._lock:
                     if not self.is_dead:
-                        self._pending.pop(0).set_result(reply)
+                        self._pending.remove(reply)
+                        reply.set_result(result)
 
 
 class ThreadExecutor(Executor):
