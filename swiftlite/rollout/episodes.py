@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import math
 import uuid
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from infer_engines import checks
-from infer_engines.engine.background import BackgroundLoop
 from infer_engines.errors import ContextFullError, InvalidRequestError, UnsupportedError
 from infer_engines.generation_config import resolve
 from infer_engines.protocol import Capability, InferEngine
@@ -20,6 +19,7 @@ from infer_engines.tokenization.chat_template import ChatTemplate, Messages
 from infer_engines.tokenization.vocabulary import Vocabulary
 from swiftlite.rollout.batches import EndReason, RolloutBatch, Row, collate
 from swiftlite.rollout.environments import AbortedError, EnvCaller, ToolEnv
+from swiftlite.rollout.event_loop import run_to_end
 from swiftlite.rollout.inputs import (
     as_requests,
     config_for_step,
@@ -29,8 +29,6 @@ from swiftlite.rollout.inputs import (
     without_other_columns,
 )
 from swiftlite.rollout.turns import TurnEncoder, TurnReader
-
-T = TypeVar("T")
 
 _FINISH_REASONS: dict[EndReason, FinishReason] = {
     "done": "stop",
@@ -93,7 +91,7 @@ def run_episodes(
         for group, read in enumerate(with_images_read(engine, requests))
         for index in range(config.n)
     ]
-    _run_to_end(_play_all(engine, episodes))
+    run_to_end(_play_all(engine, episodes))
     if any(episode.env.reward is not None for episode in episodes):
         for episode in episodes:
             episode.row.reward = math.nan if episode.row.finish_reason == "abort" else episode.env.reward or 0.0
@@ -265,21 +263,3 @@ async def _play_all(engine: InferEngine, episodes: Sequence[_Episode]) -> None:
                 if not episode.env.is_closing:
                     unfinished.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    if not _in_event_loop():
-        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # leaves the thread's own loop as it is
-            return runner.run(work)
-
-    # As in a notebook, where this thread's loop is busy calling us.
-    with contextlib.closing(BackgroundLoop("swiftlite-episodes")) as loop:
-        return loop.submit(work).result()
-
-
-def _in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

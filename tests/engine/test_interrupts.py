@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import inspect
 import itertools
+import math
+import signal
 from functools import cache
 
 import pydantic
@@ -16,6 +18,7 @@ from infer_engines.engine.core import LocalCore
 from infer_engines.engine.engine import Engine
 from infer_engines.engine.futures import SafeThread
 from swiftlite import EngineError, InferEngine, WeightSyncError, check_parity, evaluate, load_engine, rollout
+from swiftlite.rollout.event_loop import run_to_end
 from tests.backends.remote.conftest import word_tokenizer
 from tests.executors.threads import EAGER, load_in_a_child
 from tests.support import models, oracle
@@ -125,6 +128,14 @@ def open_local(**options):
     return load_engine(model(0), **settings | EAGER | options)
 
 
+@pytest.fixture(autouse=True)
+def default_handler():
+    """Whatever started pytest, or an earlier test's library, may have set another."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture(scope="module")
 def opener(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
@@ -206,6 +217,48 @@ def test_interrupted_close_can_be_repeated(opener, kind):
 
     check_after_interrupts(lambda: engine.close(), check, 6)
     engine.close()
+
+
+def test_event_loop_survives_an_interrupt_at_every_point(caplog):
+    async def work():
+        await asyncio.gather(asyncio.sleep(0), asyncio.sleep(0))
+
+    def check():
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    check_after_interrupts(lambda: run_to_end(work()), check, math.inf)
+    assert "Exception in callback" not in caplog.text
+
+
+@pytest.mark.parametrize(("interrupts", "expected"), [(1, ["waits", "ends"]), (2, ["ends"])])
+def test_event_loop_cancels_its_work_and_raises_at_a_second_interrupt(interrupts, expected):
+    async def work():
+        try:
+            for _ in range(interrupts):
+                signal.raise_signal(signal.SIGINT)
+            seen.append("waits")
+            await asyncio.Event().wait()
+        finally:
+            seen.append("ends")
+
+    seen = []
+    with pytest.raises(KeyboardInterrupt):
+        run_to_end(work())
+    assert seen == expected
+
+
+def test_event_loop_leaves_a_programs_own_handler_alone():
+    async def work():
+        signal.raise_signal(signal.SIGINT)
+        return await asyncio.sleep(0, "done")
+
+    seen = []
+    before = signal.signal(signal.SIGINT, handler := lambda number, _: seen.append(number))
+    try:
+        assert run_to_end(work()) == "done"
+    finally:
+        assert signal.signal(signal.SIGINT, before) is handler
+    assert seen == [signal.SIGINT]
 
 
 def test_interrupt_inside_a_serializer_stays_an_interrupt(engine_of):

@@ -9,7 +9,6 @@ import os
 import random
 import signal
 import sys
-import traceback
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -55,7 +54,7 @@ def _interrupt(call, point):
 
     def visit(place):
         nonlocal visits_left
-        if place == wanted and not (visits_left := visits_left - 1) and not _is_setting_a_handler():
+        if place == wanted and not (visits_left := visits_left - 1):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
@@ -64,11 +63,6 @@ def _interrupt(call, point):
     except KeyboardInterrupt as error:
         return error
     return None
-
-
-def _is_setting_a_handler():
-    """`asyncio.Runner` forgets an interrupt that lands while it sets its own, and raises `CancelledError` for it."""
-    return any(frame.f_code is signal.signal.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _profiled(call, visit):
