@@ -91,7 +91,7 @@ def run_episodes(
         for group, read in enumerate(with_images_read(engine, requests))
         for index in range(config.n)
     ]
-    run_to_end(_play_all(engine, episodes))
+    run_to_end(_play_all(engine, episodes), on_interrupt=lambda: _stop_calling_envs(episodes))
     if any(episode.env.reward is not None for episode in episodes):
         for episode in episodes:
             episode.row.reward = math.nan if episode.row.finish_reason == "abort" else episode.env.reward or 0.0
@@ -240,6 +240,11 @@ def _with_schemas(listed: Sequence[Any] | None, schemas: list[dict[str, Any]]) -
     own = checks.many("tools", listed or ())
     names = {tool.get("function", tool).get("name") if isinstance(tool, Mapping) else tool.__name__ for tool in own}
     return [*own, *(schema for schema in schemas if schema["function"]["name"] not in names)]
+
+
+def _stop_calling_envs(episodes: Iterable[_Episode]) -> None:
+    for episode in episodes:
+        episode.env.is_aborted = True
 
 
 async def _play_all(engine: InferEngine, episodes: Sequence[_Episode]) -> None:

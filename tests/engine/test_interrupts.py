@@ -7,6 +7,7 @@ import itertools
 import math
 import signal
 from functools import cache
+from types import SimpleNamespace
 
 import pydantic
 import pytest
@@ -226,7 +227,7 @@ def test_event_loop_survives_an_interrupt_at_every_point(caplog):
     def check():
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
-    check_after_interrupts(lambda: run_to_end(work()), check, math.inf)
+    assert not check_after_interrupts(lambda: run_to_end(work()), check, math.inf)
     assert "Exception in callback" not in caplog.text
 
 
@@ -259,6 +260,23 @@ def test_event_loop_leaves_a_programs_own_handler_alone():
     finally:
         assert signal.signal(signal.SIGINT, before) is handler
     assert seen == [signal.SIGINT]
+
+
+@pytest.mark.parametrize("method", ["reset", "step"])
+def test_interrupted_episodes_call_no_other_environment_and_close_them_all(engine_of, method):
+    calls, closed = [], []
+
+    def interrupting(*_):
+        calls.append(method)
+        signal.raise_signal(signal.SIGINT)
+
+    def make_env():
+        return SimpleNamespace(**{"step": lambda _: None, method: interrupting}, close=lambda: closed.append(True))
+
+    ending_at_once = config(n=4, logit_bias={7: 100}, stop_token_ids=[7])
+    with pytest.raises(KeyboardInterrupt):
+        rollout.run_episodes(engine_of("local"), ["w5"], make_env, ending_at_once, max_turns=2)
+    assert (calls, len(closed)) == ([method], 4)
 
 
 def test_interrupt_inside_a_serializer_stays_an_interrupt(engine_of):

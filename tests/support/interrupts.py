@@ -12,6 +12,7 @@ import sys
 from collections import Counter
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 # A seeded choice of points is tried. To try them all: SWIFTLITE_TEST_INTERRUPTS=100000
 _COUNT = int(os.environ.get("SWIFTLITE_TEST_INTERRUPTS", "0"))
@@ -22,21 +23,26 @@ def check_after_interrupts(call, check, count):
     """Interrupts `call` at `count` points, or at all that it has. `check` follows every call, and readies the next.
 
     Where threads race, a call need not come by a point that an earlier one did, so only what lands is counted.
+    Returns the points at which an interrupt was lost, other than in a finalizer, from which Python raises nothing.
     """
     call()  # what is imported or cached once is not seen again
     check()
     visits = Counter()
     _profiled(call, lambda place: visits.update([place]))
     check()
-    errors = []  # kept, as a notebook keeps the last traceback and all that is in it
+    errors, lost = [], []  # the errors are kept, as a notebook keeps the last traceback and all that is in it
     for point in _points(visits):
         print(point)
-        if error := _interrupt(call, point):
+        try:
+            if _interrupt(call, point):
+                lost.append(point)
+        except KeyboardInterrupt as error:
             errors.append(error)
         check()
         if len(errors) == (_COUNT or count):
             break
     assert errors, "the call swallowed every interrupt"
+    return lost
 
 
 def _points(visits):
@@ -49,7 +55,7 @@ def _points(visits):
 
 
 def _interrupt(call, point):
-    """The `KeyboardInterrupt`, or None if the call did not come by that point, or was in a finalizer there."""
+    """Raises the `KeyboardInterrupt`, or returns whether one was lost."""
     wanted, visits_left = point
 
     def visit(place):
@@ -58,11 +64,10 @@ def _interrupt(call, point):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
-    try:
+    unraisable = []
+    with mock.patch("sys.unraisablehook", lambda report: unraisable.append(report.exc_type)):
         _profiled(call, visit)
-    except KeyboardInterrupt as error:
-        return error
-    return None
+    return not visits_left and KeyboardInterrupt not in unraisable
 
 
 def _profiled(call, visit):
