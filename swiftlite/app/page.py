@@ -33,6 +33,7 @@ MAX_TABS = 1000  # whose conversations are in memory. Any other tab sends its ow
 
 CSS = resources.files(__package__).joinpath("page.css").read_text("utf-8")
 _COPY_SCRIPT = resources.files(__package__).joinpath("copy.js").read_text("utf-8")
+_TAB_SCRIPT = resources.files(__package__).joinpath("tab.js").read_text("utf-8")
 
 _LOST_IMAGES = "swift app has restarted, and the model no longer sees these images until you attach them again:"
 _NEW_SERVER = "The server has restarted. Its model is now"
@@ -162,9 +163,8 @@ class Page:
 
     def _keep_in_tab(self, shown: list[Any], quiet: dict[str, Any]) -> None:
         box, settings = self._box, self._settings
-        script = resources.files(__package__).joinpath("tab.js").read_text()
         started = self.blocks.load(
-            None, box, box, js=f"typed => {{ {script}; return swiftTab.putBack(typed); }}", **quiet
+            None, box, box, js=f"typed => {{ {_TAB_SCRIPT}; return swiftTab.putBack(typed); }}", **quiet
         )
         stored = "() => [{record: swiftTab.record(), settings: swiftTab.settings}]"
         started.then(self._resume, self._record, [*shown, *settings], js=stored, **quiet)

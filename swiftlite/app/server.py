@@ -82,7 +82,7 @@ class Guard:
             except ClientDisconnect:
                 return None
         elif path.startswith(_FILE):
-            app = app if self._is_upload(path.removeprefix(_FILE)) else _NOT_UPLOADED
+            app = app if is_upload(path.removeprefix(_FILE), self._uploads) else _NOT_UPLOADED
         elif _PAGE.fullmatch(path):
             scope = {**scope, "query_string": b""}  # which could name a saved state to read
         elif not _CALLS.fullmatch(path):
@@ -97,7 +97,7 @@ class Guard:
             if len(body) > MAX_EVENT_BYTES:
                 return PlainTextResponse(f"The message is over the limit of {MAX_EVENT_BYTES // 2**20} MiB.", 413)
         try:
-            if not all(map(self._is_upload, _paths(json.loads(body)))):
+            if not all(is_upload(name, self._uploads) for name in _paths(json.loads(body))):
                 return _NOT_UPLOADED
         except (ValueError, RecursionError):
             return PlainTextResponse("The event is not JSON.", 400)
@@ -107,9 +107,6 @@ class Guard:
             return unread.pop() if unread else await request.receive()
 
         return lambda scope, receive, send: self._app(scope, replay, send)
-
-    def _is_upload(self, name: object) -> bool:
-        return is_upload(name, self._uploads)
 
 
 _NOT_UPLOADED = PlainTextResponse("Only files that were uploaded can be used.", 403)
